@@ -1,0 +1,41 @@
+"""The emulated chips.
+
+These facts are kept apart from epigemm's own hardware table on purpose: they are what a device
+would say of itself, and what that table is tested against.
+"""
+
+from dataclasses import dataclass
+
+import ml_dtypes
+
+
+class Fault(Exception):
+    """A kernel did what the hardware forbids or leaves undefined, or what is not emulated."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    generation: int  # of the instruction set: 9 is CDNA, 11 is RDNA 3, 12 is RDNA 4
+    elf_machine: int  # EF_AMDGPU_MACH, by which a code object names its chip
+    wave_size: int
+    compute_units: int
+    lds_bytes: int
+    features: str = ""  # what ROCm appends to the architecture's name
+    fp8: type = ml_dtypes.float8_e4m3fn
+    bf8: type = ml_dtypes.float8_e5m2
+
+
+_SERVER = ":sramecc+:xnack-"
+_FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("gfx90a", 9, 0x3F, 64, 104, 65536, _SERVER),
+        Chip("gfx942", 9, 0x4C, 64, 304, 65536, _SERVER, *_FNUZ),
+        Chip("gfx950", 9, 0x4F, 64, 256, 163840, _SERVER),
+        Chip("gfx1100", 11, 0x41, 32, 48, 65536),
+        Chip("gfx1201", 12, 0x4E, 32, 32, 65536),
+    )
+}

@@ -1,0 +1,148 @@
+"""Builds the stand-in HIP library and connects it to the interpreter."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+from ctypes import (
+    CFUNCTYPE,
+    POINTER,
+    c_char,
+    c_char_p,
+    c_int,
+    c_size_t,
+    c_ssize_t,
+    c_uint,
+    c_void_p,
+)
+from pathlib import Path
+
+import numpy as np
+
+from .chips import CHIPS, Fault
+from .launch import STEP_LIMIT, Program
+from .listing import parse_kernel
+
+
+def c_compiler():
+    """The system's C compiler, or None."""
+    names = [os.environ.get("CC"), "cc", "gcc", "clang"]
+    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+
+
+def build_library(folder, *, old=False):
+    """Compiles libamdhip64.so into `folder`. An `old` one lacks a function that IREE needs."""
+    library = Path(folder) / "libamdhip64.so"
+    source = Path(__file__).with_name("hip.c")
+    flags = ["-shared", "-fPIC", "-pthread", "-Wall", *["-DOLD_ROCM"] * old]
+    subprocess.run([c_compiler(), *flags, "-o", library, source], check=True)
+    return library
+
+
+class _Device(ctypes.Structure):
+    _fields_ = (
+        ("architecture", c_char * 64),
+        ("compute_units", c_int),
+        ("wave_size", c_int),
+        ("lds_bytes", c_int),
+    )
+
+
+_Load = CFUNCTYPE(c_ssize_t, c_int, c_void_p, c_size_t)
+_Find = CFUNCTYPE(c_ssize_t, c_ssize_t, c_char_p)
+_Launch = CFUNCTYPE(None, c_ssize_t, POINTER(c_uint), POINTER(c_uint), POINTER(c_void_p))
+
+
+class _Hooks(ctypes.Structure):
+    _fields_ = (("load", _Load), ("find", _Find), ("launch", _Launch))
+
+
+class Emulator:
+    """The GPUs behind one copy of the library: `hip:0` is the first of `chips`, and so on.
+
+    IREE finds the library through IREE_HIP_DYLIB_PATH, when it creates its `hip` driver.
+    """
+
+    def __init__(self, library, chips=None):
+        self.chips = list(CHIPS.values() if chips is None else chips)
+        self.launches = []
+        self.step_limit = STEP_LIMIT
+        self._faults = []
+        self._listings = {}  # a module's bytes -> its assembly
+        self._handles = [None]
+
+        self._library = ctypes.CDLL(str(library))
+        self._library.emulator_allocation.restype = c_size_t
+        self._devices = (_Device * len(self.chips))(
+            *(
+                ((c.name + c.features).encode(), c.compute_units, c.wave_size, c.lds_bytes)
+                for c in self.chips
+            )
+        )
+        self._hooks = _Hooks(
+            _Load(self._recording_faults(self._load)),
+            _Find(self._recording_faults(self._find)),
+            _Launch(self._recording_faults(self._launch)),
+        )
+        self._library.emulator_attach(self._devices, len(self.chips), ctypes.byref(self._hooks))
+
+    def device(self, name):
+        """The device that is the chip called `name`."""
+        return f"hip:{[chip.name for chip in self.chips].index(name)}"
+
+    def teach(self, vmfb, listing):
+        """Says that `listing` is the assembly of the code objects in `vmfb`, before they load."""
+        self._listings.pop(vmfb, None)
+        self._listings[vmfb] = listing
+
+    def check(self):
+        """Raises the first fault since the last check. Faults happen on IREE's own threads."""
+        faults, self._faults = self._faults, []
+        if faults:
+            raise faults[0]
+
+    def _recording_faults(self, function):
+        def hook(*arguments):
+            try:
+                return function(*arguments)
+            except Exception as fault:
+                self._faults.append(fault)
+                return 0
+
+        return hook
+
+    def _handle(self, value):
+        self._handles.append(value)
+        return len(self._handles) - 1
+
+    def _load(self, device, address, size):
+        chip, code_object = self.chips[device], ctypes.string_at(address, size)
+        if code_object[48] != chip.elf_machine:  # the low byte of e_flags
+            raise Fault(f"the code object is not for {chip.name}")
+        for vmfb, listing in reversed(self._listings.items()):
+            if code_object in vmfb:
+                return self._handle((listing, chip))
+        raise Fault("the emulator was not taught this code object's listing")
+
+    def _find(self, module, name):
+        listing, chip = self._handles[module]
+        return self._handle(Program(parse_kernel(listing, name.decode()), chip))
+
+    def _launch(self, function, grid, block, pointers):
+        program = self._handles[function]
+        values, allocations = [], {}
+        for i, argument in enumerate(program.arguments):
+            values.append(ctypes.string_at(pointers[i], argument["size"]))
+            if argument["value_kind"] == "global_buffer":
+                allocations |= self._allocation(int.from_bytes(values[-1], "little"))
+        launch = program.run(
+            tuple(grid[:3]), tuple(block[:3]), values, allocations, self.step_limit
+        )
+        self.launches.append(launch)
+
+    def _allocation(self, address):
+        start = c_void_p()
+        size = self._library.emulator_allocation(c_void_p(address), ctypes.byref(start))
+        if not size:
+            return {}
+        return {start.value: np.frombuffer((c_char * size).from_address(start.value), np.uint8)}

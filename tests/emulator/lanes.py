@@ -1,0 +1,90 @@
+"""Instructions that move data between the lanes of a wave."""
+
+import numpy as np
+
+from .opcodes import executes
+from .wave import TYPES
+
+U32 = TYPES["u32"]
+
+
+def _in_row(lane, position):
+    """The lane at `position` in `lane`'s row of 16, or -1 if that is outside the row."""
+    return np.where((position >= 0) & (position < 16), lane & ~15 | position, -1)
+
+
+# For each DPP control: the lane that a lane reads, or -1.
+_DPP_SOURCES = {
+    "quad_perm": lambda lane, order: lane & ~3 | np.array(order)[lane & 3],
+    "row_shl": lambda lane, n: _in_row(lane, lane % 16 + n),
+    "row_shr": lambda lane, n: _in_row(lane, lane % 16 - n),
+    "row_ror": lambda lane, n: lane & ~15 | lane - n & 15,
+    "row_mirror": lambda lane, _: lane ^ 15,
+    "row_half_mirror": lambda lane, _: lane ^ 7,
+    "row_xmask": lambda lane, n: lane ^ n,
+    "row_share": lambda lane, n: lane & ~15 | n,
+    "row_bcast": lambda lane, n: (lane & ~n) - 1,
+}
+DPP_MODIFIERS = " ".join([*_DPP_SOURCES, "row_mask", "bank_mask", "bound_ctrl"])
+
+
+def move_across_lanes(wave, value, modifiers):
+    """A DPP instruction's first source, and the lanes that it writes."""
+    (control,) = modifiers.keys() & _DPP_SOURCES.keys()
+    source = _DPP_SOURCES[control](wave.lanes, modifiers[control])
+    valid = (source >= 0) & wave.active[source]
+    rows = modifiers["row_mask"] >> wave.lanes // 16
+    banks = modifiers["bank_mask"] >> wave.lanes // 4 % 4
+    written = (rows & banks & 1).astype(bool) & (valid | ("bound_ctrl" in modifiers))
+    return np.where(valid, value[source], np.zeros_like(value)), written
+
+
+@executes("v_readfirstlane_b32")
+def read_first_lane(wave, instruction):
+    target, source = instruction.operands
+    wave.set_scalar(target, int(wave.read(source, U32)[wave.active.argmax()]))
+
+
+@executes("v_readlane_b32")
+def read_lane(wave, instruction):
+    target, source, lane = instruction.operands
+    wave.set_scalar(target, int(wave.read(source, U32)[wave.scalar(lane) % len(wave.lanes)]))
+
+
+@executes("v_writelane_b32")
+def write_lane(wave, instruction):
+    target, source, lane = instruction.operands
+    wave.vgprs[target.index, wave.scalar(lane) % len(wave.lanes)] = wave.scalar(source)
+
+
+@executes("v_mbcnt_(lo|hi)_u32_b32")
+def count_lanes_below(wave, instruction, half):
+    target, mask, addend = instruction.operands
+    lanes_below = np.clip(wave.lanes - (32 if half == "hi" else 0), 0, 32)
+    counts = [int(bits).bit_count() for bits in wave.read(mask, U32) & (1 << lanes_below) - 1]
+    wave.write(target, wave.read(addend, U32) + np.array(counts, U32))
+
+
+@executes("v_permlanex16_b32", "op_sel")
+def read_other_row(wave, instruction):
+    target, source, low, high = instruction.operands
+    selectors = wave.scalar(high) << 32 | wave.scalar(low)
+    positions = np.array([selectors >> 4 * (lane % 16) & 15 for lane in range(len(wave.lanes))])
+    wave.write(target, wave.read(source, U32)[(wave.lanes ^ 16) & ~15 | positions])
+
+
+@executes("v_permlane(16|32)_swap_b32")
+def swap_rows(wave, instruction, width):
+    """The first register's odd groups of lanes trade places with the second's even groups."""
+    first, second = instruction.operands
+    a, b = wave.read(first, U32), wave.read(second, U32)
+    odd, opposite = wave.lanes & int(width) != 0, wave.lanes ^ int(width)
+    wave.write(first, np.where(odd, b[opposite], a))
+    wave.write(second, np.where(odd, b, a[opposite]))
+
+
+@executes("ds_bpermute_b32", "offset")
+def gather(wave, instruction):
+    target, address, source = instruction.operands
+    lane = (wave.read(address, U32) + instruction.modifiers.get("offset", 0)) // 4 % len(wave.lanes)
+    wave.write(target, np.where(wave.active, wave.read(source, U32), np.uint32(0))[lane])
