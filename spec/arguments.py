@@ -1,0 +1,204 @@
+"""Relates the arrays of a call to a Problem: NumPy's broadcasting, and which views need no copy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.dtypes import (
+    F32,
+    I32,
+    DType,
+    accumulator_type,
+    default_output_type,
+    dtype_of,
+)
+from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.limits import MAX_DIMENSION
+from epigemm.spec.problem import Matrix, Operand, Problem
+from epigemm.spec.tracer import is_number, python_number
+from epigemm.spec.views import View, locate, packed_strides
+
+
+class Arguments:
+    """The arrays of one call, each seen as [*batch, rows, columns].
+
+    A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
+    neither, and the Ds broadcast against the result.
+    """
+
+    def __init__(self, a: Any, b: Any, ds: Sequence[Any], out: Any = None) -> None:
+        (a_view, _), (b_view, _) = locate(a, "a"), locate(b, "b")
+        if not a_view.shape or not b_view.shape:
+            raise UsageError(f"{'b' if a_view.shape else 'a'} has no dimensions; give a matrix")
+        self.has_rows, self.has_columns = len(a_view.shape) > 1, len(b_view.shape) > 1
+        a_matrix = a_view if self.has_rows else with_axis(a_view, -2)
+        b_matrix = b_view if self.has_columns else with_axis(b_view, -1)
+        (self.m, self.k), (b_rows, self.n) = a_matrix.shape[-2:], b_matrix.shape[-2:]
+        shapes = f"a has shape {a_view.shape} and b has shape {b_view.shape}"
+        if self.k != b_rows:
+            raise UsageError(f"{shapes}; a must be [M, K] and b [K, N] (for weights, pass w.T)")
+        try:
+            self.batch_shape = np.broadcast_shapes(a_matrix.shape[:-2], b_matrix.shape[:-2])
+        except ValueError:
+            raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
+        self.batch_count = math.prod(self.batch_shape)
+        self.result_shape = self.squeezed((*self.batch_shape, self.m, self.n))
+        self.accumulator_type = accumulator_type(a_view.dtype, b_view.dtype)
+
+        self.a = _broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
+        self.b = _broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
+        self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
+        self.outs = [self._out(array) for array in as_sequence(out)]
+
+    def squeezed(self, per_axis: Sequence[int]) -> tuple[int, ...]:
+        """Extents or strides of [*batch, M, N], without the axes that the result lacks."""
+        *batch, row, column = per_axis
+        return (*batch, *[row] * self.has_rows, *[column] * self.has_columns)
+
+    def unsqueezed(self, view: View) -> View:
+        view = view if self.has_columns else with_axis(view, -1)
+        return view if self.has_rows else with_axis(view, -2)
+
+    def as_matrix(self, name: str, array: Any) -> Any:
+        """The NumPy or PyTorch array itself, with as many axes as [*batch, rows, columns]."""
+        if name != "a" and not self.has_columns:
+            array = array[..., None]
+        if name not in ("a", "b") and not self.has_rows and array.ndim:
+            array = array[..., None, :]
+        return array[(None,) * (len(self.batch_shape) + 2 - array.ndim) + (...,)]
+
+    def _d(self, name: str, d: Any) -> View:
+        if is_number(d):
+            d = scalar_array(d, scalar_type(d, self.accumulator_type), name)
+        view, _ = locate(d, name)
+        pairs = zip(reversed(view.shape), reversed(self.result_shape), strict=False)
+        if len(view.shape) > len(self.result_shape) or any(n not in (1, to) for n, to in pairs):
+            hint = f"; for one value per row give {name}[:, None]" * (view.shape == (self.m,))
+            raise UsageError(
+                f"{name} has shape {view.shape}, which does not broadcast to the result's "
+                f"{self.result_shape}{hint}"
+            )
+        return self.unsqueezed(_broadcast(view, self.result_shape))
+
+    def _out(self, array: Any) -> View:
+        view, _ = locate(array, "out")
+        if view.shape != self.result_shape:
+            raise UsageError(f"out has shape {view.shape}; the result's is {self.result_shape}")
+        repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
+        if repeats and 0 not in view.shape:
+            raise UsageError("out is a broadcast view; give an array with room for each element")
+        return self.unsqueezed(view)
+
+    def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
+        """The problem that takes as many of these arrays as possible where they lie."""
+        graph = as_epilogue(epilogue, len(self.ds))
+        return Problem(
+            self.m,
+            self.n,
+            self.k,
+            a=self._operand(self.a),
+            b=self._operand(self.b),
+            ds=[self._d_operand(d) for d in self.ds],
+            e=self._outputs(len(graph.results), out_dtype),
+            epilogue=graph,
+            batch=self.batch_count if self.batch_shape else None,
+        )
+
+    def _outputs(self, count: int, out_dtype: Any) -> list[Operand]:
+        types = as_sequence(out_dtype)
+        if not isinstance(out_dtype, tuple | list):
+            types = list(types) * count
+        for name, given in (("out", self.outs), ("out_dtype", types)):
+            if given and len(given) != count:
+                raise UsageError(
+                    f"the epilogue returns {count} value(s), but {name} has {len(given)}; "
+                    "give a tuple with one for each"
+                )
+        for view, wanted in zip(self.outs, types, strict=False):
+            if view.dtype is not dtype_of(wanted, "out_dtype"):
+                raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
+        if self.outs:
+            return [self._operand(view, may_share=False) for view in self.outs]
+        default = default_output_type(self.a.dtype, self.b.dtype)
+        for wanted in types:
+            dtype_of(wanted, "out_dtype")
+        return [Operand(dtype) for dtype in types or [default] * count]
+
+    def _operand(self, view: View, may_share: bool = True) -> Operand:
+        shared = may_share and not any(view.strides[:-2])
+        (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
+        if view.plain and (column_step == 1 or columns == 1):
+            layout, stride, extent, count = "R", row_step, columns, rows
+        elif view.plain and (row_step == 1 or rows == 1):
+            layout, stride, extent, count = "C", column_step, rows, columns
+        else:
+            return Operand(view.dtype, shared=shared)  # it will be copied
+        if count <= 1 or not extent <= stride <= MAX_DIMENSION:
+            stride = extent
+        batch_steps = [count * stride * step for step in packed_strides(self.batch_shape)]
+        in_place = shared or _same_steps(self.batch_shape, view.strides, batch_steps)
+        return Operand(view.dtype, layout, stride if in_place else 0, shared=shared)
+
+    def _d_operand(self, view: View) -> Operand:
+        steps = zip("mn", view.strides[-2:], strict=True)
+        axes = "".join(axis for axis, step in steps if step)
+        if axes == "mn":
+            return self._operand(view)
+        return Operand(view.dtype, axes=axes, shared=not any(view.strides[:-2]))
+
+    def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
+        """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
+        batch_step, *steps = matrix.strides
+        return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
+
+    def is_packed(self, output: Matrix) -> bool:
+        shape = (*self.batch_shape, self.m, self.n)
+        return _same_steps(shape, self.strides_of(output), packed_strides(shape))
+
+    def lies_as(self, view: View, matrix: Matrix) -> bool:
+        """Whether a kernel can take `view` as `matrix` without a copy."""
+        return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
+
+
+def as_sequence(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, tuple | list) else () if value is None else (value,)
+
+
+def scalar_type(number: Any, accumulator: DType) -> DType:
+    """A number among the Ds takes the accumulator's type, or f32 for a float beside integers."""
+    is_float = isinstance(python_number(number), float)
+    return F32 if accumulator.is_integer and is_float else accumulator
+
+
+def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
+    value = python_number(number)
+    if dtype.is_integer and not (dtype.info.min <= value <= dtype.info.max and value % 1 == 0):
+        hint = "; give it as a float" * (dtype is I32 and isinstance(value, int))
+        raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
+    if dtype.size >= 4 and abs(value) < 1e38:
+        return np.array(value, dtype.numpy)
+    return dtype.round(np.array(float(value)))
+
+
+def with_axis(view: View, axis: int) -> View:
+    """`view` with a new axis of extent 1 at `axis`, counted from the end."""
+    at = len(view.shape) + 1 + axis
+    return view._replace(
+        shape=(*view.shape[:at], 1, *view.shape[at:]),
+        strides=(*view.strides[:at], 0, *view.strides[at:]),
+    )
+
+
+def _broadcast(view: View, shape: tuple[int, ...]) -> View:
+    missing = len(shape) - len(view.shape)
+    own = zip(view.shape, view.strides, strict=True)
+    strides = (*[0] * missing, *(stride if extent != 1 else 0 for extent, stride in own))
+    return view._replace(shape=shape, strides=strides)
+
+
+def _same_steps(shape: Sequence[int], steps: Sequence[int], wanted: Sequence[int]) -> bool:
+    return all(n == 1 or x == y for n, x, y in zip(shape, steps, wanted, strict=False))

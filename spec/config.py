@@ -1,0 +1,106 @@
+"""How a problem is computed: the pipeline and its tiling."""
+
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
+from typing import Any
+
+from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
+from epigemm.spec.limits import MAX_SPLIT_K, whole_number
+
+
+class Pipeline(StrEnum):
+    """A way to run the main loop."""
+
+    COMPUTE_V3 = "compute_v3"
+    COMPUTE_V4 = "compute_v4"
+    MEMORY = "memory"
+    PINGPONG = "pingpong"
+    WGMMA = "wgmma"
+    WGMMA_PINGPONG = "wgmma_pingpong"
+    DATA_TILED = "data_tiled"
+    LINALG = "linalg"
+    UNFUSED = "unfused"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """The heuristic fills in each field left at None. One that is given is honoured or refused.
+
+    `tile` is a workgroup's (M, N, K) in elements, `waves` its (M, N) grid of waves, and
+    `instruction` the (M, N, K) of the matrix instruction. Each may also be text, as "128x128x64".
+    """
+
+    pipeline: Pipeline | str | None = None
+    tile: tuple[int, ...] | None = None
+    waves: tuple[int, ...] | None = None
+    instruction: tuple[int, ...] | None = None
+    stages: int | None = None
+    split_k: int | None = None
+    batch_invariant: bool = False
+
+    def __post_init__(self) -> None:
+        def normalise(name: str, read: Any, *arguments: int) -> None:
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, read(name, value, *arguments))
+
+        normalise("pipeline", _pipeline)
+        normalise("tile", _extents, 3)
+        normalise("waves", _extents, 2)
+        normalise("instruction", _extents, 3)
+        normalise("stages", whole_number, 1, 64)
+        normalise("split_k", whole_number, 1, MAX_SPLIT_K)
+        if not isinstance(self.batch_invariant, bool):
+            raise UsageTypeError(f"batch_invariant is {brief(self.batch_invariant)}; give a bool")
+
+    def __str__(self) -> str:
+        def spell(value: Any) -> str:
+            return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
+
+        return " ".join(f"{name}={spell(value)}" for name, value in given_fields(self).items())
+
+
+def given_fields(config: Config) -> dict[str, Any]:
+    """The fields that are set. This is also the JSON form."""
+    return {f.name: value for f in fields(config) if (value := getattr(config, f.name))}
+
+
+def satisfies(config: Config, wanted: Config) -> bool:
+    """Whether `config` has every field that `wanted` gives."""
+    if config.pipeline is Pipeline.UNFUSED and wanted.pipeline is None:
+        return False  # it exists to check the others, and is far too slow to stand in for them
+    return given_fields(wanted).items() <= given_fields(config).items()
+
+
+def as_config(config: Config | None, split_k: int | None = None) -> Config:
+    """The `config=` and `split_k=` arguments of a call, as one Config."""
+    if config is None:
+        config = Config()
+    if not isinstance(config, Config):
+        raise UsageTypeError(f"config is {brief(config)}; give an eg.Config")
+    if split_k is None:
+        return config
+    if config.split_k not in (None, split_k):
+        raise UsageError(f"split_k={split_k} contradicts config.split_k={config.split_k}; give one")
+    return replace(config, split_k=split_k)
+
+
+def _pipeline(name: str, value: Any) -> Pipeline:
+    try:
+        return Pipeline(str(value).strip().lower())
+    except ValueError:
+        raise not_one_of(name, value, Pipeline) from None
+
+
+def _extents(name: str, value: Any, count: int) -> tuple[int, ...]:
+    members = value
+    if isinstance(value, str):
+        words = [word.strip() for word in value.lower().replace(",", "x").split("x")]
+        members = [int(word) for word in words] if all(map(_is_small_number, words)) else None
+    if not isinstance(members, tuple | list) or len(members) != count:
+        example = "x".join(["128", "128", "64"] if name == "tile" else ["2"] * count)
+        raise UsageError(f"{name} is {brief(value)}; give {count} whole numbers, as {example}")
+    return tuple(whole_number(f"each of {name}", member, 1, 2**16) for member in members)
+
+
+def _is_small_number(word: str) -> bool:
+    return word.isdecimal() and len(word) < 10

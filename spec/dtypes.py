@@ -1,0 +1,119 @@
+"""The element types, their names, and the rules that combine them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.errors import UsageTypeError, brief
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    numpy: np.dtype[Any]  # its name is also PyTorch's
+    mlir: str
+    dlpack_code: int
+    aliases: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return self.name
+
+    @cached_property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    @cached_property
+    def is_integer(self) -> bool:
+        return self.numpy.kind == "i"
+
+    @cached_property
+    def is_fp8(self) -> bool:
+        return self.size == 1 and not self.is_integer
+
+    @cached_property
+    def info(self) -> Any:
+        """The `finfo` or `iinfo`."""
+        describe: Any = np.iinfo if self.is_integer else ml_dtypes.finfo
+        return describe(self.numpy)
+
+    def round(self, values: NDArray[Any]) -> NDArray[Any]:
+        """What a store does to `values`: one rounding to nearest even, saturating if it must."""
+        values = np.asarray(values, np.float64)
+        if self.is_integer or self.is_fp8:
+            values = np.clip(values, float(self.info.min), float(self.info.max))
+        if self.is_integer:
+            return np.asarray(np.rint(np.nan_to_num(values)), self.numpy)
+        with np.errstate(all="ignore"):
+            # ml_dtypes converts through f32, which rounds twice. Hand it exact values.
+            step = self.spacing(values)
+            return np.asarray(np.rint(values / step) * step).astype(self.numpy)
+
+    def spacing(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The distance between this type's neighbouring numbers, around each of `values`."""
+        if self.is_integer:
+            return np.ones_like(values)
+        _, exponent = np.frexp(np.maximum(np.abs(values), float(self.info.smallest_normal)))
+        return np.asarray(np.ldexp(1.0, exponent - 1 - self.info.nmant))
+
+
+F16 = DType("f16", np.dtype(np.float16), "f16", 2, ("fp16", "half"))
+BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "bf16", 4)
+F32 = DType("f32", np.dtype(np.float32), "f32", 2, ("fp32",))
+F64 = DType("f64", np.dtype(np.float64), "f64", 2, ("fp64", "double"))
+E4M3 = DType("f8e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), "f8E4M3FN", 10)
+E5M2 = DType("f8e5m2", np.dtype(ml_dtypes.float8_e5m2), "f8E5M2", 12)
+E4M3_FNUZ = DType("f8e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), "f8E4M3FNUZ", 11)
+E5M2_FNUZ = DType("f8e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
+I8 = DType("i8", np.dtype(np.int8), "i8", 0)
+I32 = DType("i32", np.dtype(np.int32), "i32", 0)
+
+DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32)
+
+# Names that stand for the target's own flavour. Until a target is known they read as OCP.
+FLAVOURED = {"fp8": (E4M3, E4M3_FNUZ), "bf8": (E5M2, E5M2_FNUZ)}
+
+_BY_NAME = {name: t for t in DTYPES for name in (t.name, t.numpy.name, *t.aliases)} | {
+    name: flavours[0] for name, flavours in FLAVOURED.items()
+}
+
+
+def dtype_of(spelling: Any, argument: str = "dtype") -> DType:
+    """The type that a name, a NumPy dtype or a torch dtype stands for."""
+    if isinstance(spelling, DType):
+        return spelling
+    is_numpy = isinstance(spelling, np.dtype | type) or hasattr(spelling, "dtype")
+    try:
+        name = np.dtype(spelling).name if is_numpy else str(spelling)
+    except (TypeError, ValueError):
+        name = ""
+    if found := _BY_NAME.get(name.strip().lower().removeprefix("torch.")):
+        return found
+    names = ", ".join(t.name for t in DTYPES)
+    raise UsageTypeError(f"{argument} is {brief(name or spelling)}; use one of {names}")
+
+
+def product_type(a: DType, b: DType) -> DType:
+    """The narrowest type that holds every value of both A and B."""
+    if a is b:
+        return a
+    if a.is_integer and b.is_integer:
+        return I32
+    if {a, b} & {F64, I32}:
+        return F64
+    wide = {t for t in (a, b) if t.size > 1}
+    return F16 if not wide else wide.pop() if len(wide) == 1 else F32
+
+
+def accumulator_type(a: DType, b: DType) -> DType:
+    common = product_type(a, b)
+    return I32 if common.is_integer else F64 if common is F64 else F32
+
+
+def default_output_type(a: DType, b: DType) -> DType:
+    if a.is_integer:
+        return I32 if b.is_integer else default_output_type(b, a)
+    return BF16 if a.is_fp8 else a

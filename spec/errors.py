@@ -1,0 +1,37 @@
+"""Every exception that epigemm raises on purpose."""
+
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all epigemm errors."""
+
+
+class UsageError(Error, ValueError):
+    """An argument has a value that cannot work."""
+
+
+class UsageTypeError(Error, TypeError):
+    """An argument has a type that cannot work."""
+
+
+class CompileError(Error):
+    """The compiler failed, hung, or built something other than what was asked for."""
+
+
+class ArtifactError(Error):
+    """A file is not a sound epigemm artifact."""
+
+
+class UnavailableError(Error):
+    """A device, or a kernel for it, cannot be had on this machine."""
+
+
+def brief(value: object) -> str:
+    """`repr(value)`, cut to a length that suits a one-line message."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def not_one_of(argument: str, value: object, choices: Iterable[str]) -> UsageError:
+    return UsageError(f"{argument} is {brief(value)}; use one of {', '.join(choices)}")

@@ -1,0 +1,32 @@
+"""The stated limits, and the check on whole numbers that enforces most of them."""
+
+import operator
+from typing import Any
+
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
+
+MAX_DIMENSION = 2**31 - 2**16  # a dimension, rounded up to any tile, still fits in an i32
+MAX_OPERAND_BYTES = 2**40
+MAX_DS = 24  # with A, B, the outputs and the workspace, within IREE's 32 bindings
+MAX_OUTPUTS = 4
+MAX_SPLIT_K = 4096
+MAX_EPILOGUE_NODES = 1000
+MAX_EPILOGUE_CHARACTERS = 50_000
+
+
+def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_DIMENSION) -> int:
+    """`value` as an int, if it is one from `low` to `high`."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise UsageTypeError(f"{name} is {brief(value)}; it must be a whole number")
+    number = operator.index(value)
+    if not low <= number <= high:
+        raise UsageError(f"{name} is {brief(number)}; it must be from {low} to {high}")
+    return number
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple

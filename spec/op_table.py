@@ -1,0 +1,193 @@
+"""Every operation that an epilogue may use: one row each.
+
+A row has the float64 reference and the formulas that a kernel evaluates. A formula takes `m`, the
+kernel's mathematics (`epigemm.mlir.elementary.Math`), and values that have Python's operators.
+Rows are named after NumPy's ufuncs where there is one, which is how the tracer finds them.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Formula = Callable[..., Any]
+
+LN2, LN10, PI = math.log(2), math.log(10), math.pi
+TANH_GELU_SCALE, TANH_GELU_CUBIC = math.sqrt(2 / PI), 0.044715
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    reference: Callable[..., Any]
+    real: Formula | None  # None: the op takes integers only
+    integer: Formula | None = None  # None: integers are converted to floats first
+    approximate: bool = False  # evaluated to the accuracy that the outputs need
+    predicate: bool = False  # gives a truth value
+    closed_on_bools: bool = False  # truth values in, a truth value out, as in NumPy
+
+    @property
+    def arity(self) -> int:
+        formula: Any = self.real or self.integer
+        return int(formula.__code__.co_argcount) - 1
+
+
+def _ufunc(reference: np.ufunc, real: Formula | None, integer: Any = None, **flags: bool) -> Op:
+    return Op(reference.__name__, reference, real, integer, **flags)
+
+
+def _exact(reference: np.ufunc, formula: Formula, **flags: bool) -> Op:
+    """An op whose one formula serves floats and integers."""
+    return _ufunc(reference, formula, formula, **flags)
+
+
+def _test(reference: np.ufunc, formula: Formula) -> Op:
+    return _exact(reference, formula, predicate=True)
+
+
+def _smooth(reference: np.ufunc, formula: Formula) -> Op:
+    return _ufunc(reference, formula, approximate=True)
+
+
+def _activation(name: str, reference: Callable[..., Any], formula: Formula) -> Op:
+    return Op(name, reference, formula, approximate=True)
+
+
+def _same(m: Any, x: Any) -> Any:
+    return x
+
+
+def _sigmoid(x: Any) -> Any:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _elementwise(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return np.vectorize(function, otypes=[np.float64])
+
+
+_erf, _erfc = _elementwise(math.erf), _elementwise(math.erfc)
+
+
+def _power(x: Any, y: Any) -> Any:
+    """NumPy's, but where it refuses an integer to a negative power, this truncates toward 0."""
+    if np.asarray(x).dtype.kind != "i":
+        return np.power(x, y)
+    return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.power(x, y & 1) * (np.abs(x) == 1))
+
+
+def _tanh_gelu_argument(x: Any) -> Any:
+    return x * (TANH_GELU_SCALE + TANH_GELU_SCALE * TANH_GELU_CUBIC * (x * x))
+
+
+# fmt: off
+_ROWS = (
+    # Arithmetic
+    _exact(np.add,      lambda m, x, y: x + y, closed_on_bools=True),
+    _exact(np.subtract, lambda m, x, y: x - y),
+    _exact(np.multiply, lambda m, x, y: x * y, closed_on_bools=True),
+    _ufunc(np.divide,   lambda m, x, y: x / y),
+    _exact(np.negative, lambda m, x: -x),
+    _exact(np.positive, _same),
+    _exact(np.conjugate, _same),
+    _exact(np.absolute, lambda m, x: abs(x), closed_on_bools=True),
+    _ufunc(np.fabs,     lambda m, x: abs(x)),
+    _exact(np.square,   lambda m, x: x * x),
+    _ufunc(np.sqrt,     lambda m, x: m.sqrt(x)),
+    _ufunc(np.reciprocal, lambda m, x: 1 / x),
+    _exact(np.sign,     lambda m, x: m.where(x > 0, 1, m.where(x < 0, -1, abs(x)))),
+    _ufunc(np.copysign, lambda m, x, y: m.copysign(x, y)),
+    _ufunc(np.heaviside, lambda m, x, y: m.where(x == 0, y, m.where(x > 0, 1, m.maximum(x, 0)))),
+    _exact(np.floor_divide, lambda m, x, y: m.divmod(x, y)[0]),
+    _exact(np.remainder,    lambda m, x, y: m.divmod(x, y)[1]),
+    _exact(np.fmod,         lambda m, x, y: m.fmod(x, y)),
+    _ufunc(np.floor,    lambda m, x: m.floor(x), _same),
+    _ufunc(np.ceil,     lambda m, x: -m.floor(-x), _same),
+    _ufunc(np.trunc,    lambda m, x: m.copysign(m.floor(abs(x)), x), _same),
+    _ufunc(np.rint,     lambda m, x: m.rint(x)),
+    _ufunc(np.degrees,  lambda m, x: x * (180 / PI)),
+    _ufunc(np.rad2deg,  lambda m, x: x * (180 / PI)),
+    _ufunc(np.radians,  lambda m, x: x * (PI / 180)),
+    _ufunc(np.deg2rad,  lambda m, x: x * (PI / 180)),
+
+    # Selection
+    _exact(np.maximum, lambda m, x, y: m.maximum(x, y), closed_on_bools=True),
+    _exact(np.minimum, lambda m, x, y: m.minimum(x, y), closed_on_bools=True),
+    _exact(np.fmax,    lambda m, x, y: m.where((x >= y) | (y != y), x, y), closed_on_bools=True),
+    _exact(np.fmin,    lambda m, x, y: m.where((x <= y) | (y != y), x, y), closed_on_bools=True),
+
+    # Tests
+    _test(np.less,          lambda m, x, y: x < y),
+    _test(np.less_equal,    lambda m, x, y: x <= y),
+    _test(np.greater,       lambda m, x, y: x > y),
+    _test(np.greater_equal, lambda m, x, y: x >= y),
+    _test(np.equal,         lambda m, x, y: x == y),
+    _test(np.not_equal,     lambda m, x, y: x != y),
+    _test(np.logical_and,   lambda m, x, y: (x != 0) & (y != 0)),
+    _test(np.logical_or,    lambda m, x, y: (x != 0) | (y != 0)),
+    _test(np.logical_xor,   lambda m, x, y: (x != 0) ^ (y != 0)),
+    _test(np.logical_not,   lambda m, x: x == 0),
+    _test(np.isnan,         lambda m, x: x != x),
+    _ufunc(np.isinf,        lambda m, x: abs(x) == math.inf, predicate=True),
+    _ufunc(np.isfinite,     lambda m, x: abs(x) < math.inf, predicate=True),
+    _ufunc(np.signbit,      lambda m, x: m.signbit(x), predicate=True),
+
+    # Bits
+    _ufunc(np.bitwise_and, None, lambda m, x, y: x & y, closed_on_bools=True),
+    _ufunc(np.bitwise_or,  None, lambda m, x, y: x | y, closed_on_bools=True),
+    _ufunc(np.bitwise_xor, None, lambda m, x, y: x ^ y, closed_on_bools=True),
+    _ufunc(np.invert,      None, lambda m, x: ~x),
+    _ufunc(np.left_shift,  None, lambda m, x, y: m.where(y & ~31 == 0, x << (y & 31), 0)),
+    _ufunc(np.right_shift, None, lambda m, x, y: x >> m.where(y & ~31 == 0, y, 31)),
+
+    # Exponentials and logarithms
+    _smooth(np.exp,   lambda m, x: m.exp(x)),
+    _smooth(np.exp2,  lambda m, x: m.exp2(x)),
+    _smooth(np.expm1, lambda m, x: m.expm1(x)),
+    _smooth(np.log,   lambda m, x: m.log(x)),
+    _smooth(np.log2,  lambda m, x: m.log2(x)),
+    _smooth(np.log10, lambda m, x: m.log(x) / LN10),
+    _smooth(np.log1p, lambda m, x: m.log1p(x)),
+    _smooth(np.cbrt,  lambda m, x: m.cbrt(x)),
+    _smooth(np.hypot, lambda m, x, y: m.hypot(x, y)),
+    _smooth(np.logaddexp,  lambda m, x, y: m.maximum(x, y) + m.log1p(m.exp(-m.distance(x, y)))),
+    _smooth(np.logaddexp2, lambda m, x, y: (
+        m.maximum(x, y) + m.log1p(m.exp2(-m.distance(x, y))) / LN2)),
+    _smooth(np.float_power, lambda m, x, y: m.power(x, y)),
+    Op("power", _power, lambda m, x, y: m.power(x, y), lambda m, x, y: m.integer_power(x, y),
+       approximate=True),
+
+    # Circular and hyperbolic functions
+    _smooth(np.sin,     lambda m, x: m.sin_cos(x)[0]),
+    _smooth(np.cos,     lambda m, x: m.sin_cos(x)[1]),
+    _smooth(np.tan,     lambda m, x: m.sin_cos(x)[0] / m.sin_cos(x)[1]),
+    _smooth(np.arctan,  lambda m, x: m.arctan2(x, x.like(1))),
+    _smooth(np.arctan2, lambda m, y, x: m.arctan2(y, x)),
+    _smooth(np.arcsin,  lambda m, x: m.arctan2(x, m.sqrt((1 - x) * (1 + x)))),
+    _smooth(np.arccos,  lambda m, x: m.arctan2(m.sqrt((1 - x) * (1 + x)), x)),
+    _smooth(np.sinh,    lambda m, x: m.sinh(x)),
+    _smooth(np.cosh,    lambda m, x: m.half_exp(x) + m.half_exp(-x)),
+    _smooth(np.tanh,    lambda m, x: m.tanh(x)),
+    _smooth(np.arcsinh, lambda m, x: m.arcsinh(x)),
+    _smooth(np.arccosh, lambda m, x: m.arcsinh(m.sqrt(x - 1) * m.sqrt(x + 1))),
+    _smooth(np.arctanh, lambda m, x: m.copysign(m.log1p(2 * abs(x) / (1 - abs(x))) / 2, x)),
+
+    # Activations
+    Op("relu", lambda x: np.maximum(x, 0), lambda m, x: m.maximum(x, 0),
+       lambda m, x: m.maximum(x, 0)),
+    Op("hardswish", lambda x: x * np.clip(x + 3, 0, 6) / 6,
+       lambda m, x: x * (m.minimum(m.maximum(x + 3, 0), 6) * (1 / 6))),
+    _activation("erf",      _erf,                         lambda m, x: m.erf(x)),
+    _activation("sigmoid",  _sigmoid,                     lambda m, x: m.sigmoid(x)),
+    _activation("silu",     lambda x: x * _sigmoid(x),    lambda m, x: x * m.sigmoid(x)),
+    _activation("softplus", lambda x: np.logaddexp(0, x),
+                lambda m, x: m.maximum(x, 0) + m.log1p(m.exp(-abs(x)))),
+    _activation("gelu", lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
+                lambda m, x: 0.5 * x * m.erfc(x * -math.sqrt(0.5))),
+    _activation("gelu_tanh", lambda x: x * _sigmoid(2 * _tanh_gelu_argument(x)),
+                lambda m, x: x * m.sigmoid(2 * _tanh_gelu_argument(x))),
+)
+# fmt: on
+
+OPS = {op.name: op for op in _ROWS}

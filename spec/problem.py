@@ -1,0 +1,331 @@
+"""What is computed: the shapes, the operands and the epilogue."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from epigemm.spec import dtypes
+from epigemm.spec.dtypes import F32, F64, FLAVOURED, DType, dtype_of
+from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
+from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.hardware import Target
+from epigemm.spec.limits import MAX_DIMENSION, MAX_OPERAND_BYTES, whole_number
+
+JSON_VERSION = 1
+AXES = ("mn", "m", "n", "")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How one of A, B, the Ds and the outputs lies in memory.
+
+    `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
+    `axes` is what a D varies along. A `shared` operand is the same for every member of a batch.
+    """
+
+    dtype: Any
+    layout: str = "R"
+    stride: int = 0
+    axes: str = "mn"
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        spelling = str(self.dtype).strip().lower()
+        name = spelling if spelling in FLAVOURED else dtype_of(self.dtype).name
+        layout = str(self.layout).strip().upper()
+        if layout not in ("R", "C"):
+            raise not_one_of("layout", self.layout, "RC")
+        if self.axes not in AXES:
+            raise not_one_of("axes", self.axes, map(repr, AXES))
+        stride = whole_number("stride", self.stride)
+        if stride and self.axes != "mn":
+            raise UsageError(f"stride is {stride}, but a D with axes={self.axes!r} is packed")
+        layout = layout if self.axes == "mn" else "R"
+        _assign(self, dtype=name, layout=layout, stride=stride, shared=bool(self.shared))
+
+
+class Matrix(NamedTuple):
+    """An operand placed in its problem. Extents and strides are in elements.
+
+    When a kernel takes M at run time, those that depend on M are the kernel's own values.
+    """
+
+    name: str
+    dtype: DType
+    layout: str
+    shape: tuple[Any, Any, Any]  # batch, rows, columns
+    strides: tuple[Any, Any, Any]  # 0 where it is broadcast
+
+    @property
+    def span(self) -> Any:
+        """The elements from its first to its last. The last row has no gap after it."""
+        if any(isinstance(extent, int) and extent == 0 for extent in self.shape):
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Its shape with extent 1 wherever it is broadcast."""
+        return tuple(
+            n if step else min(n, 1) for n, step in zip(self.shape, self.strides, strict=True)
+        )
+
+    @property
+    def byte_span(self) -> Any:
+        return self.span * self.dtype.size
+
+    def transposed(self) -> "Matrix":
+        (batch, rows, columns), (batch_step, row_step, column_step) = self.shape, self.strides
+        return self._replace(
+            layout="C" if self.layout == "R" else "R",
+            shape=(batch, columns, rows),
+            strides=(batch_step, column_step, row_step),
+        )
+
+
+@dataclass(frozen=True, init=False)
+class Problem:
+    """`E = epilogue(A @ B, D0, ...)`, where A is [m, k] and B is [k, n].
+
+    `m=None` leaves M to run time, and a range does so within bounds. Without `a` and `b` the
+    problem has CK's: f16, A row-major and B column-major. A type's name stands for its Operand.
+    """
+
+    m: int | range | None
+    n: int
+    k: int
+    a: Operand
+    b: Operand
+    ds: tuple[Operand, ...]
+    e: Operand | tuple[Operand, ...]
+    epilogue: Epilogue
+    batch: int | None
+
+    def __init__(
+        self,
+        m: int | range | None,
+        n: int,
+        k: int,
+        *,
+        a: Operand | str = "f16",
+        b: Operand | str | None = None,
+        ds: Sequence[Operand | str] = (),
+        e: Operand | str | Sequence[Operand | str] | None = None,
+        epilogue: EpilogueLike = None,
+        batch: int | None = None,
+    ) -> None:
+        _assign(self, m=_read_m(m), n=whole_number("n", n), k=whole_number("k", k))
+        _assign(self, batch=None if batch is None else whole_number("batch", batch))
+        if not isinstance(ds, tuple | list):
+            raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
+        graph = as_epilogue(epilogue, len(ds))
+        a = self._placed("a", a, "mk")
+        b = self._placed("b", Operand(a.dtype, "C") if b is None else b, "kn")
+        if e is None:
+            e = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
+        given = list(e) if isinstance(e, tuple | list) else [e] * len(graph.results)
+        if len(given) != len(graph.results):
+            raise UsageError(
+                f"the epilogue returns {len(graph.results)} value(s), but {len(given)} outputs "
+                "are described; give one for each"
+            )
+        outputs = tuple(self._placed("e", operand, "mn") for operand in given)
+        _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
+        _assign(self, ds=tuple(self._placed(f"d{i}", d, "mn") for i, d in enumerate(ds)))
+        for matrix in self.matrices(self.m_range[0]):
+            if matrix.byte_span > MAX_OPERAND_BYTES:
+                raise UsageError(
+                    f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB"
+                )
+
+    def _placed(self, name: str, operand: Any, dimensions: str) -> Operand:
+        """`operand` checked against its place, in the one spelling that equal operands share."""
+        if not isinstance(operand, Operand):
+            operand = Operand(dtype_of(operand, name) if operand not in [*FLAVOURED] else operand)
+        assert isinstance(operand, Operand)
+        if operand.axes != "mn" and not name.startswith("d"):
+            raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
+        if operand.shared and name == "e":
+            raise UsageError("e is shared; each member of a batch needs its own output")
+        along = dimensions[operand.layout == "R"]
+        extent = getattr(self, along)
+        least = extent[-1] if isinstance(extent, range) else extent or 0
+        if 0 < operand.stride < least:
+            raise UsageError(
+                f"the stride of {name} is {operand.stride}; with layout {operand.layout} it must "
+                f"be at least {along.upper()} = {least}, or 0 for packed"
+            )
+        return replace(
+            operand,
+            stride=0 if operand.stride == extent else operand.stride,
+            shared=operand.shared and self.batch is not None,
+        )
+
+    @staticmethod
+    def like(
+        a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None, out: Any = None,
+        out_dtype: Any = None,
+    ) -> "Problem":  # fmt: skip
+        """The problem that `eg.gemm` solves for these arguments."""
+        from epigemm.spec.arguments import Arguments  # which builds Problems
+
+        return Arguments(a, b, ds, out).problem(epilogue, out_dtype)
+
+    @property
+    def layouts(self) -> str:
+        """Those of A, B and E, such as "RCR"."""
+        return self.a.layout + self.b.layout + self.outputs[0].layout
+
+    @property
+    def outputs(self) -> tuple[Operand, ...]:
+        return self.e if isinstance(self.e, tuple) else (self.e,)
+
+    def to_json(self) -> str:
+        """One line, which `from_json` reads in this and every later release."""
+        m: Any = {"min": self.m[0], "max": self.m[-1]} if isinstance(self.m, range) else self.m
+        document = {
+            "version": JSON_VERSION, "m": m, "n": self.n, "k": self.k, "batch": self.batch,
+            "a": asdict(self.a), "b": asdict(self.b), "ds": [asdict(d) for d in self.ds],
+            "e": [asdict(e) for e in self.outputs], "epilogue": str(self.epilogue),
+        }  # fmt: skip
+        return json.dumps(document)
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "Problem":
+        try:
+            fields = dict(json.loads(text))
+            if (version := fields.pop("version")) != JSON_VERSION:
+                raise UsageError(
+                    f"the problem has format version {brief(version)}; this epigemm reads "
+                    f"{JSON_VERSION}, so upgrade it"
+                )
+            if isinstance(m := fields["m"], dict):
+                fields["m"] = range(m["min"], m["max"] + 1)
+            fields |= {name: Operand(**fields[name]) for name in ("a", "b")}
+            fields |= {name: [Operand(**x) for x in fields[name]] for name in ("ds", "e")}
+            return Problem(**fields)
+        except Error:
+            raise
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            reason = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise UsageError(f"not the JSON of a problem: {reason}") from None
+
+    def __str__(self) -> str:
+        m = f"{self.m[0]}..{self.m[-1]}" if isinstance(self.m, range) else self.m
+        shape = [*([] if self.batch is None else [self.batch]), "*" if m is None else m]
+        types = self.a.dtype if self.a.dtype == self.b.dtype else f"{self.a.dtype}*{self.b.dtype}"
+        extents = "x".join(map(str, [*shape, self.n, self.k]))
+        return f"{types} {extents} {self.layouts} {brief(self.epilogue)}"
+
+    # The rest serves the other layers, and is not part of the public API.
+
+    @cached_property
+    def m_range(self) -> range:
+        """The values that M may have."""
+        if self.m is not None:
+            return self.m if isinstance(self.m, range) else range(self.m, self.m + 1)
+        along_m = (self.a, *self.ds, *self.outputs)
+        strides = [x.stride for x in along_m if x.layout == "C" and x.stride]
+        return range(min([MAX_DIMENSION, *strides]) + 1)
+
+    @property
+    def has_runtime_m(self) -> bool:
+        return not isinstance(self.m, int)
+
+    @property
+    def batch_count(self) -> int:
+        return 1 if self.batch is None else self.batch
+
+    @property
+    def product_type(self) -> DType:
+        return dtypes.product_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
+
+    @property
+    def accumulator_type(self) -> DType:
+        return dtypes.accumulator_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
+
+    @property
+    def real_type(self) -> DType:
+        """The type of the epilogue's floats: f64 if anything that it touches is, else f32."""
+        touched = {dtype_of(x.dtype) for x in (*self.ds, *self.outputs)} | self.epilogue.cast_types
+        return F64 if F64 in touched | {self.accumulator_type} else F32
+
+    def _operands(self) -> Iterator[tuple[str, Operand]]:
+        yield from (("a", self.a), ("b", self.b))
+        yield from ((f"d{i}", d) for i, d in enumerate(self.ds))
+        yield from ((f"e{i or ''}", e) for i, e in enumerate(self.outputs))
+
+    def matrices(self, m: Any) -> list[Matrix]:
+        """A, B, the Ds and the outputs for this M, in the order that a kernel takes them."""
+        shapes = {"a": (m, self.k), "b": (self.k, self.n)}
+        return [
+            _place(name, operand, self.batch_count, *shapes.get(name, (m, self.n)))
+            for name, operand in self._operands()
+        ]
+
+    def covers(self, other: "Problem") -> bool:
+        """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
+
+        def essence(problem: Problem, m: int) -> list[Any]:
+            # Nothing ever steps along an extent of 1, so its stride cannot matter.
+            return [
+                (x.dtype, x.shape, [s for n, s in zip(x.shape, x.strides, strict=True) if n > 1])
+                for x in problem.matrices(m)
+            ]
+
+        ends = {other.m_range[0], other.m_range[-1], min(other.m_range[0] + 2, other.m_range[-1])}
+        return self.epilogue == other.epilogue and all(
+            m in self.m_range and essence(self, m) == essence(other, m) for m in ends
+        )
+
+    def on(self, target: Target) -> "Problem":
+        """This problem with `fp8` and `bf8` as the target's own, if the target has every type."""
+
+        def resolved(name: str, operand: Operand) -> Operand:
+            dtype = dtype_of(operand.dtype)
+            if not dtype.is_fp8:
+                return operand
+            flavours = next(pair for pair in FLAVOURED.values() if dtype in pair)
+            native = [flavour for flavour in flavours if flavour in target.fp8]
+            if native and operand.dtype in FLAVOURED:
+                return replace(operand, dtype=native[0])
+            if dtype not in native:
+                raise UsageTypeError(
+                    f"{name} is {operand.dtype}, which {target} lacks; "
+                    f"use {native[0] if native else 'f16 or bf16'}"
+                )
+            return operand
+
+        a, b, *rest = (resolved(*named) for named in self._operands())
+        changes: Any = {"a": a, "b": b, "ds": rest[: len(self.ds)], "e": rest[len(self.ds) :]}
+        return replace(self, **changes)
+
+
+def _place(name: str, operand: Operand, batch: int, rows: Any, columns: Any) -> Matrix:
+    if operand.axes != "mn":
+        row_step, column_step = int(operand.axes == "m"), int(operand.axes == "n")
+        batch_step = {"m": rows, "n": columns, "": 1}[operand.axes]
+    elif operand.layout == "R":
+        row_step, column_step = operand.stride or columns, 1
+        batch_step = rows * row_step
+    else:
+        row_step, column_step = 1, operand.stride or rows
+        batch_step = columns * column_step
+    strides = (0 if operand.shared or batch == 1 else batch_step, row_step, column_step)
+    return Matrix(name, dtype_of(operand.dtype), operand.layout, (batch, rows, columns), strides)
+
+
+def _read_m(m: Any) -> int | range | None:
+    if not isinstance(m, range):
+        return None if m is None else whole_number("m", m)
+    if m.step != 1 or not m:
+        raise UsageError(f"m is {m}; a range must have step 1 and not be empty, as range(1, 65)")
+    return range(whole_number("the least m", m[0]), whole_number("the greatest m", m[-1]) + 1)
+
+
+def _assign(instance: object, **values: Any) -> None:
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)

@@ -1,0 +1,54 @@
+"""The targets, and how their names are read."""
+
+from dataclasses import dataclass
+
+from epigemm.spec.amd_chips import AMD_GPUS
+from epigemm.spec.cpus import CPU_LEVELS, cpu_named
+from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, DType
+from epigemm.spec.errors import not_one_of
+from epigemm.spec.hardware import Gpu, MatrixInstruction, Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class NvidiaGpu(Gpu):
+    driver: str = "cuda"
+    wave_size: int = 32
+    instructions: tuple[MatrixInstruction, ...] = (
+        MatrixInstruction("NV_MMA_SYNC_F32_16x8x16_F16", F16, (16, 8, 16)),
+        MatrixInstruction("NV_MMA_SYNC_F32_16x8x16_BF16", BF16, (16, 8, 16)),
+    )
+    architecture: str  # as PTX names it
+    ptx: int
+    has_wgmma: bool = False
+
+    def linalg_operand_type(self, product: DType) -> DType:
+        """fp8 goes through f16, which holds it exactly and whose instruction sums in full f32."""
+        return F16 if product.is_fp8 else product
+
+    def runs_on(self, device: Target) -> bool:
+        # PTX is forward compatible, except with the "a" suffix. sm_80 is the oldest that we take.
+        portable = not self.architecture.endswith("a")
+        return super().runs_on(device) or (portable and device.driver == self.driver)
+
+
+# From the CUDA C++ Programming Guide's table of compute capabilities. sm_80 code also serves
+# sm_86 and sm_89, so it keeps to their 99 KiB of shared memory.
+# fmt: off
+SM_80 = NvidiaGpu(name="sm_80", products=("a100",), architecture="sm_80", ptx=76,
+                  compute_units=108, shared_bytes=99 * 1024, fp8=())
+SM_90 = NvidiaGpu(name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=86,
+                  compute_units=132, shared_bytes=227 * 1024, fp8=(E4M3, E5M2), has_wgmma=True)
+# fmt: on
+
+GPUS: tuple[Gpu, ...] = (*AMD_GPUS, SM_80, SM_90)
+_GPU_BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.name, *gpu.products)}
+
+
+def target_named(name: str | Target) -> Target:
+    if isinstance(name, Target):
+        return name
+    key = str(name).strip().lower()
+    if found := _GPU_BY_NAME.get(key) or cpu_named(key):
+        return found
+    choices = [*(gpu.name for gpu in GPUS), "cpu", *(f"cpu:{level}" for level in CPU_LEVELS)]
+    raise not_one_of("target", name, choices)

@@ -1,0 +1,152 @@
+"""Decides whether a kernel's output is right, element by element.
+
+The accumulator may be off by a bound that comes from K and the types. That interval is carried
+through the epilogue, widened by each operation's own rounding, and then rounded as the store
+rounds. So the check is as tight as the arithmetic, also across steps such as `acc > 0`.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epigemm.spec.dtypes import F64, DType, dtype_of
+from epigemm.spec.epilogue import Kind
+from epigemm.spec.op_table import Op
+from epigemm.spec.problem import Problem
+from epigemm.spec.reference import Array, NumPyInterpreter, widened
+
+# The relative error of transcendental functions, by the size of the widest output.
+APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
+
+_HAS_POLE_AT_ZERO = {"divide", "reciprocal", "power", "float_power", "floor_divide"}
+
+
+def accumulator_error(problem: Problem, a: Array, b: Array, acc: Array) -> Array:
+    """How far the accumulator may lie from the exact `acc`.
+
+    Rounding errors grow as sqrt(K). Matrix instructions truncate, a bias that grows as K.
+    """
+    if problem.accumulator_type.is_integer:
+        return np.zeros(())
+    with np.errstate(all="ignore"):
+        a_norms = _norms(a)[..., :, None]
+        b_norms = _norms(b.swapaxes(-1, -2))[..., None, :]
+        rounding = float(problem.accumulator_type.info.eps) / 2
+        error = 2 * math.sqrt(problem.k) * a_norms * b_norms + problem.k / 4 * np.abs(acc)
+        return np.asarray(np.where(np.isfinite(acc), rounding * error, 0))
+
+
+def wrong_elements(
+    problem: Problem, outputs: Sequence[Array], acc: Array, error: Array, ds: Sequence[Array]
+) -> list[Array]:
+    """For each output, a mask of the elements that no allowed rounding explains."""
+    machine = _Intervals(problem)
+    with np.errstate(all="ignore"):
+        inputs = [(_Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
+        if error.any():
+            inputs[0] = _Interval(acc - error, acc + error), Kind.REAL
+        results = problem.epilogue.evaluate(machine, inputs)
+        masks = []
+        for output, operand, result in zip(outputs, problem.outputs, results, strict=True):
+            low, high, unknown = machine.cast(result, dtype_of(operand.dtype))
+            got = output.astype(np.float64)
+            is_right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)) | unknown
+            masks.append(~is_right)
+    return masks
+
+
+class _Interval(NamedTuple):
+    low: Array
+    high: Array
+    unknown: Any = False  # where the value may be anything: at a pole, or at the edge of a domain
+
+    @property
+    def ends(self) -> tuple[Array, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+
+class _Intervals:
+    """Evaluates each op at the corners of its operands, which are too narrow to hide a peak."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._exact = NumPyInterpreter()
+        self._info = problem.real_type.info
+        widest = max(dtype_of(e.dtype).size for e in problem.outputs)
+        self._approximation = APPROXIMATION_ERROR[8 if problem.real_type is F64 else widest]
+
+    def _rounded(self, x: _Interval, relative: float) -> _Interval:
+        # The CPU flushes subnormal results, and an f32 overflows where the reference does not.
+        tiny, huge = float(self._info.smallest_normal), float(self._info.max)
+        low = np.minimum(x.low * (1 - relative), x.low * (1 + relative)) - tiny * (x.low != 0)
+        high = np.maximum(x.high * (1 - relative), x.high * (1 + relative)) + tiny * (x.high != 0)
+        low, high = np.where(low < -huge, -np.inf, low), np.where(high > huge, np.inf, high)
+        return _Interval(low, high, x.unknown)
+
+    def _stored(self, value: Array) -> _Interval:
+        """Between `value` and what the epilogue's own type makes of it."""
+        stored = value.astype(self._info.dtype).astype(np.float64)
+        if np.array_equal(stored, value, equal_nan=True):
+            return _Interval(value, value)
+        return _Interval(np.minimum(stored, value), np.maximum(stored, value))
+
+    def constant(self, value: float, kind: Kind) -> _Interval:
+        exact = self._exact.constant(value, kind)
+        return self._stored(exact) if kind is Kind.REAL else _Interval(exact, exact)
+
+    def convert(self, value: _Interval, source: Kind, kind: Kind) -> _Interval:
+        hull = _hull([self._exact.convert(end, source, kind) for end in value.ends], [value])
+        if kind is Kind.REAL:
+            return hull._replace(low=self._stored(hull.low).low, high=self._stored(hull.high).high)
+        if kind is Kind.BOOL:
+            return hull._replace(low=hull.low & ~_holds_zero(value))
+        return hull
+
+    def cast(self, value: _Interval, dtype: DType) -> _Interval:
+        return _hull([self._exact.cast(end, dtype) for end in value.ends], [value])
+
+    def where(self, condition: _Interval, if_true: _Interval, if_false: _Interval) -> _Interval:
+        choices = zip(if_true[:2], if_false[:2], strict=True)
+        corners = [np.where(test, x, y) for x, y in choices for test in condition.ends]
+        unknown = (if_true.unknown & condition.high) | (if_false.unknown & ~condition.low)
+        hull = _hull(corners, [condition])
+        return hull._replace(unknown=hull.unknown | unknown)
+
+    def apply(self, op: Op, kind: Kind, operands: Sequence[_Interval]) -> _Interval:
+        points = list(itertools.product(*(x.ends for x in operands)))
+        if len(points) > 1:  # kinks and peaks are at zero, or where two operands meet
+            points.append(tuple(np.clip(0, x.low, x.high).astype(x.low.dtype) for x in operands))
+            if op.predicate and len(operands) == 2:
+                x, y = operands
+                points.append((np.clip(y.low, x.low, x.high), np.clip(x.low, y.low, y.high)))
+        hull = _hull([self._exact.apply(op, kind, point) for point in points], operands)
+        if op.name in _HAS_POLE_AT_ZERO:
+            pole = operands[-1] if "divide" in op.name else operands[0]
+            hull = hull._replace(
+                unknown=hull.unknown | (_holds_zero(pole) & (pole.low < pole.high))
+            )
+        if op.predicate or kind is not Kind.REAL:
+            return hull
+        return self._rounded(hull, self._approximation if op.approximate else float(self._info.eps))
+
+
+def _holds_zero(x: _Interval) -> Array:
+    return np.asarray((x.low <= 0) & (x.high >= 0))
+
+
+def _hull(corners: Sequence[Array], operands: Sequence[_Interval]) -> _Interval:
+    unknown = reduce(np.logical_or, [x.unknown for x in operands])
+    if len(corners) == 1:
+        return _Interval(corners[0], corners[0], unknown)
+    low, high = reduce(np.minimum, corners), reduce(np.maximum, corners)
+    if low.dtype.kind == "f" and np.isnan(low).any():
+        unknown = unknown | (np.isnan(low) & ~np.isnan(reduce(np.fmin, corners)))
+    return _Interval(low, high, unknown)
+
+
+def _norms(rows: Array) -> Array:
+    rows = np.asarray(rows, np.float64)
+    return np.asarray(np.sqrt(np.einsum("...k,...k->...", rows, rows)))

@@ -1,0 +1,248 @@
+"""Turns a Python function into an `Epilogue`, by calling it on stand-in values."""
+
+import inspect
+import numbers
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from epigemm.spec.dtypes import DTYPES, FLAVOURED, dtype_of
+from epigemm.spec.epilogue import Epilogue, Node, input_name
+from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
+from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_NODES, MAX_OUTPUTS
+from epigemm.spec.op_table import OPS
+
+_Binary = Callable[["Traced", Any], "Traced"]
+_ML_SCALARS = tuple(dtype.numpy.type for dtype in DTYPES)
+
+
+def _forward(op: str) -> _Binary:
+    return lambda x, y: Traced(op, (x, lift(y)))
+
+
+def _both_ways(op: str) -> tuple[_Binary, _Binary]:
+    return _forward(op), lambda y, x: Traced(op, (lift(x), y))
+
+
+class Traced:
+    """One element of the accumulator, of a D, or of something computed from them."""
+
+    __slots__ = ("literal", "op", "operands")
+
+    def __init__(self, op: str, operands: tuple["Traced", ...] = (), literal: str = "") -> None:
+        self.op, self.operands, self.literal = op, operands, literal
+
+    __add__, __radd__ = _both_ways("add")
+    __sub__, __rsub__ = _both_ways("subtract")
+    __mul__, __rmul__ = _both_ways("multiply")
+    __truediv__, __rtruediv__ = _both_ways("divide")
+    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
+    __mod__, __rmod__ = _both_ways("remainder")
+    __pow__, __rpow__ = _both_ways("power")
+    __and__, __rand__ = _both_ways("bitwise_and")
+    __or__, __ror__ = _both_ways("bitwise_or")
+    __xor__, __rxor__ = _both_ways("bitwise_xor")
+    __lshift__, __rlshift__ = _both_ways("left_shift")
+    __rshift__, __rrshift__ = _both_ways("right_shift")
+    __lt__, __le__ = _forward("less"), _forward("less_equal")
+    __gt__, __ge__ = _forward("greater"), _forward("greater_equal")
+    __eq__, __ne__ = _forward("equal"), _forward("not_equal")  # type: ignore[assignment]
+
+    def __neg__(self) -> "Traced":
+        return apply("negative", self)
+
+    def __pos__(self) -> "Traced":
+        return self
+
+    def __abs__(self) -> "Traced":
+        return apply("absolute", self)
+
+    def __invert__(self) -> "Traced":
+        return apply("invert", self)
+
+    def __divmod__(self, divisor: Any) -> tuple["Traced", "Traced"]:
+        return self // divisor, self % divisor
+
+    def __round__(self, decimals: int | None = None) -> "Traced":
+        if not decimals:
+            return apply("rint", self)
+        return apply("rint", self * 10.0**decimals) / 10.0**decimals
+
+    def astype(self, dtype: Any) -> "Traced":
+        return cast(self, dtype)
+
+    def clip(self, min: Any = None, max: Any = None) -> "Traced":
+        return clip(self, min, max)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = ufunc.__name__
+        if method != "__call__" or options:
+            raise UsageTypeError(f"an epilogue is elementwise; call np.{name} with operands only")
+        return function_named(name)(*operands)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
+        return function_named(function.__name__)(*operands, **options)
+
+    def __bool__(self) -> NoReturn:
+        raise UsageTypeError(
+            "an epilogue cannot use if, and, or, not, min() or max() on its values; write "
+            "np.where(acc > 0, x, y), (acc > 0) & (d0 > 0) or np.maximum(x, y)"
+        )
+
+    def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageTypeError(
+            "an epilogue's values are not Python numbers or arrays; write np.exp(x), not "
+            "math.exp(x), and eg.ops.cast(x, 'f16'), not float(x) or np.float16(x)"
+        )
+
+    __float__ = __int__ = __index__ = __trunc__ = __array__ = _not_a_number
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise UsageTypeError(
+            "an epilogue sees one element at a time and cannot index; reshape the D itself, "
+            "as in eg.gemm(a, b, scale[:, None], ...)"
+        )
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, (float, int, np.bool_, numbers.Real, *_ML_SCALARS))
+
+
+def python_number(value: Any) -> float:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    if not isinstance(value, numbers.Integral):
+        return float(value)
+    if abs(int(value)).bit_length() > 1023:
+        raise UsageError("an integer beyond the range of f64 cannot be used")
+    return int(value)
+
+
+def lift(value: Any) -> Traced:
+    """`value` as a node: itself, or a constant."""
+    if isinstance(value, Traced):
+        return value
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        value = value[()]
+    if is_number(value):
+        return Traced("constant", (), repr(python_number(value)))
+    if hasattr(value, "shape"):
+        raise UsageTypeError(
+            f"the epilogue captures an array of shape {tuple(value.shape)}; pass it as a D, as in "
+            "eg.gemm(a, b, bias, epilogue=lambda acc, bias: acc + bias)"
+        )
+    raise UsageTypeError(f"the epilogue gives {brief(value)} where a value such as acc is needed")
+
+
+def apply(op: str, *operands: Any) -> Traced:
+    if len(operands) != OPS[op].arity:
+        raise UsageTypeError(f"{op} takes {OPS[op].arity} operand(s), not {len(operands)}")
+    return Traced(op, tuple(map(lift, operands)))
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Traced:
+    return Traced("where", (lift(condition), lift(if_true), lift(if_false)))
+
+
+def cast(value: Any, dtype: Any) -> Traced:
+    if isinstance(dtype, str) and (flavours := FLAVOURED.get(dtype.lower())):
+        names = " or ".join(flavour.name for flavour in flavours)
+        raise UsageError(f"a cast to {dtype!r} would depend on the target; name {names}")
+    return Traced("cast", (lift(value),), dtype_of(dtype, "the type of a cast").name)
+
+
+def clip(value: Any, min: Any = None, max: Any = None) -> Traced:
+    value = lift(value) if min is None else apply("maximum", value, min)
+    return lift(value) if max is None else apply("minimum", value, max)
+
+
+def _ldexp(value: Any, exponent: Any) -> Traced:
+    half = lift(exponent) >> 1  # in two steps, since 2 ** exponent alone may overflow
+    return lift(value) * apply("exp2", half) * apply("exp2", exponent - half)
+
+
+def _modf(value: Any) -> tuple[Traced, Traced]:
+    whole = apply("trunc", value * 1.0)
+    return apply("copysign", where(value == whole, 0.0, value - whole), value), whole
+
+
+# Functions that are not rows of the op table, by their NumPy names.
+_COMPOSITES: dict[str, Callable[..., Any]] = {
+    "where": where,
+    "cast": cast,
+    "astype": cast,
+    "clip": clip,
+    "ldexp": _ldexp,
+    "modf": _modf,
+    "divmod": lambda x, y: divmod(lift(x), y),
+    "round": lambda x, decimals=0: round(lift(x), decimals),
+    "zeros_like": lambda x: lift(0),
+    "ones_like": lambda x: lift(1),
+}
+
+
+def function_named(name: str) -> Callable[..., Any]:
+    name = getattr(vars(np).get(name), "__name__", name)  # np.abs is "absolute"
+    if name in _COMPOSITES:
+        return _COMPOSITES[name]
+    if name not in OPS:
+        raise UsageError(
+            f"an epilogue has no function {brief(name)}; it may use operators, NumPy's elementwise "
+            "ufuncs, where, clip, cast, relu, gelu, gelu_tanh, silu, sigmoid, hardswish, softplus"
+        )
+    return lambda *operands: apply(name, *operands)
+
+
+INPUTS = tuple(Traced("input", (), input_name(index)) for index in range(MAX_DS + 1))
+
+
+def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
+    inputs = INPUTS[: d_count + 1]
+    try:
+        return graph_of(function(*inputs))
+    except Error:
+        raise
+    except (TypeError, AttributeError) as error:
+        names = ", ".join(value.literal for value in inputs)
+        if not _accepts(function, len(inputs)):
+            raise UsageTypeError(
+                f"with {d_count} D(s) the epilogue must take {len(inputs)} parameter(s), "
+                f"as in lambda {names}: ..."
+            ) from None
+        raise UsageTypeError(
+            f"the epilogue failed on its traced values ({error}); it may use operators, "
+            "NumPy ufuncs, np.where and eg.ops"
+        ) from error
+
+
+def _accepts(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # it has no signature
+        pass
+    return True
+
+
+def graph_of(returned: Any) -> Epilogue:
+    """Numbers the nodes in the order that the results need them, merging equal ones."""
+    returns_tuple = isinstance(returned, tuple | list)
+    results = [lift(value) for value in (returned if returns_tuple else [returned])]
+    if not 1 <= len(results) <= MAX_OUTPUTS:
+        raise UsageError(f"the epilogue returns {len(results)} values; return 1 to {MAX_OUTPUTS}")
+    index_of_node: dict[Node, int] = {}
+    index_of_value: dict[int, int] = {}
+    pending = results[::-1]
+    while pending:
+        value = pending[-1]
+        if missing := [x for x in value.operands if id(x) not in index_of_value]:
+            pending += missing[::-1]
+            continue
+        node = Node(value.op, tuple([index_of_value[id(x)] for x in value.operands]), value.literal)
+        index_of_value[id(pending.pop())] = index_of_node.setdefault(node, len(index_of_node))
+        if len(index_of_node) > MAX_EPILOGUE_NODES:
+            raise UsageError(f"the epilogue has more than {MAX_EPILOGUE_NODES} operations")
+    indices = tuple([index_of_value[id(value)] for value in results])
+    return Epilogue(tuple(index_of_node), indices, returns_tuple)
