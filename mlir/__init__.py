@@ -1,0 +1,1 @@
+"""(Problem, Config, Target) -> MLIR. Importing anything below this package imports the compiler."""

@@ -1,0 +1,154 @@
+"""The module's entry points, which record and submit the kernels.
+
+They are written in the `hal` dialect, so that a call allocates nothing and copies nothing:
+
+    launch(buffers..., workspace, m, repeats, copies, wait, signal)   asynchronous; our runtime's
+    main(inputs..., [m]) -> outputs                                   for iree-run-module
+
+`launch` runs the kernels `repeats` times in one submission. For timing, each operand's buffer may
+hold several `copies` of it, which the repeats take in turn.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import hal, util
+
+from epigemm.mlir.control import loop
+from epigemm.mlir.devices import DEVICE
+from epigemm.mlir.plan import Dispatch, Plan
+from epigemm.mlir.values import Index, Value, as_value, constant, scalar_type
+from epigemm.spec.problem import Matrix, Problem
+
+VARIANT = "code"
+
+_ANY_QUEUE = _FOREVER = -1
+
+
+def _type(name: str) -> Any:
+    return ir.Type.parse(f"!hal.{name}")
+
+
+def _index(x: Index) -> Any:
+    return as_value(x, "index").ir
+
+
+@contextmanager
+def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> Iterator[Any]:
+    function = util.FuncOp(name, ir.TypeAttr.get(ir.FunctionType.get(parameters, results)))
+    function.attributes["iree.abi.stub"] = ir.UnitAttr.get()  # or IREE wraps it in its own ABI
+    block = function.body.blocks.append(*parameters)
+    with ir.InsertionPoint(block):
+        yield list(block.arguments)
+
+
+class HostFunctions:
+    def __init__(self, problem: Problem, plan: Plan) -> None:
+        self.problem, self.plan = problem, plan
+        self.input_count = 2 + len(problem.ds)
+
+    def build(self) -> None:
+        self._launch()
+        self._main()
+
+    def _launch(self) -> None:
+        buffer_count = self.input_count + len(self.problem.outputs) + 1
+        parameters = [_type("buffer")] * buffer_count + [scalar_type("i32")] * 3
+        with _function("launch", parameters + [_type("fence")] * 2, []) as arguments:
+            *operands, workspace, m, repeats, copies, wait, signal = arguments
+            device, commands = self._begin()
+            copies = Value(copies).to("index")
+            sizes = [Value(hal.buffer_length(buffer)) // copies for buffer in operands]
+            for repeat in loop(0, Value(repeats).to("index")):
+                ranges = [(repeat % copies * size, size) for size in sizes]
+                ranges.append((constant(0, "index"), Value(hal.buffer_length(workspace))))
+                for dispatch in self.plan.dispatches:
+                    self._record(device, commands, dispatch, [*operands, workspace], ranges, m)
+            hal.command_buffer_finalize(commands)
+            queue = constant(_ANY_QUEUE, "i64").ir
+            hal.device_queue_execute(device, queue, wait, signal, commands, 0)
+            util.ReturnOp([])
+
+    def _device(self) -> Any:
+        return util.GlobalLoadOp(_type("device"), DEVICE, is_immutable=True).result
+
+    def _begin(self) -> tuple[Any, Any]:
+        device = self._device()
+        commands = hal.CommandBufferCreateOp(
+            device,
+            hal.CommandBufferModeBitfield.OneShot,
+            hal.CommandCategoryBitfield.Dispatch,
+            constant(_ANY_QUEUE, "i64").ir,
+        )
+        return device, commands.result
+
+    def _record(
+        self,
+        device: Any,
+        commands: Any,
+        dispatch: Dispatch,
+        buffers: Sequence[Any],
+        ranges: Sequence[tuple[Index, Index]],
+        m: Any,
+    ) -> None:
+        export = ir.SymbolRefAttr.get([dispatch.name, VARIANT, dispatch.name])
+        executable = hal.executable_lookup(device, dispatch.name)
+        hal.CommandBufferDispatchOp(
+            commands,
+            executable,
+            hal.executable_lookup_function(executable, export),
+            *hal.executable_calculate_workgroups(device, export, [_index(Value(m))]),
+            [m] * self.problem.has_runtime_m,
+            buffers,
+            [_index(offset) for offset, _ in ranges],
+            [_index(length) for _, length in ranges],
+            0,
+        )
+        stage = hal.ExecutionStageBitfield.Dispatch
+        hal.command_buffer_execution_barrier(commands, stage, stage, 0)
+
+    def _main(self) -> None:
+        """Takes each input as it lies in memory, and gives each output so."""
+        problem, i32 = self.problem, scalar_type("i32")
+        parameters = [_type("buffer_view")] * self.input_count + [i32] * problem.has_runtime_m
+        results = [_type("buffer_view")] * len(problem.outputs)
+        with _function("main", parameters, results) as arguments:
+            m = problem.m if isinstance(problem.m, int) else Value(arguments.pop()).to("i64")
+            device = self._device()
+            outputs = problem.matrices(m)[self.input_count :]
+            shapes = [self._stored_shape(matrix) for matrix in outputs]
+            buffers = [hal.buffer_view_buffer(_type("buffer"), view) for view in arguments]
+            for matrix, (*_, outer, inner) in zip(outputs, shapes, strict=True):
+                elements = as_value(outer, "i64") * inner * problem.batch_count
+                buffers.append(self._allocate(device, elements * matrix.dtype.size))
+            workspace = self._allocate(device, self.plan.workspace.bytes_for(m) + 1)  # type: ignore[arg-type]
+            done, once = hal.fence_create(device, 0), constant(1).ir
+            no_wait = util.null(_type("fence"))
+            launch = [*buffers, workspace, as_value(m).ir, once, once, no_wait, done]
+            util.CallOp([], "launch", launch)
+            util.status_check_ok(hal.fence_await(constant(_FOREVER).ir, 0, [done]))
+            stored = zip(buffers[self.input_count :], outputs, shapes, strict=True)
+            util.ReturnOp([self._view(*output) for output in stored])
+
+    def _stored_shape(self, matrix: Matrix) -> list[Index]:
+        batch, rows, _ = (matrix := matrix if matrix.layout == "R" else matrix.transposed()).shape
+        return [*([] if self.problem.batch is None else [batch]), rows, matrix.strides[1]]
+
+    def _allocate(self, device: Any, size: Index) -> Any:
+        usage = hal.BufferUsageBitfield.Transfer | hal.BufferUsageBitfield.DispatchStorage
+        return hal.allocator_allocate(
+            hal.device_allocator(device),
+            constant(_ANY_QUEUE, "i64").ir,
+            constant(hal.MemoryTypeBitfield.DeviceLocal).ir,
+            constant(usage).ir,
+            _index(size),
+        )
+
+    def _view(self, buffer: Any, matrix: Matrix, shape: Sequence[Index]) -> Any:
+        element = hal.element_type(ir.TypeAttr.get(scalar_type(matrix.dtype.mlir)))
+        dense_row_major = constant(1).ir
+        extents = [_index(extent) for extent in shape]
+        length = hal.buffer_length(buffer)
+        return hal.buffer_view_create(buffer, _index(0), length, element, dense_row_major, extents)

@@ -1,0 +1,89 @@
+"""Builds the module: one executable for each kernel of a plan, and the host functions."""
+
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import builtin, func, hal, iree_tensor_ext
+
+from epigemm.mlir.devices import declare_device, executable_target
+from epigemm.mlir.host import VARIANT, HostFunctions
+from epigemm.mlir.pipelines import plan_for
+from epigemm.mlir.plan import Dispatch, Frame
+from epigemm.mlir.values import Value, as_value
+from epigemm.spec.config import Config
+from epigemm.spec.hardware import Gpu, Target
+from epigemm.spec.problem import Problem
+from epigemm.spec.workspace import Workspace
+
+
+def build_module(problem: Problem, config: Config, target: Target) -> tuple[str, Workspace]:
+    """The MLIR for a complete config, and the workspace that it needs."""
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        plan = plan_for(problem, config, target)
+        module = ir.Module.create()
+        with ir.InsertionPoint(module.body):
+            declare_device(module, target)
+            for dispatch in plan.dispatches:
+                _executable(dispatch, problem, target)
+            HostFunctions(problem, plan).build()
+        module.operation.verify()
+        return str(module), plan.workspace
+
+
+def _layout(problem: Problem) -> Any:
+    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * (2 + len(problem.ds))
+    bindings += ["#hal.pipeline.binding<storage_buffer>"] * (len(problem.outputs) + 1)
+    constants = "constants = 1, " * problem.has_runtime_m
+    return ir.Attribute.parse(
+        f"#hal.pipeline.layout<{constants}bindings = [{', '.join(bindings)}]>"
+    )
+
+
+def _executable(dispatch: Dispatch, problem: Problem, target: Target) -> None:
+    layout = _layout(problem)
+    executable = hal.ExecutableOp(dispatch.name, sym_visibility="private")
+    with ir.InsertionPoint(executable.regions[0].blocks.append()):
+        variant = hal.ExecutableVariantOp(VARIANT, executable_target(target))
+        with ir.InsertionPoint(variant.regions[0].blocks.append()):
+            _export(dispatch, problem, layout)
+            with ir.InsertionPoint(builtin.ModuleOp().body):
+                function = func.FuncOp(dispatch.name, ([], []))
+                for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
+                    function.attributes[name] = ir.Attribute.parse(text)
+                with ir.InsertionPoint(function.add_entry_block()):
+                    dispatch.body(Frame(problem, target, layout))
+                    func.ReturnOp([])
+            hal.ExecutableVariantEndOp()
+        hal.ExecutableEndOp()
+
+
+def _schedule(dispatch: Dispatch, target: Target) -> dict[str, str]:
+    """Tells IREE to lower a kernel of our own as it stands."""
+    if not dispatch.grid:
+        return {}
+    sizes = ""
+    if isinstance(target, Gpu):
+        sizes = f"workgroup_size = [{dispatch.threads}, 1, 1] subgroup_size = {target.wave_size}"
+    pipeline = f"pipeline = #iree_codegen.no_pipeline {sizes}"
+    return {"translation_info": f"#iree_codegen.translation_info<{pipeline}>"}
+
+
+def _export(dispatch: Dispatch, problem: Problem, layout: Any) -> None:
+    index = ir.IndexType.get()
+
+    def attribute(number: int) -> Any:
+        return ir.IntegerAttr.get(index, number)
+
+    export = hal.ExecutableExportOp(dispatch.name, layout, ordinal=attribute(0))
+    if dispatch.shared_bytes:
+        export.workgroup_local_memory = attribute(dispatch.shared_bytes)
+    block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), index)
+    with ir.InsertionPoint(block):
+        if dispatch.grid:
+            m = problem.m if isinstance(problem.m, int) else Value(block.arguments[1]).to("i64")
+            counts = [as_value(count, "index").ir for count in (*dispatch.grid(m), 1, 1)[:3]]
+        else:
+            workload = [block.arguments[1]] * problem.has_runtime_m
+            counts = iree_tensor_ext.DispatchWorkgroupCountFromSliceOp(workload).results
+        hal.ReturnOp(counts)

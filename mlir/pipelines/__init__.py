@@ -1,0 +1,31 @@
+"""The main loops. Each pipeline is a function from a problem and a complete config to a `Plan`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from epigemm.mlir.pipelines import amd, data_tiled, finish, linalg_cpu, linalg_nvidia, unfused
+from epigemm.mlir.plan import Plan
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.hardware import Target
+from epigemm.spec.problem import Problem
+
+_PLANNERS: dict[tuple[str, Any], Callable[[Problem, Config, Any], Plan]] = {
+    ("hip", Pipeline.COMPUTE_V3): amd.plan,
+    ("hip", Pipeline.COMPUTE_V4): amd.plan,
+    ("hip", Pipeline.MEMORY): amd.plan,
+    ("hip", Pipeline.PINGPONG): amd.plan,
+    ("hip", Pipeline.LINALG): amd.plan,
+    ("cuda", Pipeline.LINALG): linalg_nvidia.plan,
+    ("cpu", Pipeline.LINALG): linalg_cpu.plan,
+    ("cpu", Pipeline.DATA_TILED): data_tiled.plan,
+}
+
+
+def plan_for(problem: Problem, config: Config, target: Target) -> Plan:
+    if 0 in (problem.m, problem.n, problem.batch):
+        return Plan([])
+    if problem.k == 0 or not problem.epilogue.uses("acc"):
+        return Plan([finish.dispatch(problem, target, slice_count=0)])
+    if config.pipeline is Pipeline.UNFUSED:
+        return unfused.plan(problem, config, target)
+    return _PLANNERS[target.driver, config.pipeline](problem, config, target)

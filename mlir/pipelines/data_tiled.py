@@ -1,0 +1,158 @@
+"""The CPU pipeline: operands packed into cache-sized tiles around a register-tile kernel.
+
+A workgroup owns one tile of the output. For each block of K it packs B's part, which then stays in
+L2, and runs down the tile a panel of rows at a time, which stays in L1. Packing also widens the
+operands. After the last block a panel's sums go straight through the epilogue, so the product
+never reaches memory. A column-major output is computed as its transpose.
+"""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, memref
+
+from epigemm.mlir.control import loop, when
+from epigemm.mlir.epilogue import EpilogueEmitter
+from epigemm.mlir.memory import Pointer, address_of
+from epigemm.mlir.pipelines import finish
+from epigemm.mlir.pipelines.packing import Packer, full_or_masked
+from epigemm.mlir.plan import Dispatch, Frame, Plan
+from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum
+from epigemm.spec.config import Config
+from epigemm.spec.cpu_tiling import LocalMemory, Multiplier
+from epigemm.spec.cpus import Cpu
+from epigemm.spec.problem import Problem
+from epigemm.spec.workspace import Slices
+
+_UNROLL = 2
+_CACHE_LINE = 64
+
+
+def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
+    assert config.tile and config.split_k
+    tile_rows, tile_columns, _ = config.tile
+    slices = Slices.of(problem.k, config.split_k, 64, 2)
+
+    def grid(m: Index) -> Sequence[Index]:
+        rows, columns = (problem.n, m) if problem.outputs[0].layout == "C" else (m, problem.n)
+        tiles = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+        return [tiles * problem.batch_count * slices.count]
+
+    gemm = Dispatch("gemm", lambda frame: _Workgroup(frame, config, target, slices).run(), grid)
+    if slices.count == 1:
+        return Plan([gemm])
+    summed = finish.dispatch(problem, target, slices.count)
+    return Plan([gemm, summed], finish.workspace(problem, slices.count))
+
+
+class _Workgroup:
+    def __init__(self, frame: Frame, config: Config, target: Cpu, slices: Slices) -> None:
+        assert config.tile and config.instruction
+        self.problem, self.slices = frame.problem, slices
+        self.tile_rows, self.tile_columns, self.block_depth = config.tile
+        self.panel_rows, self.panel_columns, _ = config.instruction
+        self.multiplier = Multiplier.of(self.problem, target)
+        self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
+        self.words = self.block_depth // self.multiplier.depth
+
+        a, b, self.ds, self.outputs = frame.operands()
+        if slices.count > 1:
+            self.ds, self.outputs = [], [finish.bound_partials(frame, slices.count)]
+        if self.problem.outputs[0].layout == "C":
+            a, b = b.transposed(), a.transposed()
+            self.ds = [d.transposed() for d in self.ds]
+            self.outputs = [output.transposed() for output in self.outputs]
+        self.m, self.n = a.matrix.shape[1], b.matrix.shape[2]
+
+        # Consecutive workgroups go down a column of tiles, and find B's part in the shared cache.
+        number, tiles_down = frame.workgroup().to("i64"), ceil_div(self.m, self.tile_rows)
+        tiles = tiles_down * ceil_div(self.n, self.tile_columns)
+        self.member = number // tiles  # of the batch, or with split-K of the partial sums
+        self.batch = self.member % self.problem.batch_count
+        self.top = number % tiles_down * self.tile_rows
+        self.left = number % tiles // tiles_down * self.tile_columns
+        self.height = minimum(self.m - self.top, self.tile_rows)
+        self.width = minimum(self.n - self.left, self.tile_columns)
+
+        self.a = Packer(a, self.batch, self.multiplier)
+        self.b = Packer(b.transposed(), self.batch, self.multiplier)
+        local = LocalMemory.of(config, self.multiplier)
+        self.a_panel = self._local_memory(local.words * self.multiplier.word_bytes)
+        self.b_block = self.a_panel + local.a_panel
+        self.sums = (self.b_block + local.b_block).cast(self.wide)
+
+    def _local_memory(self, size: int) -> Pointer:
+        space = "#iree_codegen.workgroup_local"
+        buffer = memref.alloc(ir.Type.parse(f"memref<{size + _CACHE_LINE}xi8, {space}>"), [], [])
+        aligned = (address_of(buffer) + (_CACHE_LINE - 1)) & -_CACHE_LINE
+        return Pointer.at(aligned, self.a.word)
+
+    def run(self) -> None:
+        k_first = self.member // self.problem.batch_count * self.slices.length
+        k_end = minimum(k_first + self.slices.length, self.problem.k)
+        for k in loop(k_first, k_end, self.block_depth):
+            depth = minimum(k_end - k, self.block_depth)
+            is_last = k + depth == k_end
+            for column in loop(0, self.width, self.panel_columns):
+                panel = self.b_block + column * self.words
+                self.b.pack_across(panel, self.left + column, self.panel_columns, k, depth)
+            for row in loop(0, self.height, self.panel_rows):
+                a_steps = self.a.pack(
+                    self.a_panel, self.top + row, self.panel_rows, k, depth, self.words
+                )
+                # With one block of K every panel can use the same sums, which then stay in L1.
+                is_only_block = self.slices.length <= self.block_depth
+                sums = self.sums + (0 if is_only_block else row * self.tile_columns)
+                for column in loop(0, self.width, self.panel_columns):
+                    self.multiply(sums + column, a_steps, column, depth, k == k_first)
+                with when(is_last):
+                    self.store_panel(sums, row)
+
+    def multiply(
+        self, sums: Pointer, a_steps: tuple[int, int], column: Value, depth: Value, is_first: Value
+    ) -> None:
+        """Adds the A panel times one panel of B to a register tile."""
+        row_step, word_step = a_steps
+        vectors = self.panel_columns // self.lanes
+        places = [
+            sums + (row * self.tile_columns + vector * self.lanes)
+            for row in range(self.panel_rows)
+            for vector in range(vectors)
+        ]
+        acc = [constant(0, self.wide, self.lanes)] * len(places)
+        with when(~is_first, carry=acc):
+            acc[:] = [place.load(self.lanes) for place in places]
+        b_panel = self.b_block + column * self.words
+        for first in loop(0, ceil_div(depth, self.multiplier.depth), _UNROLL, carry=acc):
+            a_words, b_words = (
+                self.a_panel + first * word_step,
+                b_panel + first * self.panel_columns,
+            )
+            for word in range(_UNROLL):
+                b_row = b_words + word * self.panel_columns
+                ys = [(b_row + vector * self.lanes).load(self.lanes) for vector in range(vectors)]
+                for row in range(self.panel_rows):
+                    x = (a_words + (word * word_step + row * row_step)).load().splat(self.lanes)
+                    for vector, y in enumerate(ys):
+                        at = row * vectors + vector
+                        acc[at] = self.multiply_add(x, y, acc[at])
+        for place, total in zip(places, acc, strict=True):
+            place.store(total)
+
+    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        if intrinsic := self.multiplier.intrinsic:
+            pairs = [value.bitcast(self.multiplier.element).ir for value in (x, y)]
+            return Value(llvm.call_intrinsic(total.ir.type, intrinsic, [total.ir, *pairs], [], []))
+        return fma(x, y, total) if total.is_real else x * y + total
+
+    def store_panel(self, sums: Pointer, first_row: Value) -> None:
+        emit = EpilogueEmitter(self.problem)
+        for row in loop(0, minimum(self.height - first_row, self.panel_rows)):
+            for column in loop(0, self.width, self.lanes):
+                acc = (sums + (row * self.tile_columns + column)).load(self.lanes)
+                at = (self.member, self.top + first_row + row, self.left + column)
+                for mask in full_or_masked(self.width - column, self.lanes, self.n):
+                    sides = [d.load(*at, lanes=self.lanes, mask=mask) for d in self.ds]
+                    results = emit(acc, sides) if self.slices.count == 1 else [acc]
+                    for output, result in zip(self.outputs, results, strict=True):
+                        output.store(result, *at, mask=mask)

@@ -1,0 +1,235 @@
+"""The `linalg` form: a contraction and an elementwise epilogue, which IREE tiles and fuses.
+
+Each kernel is its own executable over strided views of the buffers. Left to IREE's dispatch
+formation, strided outputs and split-K would be copied, and unit dimensions would drop the pin.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import iree_codegen, iree_tensor_ext, linalg, memref, tensor
+
+from epigemm.mlir.conversions import storage_type, widen
+from epigemm.mlir.epilogue import EpilogueEmitter
+from epigemm.mlir.memory import is_known
+from epigemm.mlir.pipelines import finish
+from epigemm.mlir.plan import Dispatch, Frame, Plan
+from epigemm.mlir.values import Index, Value, constant, scalar_type
+from epigemm.spec.dtypes import DType
+from epigemm.spec.hardware import Target
+from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.workspace import Slices
+
+
+@dataclass(frozen=True)
+class View:
+    """A window on a binding. Its axes are loops: s (slice of K), b (batch), m, n and k."""
+
+    binding: int
+    element: str
+    span: Index  # of the whole binding, in elements
+    strides: dict[str, Index]  # by axis, outermost first
+    offset: Index = 0
+
+    @property
+    def axes(self) -> str:
+        return "".join(self.strides)
+
+
+@dataclass(frozen=True)
+class Operand:
+    tensor: Any
+    axes: str
+
+
+class Lowering:
+    """What differs between back ends."""
+
+    def __init__(self, operand_type: DType | None) -> None:
+        # What A and B are converted to on their way into shared memory. With None they are
+        # converted as they are multiplied.
+        self.operand_type = operand_type
+
+    def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
+        """The attributes that fix the tiling of a contraction over `loops`."""
+        return {}
+
+    def prepare(self, buffer: Any, view: View) -> Any:
+        """A binding's flat memref, as the kernel should access it."""
+        return buffer
+
+
+def plan(problem: Problem, target: Target, slices: Slices, lowering: Lowering) -> Plan:
+    if slices.count == 1:
+        return Plan([Dispatch("gemm", lambda frame: _Kernel(frame, lowering).fused())])
+
+    def partial(name: str, first: int, count: int, length: int) -> Dispatch:
+        def body(frame: Frame) -> None:
+            _Kernel(frame, lowering).partial(slices, first, count, length)
+
+        return Dispatch(name, body)
+
+    whole, left_over = divmod(slices.k, slices.length)
+    dispatches = [partial("gemm_slices", 0, whole, slices.length)]
+    if left_over:
+        dispatches.append(partial("gemm_last_slice", whole, 1, left_over))
+    dispatches.append(finish.dispatch(problem, target, slices.count))
+    return Plan(dispatches, finish.workspace(problem, slices.count))
+
+
+class _Kernel:
+    def __init__(self, frame: Frame, lowering: Lowering) -> None:
+        self.frame, self.lowering, self.problem = frame, lowering, frame.problem
+        m = frame.m
+        if self.problem.has_runtime_m:
+            ordinal = ir.IntegerAttr.get(ir.IndexType.get(), 0)
+            m = Value(iree_tensor_ext.dispatch_workload_ordinal(frame.bounded_m().ir, ordinal))
+        self.matrices = self.problem.matrices(m)
+        self.extents: dict[str, Index] = {
+            "b": self.problem.batch_count, "m": m, "n": self.problem.n, "k": self.problem.k,
+        }  # fmt: skip
+        self.batch = "b" * (self.problem.batch_count > 1)
+
+    def fused(self) -> None:
+        a, b = self.view(0, "mk"), self.view(1, "kn")
+        sides = [self.view(index, "mn") for index in range(2, len(self.matrices))]
+        ds, outputs = sides[: len(self.problem.ds)], sides[len(self.problem.ds) :]
+        destinations = [self.memref(view) for view in outputs]
+        inputs = [self.load(_without_broadcasts(d)) for d in ds]
+        acc = self.contract(a, b, self.batch + "mn")
+        emit = EpilogueEmitter(self.problem)
+        results = self.generic(
+            acc.axes,
+            [acc, *inputs],
+            [self.empty(view.axes, view.element) for view in outputs],
+            lambda acc, *rest: emit(acc, rest[: len(ds)]),
+        ).results
+        for result, destination in zip(results, destinations, strict=True):
+            iree_codegen.store_to_buffer(result, destination)
+
+    def partial(self, slices: Slices, first: int, count: int, length: int) -> None:
+        """Multiplies `count` slices of K, from `first` on, into the workspace."""
+        self.extents |= {"s": count, "k": length}
+
+        def sliced(view: View, step: Index) -> View:
+            outer = {"s": step} if count > 1 else {}
+            return replace(view, strides=outer | view.strides, offset=first * step)
+
+        a, b = (self.view(index, axes) for index, axes in enumerate(["mk", "kn"]))
+        a, b = (sliced(view, slices.length * view.strides["k"]) for view in (a, b))
+        stored = finish.partials(self.problem, self.extents["m"], slices.count)
+        sums = self.view(self.frame.workspace_index, "mn", stored)
+        sums = sliced(sums, stored.strides[0] * self.problem.batch_count)
+        destination = self.memref(sums)
+        iree_codegen.store_to_buffer(self.contract(a, b, sums.axes).tensor, destination)
+
+    def view(self, binding: int, axes: str, matrix: Matrix | None = None) -> View:
+        matrix = matrix or self.matrices[binding]
+        batch_step, *steps = matrix.strides
+        strides = list(zip(axes, steps, strict=True))[:: 1 if matrix.layout == "R" else -1]
+        is_native = binding < 2 and matrix.dtype is self.lowering.operand_type
+        element = matrix.dtype.mlir if is_native else storage_type(matrix.dtype)
+        batch = {"b": batch_step} if self.batch else {}
+        return View(binding, element, matrix.span, batch | dict(strides))
+
+    def contract(self, a: View, b: View, axes: str) -> Operand:
+        wide = self.problem.accumulator_type.mlir
+        zeros = linalg.fill(constant(0, wide).ir, outs=[self.empty(axes, wide).tensor])
+        operands = [self.converted(view) for view in (a, b)]
+        types = [self.lowering.operand_type or matrix.dtype for matrix in self.matrices[:2]]
+
+        def multiply_add(x: Value, y: Value, total: Value) -> list[Value]:
+            if not self.lowering.operand_type:
+                x, y = widen(x, types[0], wide), widen(y, types[1], wide)
+            return [total + x.to(wide) * y.to(wide)]
+
+        loops = axes + "k"
+        op = self.generic(loops, operands, [Operand(zeros, axes)], multiply_add)
+        for name, attribute in self.lowering.pin(loops, self.extents).items():
+            op.attributes[name] = attribute
+        return Operand(op.result, axes)
+
+    def converted(self, view: View) -> Operand:
+        """A or B in the type that the matrix instruction takes."""
+        loaded, wanted = self.load(view), self.lowering.operand_type
+        dtype = self.matrices[view.binding].dtype
+        if wanted in (None, dtype):
+            return loaded
+        assert wanted
+        real = "f64" if wanted.size == 8 else "f32"
+        op = self.generic(
+            view.axes,
+            [loaded],
+            [self.empty(view.axes, wanted.mlir)],
+            lambda stored, _: [widen(stored, dtype, real).to(wanted.mlir)],
+        )
+        return Operand(op.result, view.axes)
+
+    def generic(
+        self,
+        loops: str,
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+        body: Callable[..., Sequence[Value]],
+    ) -> Any:
+        def indexing_map(axes: str) -> Any:
+            dimensions = [ir.AffineDimExpr.get(loops.index(axis)) for axis in axes]
+            return ir.AffineMap.get(len(loops), 0, dimensions)
+
+        kinds = ["parallel" if loop in outputs[0].axes else "reduction" for loop in loops]
+        op = linalg.GenericOp(
+            [output.tensor.type for output in outputs],
+            [operand.tensor for operand in inputs],
+            [output.tensor for output in outputs],
+            [indexing_map(operand.axes) for operand in (*inputs, *outputs)],
+            ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
+        )
+        elements = [operand.tensor.type.element_type for operand in (*inputs, *outputs)]
+        with ir.InsertionPoint(block := op.regions[0].blocks.append(*elements)):
+            linalg.YieldOp([value.ir for value in body(*map(Value, block.arguments))])
+        return op
+
+    def empty(self, axes: str, element: str) -> Operand:
+        sizes = [x if isinstance(x := self.extents[axis], int) else x.ir for axis in axes]
+        return Operand(tensor.empty(sizes, scalar_type(element)), axes)
+
+    def load(self, view: View) -> Operand:
+        buffer = self.memref(view)
+        result = ir.RankedTensorType.get(buffer.type.shape, buffer.type.element_type)
+        return Operand(iree_codegen.load_from_buffer(result, buffer), view.axes)
+
+    def memref(self, view: View) -> Any:
+        element = scalar_type(view.element)
+        storage = ir.Attribute.parse("#hal.descriptor_type<storage_buffer>")
+        span, dynamic_span = _split([view.span])
+        flat_type = ir.MemRefType.get(span, element, memory_space=storage)
+        flat = self.lowering.prepare(
+            self.frame.binding(view.binding, flat_type, dynamic_span), view
+        )
+        [offset], dynamic_offset = _split([view.offset])
+        sizes, dynamic_sizes = _split([self.extents[axis] for axis in view.axes])
+        strides, dynamic_strides = _split(list(view.strides.values()))
+        layout = ir.StridedLayoutAttr.get(offset, strides)
+        shaped = ir.MemRefType.get(sizes, element, layout, flat.type.memory_space)
+        buffer = memref.reinterpret_cast(
+            shaped, flat, dynamic_offset, dynamic_sizes, dynamic_strides, [offset], sizes, strides
+        )
+        if not dynamic_sizes:
+            return buffer
+        # Restate the sizes, or IREE cannot trace them back to M to derive the grid.
+        zeros, ones = [0] * len(sizes), [1] * len(sizes)
+        return memref.SubViewOp(shaped, buffer, [], dynamic_sizes, [], zeros, sizes, ones).result
+
+
+def _without_broadcasts(view: View) -> View:
+    strides = {axis: step for axis, step in view.strides.items() if not is_known(step, 0)}
+    return replace(view, strides=strides)
+
+
+def _split(numbers: Sequence[Index]) -> tuple[list[int], list[Any]]:
+    """As MLIR lists them: every number, with a mark for each that is not known; then those."""
+    unknown = ir.ShapedType.get_dynamic_size()
+    static = [x if isinstance(x, int) else unknown for x in numbers]
+    return static, [x.ir for x in numbers if isinstance(x, Value)]

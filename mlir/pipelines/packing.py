@@ -1,0 +1,119 @@
+"""Copies pieces of A and B into the order and type that the CPU's register-tile kernel reads."""
+
+from collections.abc import Iterator
+
+from epigemm.mlir.control import Branch, loop
+from epigemm.mlir.conversions import widen
+from epigemm.mlir.memory import BoundMatrix, Pointer
+from epigemm.mlir.values import Index, Value, ceil_div, lane_numbers, minimum, shuffle, where
+from epigemm.spec.cpu_tiling import Multiplier
+from epigemm.spec.limits import round_up
+
+
+def full_or_masked(left: Value, lanes: int, extent: Index | None = None) -> Iterator[Value | None]:
+    """Runs its body without a mask where `left` elements fill a vector, else with one.
+
+    Masked accesses are slow before AVX-512. If `extent` is whole vectors, none is emitted.
+    """
+    if isinstance(extent, int) and extent % lanes == 0:
+        yield None
+        return
+    branch = Branch(left >= lanes)
+    with branch.taken():
+        yield None
+    with branch.otherwise():
+        yield lane_numbers(lanes) < left.to("i32")
+
+
+class Packer:
+    """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
+
+    def __init__(self, source: BoundMatrix, batch: Value, multiplier: Multiplier) -> None:
+        self.source, self.batch, self.multiplier = source, batch, multiplier
+        self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
+        self.word = multiplier.element if multiplier.depth == 1 else "i32"
+        self.runs_along_k = source.matrix.layout == "R"
+
+    def pack(
+        self, to: Pointer, first: Value, count: int, k: Value, depth: Value, most_words: int
+    ) -> tuple[int, int]:
+        """Packs `count` lines in whichever order is cheapest. Returns the line and word strides."""
+        if not self.runs_along_k:
+            self.pack_across(to, first, width := round_up(count, self.lanes), k, depth)
+            return 1, width
+        stride = most_words + self.lanes  # the padding keeps the lines in different cache sets
+        for line in loop(0, count):
+            for word, mask in self._steps_along_k(depth):
+                words = self._along_k(first + line, k, word, mask)
+                (to + (word + line * stride)).store(words)
+        return stride, 1
+
+    def pack_across(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> None:
+        """Packs `count` lines so that each word of K is `count` consecutive words."""
+        for line in loop(0, count, self.lanes):
+            if self.runs_along_k:
+                for word, mask in self._steps_along_k(depth):
+                    lines = [first + line + offset for offset in range(self.lanes)]
+                    square = [self._along_k(x, k, word, mask) for x in lines]
+                    for offset, words in enumerate(_transposed(square)):
+                        (to + ((word + offset) * count + line)).store(words)
+                continue
+            start = first + line
+            for mask in full_or_masked(self.lines - start, self.lanes):
+                for word in loop(0, ceil_div(depth, 2 * self.multiplier.depth) * 2):
+                    words = self._across_lines(start, k, word, depth, mask)
+                    (to + (word * count + line)).store(words)
+
+    def _steps_along_k(self, depth: Value) -> Iterator[tuple[Value, Value | None]]:
+        elements = self.lanes * self.multiplier.depth
+        for offset in loop(0, depth, elements):
+            for mask in full_or_masked(depth - offset, elements):
+                yield offset // self.multiplier.depth, mask
+
+    def _along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
+        """A vector of one line's consecutive words."""
+        depth = self.multiplier.depth
+        at = (self.batch, minimum(line, self.lines - 1), k + word * depth)
+        stored = self.source.load(*at, lanes=self.lanes * depth, mask=mask)
+        return self._as_words(self._widened(stored))
+
+    def _across_lines(
+        self, line: Value, k: Value, word: Value, depth: Value, mask: Value | None
+    ) -> Value:
+        """A vector of consecutive lines' words."""
+        parts = []
+        for part in range(self.multiplier.depth):
+            offset = word * self.multiplier.depth + part
+            at = (self.batch, k + minimum(offset, depth - 1), line)
+            stored = self.source.transposed().load(*at, lanes=self.lanes, mask=mask)
+            parts.append(self._widened(where(offset < depth, stored, 0)))
+        if len(parts) == 1:
+            return parts[0]
+        return self._as_words(shuffle(parts[0], parts[1], _interleaving(self.lanes, 0, self.lanes)))
+
+    def _widened(self, stored: Value) -> Value:
+        element, dtype = self.multiplier.element, self.source.matrix.dtype
+        if stored.type == element:
+            return stored
+        if element == "bf16":  # from fp8 or i8, which it holds exactly
+            return (widen(stored, dtype, "f32").to("f32").bitcast("i32") >> 16).to("i16")
+        return widen(stored, dtype, "f64" if element == "f64" else "f32").to(element)
+
+    def _as_words(self, elements: Value) -> Value:
+        return elements if elements.type == self.word else elements.bitcast(self.word)
+
+
+def _interleaving(lanes: int, start: int, stop: int) -> list[int]:
+    return [lane + side for lane in range(start, stop) for side in (0, lanes)]
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """A perfect shuffle, done log2(n) times, transposes n vectors of n lanes."""
+    lanes, half = len(square), len(square) // 2
+    for _ in range(lanes.bit_length() - 1):
+        square = [
+            shuffle(square[row], square[row + half], _interleaving(lanes, start, start + half))
+            for row in range(half)
+            for start in (0, half)
+        ]
+    return square

@@ -1,0 +1,105 @@
+"""What a pipeline hands to the module builder, and what the builder hands to each kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import gpu, hal, util
+
+from epigemm.mlir.memory import BoundMatrix, address_of
+from epigemm.mlir.values import Index, Value, scalar_type
+from epigemm.spec.hardware import Gpu, Target
+from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """One kernel. All of a module's kernels bind the same buffers: the matrices, then a workspace.
+
+    With a `grid`, a function of M, we schedule the kernel. Without, it is `linalg`, which IREE
+    tiles and distributes.
+    """
+
+    name: str
+    body: Callable[["Frame"], None]
+    grid: Callable[[Index], Sequence[Index]] | None = None
+    threads: int = 1
+    shared_bytes: int = 0
+    attributes: dict[str, str] = field(default_factory=dict)  # of its function, as MLIR spells them
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Kernels that run in order."""
+
+    dispatches: Sequence[Dispatch]
+    workspace: Workspace = field(default_factory=Workspace)
+
+
+class Frame:
+    """A kernel's view of its arguments and of its place in the grid."""
+
+    def __init__(self, problem: Problem, target: Target, layout: Any) -> None:
+        self.problem, self.target, self._layout = problem, target, layout
+        self.address_space = 1 if isinstance(target, Gpu) else 0  # LLVM's, for global memory
+        self.m: Index = problem.m if isinstance(problem.m, int) else self._load_m().to("i64")
+        self.matrices: list[Matrix] = problem.matrices(self.m)
+
+    def _load_m(self) -> Value:
+        ordinal = ir.IntegerAttr.get(ir.IndexType.get(), 0)
+        return Value(hal.interface_constant_load(scalar_type("i32"), self._layout, ordinal))
+
+    def bounded_m(self) -> Value:
+        """The run-time M as an index whose range IREE knows. Kernels never run with M = 0."""
+        low, high = max(self.problem.m_range[0], 1), max(self.problem.m_range[-1], 1)
+        bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = {low}, umax = {high}>]]")
+        m = self._load_m().to("index").ir
+        return Value(util.AssumeIntOp([m.type], [m], bounds).results[0])
+
+    def binding(self, index: int, memref_type: Any, dynamic_sizes: Sequence[Any] = ()) -> Any:
+        def attribute(number: int) -> Any:
+            return ir.IntegerAttr.get(ir.IndexType.get(), number)
+
+        return hal.InterfaceBindingSubspanOp(
+            memref_type,
+            self._layout,
+            attribute(index),
+            dynamic_sizes,
+            alignment=attribute(self.target.alignment),
+        ).result
+
+    def address(self, index: int) -> Value:
+        return address_of(self.binding(index, ir.MemRefType.get([1], scalar_type("i8"))))
+
+    @property
+    def workspace_index(self) -> int:
+        return len(self.matrices)
+
+    def workspace(self) -> Value:
+        return self.address(self.workspace_index)
+
+    def operands(
+        self,
+    ) -> tuple[BoundMatrix, BoundMatrix, list[BoundMatrix], list[BoundMatrix]]:
+        """A, B, the Ds and the outputs."""
+        a, b, *rest = (
+            BoundMatrix.at(matrix, self.address(index), self.address_space)
+            for index, matrix in enumerate(self.matrices)
+        )
+        return a, b, rest[: len(self.problem.ds)], rest[len(self.problem.ds) :]
+
+    @staticmethod
+    def workgroup(axis: int = 0) -> Value:
+        dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
+        return Value(hal.interface_workgroup_id(dimension)).to("i32")
+
+    @staticmethod
+    def workgroup_count(axis: int = 0) -> Value:
+        dimension = ir.IntegerAttr.get(ir.IndexType.get(), axis)
+        return Value(hal.interface_workgroup_count(dimension)).to("i32")
+
+    @staticmethod
+    def thread() -> Value:
+        return Value(gpu.thread_id(gpu.Dimension.x)).to("i32")
