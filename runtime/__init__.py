@@ -1,0 +1,1 @@
+"""Stores, finds and runs compiled kernels. Nothing here needs the compiler."""

@@ -1,0 +1,198 @@
+"""Making and filling arrays of the caller's own kind."""
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import iree.runtime as rt
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.runtime.devices import open_device
+from epigemm.spec import dlpack
+from epigemm.spec.dtypes import I8
+from epigemm.spec.errors import UsageError
+from epigemm.spec.views import View, byte_bounds, host_array, locate, packed_strides, to_numpy
+
+
+class ArrayLibrary(ABC):
+    copies_on_device = False  # whether `copy` takes this library's own arrays, wherever they are
+
+    @abstractmethod
+    def empty(self, view: View) -> Any:
+        """A new array on `view.device`. It has `view.strides` if this library can do that."""
+
+    @abstractmethod
+    def copy(self, destination: Any, values: Any) -> None:
+        """Assigns a NumPy array's values, broadcasting them."""
+
+    def address(self, array: Any) -> int:
+        return locate(array, "the result")[1]
+
+    def finish(self, array: Any, like: Any) -> Any:
+        """One of `empty`'s arrays, as the caller gets it."""
+        return array
+
+    def claim(self, out: Any) -> None:  # noqa: B027
+        """Checks that `out` may be written."""
+
+    def wait(self, device: str) -> None:  # noqa: B027
+        """Waits for the work that the caller has queued on a GPU."""
+
+
+class _NumPy(ArrayLibrary):
+    def empty(self, view: View) -> Any:
+        if view.strides == packed_strides(view.shape):
+            return np.empty(view.shape, view.dtype.numpy)
+        memory = np.zeros(byte_bounds(view, 0)[1], np.uint8)
+        strides = [stride * view.dtype.size for stride in view.strides]
+        return np.ndarray(
+            view.shape, view.dtype.numpy, memory, strides=strides if memory.size else None
+        )
+
+    def copy(self, destination: Any, values: Any) -> None:
+        destination[...] = values
+
+    def address(self, array: Any) -> int:
+        return int(array.ctypes.data)
+
+    def claim(self, out: Any) -> None:
+        if not out.flags.writeable:
+            raise UsageError("out is read-only; give a writable array")
+
+
+class _Torch(ArrayLibrary):
+    copies_on_device = True
+
+    @property
+    def torch(self) -> Any:
+        return sys.modules["torch"]
+
+    def _device(self, name: str) -> str:
+        return name.replace("hip", "cuda")  # PyTorch for ROCm keeps the name
+
+    def empty(self, view: View) -> Any:
+        dtype, device = getattr(self.torch, view.dtype.numpy.name), self._device(view.device)
+        return self.torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
+
+    def copy(self, destination: Any, values: Any) -> None:
+        if isinstance(values, np.ndarray) and not values.ndim:
+            destination.detach().fill_(values.item())
+            return
+        if isinstance(values, np.ndarray):
+            bits = np.array(values, order="C").view(f"i{values.itemsize}")
+            values = self.torch.from_numpy(bits).view(destination.dtype)
+        destination.detach().copy_(values.detach())
+
+    def address(self, array: Any) -> int:
+        return int(array.data_ptr())
+
+    def claim(self, out: Any) -> None:
+        self.torch.autograd.graph.increment_version(out)  # so that autograd notices the change
+
+    def wait(self, device: str) -> None:
+        self.torch.cuda.current_stream(self._device(device)).synchronize()
+
+
+class _Exported:
+    """Our own packed memory, offered through DLPack."""
+
+    def __init__(self, view: View, capsule: Callable[[], object]) -> None:
+        self._view, self._capsule = view, capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        driver, _, index = self._view.device.partition(":")
+        return dlpack.DEVICE_TYPES[driver], int(index or 0)
+
+    def __dlpack__(self, **_: Any) -> object:
+        capsule = (
+            self._capsule()
+        )  # of unsigned integers, since its makers know neither bf16 nor fp8
+        dlpack.tensor_in(capsule).code = self._view.dtype.dlpack_code
+        return capsule
+
+
+class _Dlpack(ArrayLibrary):
+    """Any other library: CuPy, JAX and the like."""
+
+    def empty(self, view: View) -> Any:
+        if view.device == "cpu":
+            return _Exported(view, np.empty(view.shape, f"u{view.dtype.size}").__dlpack__)
+        queue = open_device(view.device).queue()
+        buffer = queue.allocate(math.prod(view.shape) * view.dtype.size)
+        element = getattr(rt.HalElementType, f"UINT_{8 * view.dtype.size}")
+        shaped = rt.HalBufferView(buffer, view.shape, element)
+        driver, _, index = view.device.partition(":")
+        place = dlpack.DEVICE_TYPES[driver], int(index)
+        return _Exported(view, lambda: queue.device.create_dlpack_capsule(shaped, *place))
+
+    def copy(self, destination: Any, values: Any) -> None:
+        view, address = locate(destination, "out")
+        if view.device == "cpu":
+            host_array(view, address, destination)[...] = values
+        elif isinstance(destination, _Exported):
+            queue = open_device(view.device).queue()
+            content = span_bytes(host_copy(values, view), byte_bounds(view, 0)[1])
+            queue.upload(content, queue.borrow(address, content.size))
+        else:
+            self.copy(staged := self.empty(view), values)
+            destination[...] = self.finish(staged, destination)
+
+    def finish(self, array: Any, like: Any) -> Any:
+        if hasattr(like, "__array_namespace__"):
+            namespace = like.__array_namespace__()
+        else:
+            namespace = sys.modules.get(type(like).__module__.partition(".")[0])
+        if from_dlpack := getattr(namespace, "from_dlpack", None):
+            return from_dlpack(array)
+        return to_numpy(array, "the result") if locate(like, "a")[0].device == "cpu" else array
+
+    def wait(self, device: str) -> None:
+        synchronize_default_stream(device)
+
+
+def synchronize_default_stream(device: str) -> None:
+    """`__dlpack__` has made the default stream wait for each array's producer."""
+    import ctypes
+
+    driver, _, index = device.partition(":")
+    if driver == "hip":
+        hip = ctypes.CDLL("libamdhip64.so")
+        hip.hipSetDevice(int(index))
+        hip.hipStreamSynchronize(None)
+    else:
+        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(index))
+        cuda.cuCtxPushCurrent_v2(context)
+        cuda.cuStreamSynchronize(None)
+        cuda.cuCtxPopCurrent_v2(None)
+        cuda.cuDevicePrimaryCtxRelease_v2(int(index))
+
+
+def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
+    """A host array that lies as `view` does, holding `values`. It is `values` if that lies so."""
+    if values is not None and values.shape == view.shape:
+        own, address = locate(values, "an operand")
+        steps = zip(view.shape, own.strides, view.strides, strict=True)
+        if (
+            own.plain
+            and not address % view.dtype.size
+            and all(n == 1 or x == y for n, x, y in steps)
+        ):
+            return values
+    array: NDArray[Any] = LIBRARIES["numpy"].empty(view)
+    if values is not None:
+        array[...] = values
+    return array
+
+
+def span_bytes(array: NDArray[Any], size: int) -> NDArray[np.uint8]:
+    """The `size` bytes from the array's first element on, gaps included."""
+    return host_array(View("numpy", "cpu", I8, (size,), (1,)), array.ctypes.data, array).view(
+        np.uint8
+    )
+
+
+LIBRARIES: dict[str, ArrayLibrary] = {"numpy": _NumPy(), "torch": _Torch(), "dlpack": _Dlpack()}

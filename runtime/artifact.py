@@ -1,0 +1,184 @@
+"""The artifact: a plain .vmfb, followed by a trailer that describes it.
+
+    .vmfb | sources (zlib of JSON) | description (JSON) | two lengths, version | SHA-256 | magic
+
+IREE ignores what follows a module. The checksum covers every byte before it.
+"""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from epigemm.runtime.files import write_atomically
+from epigemm.spec.config import Config, given_fields
+from epigemm.spec.errors import ArtifactError
+from epigemm.spec.hardware import Target
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets import target_named
+from epigemm.spec.workspace import Workspace
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"EPIGEMM\n"
+_LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then the version
+_SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
+_FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
+_MAX_BYTES = 2**28
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the compiled kernels use, at the most. None where the assembly does not say."""
+
+    dispatches: int
+    instruction: str | None = None  # the multiply-add of the main loop
+    registers: int | None = None  # per thread
+    shared_bytes: int | None = None  # LDS or shared memory, per workgroup
+    scratch_bytes: int | None = None  # per thread
+    occupancy: int | None = None  # waves per SIMD
+
+
+@dataclass(frozen=True)
+class Description:
+    problem: Problem
+    config: Config
+    target: Target
+    resources: Resources
+    workspace: Workspace
+    versions: dict[str, str]
+
+    def to_json(self) -> bytes:
+        document = {
+            "problem": json.loads(self.problem.to_json()),
+            "config": given_fields(self.config),
+            "target": self.target.name,
+            "resources": asdict(self.resources),
+            "workspace": asdict(self.workspace),
+            "versions": self.versions,
+        }
+        return json.dumps(document).encode()
+
+    @staticmethod
+    def from_json(text: bytes, source: object) -> "Description":
+        try:
+            document = json.loads(text)
+            return Description(
+                Problem.from_json(json.dumps(document["problem"])),
+                Config(**document["config"]),
+                target_named(document["target"]),
+                Resources(**document["resources"]),
+                Workspace(**document["workspace"]),
+                dict(document["versions"]),
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ArtifactError(
+                f"{source} has a description that cannot be read: {error}"
+            ) from None
+
+    @staticmethod
+    def read(path: Path) -> "Description":
+        """Reads the trailer alone, to search by. The checksum is checked on loading."""
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _FOOTER_SIZE, 0))
+            _, description = _sections(file.read(), size, path)
+            file.seek(description.start)
+            return Description.from_json(file.read(description.stop - description.start), path)
+
+
+class Artifact:
+    """A compiled kernel, and all that is known about it. `eg.compile` makes one."""
+
+    def __init__(self, content: bytes, source: object = "the artifact") -> None:
+        self._sources, description = _sections(content[-_FOOTER_SIZE:], len(content), source)
+        if content[-_SEAL_SIZE:] != _seal(content[:-_SEAL_SIZE]):
+            raise ArtifactError(f"{source} is damaged (its checksum is wrong); build it again")
+        self._content = content
+        self.description = Description.from_json(content[description], source)
+
+    @staticmethod
+    def assemble(vmfb: bytes, description: Description, mlir: str, assembly: str) -> "Artifact":
+        sources = zlib.compress(json.dumps({"mlir": mlir, "assembly": assembly}).encode())
+        text = description.to_json()
+        body = vmfb + sources + text + _LENGTHS.pack(len(sources), len(text), FORMAT_VERSION)
+        return Artifact(body + _seal(body))
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Artifact":
+        try:
+            with Path(path).open("rb") as file:
+                return Artifact(file.read(_MAX_BYTES), path)
+        except OSError as error:
+            raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self._content)
+
+    def __bytes__(self) -> bytes:
+        return self._content
+
+    def __repr__(self) -> str:
+        return f"<Artifact {self.problem} for {self.target}: {self.config}>"
+
+    @property
+    def problem(self) -> Problem:
+        return self.description.problem
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @property
+    def target(self) -> str:
+        return self.description.target.name
+
+    @property
+    def resources(self) -> Resources:
+        return self.description.resources
+
+    @property
+    def mlir(self) -> str:
+        """What was given to iree-compile."""
+        return str(self._texts["mlir"])
+
+    @property
+    def assembly(self) -> str:
+        """The listing of each kernel: AMDGPU assembly, PTX, or the CPU's."""
+        return str(self._texts["assembly"])
+
+    @property
+    def vmfb(self) -> bytes:
+        return self._content[: self._sources.start]
+
+    @cached_property
+    def _texts(self) -> Any:
+        return json.loads(zlib.decompress(self._content[self._sources]))
+
+
+def _seal(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest() + _MAGIC
+
+
+def _sections(footer: bytes, size: int, source: object) -> tuple[slice, slice]:
+    """Where the sources and the description lie in a file of `size` bytes."""
+    if len(footer) < _FOOTER_SIZE or not footer.endswith(_MAGIC):
+        raise ArtifactError(
+            f"{source} is cut short, or is not an epigemm artifact; build one with epigemm compile"
+        )
+    sources_length, description_length, version = _LENGTHS.unpack_from(footer)
+    if version != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{source} has format version {version} and this epigemm reads {FORMAT_VERSION}; "
+            "it is damaged, or needs a newer epigemm"
+        )
+    end = size - _FOOTER_SIZE
+    middle = end - description_length
+    if middle - sources_length <= 0 or description_length > _MAX_BYTES:
+        raise ArtifactError(f"{source} is damaged (its lengths are wrong); build it again")
+    return slice(middle - sources_length, middle), slice(middle, end)

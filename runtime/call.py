@@ -1,0 +1,161 @@
+"""A kernel bound to the layout of one call's arrays, so that a repeated call decides little."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from epigemm.runtime.arrays import LIBRARIES, host_copy, span_bytes
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import Device
+from epigemm.runtime.queue import Buffer, Queue
+from epigemm.spec.arguments import Arguments
+from epigemm.spec.config import Pipeline
+from epigemm.spec.problem import Matrix
+from epigemm.spec.views import View, byte_bounds, locate, packed_strides, to_numpy
+
+# Our own pipelines read each element of a D once, before they store that element of the output.
+# IREE is free to keep its accumulator in the output.
+_READ_D_BEFORE_STORING = (Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """One operand of the kernel."""
+
+    name: str
+    given: View  # the caller's array, as [*batch, rows, columns]
+    wanted: View  # what the kernel takes, with extent 1 along the axes that it broadcasts
+    size: int
+    alignment: int
+    in_place: bool  # unless its address is misaligned, or it overlaps an output
+    low: int  # the bytes of `given` lie from its address + low up to its address + high
+    high: int
+
+
+class Call:
+    def __init__(self, artifact: Artifact, device: Device, arguments: Arguments) -> None:
+        self.artifact, self.device, self._arguments = artifact, device, arguments
+        problem = artifact.problem
+        self._flop = 2 * problem.batch_count * arguments.m * problem.n * (problem.k + 16)
+        self._library = LIBRARIES[arguments.a.library]
+        self._input_count = 2 + len(problem.ds)
+        matrices = problem.matrices(arguments.m)
+        self._new_outputs = [self._new_output(matrix) for matrix in matrices[self._input_count :]]
+        outs = arguments.outs or map(arguments.unsqueezed, self._new_outputs)
+        views = [arguments.a, arguments.b, *arguments.ds, *outs]
+        self._slots = [self._slot(*pair) for pair in zip(matrices, views, strict=True)]
+        self._may_overwrite_d = (
+            len(problem.outputs) == 1 and artifact.config.pipeline in _READ_D_BEFORE_STORING
+        )
+        self._streams = {(x.library, x.device) for x in views if x.device != "cpu"}
+
+    def _new_output(self, matrix: Matrix) -> View:
+        arguments = self._arguments
+        strides = arguments.squeezed(arguments.strides_of(matrix))
+        if arguments.a.library == "dlpack" or arguments.is_packed(matrix):
+            strides = packed_strides(arguments.result_shape)
+        return View(
+            arguments.a.library, arguments.a.device, matrix.dtype, arguments.result_shape, strides
+        )
+
+    def _slot(self, matrix: Matrix, given: View) -> _Slot:
+        device, strides = self.device.name, self._arguments.strides_of(matrix)
+        shape = tuple(
+            n if step else min(n, 1) for n, step in zip(given.shape, strides, strict=True)
+        )
+        return _Slot(
+            matrix.name,
+            given,
+            View(given.library, device, matrix.dtype, shape, strides),
+            matrix.byte_span,
+            max(matrix.dtype.size, self.artifact.description.target.alignment),
+            given.device == device and self._arguments.lies_as(given, matrix),
+            *byte_bounds(given, 0),
+        )
+
+    def __call__(self, arrays: list[Any], addresses: list[int]) -> Any:
+        """`arrays` are the inputs, then the `out` arrays if there are any."""
+        has_out = len(arrays) > self._input_count
+        if has_out:
+            for index in range(self._input_count, len(arrays)):
+                LIBRARIES[self._slots[index].given.library].claim(arrays[index])
+        else:
+            for view in self._new_outputs:
+                arrays.append(array := self._library.empty(view))
+                addresses.append(self._library.address(array))
+        if 0 not in self._arguments.result_shape:
+            self._run(arrays, addresses, self._aliased(addresses) if has_out else ())
+        results = arrays[self._input_count :]
+        if not has_out:
+            results = [self._library.finish(array, arrays[0]) for array in results]
+        return tuple(results) if self.artifact.problem.epilogue.returns_tuple else results[0]
+
+    def _aliased(self, addresses: Sequence[int]) -> Sequence[int]:
+        """The outputs that the kernel must not write directly, since it reads those bytes too."""
+        placed = list(zip(self._slots, addresses, strict=True))
+
+        def clash(output: int, other: int) -> bool:
+            (slot, at), (other_slot, other_at) = placed[output], placed[other]
+            if (
+                at + slot.low >= other_at + other_slot.high
+                or other_at + other_slot.low >= at + slot.high
+            ):
+                return False
+            is_that_d = other >= 2 and at == other_at and slot.given == other_slot.given
+            return not (is_that_d and self._may_overwrite_d)
+
+        outputs = range(self._input_count, len(placed))
+        return [i for i in outputs if any(clash(i, j) for j in range(len(placed)) if j != i)]
+
+    def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
+        queue = self.device.queue(self._flop)
+        buffers: list[Buffer] = []
+        stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer
+        for index, (slot, address) in enumerate(zip(self._slots, addresses, strict=True)):
+            if slot.in_place and not address % slot.alignment and index not in aliased:
+                buffers.append(queue.borrow(address, slot.size))
+            else:
+                source = arrays[index] if index < self._input_count else None
+                stand_ins[index], buffer = self._stand_in(queue, slot, source)
+                buffers.append(buffer)
+        for library, device in self._streams:
+            LIBRARIES[library].wait(device)
+        queue.run(self.artifact, buffers, self._arguments.m)
+        for index, stand_in in stand_ins.items():
+            if index >= self._input_count:
+                self._copy_out(queue, self._slots[index], stand_in, buffers[index], arrays[index])
+
+    def _stand_in(self, queue: Queue, slot: _Slot, source: Any) -> tuple[Any, Buffer]:
+        """Memory that the kernel can take, filled from `source` if there is one."""
+        given, wanted = slot.given, slot.wanted
+        # A number beside GPU tensors is made by their library, which need not wait for a copy.
+        is_number = isinstance(source, np.ndarray) and not source.ndim
+        home = self._arguments.a if is_number else given
+        library = LIBRARIES[home.library]
+        if home.device == wanted.device and library.copies_on_device:
+            array = library.empty(wanted)
+            if source is not None:
+                library.copy(array, source if is_number else self._trimmed(slot, source))
+            return array, queue.borrow(library.address(array), slot.size)
+        if source is None and wanted.device != "cpu":
+            return None, queue.allocate(slot.size)
+        values = None if source is None else self._trimmed(slot, to_numpy(source, slot.name))
+        array = host_copy(values, wanted)
+        if wanted.device == "cpu":
+            return array, queue.borrow(locate(array, slot.name)[1], slot.size)
+        return None, queue.upload(span_bytes(array, slot.size))
+
+    def _trimmed(self, slot: _Slot, array: Any) -> Any:
+        """`array` as [*batch, rows, columns], without the repeats that the kernel does not need."""
+        return self._arguments.as_matrix(slot.name, array)[tuple(map(slice, slot.wanted.shape))]
+
+    def _copy_out(self, queue: Queue, slot: _Slot, result: Any, buffer: Buffer, out: Any) -> None:
+        library, wanted = LIBRARIES[slot.given.library], slot.wanted
+        if result is None:
+            strides = [stride * wanted.dtype.size for stride in wanted.strides]
+            result = np.ndarray(
+                wanted.shape, wanted.dtype.numpy, queue.download(buffer), 0, strides
+            )
+        library.copy(out, result.reshape(self._arguments.result_shape))

@@ -1,0 +1,141 @@
+"""Devices by name, opened once for each process."""
+
+import atexit
+import ctypes
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+
+import iree.runtime as rt
+
+from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
+from epigemm.runtime.queue import Queue
+from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
+from epigemm.spec.cpus import host_cpu
+from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.hardware import Target
+from epigemm.spec.limits import whole_number
+
+DRIVERS = ("hip", "cuda", "cpu")  # best first
+
+_MOST_THREADS = 64  # IREE's limit for one executor
+_INLINE_FLOP = 8e6  # below this, waking the workers costs more than they save
+
+_lock = threading.RLock()
+_devices: dict[str, "Device"] = {}
+_queues: dict[str, Queue] = {}
+_chosen_threads: int | None = None
+
+
+class Device(ABC):
+    """Holds no IREE object itself, so it stays good across a fork or a change of thread count."""
+
+    name: str
+    product: str
+    target: Target
+
+    def queue(self, flop: float = float("inf")) -> Queue:
+        """The queue for a call with this much work."""
+        key = self._queue_name(flop)
+        if (queue := _queues.get(key)) is None:
+            with _lock:
+                queue = _queues[key] = _queues.get(key) or Queue(self.name, self._create(key))
+        return queue
+
+    def _queue_name(self, flop: float) -> str:
+        return self.name
+
+    @abstractmethod
+    def _create(self, queue_name: str) -> object: ...
+
+
+class _Cpu(Device):
+    def __init__(self) -> None:
+        self.name, self.target = "cpu", host_cpu()
+
+    @property
+    def product(self) -> str:  # type: ignore[override]
+        return f"{thread_count()} thread(s)"
+
+    def _queue_name(self, flop: float) -> str:
+        return "local-sync" if flop < _INLINE_FLOP or _chosen_threads == 1 else "local-task"
+
+    def _create(self, queue_name: str) -> object:
+        # A driver reads these as it is made, so a new one is needed, not the cached one.
+        rt.flags.parse_flags(
+            f"--task_topology_group_count={thread_count()}",
+            f"--task_worker_local_memory={MAX_LOCAL_BYTES}",
+        )
+        return rt._binding.create_hal_driver(queue_name).create_default_device()
+
+
+class _Gpu(Device):
+    def __init__(self, driver: str, index: int) -> None:
+        self._place = driver, index
+        found = find_gpu(*self._place)
+        self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
+
+    def _create(self, queue_name: str) -> object:
+        found = find_gpu(*self._place)
+        return found.driver.create_device(found.device_id)
+
+
+def canonical_name(device: object) -> str:
+    """ "cpu", or a GPU with its index. A `torch.device` names one too."""
+    parsed = re.fullmatch(r"(hip|cuda|cpu)(?::(\d{1,4}))?", str(device).strip().lower())
+    if not parsed or (parsed[1] == "cpu" and int(parsed[2] or 0)):
+        raise UsageError(f"device is {brief(device)}; use hip, cuda or cpu, or a GPU such as hip:1")
+    return "cpu" if parsed[1] == "cpu" else f"{parsed[1]}:{int(parsed[2] or 0)}"
+
+
+def open_device(device: object) -> Device:
+    name = canonical_name(device)
+    with _lock:
+        if name not in _devices:
+            driver, _, index = name.partition(":")
+            _devices[name] = _Gpu(driver, int(index)) if index else _Cpu()
+        return _devices[name]
+
+
+def best_device() -> Device:
+    """A GPU if there is one. One that is there but unusable is an error."""
+    for driver in DRIVERS[:-1]:
+        try:
+            return open_device(driver)
+        except NoSuchDeviceError:
+            continue
+    return open_device("cpu")
+
+
+def thread_count() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return _chosen_threads or min(allowed or 1, _MOST_THREADS)
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads CPU kernels use. The default is one for each CPU it may run on."""
+    global _chosen_threads
+    with _lock:
+        _chosen_threads = whole_number("n", n, 1, _MOST_THREADS)
+        _queues.pop("local-task", None)
+
+
+@atexit.register
+def _close() -> None:
+    while _queues:
+        _queues.popitem()[1].close()
+
+
+def _forget_after_fork() -> None:
+    """The child has none of the parent's worker threads. Using or freeing its queues would hang."""
+    global _lock
+    _lock = threading.RLock()
+    if _queues:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_queues.values())))
+        rt._binding.disable_leak_checker()
+    _queues.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_after_fork)

@@ -1,0 +1,88 @@
+"""Asks IREE's GPU drivers what they see, and says why when that is nothing."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as rt
+
+from epigemm.spec.errors import UnavailableError, UsageError
+from epigemm.spec.hardware import Target
+from epigemm.spec.targets import GPUS, SM_80, SM_90, target_named
+
+
+class NoSuchDeviceError(UnavailableError):
+    """The machine has no such GPU, as against one that it cannot use."""
+
+
+@dataclass(frozen=True)
+class FoundGpu:
+    driver: Any
+    device_id: int
+    product: str
+    target: Target
+
+
+@dataclass(frozen=True)
+class _Stack:
+    vendor: str
+    software: str
+    library: str
+    device_file: str  # exists when the kernel's driver has a GPU
+
+
+_STACKS = {
+    "hip": _Stack("AMD", "ROCm", "libamdhip64.so", "/dev/kfd"),
+    "cuda": _Stack("NVIDIA", "the NVIDIA driver", "libcuda.so", "/dev/nvidiactl"),
+}
+
+
+def find_gpu(driver_name: str, index: int) -> FoundGpu:
+    stack = _STACKS[driver_name]
+    try:
+        driver = rt.get_driver(driver_name)
+        devices = driver.query_available_devices()
+    except (RuntimeError, ValueError, NotImplementedError, IndexError) as error:
+        raise _explain(driver_name, stack, " ".join(str(error).split())) from None
+    if index >= len(devices):
+        raise NoSuchDeviceError(
+            f"{driver_name}:{index} is unavailable: {stack.software} sees {len(devices)} GPU(s)"
+        )
+    device = devices[index]
+    report = driver.dump_device_info(device["device_id"])
+    return FoundGpu(driver, device["device_id"], device["name"], _target(driver_name, report))
+
+
+def _explain(name: str, stack: _Stack, error: str) -> UnavailableError:
+    if re.search("NoDevice|NO_DEVICE", error):
+        return NoSuchDeviceError(
+            f"{name} is unavailable: {stack.software} finds no {stack.vendor} GPU"
+        )
+    if symbol := re.search(r"symbol '(\w+)'", error):
+        return UnavailableError(
+            f"{name} is unavailable: {stack.software} is too old "
+            f"({stack.library} lacks {symbol[1]})"
+        )
+    if "UNAVAILABLE" not in error:
+        return UnavailableError(f"{name} is unavailable: {error[:300]}")
+    kind = UnavailableError if Path(stack.device_file).exists() else NoSuchDeviceError
+    return kind(f"{name} is unavailable: {stack.software} is not installed (no {stack.library})")
+
+
+def _target(driver_name: str, report: str) -> Target:
+    capability = re.search(r"gpu-compute-capability: (\d+)\.(\d+)", report)
+    if driver_name == "cuda" and capability:
+        major, architecture = int(capability[1]), f"sm_{capability[1]}{capability[2]}"
+        if major >= 8:
+            return SM_90 if major == 9 else SM_80
+    else:
+        named = re.search(r"gpu-arch-name: (\w+)", report)
+        architecture = named[1] if named else "of an unknown kind"
+    try:
+        return target_named(architecture)
+    except UsageError:
+        known = ", ".join(gpu.name for gpu in GPUS if gpu.driver == driver_name)
+        raise UnavailableError(
+            f"{driver_name} is unavailable: the GPU is {architecture}, and epigemm runs on {known}"
+        ) from None

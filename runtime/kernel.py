@@ -1,0 +1,107 @@
+"""A loaded kernel, and the memo that takes a call's arrays to their `Call`."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.call import Call
+from epigemm.runtime.devices import Device
+from epigemm.spec.arguments import Arguments, as_sequence, scalar_array
+from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
+from epigemm.spec.limits import MAX_DS
+from epigemm.spec.tracer import is_number
+from epigemm.spec.views import View, locate
+
+_MOST_REMEMBERED_CALLS = 1024
+INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)))
+
+
+class CallMemo:
+    """Calls on arrays that differ only in their addresses share one `Call`."""
+
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, Call] = {}
+
+    def run(self, inputs: list[Any], out: Any, options: Hashable, bind: Callable[[], Call]) -> Any:
+        outs = as_sequence(out)
+        located = [*map(locate, inputs, INPUT_NAMES), *[locate(array, "out") for array in outs]]
+        views, addresses = zip(*located, strict=True)
+        if (call := self._calls.get(key := (views, len(outs), options))) is None:
+            call = bind()
+            if len(self._calls) >= _MOST_REMEMBERED_CALLS:
+                self._calls.clear()
+            self._calls[key] = call
+        return call([*inputs, *outs], list(addresses))
+
+    def clear(self) -> None:
+        self._calls.clear()
+
+
+class Kernel:
+    """An artifact on a device. `eg.load` makes one; call it as `kernel(a, b, *ds, out=None)`."""
+
+    def __init__(self, artifact: Artifact, device: Device) -> None:
+        if not artifact.description.target.runs_on(device.target):
+            raise UnavailableError(
+                f"the artifact is for {artifact.target}, but {device.name} is {device.target}; "
+                f"compile it with target={device.target.name!r}"
+            )
+        self.artifact, self._device, self._memo = artifact, device, CallMemo()
+        device.queue().load(artifact)
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    def __repr__(self) -> str:
+        return f"<Kernel {self.artifact.problem} on {self.device}>"
+
+    def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None) -> Any:
+        """Arrays that do not lie as the problem says are copied. Shapes and types must match."""
+        declared = self.artifact.problem.ds
+        if len(ds) != len(declared):
+            raise UsageTypeError(f"this kernel takes a, b and {len(declared)} D(s), not {len(ds)}")
+        inputs = [a, b]
+        for d, operand, name in zip(ds, declared, INPUT_NAMES[2:], strict=False):
+            if is_number(d):
+                d = scalar_array(d, dtype_of(operand.dtype), name)
+            elif (
+                operand.axes == "m" and getattr(d, "ndim", None) == 1 and getattr(b, "ndim", 2) > 1
+            ):
+                d = d[:, None]  # the problem says that it runs along M
+            inputs.append(d)
+        return self._memo.run(inputs, out, None, lambda: self._bind(inputs, out))
+
+    def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
+        arguments = Arguments(inputs[0], inputs[1], inputs[2:], out)
+        problem = self.artifact.problem
+        extents = (arguments.batch_count, arguments.n, arguments.k)
+        if (
+            extents != (problem.batch_count, problem.n, problem.k)
+            or arguments.m not in problem.m_range
+        ):
+            raise UsageError(
+                f"a and b make a product of {arguments.m}x{arguments.n}x{arguments.k} in a batch "
+                f"of {arguments.batch_count}, but this kernel is for {problem}"
+            )
+        if arguments.outs and len(arguments.outs) != len(problem.outputs):
+            raise UsageError(f"out has {len(arguments.outs)} array(s), not {len(problem.outputs)}")
+        views = [arguments.a, arguments.b, *arguments.ds, *arguments.outs]
+        for matrix, view in zip(problem.matrices(arguments.m), views, strict=False):
+            name = "out" if matrix.name.startswith("e") else matrix.name
+            if view.dtype is not matrix.dtype:
+                raise UsageTypeError(
+                    f"{name} is {view.dtype}, but this kernel takes {matrix.dtype}"
+                )
+            if 0 not in view.shape and _varies_where_broadcast(view, arguments.strides_of(matrix)):
+                raise UsageError(
+                    f"{name} varies along an axis on which this kernel broadcasts it; compile for "
+                    "eg.Problem.like(a, b, ...) of these arrays"
+                )
+        return Call(self.artifact, self._device, arguments)
+
+
+def _varies_where_broadcast(view: View, strides: Sequence[int]) -> bool:
+    axes = zip(view.shape, view.strides, strides, strict=True)
+    return any(extent > 1 and given and not wanted for extent, given, wanted in axes)

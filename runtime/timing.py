@@ -1,0 +1,94 @@
+"""Times a kernel on its device, with no framework and no profiler."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.runtime.arrays import host_copy, span_bytes
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import Device
+from epigemm.spec.limits import round_up
+from epigemm.spec.views import View
+
+Progress = Callable[[int], None]  # told how many more launches have ended
+
+_SECONDS_PER_SUBMISSION = 0.2
+_MOST_PER_SUBMISSION = 1000
+_COPY_ALIGNMENT = 512
+_LARGER_THAN_L2 = 2**28
+_MOST_COPIES = 64
+
+
+class ResidentProblem:
+    """A kernel with its operands on the device, in the layout that it was built for.
+
+    `inputs` are A, B and the Ds on the host, each broadcastable to [batch, rows, columns]. With
+    `cold`, launches rotate through copies of the operands that together outgrow the L2 cache.
+    """
+
+    def __init__(
+        self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]], cold: bool = False
+    ) -> None:
+        self._artifact, self._m = artifact, inputs[0].shape[-2]
+        self._queue, self._on_gpu = device.queue(), device.name != "cpu"
+        self._matrices, self._input_count = artifact.problem.matrices(self._m), len(inputs)
+        footprint = sum(matrix.byte_span for matrix in self._matrices)
+        self._copies = (
+            min(math.ceil(_LARGER_THAN_L2 / max(footprint, 1)), _MOST_COPIES) if cold else 1
+        )
+        self._buffers = []
+        for index, matrix in enumerate(self._matrices):
+            # All ones is NaN in most float types, so an output that is not written cannot pass.
+            content = np.full(round_up(matrix.byte_span or 1, _COPY_ALIGNMENT), 0xFF, np.uint8)
+            if index < len(inputs):
+                view = View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
+                placed = host_copy(inputs[index], view)
+                content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
+            self._buffers.append(self._queue.upload(np.tile(content, self._copies)))
+
+    def launch(self, count: int) -> float:
+        """Runs `count` launches in one submission, and returns the seconds that it took."""
+        if 0 in self._matrices[-1].shape:
+            return 0.0
+        return self._queue.run(self._artifact, self._buffers, self._m, count, self._copies)
+
+    def outputs(self) -> list[NDArray[Any]]:
+        """Each as [batch, M, N]."""
+        stored = list(zip(self._matrices, self._buffers, strict=True))[self._input_count :]
+        return [
+            np.ndarray(
+                matrix.shape,
+                matrix.dtype.numpy,
+                self._queue.download(buffer),
+                strides=[stride * matrix.dtype.size for stride in matrix.strides],
+            )
+            for matrix, buffer in stored
+        ]
+
+    def seconds_per_launch(self, count: int, progress: Progress = lambda _: None) -> float:
+        """The mean time of `count` launches, without the host's share."""
+        total, done, batch = 0.0, 0, 1
+        while done < count:
+            batch = min(batch, count - done)
+            seconds = self._device_seconds(batch)
+            progress(batch)
+            if batch == 1 and done == 0 and count > 1 and seconds < _SECONDS_PER_SUBMISSION / 10:
+                progress(-1)  # so short that it only served to size the submissions
+            else:
+                total, done = total + seconds, done + batch
+            batch = max(
+                min(
+                    int(_SECONDS_PER_SUBMISSION / max(seconds / batch, 1e-6)), _MOST_PER_SUBMISSION
+                ),
+                2,
+            )
+        return total / max(count, 1)
+
+    def _device_seconds(self, count: int) -> float:
+        if not self._on_gpu:
+            return self.launch(count)
+        # The difference cancels the cost of submitting and of waking up again.
+        return max(self.launch(count + 1) - min(self.launch(1) for _ in range(3)), 1e-9)
