@@ -1,0 +1,116 @@
+"""The interface of a back end, and the checks that they share."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from epigemm.runtime.artifact import Resources
+from epigemm.spec.config import Config, Pipeline, given_fields
+from epigemm.spec.errors import UsageError
+from epigemm.spec.hardware import Gpu, Target
+from epigemm.spec.limits import ceil_div
+from epigemm.spec.problem import Problem
+
+_TYPICAL_LARGE_M = 4096
+
+
+class Backend(ABC):
+    listing_suffix: ClassVar[str]  # of the assembly that iree-compile dumps
+
+    def __init__(self, target: Any) -> None:
+        self.target = target
+
+    @abstractmethod
+    def candidates(self, problem: Problem, given: Config) -> list[Config]:
+        """Complete, valid configs that have every given field, best first.
+
+        Raises UsageError, naming the limit, if there is none.
+        """
+
+    def flags(self, problem: Problem, config: Config) -> list[str]:
+        """For iree-compile."""
+        return []
+
+    @abstractmethod
+    def resources(self, listings: Sequence[str]) -> Resources:
+        """What the assembly of a module's kernels uses."""
+
+    def discrepancy(self, problem: Problem, config: Config, listings: Sequence[str]) -> str | None:
+        """How the assembly differs from the config. IREE drops what it cannot do, silently."""
+        return None
+
+
+def typical_m(problem: Problem) -> int:
+    """The M that a config is chosen for."""
+    rows = problem.m_range
+    return max(rows[0], min(rows[-1], _TYPICAL_LARGE_M), 1)
+
+
+def overridden(default: Config, given: Config) -> Config:
+    return replace(default, **given_fields(given))
+
+
+def require(condition: bool, config: Config, limit: str) -> None:
+    if not condition:
+        raise UsageError(f"the config {config} is impossible: {limit}")
+
+
+def require_pipeline(given: Config, offered: Sequence[Pipeline], target: Target) -> None:
+    if given.pipeline not in (None, *offered):
+        raise UsageError(f"{target} has no pipeline {given.pipeline}; use {' or '.join(offered)}")
+
+
+def require_unset(config: Config, *names: str) -> None:
+    for name in names:
+        require(not getattr(config, name), config, f"that pipeline has no {name} to set")
+
+
+def valid_ones(configs: Iterable[Config], check: Any) -> list[Config]:
+    """The distinct configs that `check` passes. If it passes none, its first refusal is raised."""
+    passed, refusals = [], []
+    for config in dict.fromkeys(configs):
+        try:
+            check(config)
+            passed.append(config)
+        except UsageError as refusal:
+            refusals.append(refusal)
+    if not passed:
+        raise refusals[0]
+    return passed
+
+
+def tile_count(problem: Problem, tile: Sequence[int]) -> int:
+    per_member = ceil_div(typical_m(problem), tile[0]) * ceil_div(problem.n, tile[1])
+    return max(per_member * problem.batch_count, 1)
+
+
+def filling_split(problem: Problem, tile: Sequence[int], workers: int, least_k: int) -> int:
+    """The largest power of two that neither oversubscribes the workers nor cuts K too fine."""
+    most = min(workers // tile_count(problem, tile), problem.k // least_k)
+    return 1 << max(most, 1).bit_length() - 1
+
+
+def check_tile_and_fuse(config: Config, target: Gpu, operand_size: int, shapes: Any) -> None:
+    """The limits of IREE's TileAndFuse pipeline, given the matrix instructions' `shapes`."""
+    assert config.tile and config.waves
+    offered = " or ".join("x".join(map(str, shape)) for shape in shapes) or "none for this type"
+    known = config.instruction in shapes or not (shapes or config.instruction)
+    require(known, config, f"the matrix instruction of {target} is {offered}")
+    threads = config.waves[0] * config.waves[1] * target.wave_size
+    require(threads <= 1024, config, f"it has {threads} threads, and the limit is 1024")
+    step = config.instruction or (target.wave_size // 8, 8, 4)
+    granules = (step[0] * config.waves[0], step[1] * config.waves[1], step[2])
+    require(
+        all(x % granule == 0 for x, granule in zip(config.tile, granules, strict=True)),
+        config,
+        f"with these waves the tile must be a multiple of {'x'.join(map(str, granules))}",
+    )
+    m, n, k = config.tile
+    # IREE pads each row of a tile by 8 bytes against bank conflicts, whichever way it lies.
+    shared = (m + n) * k * operand_size + 8 * (max(m, k) + max(n, k))
+    require(
+        shared <= target.shared_bytes,
+        config,
+        f"it needs {shared} bytes of shared memory, and {target} has {target.shared_bytes}",
+    )

@@ -1,0 +1,67 @@
+"""(Problem, Config, Target) -> Artifact."""
+
+import hashlib
+import logging
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+
+from epigemm.compiler import toolchain
+from epigemm.compiler.backends import backend_for
+from epigemm.compiler.choice import candidates
+from epigemm.runtime.artifact import Artifact, Description
+from epigemm.spec.config import Config
+from epigemm.spec.errors import CompileError
+from epigemm.spec.hardware import Target
+from epigemm.spec.problem import Problem
+
+log = logging.getLogger("epigemm")
+
+_ATTEMPTS = 4
+
+
+def build(problem: Problem, target: Target, given: Config) -> Artifact:
+    """Compiles the best candidate. If that takes scratch memory, the next few are tried."""
+    built = []
+    for config in candidates(problem, target, given)[:_ATTEMPTS]:
+        built.append(artifact := _compile(problem, target, config))
+        if not artifact.resources.scratch_bytes:
+            return artifact
+        log.info("%s takes %d bytes of scratch", config, artifact.resources.scratch_bytes)
+    return min(built, key=lambda artifact: artifact.resources.scratch_bytes or 0)
+
+
+def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
+    from epigemm.mlir.module import build_module  # imports IREE's compiler
+
+    log.info("compiling %s for %s with %s", problem, target, config)
+    backend = backend_for(target)
+    mlir, workspace = build_module(problem, config, target)
+    flags = backend.flags(problem, config)
+    vmfb, listings = toolchain.compile_mlir(mlir, flags, backend.listing_suffix)
+    if discrepancy := backend.discrepancy(problem, config, listings):
+        raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
+    versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}
+    resources = backend.resources(listings)
+    description = Description(problem, config, target, resources, workspace, versions)
+    return Artifact.assemble(vmfb, description, mlir, "\n".join(listings))
+
+
+@cache
+def _own_version() -> str:
+    try:
+        return metadata.version("epigemm")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+@cache
+def generator_identity() -> str:
+    """Changes with anything that shapes the code: our sources and flags, and IREE's version."""
+    digest = hashlib.sha256(metadata.version("iree-base-runtime").encode())
+    digest.update((toolchain.version() or "").encode())
+    for layer in ("spec", "mlir", "compiler"):
+        folder = Path(import_module(f"epigemm.{layer}").__path__[0])
+        for path in sorted(folder.rglob("*.py")):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,0 +1,93 @@
+"""Runs iree-compile. It is a child process, because a bad config can crash it or hang it."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+
+from epigemm.spec.errors import CompileError, UsageError
+
+_DEFAULT_TIMEOUT = 300.0
+
+_FLAGS = (
+    # The module is already in the `hal` dialect. The earlier phases would only demote its f64.
+    "--compile-from=stream",
+    "--iree-hal-link-executables=false",  # one listing for each kernel
+    "--iree-hal-executable-debug-level=0",
+    "--iree-llvmcpu-debug-symbols=false",
+    "--iree-vm-bytecode-module-strip-source-map",
+)
+
+
+@cache
+def version() -> str | None:
+    """That of the installed compiler, if there is one."""
+    try:
+        return metadata.version("iree-base-compiler")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def executable() -> Path:
+    package = find_spec("iree.compiler")  # finds it without importing it
+    assert package and package.origin
+    return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
+
+
+def compile_mlir(mlir: str, flags: Sequence[str], listing_suffix: str) -> tuple[bytes, list[str]]:
+    """The .vmfb, and the assembly of each kernel."""
+    folder = Path(tempfile.mkdtemp(prefix="epigemm-"))
+    source, output, dumps = folder / "kernel.mlir", folder / "kernel.vmfb", folder / "dumps"
+    command = [str(executable()), str(source), "-o", str(output), *_FLAGS, *flags]
+    dumping = [f"--iree-hal-dump-executable-{x}-to={dumps}" for x in ("intermediates", "binaries")]
+    failure = None
+    try:
+        source.write_text(mlir, encoding="utf-8")
+        if failure := _run([*command, *dumping], folder):
+            raise CompileError(
+                f"iree-compile {failure}; the IR is kept; to repeat it, run {shlex.join(command)}"
+            )
+        listings = sorted(dumps.glob(f"*{listing_suffix}"))
+        return output.read_bytes(), [path.read_text(encoding="utf-8") for path in listings]
+    finally:
+        if not failure:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _run(command: Sequence[str], folder: Path) -> str | None:
+    """Says how the command failed, if it did."""
+    seconds = _timeout()
+    environment = os.environ | {"TMPDIR": str(folder)}  # for its linker's files
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=seconds,
+            env=environment, stdin=subprocess.DEVNULL,
+        )  # fmt: skip
+    except subprocess.TimeoutExpired:
+        return f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)"
+    except OSError as error:
+        return f"could not start ({error})"
+    if done.returncode < 0:
+        return f"crashed with {signal.Signals(-done.returncode).name}"
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
+        reason = next((line for line in lines if "error" in line.lower()), lines[0])
+        return f"failed: {reason.rpartition('error: ')[2][:300]}"
+    return None
+
+
+def _timeout() -> float:
+    setting = os.environ.get("EPIGEMM_COMPILE_TIMEOUT") or _DEFAULT_TIMEOUT
+    try:
+        if 0 < float(setting) < 1e6:
+            return float(setting)
+    except ValueError:
+        pass
+    raise UsageError(f"EPIGEMM_COMPILE_TIMEOUT is {setting!r}; give a number of seconds")
