@@ -1,0 +1,5 @@
+import sys
+
+from epigemm.cli import main
+
+sys.exit(main())

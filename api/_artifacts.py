@@ -1,0 +1,85 @@
+"""`eg.compile`, `eg.load` and `eg.build_library`: compile here, run there."""
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from epigemm import _supply
+from epigemm.compiler.choice import candidates
+from epigemm.runtime import library
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import best_device, open_device, thread_count
+from epigemm.runtime.kernel import Kernel
+from epigemm.runtime.requests import Request
+from epigemm.spec.config import Config, as_config
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets import target_named
+
+
+def compile(
+    problem: Problem, *, target: str | None = None, config: Config | None = None
+) -> Artifact:
+    """Compiles `problem`, or takes it from the cache. No device is needed.
+
+    `target` defaults to that of the best device present.
+    """
+    return _supply.compiled(request_for(problem, target, config))
+
+
+def load(artifact: Artifact | str | os.PathLike[str], *, device: Any = None) -> Kernel:
+    """An artifact, or its file, ready to call. `device` defaults to the first of its kind."""
+    if isinstance(artifact, str | os.PathLike):
+        artifact = Artifact.read(artifact)
+    if not isinstance(artifact, Artifact):
+        raise UsageTypeError(f"artifact is {brief(artifact)}; give a path or an eg.Artifact")
+    return Kernel(artifact, open_device(device or artifact.description.target.driver))
+
+
+def build_library(
+    problems: Iterable[Problem],
+    *,
+    targets: Iterable[str],
+    folder: str | os.PathLike[str],
+    executor: Executor | None = None,
+) -> list[Path]:
+    """Compiles each problem for each target into `folder`, in parallel. Returns the files.
+
+    List the folder in EPIGEMM_LIBRARY_PATH to have `eg.gemm` use them.
+    """
+    names = [targets] if isinstance(targets, str) else list(targets)
+    if not names:
+        raise UsageError("targets is empty; name at least one, such as ['gfx942']")
+    requests = [request_for(problem, name, None) for problem in problems for name in names]
+    return write_library(requests, Path(folder), executor)
+
+
+def request_for(problem: Problem, target: Any, config: Config | None) -> Request:
+    if not isinstance(problem, Problem):
+        raise UsageTypeError(f"problem is {brief(problem)}; give an eg.Problem")
+    resolved = best_device().target if target is None else target_named(target)
+    return Request(problem.on(resolved), as_config(config), resolved)
+
+
+def write_library(
+    requests: Sequence[Request],
+    folder: Path,
+    executor: Executor | None = None,
+    progress: Callable[[int], None] = lambda _: None,
+) -> list[Path]:
+    requests = list(dict.fromkeys(requests))
+    for request in requests:  # refuse a bad one before the long work starts
+        candidates(request.problem, request.target, request.config)
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / library.file_name(request) for request in requests]
+    with ExitStack() as stack:
+        if executor is None:
+            executor = ThreadPoolExecutor(thread_count())  # each waits for an iree-compile
+            stack.callback(executor.shutdown, cancel_futures=True)
+        for path, artifact in zip(paths, executor.map(_supply.compiled, requests), strict=True):
+            artifact.save(path)
+            progress(1)
+    return paths

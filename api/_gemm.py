@@ -1,0 +1,152 @@
+"""`eg.gemm`: from arrays to a problem, a kernel and a result."""
+
+import warnings
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from epigemm import _supply
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.call import Call
+from epigemm.runtime.devices import Device, open_device
+from epigemm.runtime.kernel import INPUT_NAMES, CallMemo
+from epigemm.runtime.library import serves
+from epigemm.runtime.requests import Request
+from epigemm.spec.arguments import Arguments, scalar_array, scalar_type
+from epigemm.spec.config import Config, as_config
+from epigemm.spec.dtypes import accumulator_type
+from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.errors import UsageError
+from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.problem import Problem
+from epigemm.spec.tracer import is_number
+from epigemm.spec.views import locate
+
+# A problem is compiled for its exact M the first few times. After that, M is left to run time.
+EXACT_M_KERNELS = 2
+M_RANGE_ENDS = (16, 128, 1024)
+
+_RECOMPILES_BEFORE_WARNING = 4
+_MOST_FAMILIES = 256
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    *ds: Any,
+    epilogue: EpilogueLike = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    config: Config | None = None,
+    device: Any = None,
+) -> Any:
+    """`epilogue(a @ b, *ds)` in one kernel.
+
+    `a` is [..., M, K] and `b` is [..., K, N]. The Ds broadcast to the result, and a number among
+    them is read at run time. `epilogue` is a function of `(acc, d0, ...)`, or the same as text;
+    if it returns a tuple, so does this. The result is `out`, or a new array of `a`'s kind.
+    It runs where the arrays are, unless `device` says otherwise.
+    """
+    graph = as_epilogue(epilogue, len(ds))
+    inputs = [a, b, *ds]
+    for index, d in enumerate(ds, 2):
+        if not hasattr(d, "__dlpack__") and is_number(d):
+            accumulator = accumulator_type(locate(a, "a")[0].dtype, locate(b, "b")[0].dtype)
+            inputs[index] = scalar_array(d, scalar_type(d, accumulator), INPUT_NAMES[index])
+    given = None if config is None and split_k is None else as_config(config, split_k)
+
+    def bind() -> Call:
+        arguments = Arguments(a, b, inputs[2:], out)
+        place = open_device(_device_of(arguments, inputs) if device is None else device)
+        problem = arguments.problem(graph, out_dtype).on(place.target)
+        return Call(_artifact_for(problem, given or Config(), place), place, arguments)
+
+    types = None if out_dtype is None else repr(out_dtype)
+    return _memo.run(inputs, out, (graph, types, given, str(device)), bind)
+
+
+def forget() -> None:
+    """Drops what this process remembers, so that the next call looks for its kernel afresh."""
+    _memo.clear()
+    _families.clear()
+
+
+def _device_of(arguments: Arguments, inputs: Sequence[Any]) -> str:
+    views = [arguments.a, arguments.b, *arguments.ds, *arguments.outs]
+    names = [*INPUT_NAMES[: len(inputs)], *["out"] * len(arguments.outs)]
+    for index, (name, view) in enumerate(zip(names, views, strict=True)):
+        is_scalar = index < len(inputs) and not locate(inputs[index], name)[0].shape
+        if view.device != arguments.a.device and not is_scalar:
+            raise UsageError(
+                f"a is on {arguments.a.device} but {name} is on {view.device}; move it, or give "
+                "device= to have it copied"
+            )
+    return arguments.a.device
+
+
+@dataclass
+class _Family:
+    """The kernels in use for problems that differ at most in M, and in the epilogue's numbers."""
+
+    artifacts: list[Artifact] = field(default_factory=list)
+    exact_ms: set[Any] = field(default_factory=set)
+    epilogues: set[Epilogue] = field(default_factory=set)
+
+
+_memo = CallMemo()
+_families: OrderedDict[Hashable, _Family] = OrderedDict()
+
+
+def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
+    request = Request(problem, given, device.target)
+    family = _family_of(request)
+    for known in family.artifacts:
+        if known.problem == problem:
+            return known
+    if artifact := _supply.stored(request):  # a library may have one tuned for just this M
+        twins = (known for known in family.artifacts if bytes(known) == bytes(artifact))
+        return next(twins, None) or _adopt(family, artifact)
+    for known in family.artifacts:
+        if serves(known.description, request):
+            return known
+    family.exact_ms.add(problem.m)
+    if len(family.exact_ms) > EXACT_M_KERNELS:
+        request = replace(request, problem=_with_m_range(problem))
+    return _adopt(family, _supply.obtain_all([request])[0])
+
+
+def _family_of(request: Request) -> _Family:
+    problem = request.problem
+    structure = tuple(
+        node[:2] if node.op == "constant" else node for node in problem.epilogue.nodes
+    )
+    types = tuple(x.dtype for x in (problem.a, problem.b, *problem.ds, *problem.outputs))
+    key = (problem.n, problem.k, problem.batch, types, structure, request.config, request.target)
+    family = _families[key] = _families.pop(key, _Family())
+    if len(_families) > _MOST_FAMILIES:
+        _families.popitem(last=False)
+    return family
+
+
+def _adopt(family: _Family, artifact: Artifact) -> Artifact:
+    family.artifacts = [*family.artifacts[-31:], artifact]
+    if len(family.epilogues) < _RECOMPILES_BEFORE_WARNING:
+        family.epilogues.add(artifact.problem.epilogue)
+        if len(family.epilogues) == _RECOMPILES_BEFORE_WARNING:
+            warnings.warn(
+                "a number in the epilogue keeps changing, and each value needs its own kernel; "
+                "pass it among the Ds, as in eg.gemm(a, b, s, epilogue=lambda acc, s: s * acc)",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+    return artifact
+
+
+def _with_m_range(problem: Problem) -> Problem:
+    assert isinstance(problem.m, int)
+    most = replace(problem, m=None).m_range[-1]  # column-major strides bound it
+    low = max((end + 1 for end in M_RANGE_ENDS if end < problem.m), default=0)
+    high = min((end for end in M_RANGE_ENDS if end >= problem.m), default=most)
+    return replace(problem, m=range(low, min(high, most) + 1))

@@ -1,0 +1,83 @@
+"""Where a kernel comes from: a library, else the cache, else the compiler."""
+
+import logging
+import shlex
+from collections.abc import Sequence
+
+from epigemm.compiler import toolchain
+from epigemm.compiler.build import build, generator_identity
+from epigemm.compiler.choice import candidates
+from epigemm.runtime import cache, library
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.requests import Request, log_misses
+from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
+
+log = logging.getLogger("epigemm")
+
+
+def stored(request: Request) -> Artifact | None:
+    return _from_library(request) or cache.cached(request.digest(generator_identity()))
+
+
+def compiled(request: Request) -> Artifact:
+    """A kernel for exactly this request. Only without the compiler may a library stand in."""
+    key = request.digest(generator_identity())
+    if artifact := cache.cached(key):
+        return artifact
+    if toolchain.version() is None:
+        return obtain_all([request])[0]
+    candidates(request.problem, request.target, request.config)  # refuse it before taking a lock
+    return cache.cached_or_built(
+        key, lambda: build(request.problem, request.target, request.config)
+    )
+
+
+def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
+    """Without the compiler, all that are missing are logged at once."""
+    found = [stored(request) for request in requests]
+    missing = [request for request, artifact in zip(requests, found, strict=True) if not artifact]
+    if missing and toolchain.version() is None:
+        raise _miss(missing)
+    return [
+        artifact or compiled(request) for request, artifact in zip(requests, found, strict=True)
+    ]
+
+
+def _from_library(request: Request) -> Artifact | None:
+    matches = library.matches(request)
+    if len(matches) > 1:
+        try:
+            ranking = candidates(request.problem, request.target, request.config)
+        except UsageError:
+            ranking = []
+        matches.sort(
+            key=lambda match: (
+                match[1].target != request.target,
+                ranking.index(match[1].config) if match[1].config in ranking else len(ranking),
+                len(match[1].problem.m_range),
+            )
+        )
+    for path, _ in matches:
+        try:
+            artifact = Artifact.read(path)
+        except ArtifactError as error:
+            log.warning("ignoring a library file: %s", error)
+            continue
+        log.debug("using %s", path)
+        return artifact
+    return None
+
+
+def _miss(requests: Sequence[Request]) -> UnavailableError:
+    first = requests[0]
+    candidates(first.problem, first.target, first.config)  # no compiler could build a bad one
+    message = (
+        f"no library has a kernel for {first.problem} on {first.target}, and iree-base-compiler "
+        "is not installed"
+    )
+    if path := log_misses(requests):
+        message += (
+            f"; where it is, run `epigemm compile --problems {shlex.quote(str(path))} -o kernels`, "
+            "then list that folder in EPIGEMM_LIBRARY_PATH here"
+        )
+    return UnavailableError(message)

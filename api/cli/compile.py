@@ -1,0 +1,88 @@
+"""`epigemm compile`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from epigemm import _supply
+from epigemm._artifacts import request_for, write_library
+from epigemm._validation import checker_request
+from epigemm.cli.cases import located
+from epigemm.cli.flags import Flags, case_of, given_problem_fields, writable_file
+from epigemm.cli.shapes_file import read_problems, read_shapes
+from epigemm.cli.shell import chosen_device, progress
+from epigemm.runtime.files import write_atomically
+from epigemm.runtime.requests import Request
+from epigemm.spec.errors import UsageError
+from epigemm.spec.hardware import Target
+from epigemm.spec.targets import target_named
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("epigemm compile", "Builds a kernel, or a library of them. It needs no device.")
+    flags.flag(
+        "target", "gfx942, sm_90, cpu, ...; may be repeated (the best device's)", action="append"
+    )
+    flags.flag("o", "FILE.vmfb, or a library's folder", "output")
+    flags.flag(
+        "emit",
+        "vmfb, or mlir or asm, which go to stdout without -o",
+        choices=["vmfb", "mlir", "asm"],
+        default="vmfb",
+    )
+    flags.flag("shapes", "a CSV file of problems, in place of the flags below")
+    flags.flag("problems", "a log of misses, or problems as JSON Lines")
+    flags.number(
+        "v", "0 leaves out of a GPU library the kernel that run validates with (1)", 0, 2, 1
+    )
+    flags.problem_flags()
+    options = flags.read(arguments)
+    if options.emit == "vmfb" and not options.o:
+        raise UsageError("say where to put it: -o kernel.vmfb, or -o FOLDER for a library")
+    requests = _requests(options)
+    if options.emit == "vmfb" and not options.o.lower().endswith(".vmfb"):
+        if options.v == 1 and not (options.shapes or options.problems):
+            requests += [checker_request(x) for x in requests if x.target.driver != "cpu"]
+        with progress("Compiling", len(requests)) as advance:
+            paths = write_library(requests, Path(options.o).expanduser(), progress=advance)
+        print(f"{len(paths)} kernel(s) in {options.o}; list that folder in EPIGEMM_LIBRARY_PATH")
+    elif len(requests) > 1:
+        raise UsageError(f"that is {len(requests)} kernels; give -o FOLDER, and no -emit")
+    else:
+        _write_one(requests[0], options.emit, options.o)
+    return 0
+
+
+def _requests(options: argparse.Namespace) -> list[Request]:
+    sources = [f"-{name}" for name in ("shapes", "problems") if getattr(options, name)]
+    sources += [f"-{name}" for name in given_problem_fields(options)][:1]
+    if len(sources) > 1:
+        raise UsageError(f"{' and '.join(sources)} each describe the problems; give one")
+    if options.problems:
+        wanted = read_problems(Path(options.problems))
+    else:
+        cases = read_shapes(Path(options.shapes)) if options.shapes else [case_of(options)]
+        wanted = [(case.problem, case.config, None) for case in cases]
+    targets: list[Target] = [target_named(name) for name in options.target or []]
+    default = [] if targets or all(x for *_, x in wanted) else [chosen_device(None).target]
+    requests = []
+    for problem, config, logged in wanted:
+        with located(str(problem)):
+            for target in targets or ([logged] if logged else default):
+                requests.append(request_for(problem, target, config))
+    return list(dict.fromkeys(requests))
+
+
+def _write_one(request: Request, emit: str, output: str | None) -> None:
+    path = writable_file("o", output) if output else None
+    artifact = _supply.compiled(request)
+    text = artifact.mlir if emit == "mlir" else artifact.assembly
+    if not path:
+        sys.stdout.write(text)
+        return
+    write_atomically(path, bytes(artifact) if emit == "vmfb" else text.encode())
+    used = (f"{name}={x}" for name, x in asdict(artifact.resources).items() if x is not None)
+    print(f"{path}: {artifact.problem} for {artifact.target}")
+    print(f"  {artifact.config}\n  {' '.join(used)}")

@@ -1,0 +1,85 @@
+"""What the commands share: exit codes, progress, and the choice of device."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from epigemm.runtime.devices import Device, best_device, open_device
+from epigemm.spec.errors import Error, UnavailableError, UsageError, UsageTypeError, not_one_of
+
+WRONG, BAD_USAGE, UNAVAILABLE, INTERRUPTED = 1, 2, 3, 130
+
+_SECONDS_BETWEEN_LINES = 5.0
+_LOG_LEVELS = ("debug", "info", "warning", "error")
+
+
+def guarded(program: str, command: Callable[[Sequence[str]], int], arguments: Sequence[str]) -> int:
+    """Runs a command. Whatever it refuses becomes one line on stderr and an exit code."""
+
+    def fail(code: int, message: object) -> int:
+        print(f"{program}: error: {' '.join(str(message).splitlines())}", file=sys.stderr)
+        return code
+
+    try:
+        level = os.environ.get("EPIGEMM_LOG", "").lower() or "warning"
+        if level not in _LOG_LEVELS:
+            raise not_one_of("EPIGEMM_LOG", level, _LOG_LEVELS)
+        logging.basicConfig(format=f"{program}: %(message)s")
+        logging.getLogger("epigemm").setLevel(level.upper())
+        return command(arguments)
+    except SystemExit as stop:  # after --help
+        return int(stop.code or 0)
+    except (UsageError, UsageTypeError) as error:
+        return fail(BAD_USAGE, error)
+    except UnavailableError as error:
+        return fail(UNAVAILABLE, error)
+    except Error as error:
+        return fail(WRONG, error)
+    except MemoryError as error:
+        return fail(UNAVAILABLE, f"the problem does not fit in memory: {error}")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting complains too
+        return WRONG
+    except OSError as error:
+        return fail(BAD_USAGE, f"{error.filename}: {error.strerror}" if error.filename else error)
+    except KeyboardInterrupt:
+        return fail(INTERRUPTED, "interrupted")
+
+
+def note(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def chosen_device(name: str | None) -> Device:
+    """The device that was asked for, else the best one, which is then named on stderr."""
+    if name := name or os.environ.get("EPIGEMM_DEVICE"):
+        return open_device(name)
+    device = best_device()
+    note(f"Using {device.name}: {device.target}, {device.product}")
+    return device
+
+
+@contextmanager
+def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. Elsewhere, a line on stderr now and then once the work is long."""
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.progress import Progress
+
+        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(title, total=total)
+            yield lambda steps: bar.advance(task, steps)
+        return
+    done, last_line = 0, time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal done, last_line
+        done += steps
+        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            note(f"{title}: {done} of {total}")
+            last_line = time.monotonic()
+
+    yield advance

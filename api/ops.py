@@ -1,0 +1,82 @@
+"""Functions for epilogues, beside operators and NumPy's ufuncs.
+
+Given arrays instead of an epilogue's values they compute in float64 NumPy, so an epilogue is also
+an ordinary function.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from epigemm.spec import tracer as _tracer
+from epigemm.spec.dtypes import dtype_of as _dtype_of
+from epigemm.spec.op_table import OPS as _OPS
+
+__all__ = [
+    "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "relu", "sigmoid", "silu", "softplus",
+    "where",
+]  # fmt: skip
+
+
+def _apply(name: str, x: Any) -> Any:
+    if isinstance(x, _tracer.Traced):
+        return _tracer.apply(name, x)
+    with np.errstate(all="ignore"):
+        return _OPS[name].reference(np.asarray(x, np.float64))
+
+
+def relu(x: Any) -> Any:
+    """`max(x, 0)`. NaN stays NaN."""
+    return _apply("relu", x)
+
+
+def gelu(x: Any) -> Any:
+    """`x * (1 + erf(x / sqrt(2))) / 2`."""
+    return _apply("gelu", x)
+
+
+def gelu_tanh(x: Any) -> Any:
+    """The tanh form of GELU, which CK calls FastGelu."""
+    return _apply("gelu_tanh", x)
+
+
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    return _apply("silu", x)
+
+
+def sigmoid(x: Any) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return _apply("sigmoid", x)
+
+
+def hardswish(x: Any) -> Any:
+    """`x * clip(x + 3, 0, 6) / 6`."""
+    return _apply("hardswish", x)
+
+
+def softplus(x: Any) -> Any:
+    """`log(1 + exp(x))`, without overflow."""
+    return _apply("softplus", x)
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return _apply("erf", x)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Any:
+    """`x` held between two bounds. Either may be None."""
+    return np.clip(x, min, max)
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """`if_true` where `condition` holds, else `if_false`."""
+    return np.where(condition, if_true, if_false)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """`x` rounded as a store to `dtype` would round it. The epilogue goes on in its own type."""
+    if isinstance(x, _tracer.Traced):
+        return _tracer.cast(x, dtype)
+    return _dtype_of(dtype).round(x).astype(np.float64)
