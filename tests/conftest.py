@@ -1,0 +1,85 @@
+"""Options and fixtures for all the tests."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import epigemm as eg
+from epigemm import _gemm
+from epigemm.runtime.devices import open_device
+from epigemm.spec.targets import target_named
+from tests import prebuild
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rocm", action="store_true", help="run the hip tests on a real AMD GPU")
+    parser.addoption(
+        "--prebuild",
+        metavar="TARGET",
+        help="build every kernel that the device tests need on TARGET into --library",
+    )
+    parser.addoption("--library", metavar="FOLDER", help="where --prebuild puts the kernels")
+
+
+def pytest_configure(config):
+    if bool(config.getoption("prebuild")) != bool(config.getoption("library")):
+        raise pytest.UsageError("--prebuild and --library go together")
+
+
+def pytest_collection_modifyitems(config, items):
+    if target := config.getoption("prebuild"):
+        driver = target_named(target).driver
+        wanted = [item for item in items if _device_of(item) == driver]
+        config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
+        items[:] = wanted
+
+
+def _device_of(item):
+    return getattr(getattr(item, "callspec", None), "params", {}).get("device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(request, tmp_path_factory):
+    """One cache for the whole run and all its workers, and never the user's own."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EPIGEMM_CACHE_DIR", os.environ.get("EPIGEMM_TEST_CACHE", str(root / "cache")))
+        patch.setenv("EPIGEMM_TUNINGS", str(root / "tunings"))
+        for name in ("EPIGEMM_DEVICE", "EPIGEMM_MISSES", "EPIGEMM_LOG"):
+            patch.delenv(name, raising=False)
+        if target := request.config.getoption("prebuild"):
+            prebuild.install(patch, target_named(target), Path(request.config.getoption("library")))
+        yield
+
+
+@pytest.fixture
+def cold_cache(tmp_path, monkeypatch):
+    """An empty cache and no library, in a process that remembers no kernel."""
+    monkeypatch.setenv("EPIGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("EPIGEMM_LIBRARY_PATH", raising=False)
+    _gemm.forget()
+    yield tmp_path / "cache"
+    _gemm.forget()
+
+
+@pytest.fixture(params=["cpu", "cuda", "hip"])
+def device(request):
+    """The name of each real device in turn. `-k cuda` selects one."""
+    name, option = request.param, request.config.getoption
+    if name == "hip" and not (option("rocm") or option("prebuild")):
+        pytest.skip("needs an AMD GPU and --rocm")
+    try:
+        open_device(name)
+    except eg.UnavailableError as error:
+        if name == "hip":
+            raise
+        pytest.skip(str(error))
+    return name

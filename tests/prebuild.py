@@ -1,0 +1,64 @@
+"""`--prebuild`: collects the kernels that the device tests need, on a machine without that device.
+
+The tests run against a stand-in for the GPU. It saves each artifact that it is handed into the
+library, and answers with the reference, so that a test goes on to ask for its next kernel.
+"""
+
+import hashlib
+
+import numpy as np
+
+from epigemm.runtime import devices
+from epigemm.spec.reference import apply_epilogue, product
+
+
+def install(patch, target, library):
+    library.mkdir(parents=True, exist_ok=True)
+    device = StandIn(target, library)
+    patch.setitem(devices._devices, device.name, device)
+
+
+class StandIn(devices.Device):
+    """A device and its queue in one. Its buffers are arrays of bytes."""
+
+    product = "a stand-in that builds a library"
+
+    def __init__(self, target, library):
+        self.name, self.target, self.library = f"{target.driver}:0", target, library
+
+    def _create(self, queue_name):
+        raise NotImplementedError
+
+    def queue(self, flop=0):
+        return self
+
+    def allocate(self, size):
+        return np.zeros(size, np.uint8)
+
+    def upload(self, content):
+        return content.copy()
+
+    def download(self, buffer):
+        return buffer.copy()
+
+    def load(self, artifact):
+        path = self.library / f"{hashlib.sha256(bytes(artifact)).hexdigest()[:16]}.vmfb"
+        if not path.exists():
+            artifact.save(path)
+
+    def run(self, artifact, buffers, m, repeats=1, copies=1):
+        self.load(artifact)
+        problem = artifact.problem
+        a, b, *rest = (
+            np.ndarray(x.shape, x.dtype.numpy, buffer, 0, [s * x.dtype.size for s in x.strides])
+            if x.span
+            else np.empty(x.shape, x.dtype.numpy)
+            for x, buffer in zip(problem.matrices(m), buffers, strict=True)
+        )
+        ds, outputs = rest[: len(problem.ds)], rest[len(problem.ds) :]
+        results = apply_epilogue(problem.epilogue, product(a, b), ds)
+        for matrix, output, result in zip(
+            problem.matrices(m)[::-1], outputs[::-1], results[::-1], strict=False
+        ):
+            output[...] = matrix.dtype.round(result)
+        return 1e-3 * repeats
