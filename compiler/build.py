@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+import re
+from dataclasses import replace
 from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
@@ -9,7 +11,7 @@ from pathlib import Path
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import candidates
-from epigemm.runtime.artifact import Artifact, Description
+from epigemm.runtime.artifact import Artifact, Description, Launch
 from epigemm.spec.config import Config
 from epigemm.spec.errors import CompileError
 from epigemm.spec.hardware import Target
@@ -21,13 +23,22 @@ _ATTEMPTS = 4
 
 
 def build(problem: Problem, target: Target, given: Config) -> Artifact:
-    """Compiles the best candidate. If that takes scratch memory, the next few are tried."""
-    built = []
+    """Compiles the best candidate. If that fails or takes scratch, the next few are tried."""
+    built, failures = [], []
     for config in candidates(problem, target, given)[:_ATTEMPTS]:
-        built.append(artifact := _compile(problem, target, config))
+        try:
+            built.append(artifact := _compile(problem, target, config))
+        except toolchain.TimedOutError:
+            raise
+        except CompileError as failure:
+            log.info("%s: %s", config, failure)
+            failures.append(failure)
+            continue
         if not artifact.resources.scratch_bytes:
             return artifact
         log.info("%s takes %d bytes of scratch", config, artifact.resources.scratch_bytes)
+    if not built:
+        raise failures[0]
     return min(built, key=lambda artifact: artifact.resources.scratch_bytes or 0)
 
 
@@ -37,14 +48,30 @@ def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
     log.info("compiling %s for %s with %s", problem, target, config)
     backend = backend_for(target)
     mlir, workspace = build_module(problem, config, target)
-    flags = backend.flags(problem, config)
-    vmfb, listings = toolchain.compile_mlir(mlir, flags, backend.listing_suffix)
-    if discrepancy := backend.discrepancy(problem, config, listings):
+    flags, is_cuda = backend.flags(problem, config), target.driver == "cuda"
+    output = toolchain.compile_mlir(mlir, flags, backend.listing_suffix, keep_translated=is_cuda)
+    if discrepancy := backend.discrepancy(problem, config, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
     versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}
-    resources = backend.resources(listings)
-    description = Description(problem, config, target, resources, workspace, versions)
-    return Artifact.assemble(vmfb, description, mlir, "\n".join(listings))
+    resources, launches = backend.resources(output.listings), _launches(output)
+    if launches:
+        resources = replace(resources, shared_bytes=max(x.shared_bytes for x in launches))
+    description = Description(problem, config, target, resources, workspace, versions, launches)
+    return Artifact.assemble(output.vmfb, description, mlir, "".join(output.listings))
+
+
+def _launches(output: toolchain.Output) -> tuple[Launch, ...]:
+    """PTX does not say how much shared memory it is launched with, but IREE's exports do."""
+    launches = []
+    for export in output.translated.split("hal.executable.export public @")[1:]:
+        name, attributes = export.partition(" ")[0], export.partition("builtin.module")[0]
+        threads = re.findall(r"workgroup_size = \[(\d+)", attributes)
+        shared = re.findall(r"workgroup_local_memory = (\d+)", attributes) or [0]
+        number = next(i for i, ptx in enumerate(output.listings) if f".entry {name}(" in ptx)
+        start = sum(map(len, output.listings[:number]))
+        stop = start + len(output.listings[number])
+        launches.append(Launch(name, int(threads[0]), int(shared[0]), start, stop))
+    return tuple(launches)
 
 
 @cache

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
@@ -26,6 +27,10 @@ _FLAGS = (
 )
 
 
+class TimedOutError(CompileError):
+    """Another config is not worth the same wait."""
+
+
 @cache
 def version() -> str | None:
     """That of the installed compiler, if there is one."""
@@ -41,21 +46,34 @@ def executable() -> Path:
     return Path(package.origin).parent / "_mlir_libs" / "iree-compile"
 
 
-def compile_mlir(mlir: str, flags: Sequence[str], listing_suffix: str) -> tuple[bytes, list[str]]:
-    """The .vmfb, and the assembly of each kernel."""
+@dataclass(frozen=True)
+class Output:
+    vmfb: bytes
+    listings: list[str]  # the assembly of each kernel
+    translated: str  # the module once its kernels are lowered, if that was asked for
+
+
+def compile_mlir(
+    mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool = False
+) -> Output:
     folder = Path(tempfile.mkdtemp(prefix="epigemm-"))
     source, output, dumps = folder / "kernel.mlir", folder / "kernel.vmfb", folder / "dumps"
     command = [str(executable()), str(source), "-o", str(output), *_FLAGS, *flags]
     dumping = [f"--iree-hal-dump-executable-{x}-to={dumps}" for x in ("intermediates", "binaries")]
+    dumping += [f"--dump-compilation-phases-to={dumps}"] * keep_translated
+
+    def dumped(pattern: str) -> list[str]:
+        return [path.read_text(encoding="utf-8") for path in sorted(dumps.glob(pattern))]
+
     failure = None
     try:
         source.write_text(mlir, encoding="utf-8")
         if failure := _run([*command, *dumping], folder):
-            raise CompileError(
+            raise (TimedOutError if failure.startswith("took") else CompileError)(
                 f"iree-compile {failure}; the IR is kept; to repeat it, run {shlex.join(command)}"
             )
-        listings = sorted(dumps.glob(f"*{listing_suffix}"))
-        return output.read_bytes(), [path.read_text(encoding="utf-8") for path in listings]
+        translated = "".join(dumped("*.executable-targets.mlir"))
+        return Output(output.read_bytes(), dumped(f"*{listing_suffix}"), translated)
     finally:
         if not failure:
             shutil.rmtree(folder, ignore_errors=True)

@@ -3,6 +3,7 @@
 They are written in the `hal` dialect, so that a call allocates nothing and copies nothing:
 
     launch(buffers..., workspace, m, repeats, copies, wait, signal)   asynchronous; our runtime's
+    grids(m) -> x, y, z of each kernel                                for launching them directly
     main(inputs..., [m]) -> outputs                                   for iree-run-module
 
 `launch` runs the kernels `repeats` times in one submission. For timing, each operand's buffer may
@@ -35,6 +36,14 @@ def _index(x: Index) -> Any:
     return as_value(x, "index").ir
 
 
+def _export(dispatch: Dispatch) -> Any:
+    return ir.SymbolRefAttr.get([dispatch.name, VARIANT, dispatch.name])
+
+
+def _grid(device: Any, dispatch: Dispatch, m: Any) -> Any:
+    return hal.executable_calculate_workgroups(device, _export(dispatch), [_index(Value(m))])
+
+
 @contextmanager
 def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> Iterator[Any]:
     function = util.FuncOp(name, ir.TypeAttr.get(ir.FunctionType.get(parameters, results)))
@@ -51,6 +60,7 @@ class HostFunctions:
 
     def build(self) -> None:
         self._launch()
+        self._grids()
         self._main()
 
     def _launch(self) -> None:
@@ -70,6 +80,12 @@ class HostFunctions:
             queue = constant(_ANY_QUEUE, "i64").ir
             hal.device_queue_execute(device, queue, wait, signal, commands, 0)
             util.ReturnOp([])
+
+    def _grids(self) -> None:
+        i32 = scalar_type("i32")
+        with _function("grids", [i32], [i32] * 3 * len(self.plan.dispatches)) as [m]:
+            counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, m)]
+            util.ReturnOp([Value(count).to("i32").ir for count in counts])
 
     def _device(self) -> Any:
         return util.GlobalLoadOp(_type("device"), DEVICE, is_immutable=True).result
@@ -93,13 +109,12 @@ class HostFunctions:
         ranges: Sequence[tuple[Index, Index]],
         m: Any,
     ) -> None:
-        export = ir.SymbolRefAttr.get([dispatch.name, VARIANT, dispatch.name])
         executable = hal.executable_lookup(device, dispatch.name)
         hal.CommandBufferDispatchOp(
             commands,
             executable,
-            hal.executable_lookup_function(executable, export),
-            *hal.executable_calculate_workgroups(device, export, [_index(Value(m))]),
+            hal.executable_lookup_function(executable, _export(dispatch)),
+            *_grid(device, dispatch, m),
             [m] * self.problem.has_runtime_m,
             buffers,
             [_index(offset) for offset, _ in ranges],

@@ -1,12 +1,12 @@
 """Typed pointers, and vector access to strided matrices, for the kernels that we schedule."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, memref
 
-from epigemm.mlir.conversions import storage_type
 from epigemm.mlir.values import (
     Index,
     Value,
@@ -83,14 +83,14 @@ def is_known(x: Index, number: int) -> bool:
 
 @dataclass(frozen=True)
 class BoundMatrix:
-    """A matrix and the memory that holds it. Vectors run along a row."""
+    """A matrix and the memory that holds it.
+
+    Vectors run along a row. Where `base` is aligned, they must start at a multiple of their length.
+    """
 
     matrix: Matrix
     base: Pointer
-
-    @staticmethod
-    def at(matrix: Matrix, address: Value, address_space: int = 0) -> "BoundMatrix":
-        return BoundMatrix(matrix, Pointer.at(address, storage_type(matrix.dtype), address_space))
+    alignment: int  # of `base`, in bytes
 
     def transposed(self) -> "BoundMatrix":
         return replace(self, matrix=self.matrix.transposed())
@@ -102,29 +102,34 @@ class BoundMatrix:
             offset = offset + as_value(index, "i64") * step
         return self.base + offset
 
-    def load(
-        self, *position: Index, lanes: int | None = None, mask: Value | None = None, align: int = 0
-    ) -> Value:
+    def has_aligned_vectors(self, lanes: int) -> bool:
+        wanted = min(lanes * self.matrix.dtype.size, self.alignment)
+        return is_known(self.matrix.strides[2], 1) and self._vector_alignment(lanes) >= wanted
+
+    def _vector_alignment(self, lanes: int) -> int:
+        size = self.matrix.dtype.size
+        steps = (step if isinstance(step, int) else 1 for step in self.matrix.strides[:2])
+        return max(math.gcd(self.alignment, size * math.gcd(lanes, *steps)), size)
+
+    def load(self, *position: Index, lanes: int | None = None, mask: Value | None = None) -> Value:
         """`lanes` elements from `position` on, which must itself be in bounds."""
         if not lanes or is_known(self.matrix.strides[2], 0):
             return self.pointer(*position).load().splat(lanes)
-        pointer, mask, align = self._lanes(position, lanes, mask, align)
+        pointer, mask, align = self._lanes(position, lanes, mask)
         return pointer.load(lanes, mask, align)
 
-    def store(
-        self, value: Value, *position: Index, mask: Value | None = None, align: int = 0
-    ) -> None:
+    def store(self, value: Value, *position: Index, mask: Value | None = None) -> None:
         if not value.lanes:
             self.pointer(*position).store(value)
             return
-        pointer, mask, align = self._lanes(position, value.lanes, mask, align)
+        pointer, mask, align = self._lanes(position, value.lanes, mask)
         pointer.store(value, mask, align)
 
     def _lanes(
-        self, position: tuple[Index, ...], lanes: int, mask: Value | None, align: int
+        self, position: tuple[Index, ...], lanes: int, mask: Value | None
     ) -> tuple[Pointer, Value | None, int]:
         first, step = self.pointer(*position), self.matrix.strides[2]
         if is_known(step, 1):
-            return first, mask, align
+            return first, mask, self._vector_alignment(lanes)
         scattered = first + lane_numbers(lanes, "i64") * step
         return scattered, constant(1, "i1", lanes) if mask is None else mask, 0

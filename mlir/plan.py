@@ -7,7 +7,8 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import gpu, hal, util
 
-from epigemm.mlir.memory import BoundMatrix, address_of
+from epigemm.mlir.conversions import storage_type
+from epigemm.mlir.memory import BoundMatrix, Pointer, address_of
 from epigemm.mlir.values import Index, Value, scalar_type
 from epigemm.spec.hardware import Gpu, Target
 from epigemm.spec.problem import Matrix, Problem
@@ -43,7 +44,6 @@ class Frame:
 
     def __init__(self, problem: Problem, target: Target, layout: Any) -> None:
         self.problem, self.target, self._layout = problem, target, layout
-        self.address_space = 1 if isinstance(target, Gpu) else 0  # LLVM's, for global memory
         self.m: Index = problem.m if isinstance(problem.m, int) else self._load_m().to("i64")
         self.matrices: list[Matrix] = problem.matrices(self.m)
 
@@ -80,13 +80,17 @@ class Frame:
     def workspace(self) -> Value:
         return self.address(self.workspace_index)
 
+    def bind(self, matrix: Matrix, address: Value) -> BoundMatrix:
+        space = 1 if isinstance(self.target, Gpu) else 0  # LLVM's, for global memory
+        base = Pointer.at(address, storage_type(matrix.dtype), space)
+        return BoundMatrix(matrix, base, self.target.alignment)
+
     def operands(
         self,
     ) -> tuple[BoundMatrix, BoundMatrix, list[BoundMatrix], list[BoundMatrix]]:
         """A, B, the Ds and the outputs."""
         a, b, *rest = (
-            BoundMatrix.at(matrix, self.address(index), self.address_space)
-            for index, matrix in enumerate(self.matrices)
+            self.bind(matrix, self.address(index)) for index, matrix in enumerate(self.matrices)
         )
         return a, b, rest[: len(self.problem.ds)], rest[len(self.problem.ds) :]
 

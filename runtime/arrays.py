@@ -1,5 +1,6 @@
 """Making and filling arrays of the caller's own kind."""
 
+import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -10,6 +11,7 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
+from epigemm.runtime import cuda_streams
 from epigemm.runtime.devices import open_device
 from epigemm.spec import dlpack
 from epigemm.spec.dtypes import I8
@@ -155,20 +157,15 @@ class _Dlpack(ArrayLibrary):
 
 def synchronize_default_stream(device: str) -> None:
     """`__dlpack__` has made the default stream wait for each array's producer."""
-    import ctypes
-
-    driver, _, index = device.partition(":")
-    if driver == "hip":
+    name, _, index = device.partition(":")
+    if name == "hip":
         hip = ctypes.CDLL("libamdhip64.so")
         hip.hipSetDevice(int(index))
         hip.hipStreamSynchronize(None)
     else:
-        cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
-        cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), int(index))
-        cuda.cuCtxPushCurrent_v2(context)
-        cuda.cuStreamSynchronize(None)
-        cuda.cuCtxPopCurrent_v2(None)
-        cuda.cuDevicePrimaryCtxRelease_v2(int(index))
+        cuda = cuda_streams.driver(int(index))
+        with cuda.current():
+            cuda.call("cuStreamSynchronize", None)
 
 
 def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:

@@ -45,6 +45,17 @@ class Resources:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """What it takes to launch one CUDA kernel without IREE."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+    start: int  # of its PTX, within the assembly
+    stop: int
+
+
+@dataclass(frozen=True)
 class Description:
     problem: Problem
     config: Config
@@ -52,6 +63,7 @@ class Description:
     resources: Resources
     workspace: Workspace
     versions: dict[str, str]
+    launches: tuple[Launch, ...] = ()  # in order
 
     def to_json(self) -> bytes:
         document = {
@@ -61,6 +73,7 @@ class Description:
             "resources": asdict(self.resources),
             "workspace": asdict(self.workspace),
             "versions": self.versions,
+            "launches": [asdict(launch) for launch in self.launches],
         }
         return json.dumps(document).encode()
 
@@ -75,6 +88,7 @@ class Description:
                 Resources(**document["resources"]),
                 Workspace(**document["workspace"]),
                 dict(document["versions"]),
+                tuple(Launch(**launch) for launch in document["launches"]),
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ArtifactError(

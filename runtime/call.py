@@ -8,6 +8,7 @@ import numpy as np
 
 from epigemm.runtime.arrays import LIBRARIES, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.cuda_streams import TorchStream
 from epigemm.runtime.devices import Device
 from epigemm.runtime.queue import Buffer, Queue
 from epigemm.spec.arguments import Arguments
@@ -50,6 +51,14 @@ class Call:
             len(problem.outputs) == 1 and artifact.config.pipeline in _READ_D_BEFORE_STORING
         )
         self._streams = {(x.library, x.device) for x in views if x.device != "cpu"}
+        self._launcher = None
+        is_all_torch = all(
+            (x.library, x.device) == ("torch", device.name)
+            or (2 <= index < self._input_count and _is_number(x))
+            for index, x in enumerate(views)
+        )
+        if is_all_torch and artifact.description.launches and 0 not in arguments.result_shape:
+            self._launcher, self._streams = TorchStream(artifact, device, arguments.m), set()
 
     def _new_output(self, matrix: Matrix) -> View:
         arguments = self._arguments
@@ -110,7 +119,7 @@ class Call:
         return [i for i in outputs if any(clash(i, j) for j in range(len(placed)) if j != i)]
 
     def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
-        queue = self.device.queue(self._flop)
+        queue: Any = self._launcher or self.device.queue(self._flop)
         buffers: list[Buffer] = []
         stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer
         for index, (slot, address) in enumerate(zip(self._slots, addresses, strict=True)):
@@ -131,13 +140,18 @@ class Call:
         """Memory that the kernel can take, filled from `source` if there is one."""
         given, wanted = slot.given, slot.wanted
         # A number beside GPU tensors is made by their library, which need not wait for a copy.
-        is_number = isinstance(source, np.ndarray) and not source.ndim
+        is_number = source is not None and slot.name.startswith("d") and _is_number(given)
         home = self._arguments.a if is_number else given
         library = LIBRARIES[home.library]
         if home.device == wanted.device and library.copies_on_device:
             array = library.empty(wanted)
             if source is not None:
-                library.copy(array, source if is_number else self._trimmed(slot, source))
+                library.copy(
+                    array,
+                    source[(0,) * source.ndim + (...,)]
+                    if is_number
+                    else self._trimmed(slot, source),
+                )
             return array, queue.borrow(library.address(array), slot.size)
         if source is None and wanted.device != "cpu":
             return None, queue.allocate(slot.size)
@@ -159,3 +173,7 @@ class Call:
                 wanted.shape, wanted.dtype.numpy, queue.download(buffer), 0, strides
             )
         library.copy(out, result.reshape(self._arguments.result_shape))
+
+
+def _is_number(view: View) -> bool:
+    return view.library == "numpy" and not any(view.strides)

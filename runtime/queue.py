@@ -51,7 +51,7 @@ class Queue:
         self._timeline, self._time = device.create_semaphore(0), 0
         self._now = rt.HalFence(0).ref
         self._borrowed: dict[tuple[int, int], Buffer] = {}
-        self._programs: WeakKeyDictionary[Artifact, tuple[Any, Any]] = WeakKeyDictionary()
+        self._programs: WeakKeyDictionary[Artifact, tuple[Any, Any, Any]] = WeakKeyDictionary()
         self._workspace: Buffer = None
 
     def close(self) -> None:
@@ -68,6 +68,11 @@ class Queue:
                 self._borrowed.clear()
             buffer = self._borrowed[address, size] = self._import(self.device, address, size)
         return buffer
+
+    def address(self, buffer: Buffer) -> int:
+        view = rt.HalBufferView(buffer, [1], rt.HalElementType.UINT_8)
+        capsule = self.device.create_dlpack_capsule(view, 0, 0)
+        return int(dlpack.tensor_in(capsule).data)
 
     def allocate(self, size: int, memory: Any = rt.MemoryType.DEVICE_LOCAL) -> Buffer:
         usage = rt.BufferUsage.DEFAULT
@@ -109,8 +114,8 @@ class Queue:
             self.device.queue_copy(source, destination, [], [(self._timeline, self._time)])
             self._wait()
 
-    def load(self, artifact: Artifact) -> tuple[Any, Any]:
-        """The module's context and entry point. They stay loaded while the artifact lives."""
+    def load(self, artifact: Artifact) -> tuple[Any, Any, Any]:
+        """The module's context and two entry points. They stay loaded while the artifact lives."""
         with self._lock:
             if (program := self._programs.get(artifact)) is None:
                 try:
@@ -121,8 +126,19 @@ class Queue:
                     raise UnavailableError(
                         f"{self.name} cannot load {artifact}: {reason}"
                     ) from None
-                program = self._programs[artifact] = context, module.lookup_function("launch")
+                launch, grids = map(module.lookup_function, ("launch", "grids"))
+                program = self._programs[artifact] = context, launch, grids
             return program
+
+    def grids(self, artifact: Artifact, m: int) -> list[list[int]]:
+        """The workgroup counts of each kernel."""
+        with self._lock:
+            context, _, function = self.load(artifact)
+            arguments, results = rt.VmVariantList(1), rt.VmVariantList(0)
+            arguments.push_int(m)
+            context.invoke(function, arguments, results)
+            counts = [results.get_variant(index) for index in range(len(results))]
+            return [counts[first : first + 3] for first in range(0, len(counts), 3)]
 
     def run(
         self, artifact: Artifact, buffers: Sequence[Buffer], m: int, repeats: int = 1,
@@ -130,7 +146,7 @@ class Queue:
     ) -> float:  # fmt: skip
         """Runs the kernel `repeats` times. Returns the seconds from submitting it to its end."""
         with self._lock:
-            context, launch = self.load(artifact)
+            context, launch, _ = self.load(artifact)
             arguments = rt.VmVariantList(len(buffers) + 6)
             for buffer in buffers:
                 arguments.push_ref(buffer.ref)

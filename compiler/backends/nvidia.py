@@ -1,8 +1,10 @@
 """NVIDIA GPUs: their configs, and what their PTX says."""
 
+import logging
 import re
 from collections.abc import Sequence
 
+from epigemm.compiler.backends import hopper
 from epigemm.compiler.backends.base import (
     Backend,
     check_tile_and_fuse,
@@ -15,8 +17,11 @@ from epigemm.compiler.backends.base import (
 )
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets import NvidiaGpu
+
+log = logging.getLogger("epigemm")
 
 
 class Nvidia(Backend):
@@ -24,8 +29,19 @@ class Nvidia(Backend):
     target: NvidiaGpu
 
     def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        require_pipeline(given, [Pipeline.LINALG], self.target)
-        return self._linalg(problem, given)
+        offered = [*hopper.PIPELINES * self.target.has_wgmma, Pipeline.LINALG]
+        require_pipeline(given, offered, self.target)
+        if given.pipeline is Pipeline.LINALG or not self.target.has_wgmma:
+            return self._linalg(problem, given)
+        try:
+            if reason := hopper.why_not(problem):
+                raise UsageError(f"{reason}; use the linalg pipeline")
+            return hopper.candidates(problem, self.target, given)
+        except UsageError as refusal:
+            if given.pipeline:
+                raise
+            log.info("%s falls back to linalg, since %s", problem, reason or refusal)
+            return self._linalg(problem, given)
 
     def _linalg(self, problem: Problem, given: Config) -> list[Config]:
         dtype = self.target.linalg_operand_type(problem.product_type)

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from epigemm.mlir.pipelines import amd, data_tiled, finish, linalg_cpu, linalg_nvidia, unfused
+from epigemm.mlir.pipelines import (
+    amd,
+    data_tiled,
+    finish,
+    hopper,
+    linalg_cpu,
+    linalg_nvidia,
+    unfused,
+)
 from epigemm.mlir.plan import Plan
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.hardware import Target
@@ -15,6 +23,8 @@ _PLANNERS: dict[tuple[str, Any], Callable[[Problem, Config, Any], Plan]] = {
     ("hip", Pipeline.MEMORY): amd.plan,
     ("hip", Pipeline.PINGPONG): amd.plan,
     ("hip", Pipeline.LINALG): amd.plan,
+    ("cuda", Pipeline.WGMMA): hopper.plan,
+    ("cuda", Pipeline.WGMMA_PINGPONG): hopper.plan,
     ("cuda", Pipeline.LINALG): linalg_nvidia.plan,
     ("cpu", Pipeline.LINALG): linalg_cpu.plan,
     ("cpu", Pipeline.DATA_TILED): data_tiled.plan,

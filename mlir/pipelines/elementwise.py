@@ -1,6 +1,5 @@
 """Spreads the elements of the output over a simple kernel's threads."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -31,26 +30,19 @@ def over_outputs(
     body: Callable[[Frame, Run], None],
     *,
     gpu_lanes: int = 1,
-    transposed: bool = False,
 ) -> Dispatch:
-    """A kernel that calls `body` on every run of the output, or of its transpose."""
+    """A kernel that calls `body` on every run of the output."""
     lanes = target.level.vector_bytes // 4 if isinstance(target, Cpu) else gpu_lanes
     per_workgroup = _RUNS_PER_CPU_TASK if isinstance(target, Cpu) else _GPU_THREADS
-
-    def extents(m: Index) -> tuple[Index, Index]:
-        return (problem.n, m) if transposed else (m, problem.n)
+    per_row: int = ceil_div(problem.n, lanes)
 
     def run_count(m: Index) -> Index:
-        rows, columns = extents(m)
-        return math.prod([ceil_div(columns, lanes), rows, problem.batch_count])
+        return m * (per_row * problem.batch_count)
 
     def visit(frame: Frame, number: Value) -> None:
-        rows, columns = extents(frame.m)
-        per_row = ceil_div(columns, lanes)
         line, column = number // per_row, number % per_row * lanes
-        is_ragged = lanes > 1 and not (isinstance(columns, int) and columns % lanes == 0)
-        mask = lane_numbers(lanes) < (columns - column).to("i32") if is_ragged else None
-        position = (line // rows if problem.batch_count > 1 else 0, line % rows, column)
+        mask = lane_numbers(lanes) < (problem.n - column).to("i32") if problem.n % lanes else None
+        position = (line // frame.m if problem.batch_count > 1 else 0, line % frame.m, column)
         body(frame, Run(position, lanes if lanes > 1 else None, mask))
 
     def kernel(frame: Frame) -> None:

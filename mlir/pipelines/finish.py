@@ -11,6 +11,7 @@ from epigemm.spec.problem import Matrix, Problem
 from epigemm.spec.workspace import Workspace
 
 _LOADS_IN_FLIGHT = 16
+_LARGE_OUTPUT = 2**17
 
 
 def workspace(problem: Problem, slice_count: int) -> Workspace:
@@ -25,8 +26,7 @@ def partials(problem: Problem, m: Index, slice_count: int) -> Matrix:
 
 
 def bound_partials(frame: Frame, slice_count: int) -> BoundMatrix:
-    matrix = partials(frame.problem, frame.m, slice_count)
-    return BoundMatrix.at(matrix, frame.workspace(), frame.address_space)
+    return frame.bind(partials(frame.problem, frame.m, slice_count), frame.workspace())
 
 
 def dispatch(problem: Problem, target: Target, slice_count: int) -> Dispatch:
@@ -51,4 +51,7 @@ def dispatch(problem: Problem, target: Target, slice_count: int) -> Dispatch:
         for output, value in zip(outputs, EpilogueEmitter(problem)(acc[0], sides), strict=True):
             output.store(value, *run.position, mask=run.mask)
 
-    return over_outputs("finish", problem, target, finish)
+    # A small output needs every thread that it can get, and a large one wide accesses.
+    is_large = problem.m_range[-1] * problem.n * problem.batch_count >= _LARGE_OUTPUT
+    lanes = 4 if is_large and problem.n % 4 == 0 else 1
+    return over_outputs("finish", problem, target, finish, gpu_lanes=lanes)

@@ -1,0 +1,240 @@
+"""The roles of a thread block's warpgroups, and the kernels that run around it.
+
+One warpgroup produces; one or two consume. In `wgmma` the consumers share each tile. In
+`wgmma_pingpong` each has its own tiles, and one's epilogue runs under the other's main loop.
+"""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+from iree.compiler.dialects import memref
+
+from epigemm.mlir.control import Branch, when
+from epigemm.mlir.memory import BoundMatrix, address_of
+from epigemm.mlir.pipelines import finish
+from epigemm.mlir.pipelines.hopper import ptx, repack
+from epigemm.mlir.pipelines.hopper.epilogue import Epilogue
+from epigemm.mlir.pipelines.hopper.loader import Loader, operand_map
+from epigemm.mlir.pipelines.hopper.main_loop import MainLoop
+from epigemm.mlir.pipelines.hopper.ring import Ring
+from epigemm.mlir.pipelines.hopper.scheduler import Scheduler, Tile
+from epigemm.mlir.pipelines.hopper.staging import Staging
+from epigemm.mlir.pipelines.hopper.tensor_map import TensorMap
+from epigemm.mlir.plan import Dispatch, Frame, Plan
+from epigemm.mlir.values import Index, Value, ceil_div, constant
+from epigemm.spec.config import Config
+from epigemm.spec.hopper_tiling import (
+    ATOM_ALIGNMENT,
+    TENSOR_MAP_BYTES,
+    WARP_ROWS,
+    WGMMA_ROWS,
+    HopperTiling,
+    oriented,
+)
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets import NvidiaGpu
+from epigemm.spec.workspace import Workspace
+
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+# The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
+D_LEAD_STEPS = 8
+HINT = True
+
+
+def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
+    tiling = HopperTiling(problem, config, target)
+    attributes = {"nvvm.minctasm": "1 : i32"}  # without it ptxas ignores setmaxnreg
+    if tiling.cluster_size > 1:
+        attributes["nvvm.cluster_dim"] = f"array<i32: {tiling.cluster_size}, 1, 1>"
+    dispatches = [
+        Dispatch(
+            "gemm",
+            lambda frame: _ThreadBlock(frame, tiling).run(),
+            lambda m: [Scheduler(tiling, m).blocks],
+            tiling.threads,
+            tiling.shared_bytes,
+            attributes,
+        )
+    ]
+    if any(feed.repacked for feed in tiling.feeds):
+        dispatches.insert(0, _repack_dispatch(tiling))
+    if tiling.slices.count > 1:
+        dispatches.append(finish.dispatch(problem, target, tiling.slices.count))
+    none, one = (_Scratch(tiling, m).end for m in (0, 1))
+    assert isinstance(none, int) and isinstance(one, int)
+    return Plan(dispatches, Workspace(none + TENSOR_MAP_BYTES, one - none))
+
+
+class _Scratch:
+    """The workspace: split-K's partial sums; then, aligned, tensor maps and repacked operands."""
+
+    def __init__(self, tiling: HopperTiling, m: Index) -> None:
+        slices = tiling.slices.count
+        self._start = m * (finish.workspace(tiling.problem, slices).per_row if slices > 1 else 0)
+        size: Index = tiling.target.compute_units * tiling.map_count * TENSOR_MAP_BYTES
+        self.repackings: dict[int, tuple[repack.Repacking, Index]] = {}
+        for index, (feed, matrix) in enumerate(
+            zip(tiling.feeds, oriented(tiling.problem, m), strict=False)
+        ):
+            if feed.repacked:
+                repacking = repack.Repacking(matrix, feed.dtype)
+                self.repackings[index] = repacking, size
+                size += repacking.byte_count
+        self.end = self._start + size
+
+    def address(self, frame: Frame, offset: Index) -> Value:
+        return (
+            (frame.workspace() + self._start + (TENSOR_MAP_BYTES - 1)) & -TENSOR_MAP_BYTES
+        ) + offset
+
+
+def _binding(tiling: HopperTiling, operand: int) -> int:
+    return 1 - operand if tiling.is_transposed and operand < 2 else operand
+
+
+def _repack_dispatch(tiling: HopperTiling) -> Dispatch:
+    def body(frame: Frame) -> None:
+        scratch = _Scratch(tiling, frame.m)
+        thread = frame.workgroup().to("i64") * repack.THREADS + frame.thread()
+        for index, (repacking, offset) in scratch.repackings.items():
+            source = frame.bind(repacking.source, frame.address(_binding(tiling, index)))
+            repacking.copy(
+                source, frame.bind(repacking.destination, scratch.address(frame, offset)), thread
+            )
+            thread -= repacking.thread_count
+
+    def grid(m: Index) -> Sequence[Index]:
+        threads = sum(x.thread_count for x, _ in _Scratch(tiling, m).repackings.values())
+        return [ceil_div(threads, repack.THREADS)]
+
+    return Dispatch("repack", body, grid, repack.THREADS)
+
+
+class _ThreadBlock:
+    def __init__(self, frame: Frame, tiling: HopperTiling) -> None:
+        self.frame, self.tiling, self.block = frame, tiling, frame.workgroup()
+        self.scheduler = Scheduler(tiling, frame.m)
+        self.matrices = oriented(tiling.problem, frame.m)
+        self.warp, self.lane = ptx.uniform(frame.thread() // 32), frame.thread() % 32
+
+        shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
+        start = address_of(memref.alloc(shared, [], []), "i32")
+        self.memory = (start + (ATOM_ALIGNMENT - 1)) & -ATOM_ALIGNMENT
+        barriers = ptx.Barrier(self.memory + tiling.barriers_offset)
+        self.ring = Ring(tiling, self.memory, barriers)
+        self.turns = barriers[self.ring.barrier_count]
+        self.staging_barriers = self.turns[2]
+
+        self.maps = self._tensor_maps()
+        rank = self.block % tiling.cluster_size
+        self.loader = Loader(tiling, self.ring, [self.maps[0], self.maps[1]], rank)
+
+    def _tensor_maps(self) -> dict[int, TensorMap]:
+        frame, tiling, maps = self.frame, self.tiling, {}
+        scratch = _Scratch(tiling, frame.m)
+        for number, index in enumerate([0, 1, *tiling.staged_ds, *tiling.staged_outputs]):
+            address = scratch.address(
+                frame, (self.block * tiling.map_count + number) * TENSOR_MAP_BYTES
+            )
+            matrix, base = self.matrices[index], frame.address(_binding(tiling, index))
+            if index in scratch.repackings:
+                repacking, offset = scratch.repackings[index]
+                matrix, base = repacking.destination, scratch.address(frame, offset)
+            if index < 2:
+                maps[index] = operand_map(tiling.feeds[index], matrix, base, address)
+            else:
+                box = (WARP_ROWS, tiling.chunk_columns)
+                maps[index] = TensorMap(matrix, base, box, address, used_once=HINT)
+        return maps
+
+    def run(self) -> None:
+        self.set_up()
+        role = Branch(self.warp < 4)
+        with role.taken():
+            self.produce()
+        with role.otherwise():
+            self.consume()
+
+    def set_up(self) -> None:
+        tiling, warps = self.tiling, self.tiling.threads // 32
+        with when(self.warp >= warps - 2):
+            first_tile = self.scheduler.tile(self.block, 0)
+            self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
+        for number, tensor_map in enumerate(self.maps.values()):
+            with when(self.warp == number % (warps - 3)):
+                tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
+        with when(self.warp == warps - 3):
+            self.ring.initialise(self.lane)
+            with when(self.lane < 2):
+                self.turns[self.lane].initialise(4)
+            with when(self.lane < tiling.consumer_warps * tiling.slots[0]):
+                self.staging_barriers[self.lane].initialise(1)
+            ptx.publish_barriers()
+        ptx.publish_to_tma()
+        ptx.sync_blocks(tiling.cluster_size)
+
+    def produce(self) -> None:
+        if self.tiling.consumer_groups > 1:
+            ptx.resize_registers("dec", _PRODUCER_REGISTERS)
+        with when(self.warp == 0), ptx.one_lane():
+            self.maps[1].acquire()  # this warp built A's
+            for tile in self.scheduler.tiles(self.block):
+                self.loader.load(tile)
+        self.leave()
+
+    def consume(self) -> None:
+        tiling = self.tiling
+        if tiling.consumer_groups > 1:
+            ptx.resize_registers("inc", _CONSUMER_REGISTERS)
+        group = self.warp // 4 - 1
+        first_row = group % tiling.groups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
+        main_loop = MainLoop(tiling, self.ring, first_row, self.lane)
+        epilogue = self._epilogue(first_row + self.warp % 4 * WARP_ROWS)
+        first, step = (group, 2) if tiling.takes_turns else (0, 1)
+        for tile in self.scheduler.tiles(self.block, first, step):
+            acc = self._multiply(main_loop, epilogue, tile, group)
+            epilogue.store(tile, acc, tile.number // step)
+        epilogue.staging.drain()
+        self.leave()
+
+    def _multiply(
+        self, main_loop: MainLoop, epilogue: Epilogue, tile: Tile, group: Value
+    ) -> list[Value]:
+        request_step = self.tiling.k_steps - D_LEAD_STEPS
+
+        def request_ds(k_step: Value) -> None:
+            if request_step > 0:
+                with when(k_step == request_step):
+                    epilogue.request_ds(tile)
+
+        def pass_turn() -> None:
+            if self.tiling.takes_turns:
+                with ptx.one_lane():
+                    self.turns[1 - group].arrive()
+
+        if request_step <= 0:
+            epilogue.request_ds(tile)
+        if self.tiling.takes_turns:
+            self.turns[group].wait((tile.number - 1) >> 1)
+        return main_loop.multiply(tile, request_ds, pass_turn)
+
+    def _epilogue(self, first_row: Value) -> Epilogue:
+        frame, tiling = self.frame, self.tiling
+        for tensor_map in list(self.maps.values())[2:]:
+            tensor_map.acquire()
+        sides: list[BoundMatrix] = [
+            frame.bind(matrix, frame.address(index)) for index, matrix in enumerate(self.matrices)
+        ][2:]
+        ds, outputs = sides[: len(tiling.problem.ds)], sides[len(tiling.problem.ds) :]
+        if tiling.slices.count > 1:
+            partials = finish.bound_partials(frame, tiling.slices.count)
+            ds, outputs = [], [partials.transposed() if tiling.is_transposed else partials]
+        slots = self.memory + tiling.ring_bytes
+        staging = Staging(tiling, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane)
+        return Epilogue(tiling, ds, outputs, staging, first_row, self.lane)
+
+    def leave(self) -> None:
+        """A block's barriers must stay while its neighbour may still arrive at them."""
+        if self.tiling.cluster_size > 1:
+            ptx.sync_warp()
+            ptx.sync_blocks(self.tiling.cluster_size)

@@ -1,0 +1,229 @@
+"""The geometry of the Hopper pipelines: who computes what, and what lies where in shared memory.
+
+Both the choice of a config and the generator read it. A column-major output is computed as its
+transpose, so "rows" are always those of a row-major output.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.dtypes import DType
+from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.targets import NvidiaGpu
+from epigemm.spec.workspace import Slices
+
+ATOM_BYTES = 128  # a swizzled line of shared memory
+ATOM_ALIGNMENT = 1024  # eight of them, the period of the swizzle
+TMA_ALIGNMENT = 16
+TENSOR_MAP_BYTES = 128
+WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
+WARP_ROWS = 16
+
+_MOST_STAGED_BYTES = 8  # for each element, over the Ds and again over the outputs
+_BARRIER_BYTES = 1024
+
+
+def operand_types(problem: Problem) -> tuple[DType, DType] | None:
+    """The types in which wgmma multiplies A and B, or None if it would lose precision."""
+    a, b = (matrix.dtype for matrix in problem.matrices(1)[:2])
+    if a.is_fp8 and b.is_fp8:
+        return a, b
+    return (problem.product_type,) * 2 if problem.product_type.size <= 2 else None
+
+
+def oriented(problem: Problem, m: Any) -> list[Matrix]:
+    """A as [rows, K], B as [columns, K], then the Ds and the outputs as [rows, columns]."""
+    a, b, *sides = problem.matrices(m)
+    if problem.outputs[0].layout == "R":
+        return [a, b.transposed(), *sides]
+    return [b.transposed(), a, *(side.transposed() for side in sides)]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How A or B reaches shared memory."""
+
+    dtype: DType
+    repacked: bool  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
+    k_major: bool
+    lines: int  # rows or columns of the tile that are loaded
+    shared_by: int  # thread blocks, which each load a part and multicast it
+
+    @property
+    def atom_bytes(self) -> int:
+        """Of all its lines, for one atom's worth of K."""
+        return self.lines * ATOM_BYTES
+
+
+class HopperTiling:
+    def __init__(self, problem: Problem, config: Config, target: NvidiaGpu) -> None:
+        assert config.tile and config.waves and config.stages and config.split_k
+        self.problem, self.target, self.stages = problem, target, config.stages
+        self.rows, self.columns, self.depth = config.tile
+        self.is_transposed = problem.outputs[0].layout == "C"
+        self.takes_turns = config.pipeline is Pipeline.WGMMA_PINGPONG
+        self.groups_per_tile = config.waves[0] // 4
+        self.consumer_groups = 2 if self.takes_turns else self.groups_per_tile
+        self.row_blocks = self.rows // self.groups_per_tile // WGMMA_ROWS  # of each warpgroup
+        self.slices = Slices(
+            problem.k, round_up(ceil_div(max(problem.k, 1), config.split_k), self.depth)
+        )
+        self.k_steps = self.slices.length // self.depth
+
+        types = operand_types(problem)
+        assert types
+        self._types = types[::-1] if self.is_transposed else types
+        self.atom_depth = ATOM_BYTES // types[0].size
+        self.atoms = self.depth // self.atom_depth
+        self.promotes = types[0].is_fp8  # its instruction sums in only about 14 bits
+        # What holds for two consecutive values of a run-time M holds for all.
+        self._samples = [oriented(problem, m) for m in problem.m_range[-2:]]
+        self.most_rows, self.most_columns = self._samples[-1][-1].shape[1:]
+
+    # Threads
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.consumer_groups)
+
+    @property
+    def consumer_warps(self) -> int:
+        return 4 * self.consumer_groups
+
+    @property
+    def accumulators(self) -> int:
+        """Registers of each consumer thread."""
+        return (self.row_blocks + self.promotes) * self.columns // 2
+
+    @cached_property
+    def cluster(self) -> tuple[int, int]:
+        """Tiles down and across. A pair shares its larger operand, if that wastes no tile."""
+        down, across = (
+            ceil_div(self.most_rows, self.rows),
+            ceil_div(self.most_columns, self.columns),
+        )
+        if down * across * self.problem.batch_count <= self.target.compute_units:
+            return 1, 1
+        pairs = [((2, 1), down), ((1, 2), across)][:: 1 if self.columns >= self.rows else -1]
+        return next((pair for pair, tiles in pairs if tiles % 2 == 0 or tiles > 32), (1, 1))
+
+    @property
+    def cluster_size(self) -> int:
+        return math.prod(self.cluster)
+
+    # The main loop
+
+    @cached_property
+    def feeds(self) -> tuple[Feed, Feed]:
+        def feed(index: int, lines: int, most_lines: int, shared_by: int) -> Feed:
+            matrix, dtype = self._samples[-1][index], self._types[index]
+            # wgmma transposes only 16-bit types, and then in whole atoms.
+            readable = matrix.layout == "R" or (dtype.size == 2 and lines % self.atom_depth == 0)
+            repacked = not (matrix.dtype is dtype and readable and self._is_aligned(index))
+            k_major = repacked or matrix.layout == "R"
+            if k_major:  # lines past the operand's end only make results that are thrown away
+                lines = min(lines, round_up(max(most_lines, 1), 8 * shared_by))
+            return Feed(dtype, repacked, k_major, lines, shared_by)
+
+        down, across = self.cluster
+        return feed(0, self.rows, self.most_rows, across), feed(
+            1, self.columns, self.most_columns, down
+        )
+
+    def _is_aligned(self, index: int) -> bool:
+        def aligned(matrix: Matrix) -> bool:
+            if matrix.layout == "C":
+                return aligned(matrix.transposed())
+            outer = zip(matrix.shape[:2], matrix.strides, strict=False)
+            return all(n == 1 or step * matrix.dtype.size % TMA_ALIGNMENT == 0 for n, step in outer)
+
+        return all(aligned(sample[index]) for sample in self._samples)
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.atoms * sum(feed.atom_bytes for feed in self.feeds)
+
+    # The epilogue. Each warp moves its 16 rows through shared memory, a chunk of columns at a time.
+
+    @cached_property
+    def staged_ds(self) -> dict[int, DType]:
+        """Those that TMA loads, by their index among the operands. Threads load the others."""
+        return self._staged(range(2, 2 + len(self.problem.ds)))
+
+    @cached_property
+    def staged_outputs(self) -> dict[int, DType]:
+        return self._staged(range(2 + len(self.problem.ds), len(self._samples[0])))
+
+    def _staged(self, indices: range) -> dict[int, DType]:
+        staged: dict[int, DType] = {}
+        for index in indices if self.slices.count == 1 else ():
+            matrices = [sample[index] for sample in self._samples]
+            dtype = matrices[0].dtype
+            fits = sum(x.size for x in (*staged.values(), dtype)) <= _MOST_STAGED_BYTES
+            is_rows = all(
+                x.layout == "R"
+                and 0 not in x.strides[1:]
+                and x.shape[2] * dtype.size % TMA_ALIGNMENT == 0
+                for x in matrices
+            )
+            if fits and is_rows and dtype.size <= 4 and self._is_aligned(index):
+                staged[index] = dtype
+        return staged
+
+    @cached_property
+    def chunk_columns(self) -> int:
+        sizes = [x.size for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
+        return 64 if self.columns % 64 == 0 and max(sizes, default=2) <= 2 else 32
+
+    @property
+    def chunks(self) -> int:
+        return self.row_blocks * self.columns // self.chunk_columns
+
+    def box_bytes(self, dtype: DType) -> int:
+        return WARP_ROWS * self.chunk_columns * dtype.size
+
+    def slot_bytes(self, staged: dict[int, DType]) -> int:
+        return sum(round_up(self.box_bytes(dtype), ATOM_ALIGNMENT) for dtype in staged.values())
+
+    @cached_property
+    def slots(self) -> tuple[int, int]:
+        """For the Ds and for the outputs: as many as the main loop's stages leave room for."""
+        room = self.target.shared_bytes - self._bytes_besides_slots
+        depths = [depth for depth in (4, 3, 2, 1) if self.chunks % depth == 0]
+        choices = [(ds, outputs) for ds in depths for outputs in (2, 1)]
+        return next((x for x in choices if self._slots_bytes(*x) <= room), (1, 1))
+
+    def _slots_bytes(self, ds: int, outputs: int) -> int:
+        per_warp = ds * self.slot_bytes(self.staged_ds) + outputs * self.slot_bytes(
+            self.staged_outputs
+        )
+        return self.consumer_warps * per_warp
+
+    # Shared memory: slack for alignment, the stages, the slots and the barriers.
+
+    @property
+    def ring_bytes(self) -> int:
+        # wgmma reads whole tiles, also where fewer lines are loaded.
+        a, b = self.feeds
+        overreach = max(self.rows - a.lines - b.lines, self.columns - b.lines, 0) * ATOM_BYTES
+        return self.stages * self.stage_bytes + overreach
+
+    @property
+    def map_count(self) -> int:
+        return 2 + len(self.staged_ds) + len(self.staged_outputs)
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.ring_bytes + self._slots_bytes(*self.slots)
+
+    @property
+    def _bytes_besides_slots(self) -> int:
+        return ATOM_ALIGNMENT + self.ring_bytes + _BARRIER_BYTES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._bytes_besides_slots + self._slots_bytes(*self.slots)
