@@ -3,7 +3,7 @@
 from iree.compiler.dialects import math
 
 from epigemm.mlir.values import Value, maximum, minimum, where
-from epigemm.spec.dtypes import E4M3, E5M2, DType
+from epigemm.spec.dtypes import BF16, E4M3, E5M2, DType
 
 _F32_MANTISSA, _F32_BIAS = 23, 127
 
@@ -28,6 +28,14 @@ def narrow(value: Value, dtype: DType) -> Value:
         return value.to(dtype.mlir)
     value = _rounded_to_odd(value)
     return _encode_fp8(value, dtype) if dtype.is_fp8 else value.to(dtype.mlir)
+
+
+def rounded(value: Value, dtype: DType, real: str) -> Value:
+    """`value` as it would be after a store and a load."""
+    stored = narrow(value, dtype)
+    if dtype is BF16:  # IREE drops a truncation to bf16 that is extended again
+        return (stored.bitcast("i16").zero_extended("i32") << 16).bitcast("f32").to(real)
+    return widen(stored, dtype, real)
 
 
 def _saturated_integer(value: Value, dtype: DType) -> Value:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from epigemm.mlir.conversions import narrow, widen
+from epigemm.mlir.conversions import narrow, rounded, widen
 from epigemm.mlir.elementary import Math
 from epigemm.mlir.values import Value, constant, where
 from epigemm.spec.dtypes import F32, F64, DType, dtype_of
@@ -55,7 +55,7 @@ class EpilogueEmitter:
         return value != 0 if kind is Kind.BOOL else value.to(self._type(kind))
 
     def cast(self, value: Value, dtype: DType) -> Value:
-        return widen(narrow(value, dtype), dtype, self._real)
+        return rounded(value, dtype, self._real)
 
     def where(self, condition: Value, if_true: Value, if_false: Value) -> Value:
         return where(condition, if_true, if_false)

@@ -21,6 +21,9 @@ from epigemm.spec.reference import Array, NumPyInterpreter, widened
 
 # The relative error of transcendental functions, by the size of the widest output.
 APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
+# They may also give 0 for a result within this factor of the least normal number: in
+# `x * sigmoid(x)` the second factor underflows before the product would.
+APPROXIMATION_UNDERFLOW = 128
 
 _HAS_POLE_AT_ZERO = {"divide", "reciprocal", "power", "float_power", "floor_divide"}
 
@@ -78,9 +81,9 @@ class _Intervals:
         widest = max(dtype_of(e.dtype).size for e in problem.outputs)
         self._approximation = APPROXIMATION_ERROR[8 if problem.real_type is F64 else widest]
 
-    def _rounded(self, x: _Interval, relative: float) -> _Interval:
+    def _rounded(self, x: _Interval, relative: float, underflow: float = 1) -> _Interval:
         # The CPU flushes subnormal results, and an f32 overflows where the reference does not.
-        tiny, huge = float(self._info.smallest_normal), float(self._info.max)
+        tiny, huge = underflow * float(self._info.smallest_normal), float(self._info.max)
         low = np.minimum(x.low * (1 - relative), x.low * (1 + relative)) - tiny * (x.low != 0)
         high = np.maximum(x.high * (1 - relative), x.high * (1 + relative)) + tiny * (x.high != 0)
         low, high = np.where(low < -huge, -np.inf, low), np.where(high > huge, np.inf, high)
@@ -130,7 +133,9 @@ class _Intervals:
             )
         if op.predicate or kind is not Kind.REAL:
             return hull
-        return self._rounded(hull, self._approximation if op.approximate else float(self._info.eps))
+        if op.approximate:
+            return self._rounded(hull, self._approximation, APPROXIMATION_UNDERFLOW)
+        return self._rounded(hull, float(self._info.eps))
 
 
 def _holds_zero(x: _Interval) -> Array:
