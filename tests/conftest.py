@@ -82,4 +82,11 @@ def device(request):
         if name == "hip":
             raise
         pytest.skip(str(error))
+    _gemm.forget()  # or the kernel that a call gets would depend on the tests before it
     return name
+
+
+@pytest.fixture(params=["default", "linalg"])
+def config(request):
+    """The heuristic's choice, then the form that must be right for every problem."""
+    return eg.Config(pipeline="linalg") if request.param == "linalg" else None

@@ -9,7 +9,7 @@ import pytest
 import epigemm as eg
 from epigemm.runtime.devices import open_device
 from epigemm.spec.arguments import Arguments, as_sequence, scalar_array, scalar_type
-from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.dtypes import FLAVOURED, dtype_of
 from epigemm.spec.reference import product
 from epigemm.spec.tolerance import accumulator_error, wrong_elements
 from epigemm.spec.tracer import is_number
@@ -99,6 +99,18 @@ def check(a, b, *ds, epilogue=None, exact=False, **options):
 
 def target_of(device):
     return open_device(device).target
+
+
+def native_type(name, device):
+    """The type's name, with fp8 in the device's own flavour. Skips if the device has none."""
+    dtype = dtype_of(name)
+    if not dtype.is_fp8:
+        return dtype.name
+    flavours = next(pair for pair in FLAVOURED.values() if dtype in pair)
+    native = [x for x in (dtype, *flavours) if x in target_of(device).fp8]
+    if not native:
+        pytest.skip(f"{target_of(device)} has no fp8")
+    return native[0].name
 
 
 def python(*arguments, **options):
