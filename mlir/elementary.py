@@ -54,6 +54,9 @@ class Math:
     def fmod(self, x: Value, y: Value) -> Value:
         if not x.is_real:
             return x - _quotient(x, y) * where(y == 0, 0, y) - where(y == 0, x, 0)
+        if y.known is not None and abs(y.known) >= 1 and abs(math.frexp(y.known)[0]) == 0.5:
+            rest = abs(x) - self.floor(abs(x / y)) * abs(y)  # exact, for a power of two
+            return self.copysign(rest, x)
         # Long division: each step takes away as many whole multiples as the type can count.
         info = _info(x)
         rest, divisor, digits = abs(x), abs(y), info.nmant - 2
@@ -77,6 +80,40 @@ class Math:
             y == 0, x / y, where(quotient == 0, self.copysign(quotient, x / y), quotient)
         )
         return quotient, where(rest == 0, self.copysign(rest, y), remainder)
+
+    def ldexp(self, x: Value, exponent: Value) -> Value:
+        # Further than this every number overflows or underflows. A third of it is a normal power.
+        limit = 3 * (_info(x).maxexp - 2)
+        _, whole = _nearest_integer(_clamped(where(exponent == exponent, exponent, 0), limit))
+        third = whole / 3
+        return _ldexp(x * _power_of_two(third, x.type), whole - third)
+
+    def frexp(self, x: Value) -> tuple[Value, Value]:
+        """As NumPy's, with the exponent as a float."""
+        mantissa, exponent = _frexp(abs(x))
+        is_ordinary = (x != 0) & (abs(x) < INF)
+        return (
+            where(is_ordinary, self.copysign(mantissa / 2, x), x),
+            where(is_ordinary, (exponent + 1).to(x.type), 0),
+        )
+
+    def count_ones(self, x: Value) -> Value:
+        return Value(math_dialect.ctpop(x.ir))
+
+    def gcd(self, x: Value, y: Value) -> Value:
+        """Stein's algorithm. Each step at least halves the sum of two odd numbers."""
+
+        def odd_part(z: Value) -> Value:
+            return abs(z >> (self.count_ones((z & -z) - 1) & 31))
+
+        u, v = odd_part(x), odd_part(y)
+        for _ in range(x.bits - 1):
+            u, v = minimum(u, v), where(u == v, u, odd_part(u - v))
+        common_twos = (x | y) & -(x | y)
+        return where((x == 0) | (y == 0), abs(x | y), u * common_twos)
+
+    def lcm(self, x: Value, y: Value) -> Value:
+        return abs(_quotient(x, self.gcd(x, y))) * abs(y)
 
     def integer_power(self, x: Value, y: Value) -> Value:
         if y.known is not None and y.known >= 0:
@@ -283,10 +320,13 @@ def _nearest_integer(x: Value) -> tuple[Value, Value]:
 
 def _ldexp(x: Value, exponent: Value) -> Value:
     """`x * 2**exponent`, in two steps so that the result may be subnormal or infinite."""
-    info, half = _info(x), exponent >> 1
-    for step in (half, exponent - half):
-        x = x * ((step + (info.maxexp - 1)) << info.nmant).bitcast(x.type)
-    return x
+    half = exponent >> 1
+    return x * _power_of_two(half, x.type) * _power_of_two(exponent - half, x.type)
+
+
+def _power_of_two(exponent: Value, real: str) -> Value:
+    info = dtype_of(real).info
+    return ((exponent + int(info.maxexp - 1)) << int(info.nmant)).bitcast(real)
 
 
 def _frexp(x: Value) -> tuple[Value, Value]:

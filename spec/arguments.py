@@ -9,11 +9,13 @@ from numpy.typing import NDArray
 
 from epigemm.spec.dtypes import (
     F32,
+    FLAVOURED,
     I32,
     DType,
     accumulator_type,
     default_output_type,
     dtype_of,
+    type_name,
 )
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
@@ -118,14 +120,13 @@ class Arguments:
                     f"the epilogue returns {count} value(s), but {name} has {len(given)}; "
                     "give a tuple with one for each"
                 )
+        types = [type_name(wanted, "out_dtype") for wanted in types]
         for view, wanted in zip(self.outs, types, strict=False):
-            if view.dtype is not dtype_of(wanted, "out_dtype"):
+            if view.dtype not in FLAVOURED.get(wanted, [dtype_of(wanted)]):
                 raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
         if self.outs:
             return [self._operand(view, may_share=False) for view in self.outs]
         default = default_output_type(self.a.dtype, self.b.dtype)
-        for wanted in types:
-            dtype_of(wanted, "out_dtype")
         return [Operand(dtype) for dtype in types or [default] * count]
 
     def _operand(self, view: View, may_share: bool = True) -> Operand:

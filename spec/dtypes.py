@@ -22,6 +22,9 @@ class DType:
     def __str__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.name,)  # types are compared by identity, in other processes too
+
     @cached_property
     def size(self) -> int:
         return self.numpy.itemsize
@@ -94,6 +97,12 @@ def dtype_of(spelling: Any, argument: str = "dtype") -> DType:
         return found
     names = ", ".join(t.name for t in DTYPES)
     raise UsageTypeError(f"{argument} is {brief(name or spelling)}; use one of {names}")
+
+
+def type_name(spelling: Any, argument: str = "dtype") -> str:
+    """The canonical name. `fp8` and `bf8` keep theirs, until a target gives them a flavour."""
+    word = str(spelling).strip().lower()
+    return word if word in FLAVOURED else dtype_of(spelling, argument).name
 
 
 def product_type(a: DType, b: DType) -> DType:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from epigemm.spec.dtypes import I32, DType, dtype_of
 from epigemm.spec.errors import UsageTypeError
@@ -52,6 +52,14 @@ class Interpreter(Protocol[V]):
     def cast(self, value: V, dtype: DType) -> V: ...
     def where(self, condition: V, if_true: V, if_false: V) -> V: ...
     def apply(self, op: Op, kind: Kind, operands: Sequence[V]) -> V: ...
+
+
+class _NoValues:
+    """An interpreter for a walk that follows only the kinds."""
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None: ...
+
+    constant = convert = cast = where = apply = _nothing
 
 
 @dataclass(frozen=True)
@@ -102,6 +110,10 @@ class Epilogue:
         for node in self.nodes:
             values.append(compute(node))
         return [read(index, common([index], Kind.INTEGER)) for index in self.results]
+
+    def check_kinds(self, input_types: Sequence[DType]) -> None:
+        """Refuses an op on values that it cannot take, with these types of `acc` and the Ds."""
+        self.evaluate(_NoValues(), [(None, Kind.of(dtype)) for dtype in input_types])
 
     def uses(self, name: str) -> bool:
         return Node("input", (), name) in self.nodes

@@ -3,6 +3,7 @@
 import ast
 import math
 import operator
+import textwrap
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
@@ -47,7 +48,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 # fmt: on
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
-_MODULES = {"np", "numpy", "ops", "eg.ops", "epigemm.ops"}
+_MODULES = {"np", "numpy", "math", "ops", "eg.ops", "epigemm.ops"}
+_METHODS = {"astype", "clip"}
 _SYNONYMS = {"fastgelu": "gelu_tanh"}
 _LARGEST_FOLDED = 1024  # keeps 9 ** 9 ** 9 and 1 << 10 ** 12 from being computed
 
@@ -77,7 +79,7 @@ def d_count_of(text: str) -> int | None:
 def _parse(text: str, d_count: int) -> Epilogue:
     if len(text) > MAX_EPILOGUE_CHARACTERS:
         raise UsageError(f"the epilogue is longer than {MAX_EPILOGUE_CHARACTERS} characters")
-    text = text.strip()
+    text = textwrap.dedent(text).strip()
     if text in CK_FOLDS:
         text = CK_FOLDS[text].join(map(input_name, range(d_count + 1)))
     elif text in CK_EPILOGUES:
@@ -91,7 +93,7 @@ def _parse(text: str, d_count: int) -> Epilogue:
     except (RecursionError, MemoryError):
         raise UsageError(f"the epilogue {brief(text)} is nested too deeply") from None
     except (SyntaxError, ArithmeticError, ValueError, TypeError) as error:
-        reason = error.msg if isinstance(error, SyntaxError) else error
+        reason = str(error.msg if isinstance(error, SyntaxError) else error)[:120]
         raise UsageError(
             f"cannot read the epilogue {brief(text)}: {reason}; write one like 'relu(acc + d0)'"
         ) from None
@@ -135,10 +137,19 @@ class _Reader:
                 return self.binary(comparison, self.value(left), self.value(right))
             case ast.IfExp(test, if_true, if_false):
                 return where(self.value(test), self.value(if_true), self.value(if_false))
-            case ast.Call(function, [x, ast.Constant(str(dtype))], []):
-                return self.function(function)(self.value(x), dtype)
-            case ast.Call(function, operands, []):
-                return self.function(function)(*map(self.value, operands))
+            case ast.Call(ast.Attribute(owner, name), operands, options) if (
+                name in _METHODS and ast.unparse(owner) not in _MODULES
+            ):
+                return self.call(name, [owner, *operands], options)
+            case ast.Call(function, operands, options):
+                return self.call(_unqualified(function), operands, options)
+            case ast.Subscript(ast.Call() as call, ast.Constant(0 | 1 as index)):
+                return self.value(call)[index]  # modf, frexp and divmod give pairs
+            case ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Compare(_, [_, _, *_]):
+                raise UsageError(
+                    f"the epilogue has {brief(ast.unparse(node))}; join comparisons with &, | and "
+                    "~, as in (acc > 0) & (acc < 6)"
+                )
         raise SyntaxError(f"{brief(ast.unparse(node))} is not allowed")
 
     def variable(self, name: str) -> Any:
@@ -149,13 +160,24 @@ class _Reader:
             )
         return self.names[name]
 
-    def function(self, node: ast.expr) -> Callable[..., Any]:
-        name = _unqualified(node)
-        return function_named(_SYNONYMS.get(name, name))
+    def call(self, name: str, operands: list[ast.expr], options: list[ast.keyword]) -> Any:
+        function = function_named(_SYNONYMS.get(name, name))
+        named = {str(option.arg): self.argument(option.value) for option in options}
+        return function(*map(self.argument, operands), **named)
+
+    def argument(self, node: ast.expr) -> Any:
+        """A value, or what only a function can take: None, or a type as 'f16' or np.float16."""
+        match node:
+            case ast.Constant(None | str() as literal):
+                return literal
+            case ast.Attribute(_, name) if name not in _CONSTANTS:
+                return _unqualified(node)
+        return self.value(node)
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
         if isinstance(left, Traced) or isinstance(right, Traced):
             return _OPERATORS[type(op)](left, right)
+        lift(left), lift(right)  # Python would repeat a pair, or a type's name
         if isinstance(op, ast.Pow | ast.LShift) and abs(right) > _LARGEST_FOLDED:
             left = float(left)
         folded = _OPERATORS[type(op)](left, right)

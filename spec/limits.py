@@ -16,9 +16,10 @@ MAX_EPILOGUE_CHARACTERS = 50_000
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_DIMENSION) -> int:
     """`value` as an int, if it is one from `low` to `high`."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise UsageTypeError(f"{name} is {brief(value)}; it must be a whole number")
-    number = operator.index(value)
+    try:
+        number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
+    except TypeError:
+        raise UsageTypeError(f"{name} is {brief(value)}; it must be a whole number") from None
     if not low <= number <= high:
         raise UsageError(f"{name} is {brief(number)}; it must be from {low} to {high}")
     return number

@@ -77,6 +77,12 @@ def _power(x: Any, y: Any) -> Any:
     return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.power(x, y & 1) * (np.abs(x) == 1))
 
 
+def _ldexp(x: Any, exponent: Any) -> Any:
+    """NumPy's, for an exponent that has been promoted to a float."""
+    whole = np.rint(np.clip(np.nan_to_num(exponent), -(2**16), 2**16)).astype(np.int32)
+    return np.ldexp(x, whole)
+
+
 def _tanh_gelu_argument(x: Any) -> Any:
     return x * (TANH_GELU_SCALE + TANH_GELU_SCALE * TANH_GELU_CUBIC * (x * x))
 
@@ -106,6 +112,9 @@ _ROWS = (
     _ufunc(np.ceil,     lambda m, x: -m.floor(-x), _same),
     _ufunc(np.trunc,    lambda m, x: m.copysign(m.floor(abs(x)), x), _same),
     _ufunc(np.rint,     lambda m, x: m.rint(x)),
+    Op("ldexp", _ldexp, lambda m, x, y: m.ldexp(x, y)),
+    Op("frexp_mantissa", lambda x: np.frexp(x)[0],       lambda m, x: m.frexp(x)[0]),
+    Op("frexp_exponent", lambda x: np.frexp(x)[1] * 1.0, lambda m, x: m.frexp(x)[1]),
     _ufunc(np.degrees,  lambda m, x: x * (180 / PI)),
     _ufunc(np.rad2deg,  lambda m, x: x * (180 / PI)),
     _ufunc(np.radians,  lambda m, x: x * (PI / 180)),
@@ -133,7 +142,11 @@ _ROWS = (
     _ufunc(np.isfinite,     lambda m, x: abs(x) < math.inf, predicate=True),
     _ufunc(np.signbit,      lambda m, x: m.signbit(x), predicate=True),
 
-    # Bits
+    # Integers and their bits
+    _ufunc(np.gcd,         None, lambda m, x, y: m.gcd(x, y)),
+    _ufunc(np.lcm,         None, lambda m, x, y: m.lcm(x, y)),
+    Op("bitwise_count", lambda x: np.bitwise_count(x).astype(np.int32), None,
+       lambda m, x: m.count_ones(abs(x))),
     _ufunc(np.bitwise_and, None, lambda m, x, y: x & y, closed_on_bools=True),
     _ufunc(np.bitwise_or,  None, lambda m, x, y: x | y, closed_on_bools=True),
     _ufunc(np.bitwise_xor, None, lambda m, x, y: x ^ y, closed_on_bools=True),

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from epigemm.spec import dtypes
-from epigemm.spec.dtypes import F32, F64, FLAVOURED, DType, dtype_of
+from epigemm.spec.dtypes import F32, F64, FLAVOURED, DType, dtype_of, type_name
 from epigemm.spec.epilogue import Epilogue
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
@@ -33,8 +33,7 @@ class Operand:
     shared: bool = False
 
     def __post_init__(self) -> None:
-        spelling = str(self.dtype).strip().lower()
-        name = spelling if spelling in FLAVOURED else dtype_of(self.dtype).name
+        name = type_name(self.dtype)
         layout = str(self.layout).strip().upper()
         if layout not in ("R", "C"):
             raise not_one_of("layout", self.layout, "RC")
@@ -135,6 +134,7 @@ class Problem:
         outputs = tuple(self._placed("e", operand, "mn") for operand in given)
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", d, "mn") for i, d in enumerate(ds)))
+        graph.check_kinds([self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)])
         for matrix in self.matrices(self.m_range[0]):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
@@ -144,7 +144,7 @@ class Problem:
     def _placed(self, name: str, operand: Any, dimensions: str) -> Operand:
         """`operand` checked against its place, in the one spelling that equal operands share."""
         if not isinstance(operand, Operand):
-            operand = Operand(dtype_of(operand, name) if operand not in [*FLAVOURED] else operand)
+            operand = Operand(type_name(operand, name))
         assert isinstance(operand, Operand)
         if operand.axes != "mn" and not name.startswith("d"):
             raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from epigemm.spec.dtypes import DTYPES, FLAVOURED, dtype_of
+from epigemm.spec.dtypes import DTYPES, FLAVOURED, type_name
 from epigemm.spec.epilogue import Epilogue, Node, input_name
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_NODES, MAX_OUTPUTS
@@ -15,6 +15,10 @@ from epigemm.spec.op_table import OPS
 
 _Binary = Callable[["Traced", Any], "Traced"]
 _ML_SCALARS = tuple(dtype.numpy.type for dtype in DTYPES)
+_MIRRORED = {
+    "less": "greater", "less_equal": "greater_equal", "equal": "equal",
+    "greater": "less", "greater_equal": "less_equal", "not_equal": "not_equal",
+}  # fmt: skip
 
 
 def _forward(op: str) -> _Binary:
@@ -50,29 +54,27 @@ class Traced:
     __eq__, __ne__ = _forward("equal"), _forward("not_equal")  # type: ignore[assignment]
 
     def __neg__(self) -> "Traced":
-        return apply("negative", self)
+        return Traced("negative", (self,))
 
     def __pos__(self) -> "Traced":
         return self
 
     def __abs__(self) -> "Traced":
-        return apply("absolute", self)
+        return Traced("absolute", (self,))
 
     def __invert__(self) -> "Traced":
-        return apply("invert", self)
+        return Traced("invert", (self,))
 
     def __divmod__(self, divisor: Any) -> tuple["Traced", "Traced"]:
         return self // divisor, self % divisor
 
-    def __round__(self, decimals: int | None = None) -> "Traced":
-        if not decimals:
-            return apply("rint", self)
-        return apply("rint", self * 10.0**decimals) / 10.0**decimals
+    def __round__(self, decimals: int | None = None) -> Any:
+        return _round(self, decimals)
 
     def astype(self, dtype: Any) -> "Traced":
         return cast(self, dtype)
 
-    def clip(self, min: Any = None, max: Any = None) -> "Traced":
+    def clip(self, min: Any = None, max: Any = None) -> Any:
         return clip(self, min, max)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
@@ -123,6 +125,8 @@ def lift(value: Any) -> Traced:
     """`value` as a node: itself, or a constant."""
     if isinstance(value, Traced):
         return value
+    if type(value) is float:
+        return Traced("constant", (), repr(value))
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if is_number(value):
@@ -135,10 +139,18 @@ def lift(value: Any) -> Traced:
     raise UsageTypeError(f"the epilogue gives {brief(value)} where a value such as acc is needed")
 
 
-def apply(op: str, *operands: Any) -> Traced:
+def apply(op: str, *operands: Any) -> Any:
+    """A row of the op table. On numbers alone it gives a number, as Python's operators do."""
     if len(operands) != OPS[op].arity:
         raise UsageTypeError(f"{op} takes {OPS[op].arity} operand(s), not {len(operands)}")
-    return Traced(op, tuple(map(lift, operands)))
+    values = tuple(map(lift, operands))
+    if not isinstance(operands[0], Traced):
+        if not isinstance(operands[-1], Traced):
+            with np.errstate(all="ignore"):
+                return python_number(np.asarray(OPS[op].reference(*operands))[()])
+        if op in _MIRRORED:  # Python turns 2 < x into x > 2
+            return Traced(_MIRRORED[op], values[::-1])
+    return Traced(op, values)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Traced:
@@ -146,24 +158,28 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Traced:
 
 
 def cast(value: Any, dtype: Any) -> Traced:
-    if isinstance(dtype, str) and (flavours := FLAVOURED.get(dtype.lower())):
+    name = type_name(dtype, "the type of a cast")
+    if flavours := FLAVOURED.get(name):
         names = " or ".join(flavour.name for flavour in flavours)
         raise UsageError(f"a cast to {dtype!r} would depend on the target; name {names}")
-    return Traced("cast", (lift(value),), dtype_of(dtype, "the type of a cast").name)
+    return Traced("cast", (lift(value),), name)
 
 
-def clip(value: Any, min: Any = None, max: Any = None) -> Traced:
-    value = lift(value) if min is None else apply("maximum", value, min)
-    return lift(value) if max is None else apply("minimum", value, max)
+def clip(value: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max: Any = None) -> Any:
+    for op, bound in (("maximum", min), ("maximum", a_min), ("minimum", max), ("minimum", a_max)):
+        value = value if bound is None else apply(op, value, bound)
+    return value
 
 
-def _ldexp(value: Any, exponent: Any) -> Traced:
-    half = lift(exponent) >> 1  # in two steps, since 2 ** exponent alone may overflow
-    return lift(value) * apply("exp2", half) * apply("exp2", exponent - half)
+def _round(value: Any, decimals: int | None = 0) -> Any:
+    if not decimals:
+        return apply("rint", value)
+    scale = 10.0**decimals
+    return apply("rint", apply("multiply", value, scale)) / scale
 
 
-def _modf(value: Any) -> tuple[Traced, Traced]:
-    whole = apply("trunc", value * 1.0)
+def _modf(value: Any) -> tuple[Any, Any]:
+    whole = apply("trunc", apply("multiply", value, 1.0))
     return apply("copysign", where(value == whole, 0.0, value - whole), value), whole
 
 
@@ -173,12 +189,22 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "cast": cast,
     "astype": cast,
     "clip": clip,
-    "ldexp": _ldexp,
     "modf": _modf,
-    "divmod": lambda x, y: divmod(lift(x), y),
-    "round": lambda x, decimals=0: round(lift(x), decimals),
-    "zeros_like": lambda x: lift(0),
-    "ones_like": lambda x: lift(1),
+    "frexp": lambda x: (apply("frexp_mantissa", x), cast(apply("frexp_exponent", x), "i32")),
+    "divmod": lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
+    "round": _round,
+    "around": _round,
+    "zeros_like": lambda x: 0,
+    "ones_like": lambda x: 1,
+}
+_NO_FIXED_TYPE = "its result depends on a float type, and an epilogue's values have no fixed one"
+_ADVICE = {
+    "nextafter": _NO_FIXED_TYPE,
+    "spacing": _NO_FIXED_TYPE,
+    "max": "write maximum(x, y)",
+    "min": "write minimum(x, y)",
+    "": "it may use operators, NumPy's elementwise ufuncs, where, clip, cast, relu, gelu, "
+    "gelu_tanh, silu, sigmoid, hardswish, softplus and erf",
 }
 
 
@@ -187,10 +213,8 @@ def function_named(name: str) -> Callable[..., Any]:
     if name in _COMPOSITES:
         return _COMPOSITES[name]
     if name not in OPS:
-        raise UsageError(
-            f"an epilogue has no function {brief(name)}; it may use operators, NumPy's elementwise "
-            "ufuncs, where, clip, cast, relu, gelu, gelu_tanh, silu, sigmoid, hardswish, softplus"
-        )
+        advice = _ADVICE.get(name, _ADVICE[""])
+        raise UsageError(f"an epilogue has no function {brief(name)}; {advice}")
     return lambda *operands: apply(name, *operands)
 
 
@@ -201,8 +225,6 @@ def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
     inputs = INPUTS[: d_count + 1]
     try:
         return graph_of(function(*inputs))
-    except Error:
-        raise
     except (TypeError, AttributeError) as error:
         names = ", ".join(value.literal for value in inputs)
         if not _accepts(function, len(inputs)):
@@ -210,6 +232,8 @@ def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
                 f"with {d_count} D(s) the epilogue must take {len(inputs)} parameter(s), "
                 f"as in lambda {names}: ..."
             ) from None
+        if isinstance(error, Error):
+            raise
         raise UsageTypeError(
             f"the epilogue failed on its traced values ({error}); it may use operators, "
             "NumPy ufuncs, np.where and eg.ops"
@@ -217,6 +241,8 @@ def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
 
 
 def _accepts(function: Callable[..., Any], count: int) -> bool:
+    if isinstance(function, np.ufunc):  # it would take one more operand as its `out`
+        return function.nin == count
     try:
         inspect.signature(function).bind(*range(count))
     except TypeError:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import FLAVOURED, default_output_type, dtype_of
+from epigemm.spec.dtypes import default_output_type, dtype_of, type_name
 from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
 from epigemm.spec.expressions import d_count_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
@@ -118,7 +118,7 @@ def _layout(name: str, text: str) -> str:
 
 
 def _dtype(name: str, text: str) -> str:
-    return text.lower() if text.lower() in FLAVOURED else dtype_of(text, name).name
+    return type_name(text, name)
 
 
 def _dtypes(name: str, text: str) -> list[str]:

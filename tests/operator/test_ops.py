@@ -30,6 +30,9 @@ FORMULAS = {
     "silu": lambda x: x * logistic(x),
     "softplus": lambda x: np.where(x > 50, x, np.log1p(np.exp(x))),
     "gelu": lambda x: x * (erfc(-x * 0.5**0.5) / 2),
+    "ldexp": lambda x, y: np.ldexp(x, np.rint(np.nan_to_num(y).clip(-9999, 9999)).astype(int)),
+    "frexp_mantissa": lambda x: np.frexp(x)[0],
+    "frexp_exponent": lambda x: np.frexp(x)[1],
     "gelu_tanh": lambda x: x * logistic((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3)),
 }
 
@@ -146,7 +149,8 @@ def test_ops_on_floats(device, names, tier):
 
 
 def test_activations_in_the_linalg_form(device):
-    check_real_ops([*FORMULAS], "narrow", device=device, config=eg.Config(pipeline="linalg"))
+    names = ["relu", "hardswish", "gelu", "gelu_tanh", "silu", "softplus"]
+    check_real_ops(names, "narrow", device=device, config=eg.Config(pipeline="linalg"))
 
 
 def test_ops_on_integers_are_exact(device):
@@ -170,7 +174,10 @@ COMPOSITES = {
     "round": lambda x, y: np.round(x),
     "modf fraction": lambda x, y: np.modf(x)[0],
     "modf whole": lambda x, y: np.modf(x)[1],
+    "frexp": lambda x, y: np.ldexp(np.frexp(x)[0], np.frexp(x)[1] >> 1),
     "divmod": lambda x, y: np.divmod(x, y)[1],
+    "halves": lambda x, y: x // 2,
+    "remainder of a power of two": lambda x, y: x % -4,
     "square": lambda x, y: x**2,
     "inverse cube": lambda x, y: x**-3,
     "root": lambda x, y: abs(x) ** 0.5,

@@ -69,7 +69,7 @@ def check_a_drawn_problem(pick, device, describe=print):
     describe(f"{eg.Problem.like(a, b, *ds, epilogue=epilogue, out=outs).to_json()} {config}")
     _gemm.forget()
     eg.gemm(a, b, *ds, epilogue=epilogue, out=outs, config=config, device=device)
-    assert_right(outs, a, b, *ds, epilogue=epilogue, exact=make.exact)
+    assert_right(outs, a, b, *ds, epilogue=epilogue, exact=make.exact, device=device)
     for out in outs:
         assert_gaps_untouched(out)
 
