@@ -7,6 +7,7 @@ import numpy as np
 
 from epigemm.runtime.requests import Request
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Matrix, Operand, Problem
 from epigemm.spec.reference import Array, apply_epilogue, product
 from epigemm.spec.tolerance import accumulator_error, wrong_elements
@@ -59,6 +60,7 @@ def validate(
     outputs: Sequence[Array],
     known_product: Array | None = None,
     progress: Callable[[int], None] = lambda _: None,
+    target: Target | None = None,
 ) -> Verdict:
     """Checks `outputs` against the float64 epilogue of the product, a block of rows at a time.
 
@@ -74,7 +76,7 @@ def validate(
         for top in range(0, m, _ROWS_PER_PRODUCT):
             rows = np.s_[member, top : top + _ROWS_PER_PRODUCT]
             acc = product(a[rows], columns) if known_product is None else known_product[rows]
-            error = accumulator_error(problem, a[rows], columns, acc)
+            error = accumulator_error(problem, a[rows], columns, acc, target)
             if known_product is not None:
                 error = 2 * error  # the device's product has its own
             error = np.broadcast_to(error, acc.shape)

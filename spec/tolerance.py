@@ -15,9 +15,11 @@ import numpy as np
 
 from epigemm.spec.dtypes import F64, DType, dtype_of
 from epigemm.spec.epilogue import Kind
+from epigemm.spec.hardware import Target
 from epigemm.spec.op_table import Op
 from epigemm.spec.problem import Problem
 from epigemm.spec.reference import Array, NumPyInterpreter, widened
+from epigemm.spec.targets import NvidiaGpu
 
 # The relative error of transcendental functions, by the size of the widest output.
 APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
@@ -25,11 +27,14 @@ APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 # `x * sigmoid(x)` the second factor underflows before the product would.
 APPROXIMATION_UNDERFLOW = 128
 
+_SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
 _HAS_POLE_AT_ZERO = {"divide", "reciprocal", "power", "float_power", "floor_divide"}
 
 
-def accumulator_error(problem: Problem, a: Array, b: Array, acc: Array) -> Array:
-    """How far the accumulator may lie from the exact `acc`.
+def accumulator_error(
+    problem: Problem, a: Array, b: Array, acc: Array, target: Target | None = None
+) -> Array:
+    """How far the accumulator may lie from the exact `acc`, on `target` if that is known.
 
     Rounding errors grow as sqrt(K). Matrix instructions truncate, a bias that grows as K.
     """
@@ -39,8 +44,16 @@ def accumulator_error(problem: Problem, a: Array, b: Array, acc: Array) -> Array
         a_norms = _norms(a)[..., :, None]
         b_norms = _norms(b.swapaxes(-1, -2))[..., None, :]
         rounding = float(problem.accumulator_type.info.eps) / 2
-        error = 2 * math.sqrt(problem.k) * a_norms * b_norms + problem.k / 4 * np.abs(acc)
-        return np.asarray(np.where(np.isfinite(acc), rounding * error, 0))
+        norms, root_k = a_norms * b_norms, math.sqrt(problem.k)
+        error = rounding * (2 * root_k * norms + problem.k / 4 * np.abs(acc))
+        if problem.k and _has_short_fp8_sums(problem, target):
+            error += _SHORT_SUM_ERROR * (norms / root_k + np.abs(acc))
+        return np.asarray(np.where(np.isfinite(acc), error, 0))
+
+
+def _has_short_fp8_sums(problem: Problem, target: Target | None) -> bool:
+    is_fp8 = all(dtype_of(x.dtype).is_fp8 for x in (problem.a, problem.b))
+    return is_fp8 and isinstance(target, NvidiaGpu) and target.has_wgmma
 
 
 def wrong_elements(

@@ -13,7 +13,7 @@ from epigemm.spec.dtypes import FLAVOURED, dtype_of
 from epigemm.spec.reference import product
 from epigemm.spec.tolerance import accumulator_error, wrong_elements
 from epigemm.spec.tracer import is_number
-from epigemm.spec.views import to_numpy
+from epigemm.spec.views import locate, to_numpy
 
 on_gpus = pytest.mark.parametrize("device", ["cuda", "hip"], indirect=True)
 on_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -57,8 +57,12 @@ def assert_gaps_untouched(view):
     assert (np.isnan(whole) | (whole == 99)).all(), "a gap of the output was written"
 
 
-def assert_right(result, a, b, *ds, epilogue=None, exact=False):
-    """`result` is the rounded reference: exactly, or within the bound that K and the types give."""
+def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
+    """`result` is the rounded reference: exactly, or within the bound that K and the types give.
+
+    `device` is where it was computed, if not where `a` is.
+    """
+    target = target_of(device or locate(a, "a")[0].device)
     a, b = to_numpy(a, "a"), to_numpy(b, "b")
     ds = [d if is_number(d) else to_numpy(d, "d") for d in ds]
     results = [to_numpy(x, "result") for x in as_sequence(result)]
@@ -79,7 +83,7 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False):
         problem,
         [arguments.as_matrix("e", x) for x in results],
         acc,
-        accumulator_error(problem, a, b, acc),
+        accumulator_error(problem, a, b, acc, target),
         [arguments.as_matrix("d", d) for d in ds],
     )
     for got, wanted, mask in zip(results, expected, masks, strict=True):
@@ -93,7 +97,7 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False):
 def check(a, b, *ds, epilogue=None, exact=False, **options):
     """Runs `eg.gemm`, compares it with the reference, and returns its result."""
     result = eg.gemm(a, b, *ds, epilogue=epilogue, **options)
-    assert_right(result, a, b, *ds, epilogue=epilogue, exact=exact)
+    assert_right(result, a, b, *ds, epilogue=epilogue, exact=exact, device=options.get("device"))
     return result
 
 

@@ -65,7 +65,9 @@ class Trial:
             [product] = unfused.outputs()
         if options.v:
             with progress("Validating", problem.batch_count * m) as advance:
-                verdict = validate(problem, inputs, resident.outputs(), product, advance)
+                verdict = validate(
+                    problem, inputs, resident.outputs(), product, advance, device.target
+                )
         return Trial(problem, artifact.config, seconds * 1e3, verdict, on_device, json_path)
 
     @property
