@@ -36,6 +36,10 @@ class Gpu(Target):
     wave_size: int
     shared_bytes: int  # the LDS or shared memory that one workgroup may have
     instructions: tuple[MatrixInstruction, ...]  # those that IREE can use, best first
+    # The vendor's figures, for ranking configs. 0 where the table has none.
+    bandwidth: float = 0.0  # bytes a second, to and from its memory
+    matrix_flops: float = 0.0  # dense f16 FLOP/s
+    l2_bytes: int = 0  # of all its chiplets together
 
     def instructions_for(self, dtype: DType) -> list[MatrixInstruction]:
         return [instruction for instruction in self.instructions if instruction.dtype is dtype]

@@ -1,19 +1,42 @@
-"""The AMD pipelines: the `linalg` form under a pinned lowering config."""
+"""The AMD pipelines: the `linalg` form under a pinned lowering config.
+
+compute_v3   loads the next tile into registers while it multiplies this one
+compute_v4   loads it straight into a second LDS buffer
+memory       keeps the loads of the tile after next in flight across the loop's end
+pingpong     IREE's hand-scheduled loop, in which two groups of waves take turns to multiply
+linalg       the plain loop: load, wait, multiply
+"""
+
+import math
+from functools import reduce
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import arith
+from iree.compiler.dialects import math as math_dialect
 
 from epigemm.mlir.devices import describe
-from epigemm.mlir.pipelines import linalg_form
+from epigemm.mlir.elementary import Math
+from epigemm.mlir.pipelines import finish, linalg_form
+from epigemm.mlir.pipelines.amd_tiles import TileKernel, with_descriptor, workgroup_count
+from epigemm.mlir.pipelines.linalg_form import View
 from epigemm.mlir.pipelines.tile_and_fuse import TileAndFuse
-from epigemm.mlir.plan import Plan
+from epigemm.mlir.plan import Dispatch, Plan
+from epigemm.mlir.values import Index, Value, maximum
 from epigemm.spec.amd_chips import AmdGpu
-from epigemm.spec.config import Config
+from epigemm.spec.amd_tiling import LOAD_BYTES, Tiling
+from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
-from epigemm.spec.workspace import Slices
+
+_ROW_PADDING = 8  # the bytes that IREE adds to each row of an unswizzled tile in LDS
 
 
 @describe.register
 def _(target: AmdGpu) -> str:
     instructions = ", ".join(f"<{instruction.name}>" for instruction in target.instructions)
+    direct_loads = ", dma_sizes = [32, 128]" * target.direct_loads
     return f"""#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", ukernels = "none",
+        iree_codegen.ukernel_provider = #rocm.tensor_ukernel_provider,
         iree_codegen.target_info = #iree_gpu.target<arch = "{target.name}", features = "", wgp = <
             compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
             subgroup = shuffle|arithmetic, dot = dp4xi8toi32, mma = [{instructions}],
@@ -21,23 +44,179 @@ def _(target: AmdGpu) -> str:
             max_thread_count_per_workgroup = 1024,
             max_workgroup_memory_bytes = {target.shared_bytes},
             max_workgroup_counts = [2147483647, 2147483647, 2147483647],
-            max_load_instruction_bits = 128, simds_per_wgp = 4>>}}>"""
+            max_load_instruction_bits = {8 * LOAD_BYTES}, simds_per_wgp = 4{direct_loads}>>}}>"""
 
 
-class _AmdLowering(TileAndFuse):
-    def __init__(self, problem: Problem, config: Config, target: AmdGpu) -> None:
-        super().__init__(config, target, problem.product_type)
-        self.stores_rows = problem.outputs[0].layout == "R" or config.split_k != 1
+def plan(problem: Problem, config: Config, target: AmdGpu) -> Plan:
+    tiling = Tiling(problem, config, target)
+    lowering = (_PingPong if config.pipeline is Pipeline.PINGPONG else _Lowering)(tiling)
+    slices = tiling.slices
+    if not tiling.has_whole_tiles:
+        return linalg_form.plan(problem, target, slices, lowering)
+
+    def dispatch(name: str, numbers: range) -> Dispatch:
+        return Dispatch(
+            name,
+            lambda frame: TileKernel(frame, lowering, tiling, numbers, lowering.turned).build(),
+            lambda m: [workgroup_count(tiling, m, len(numbers))],
+            attributes={"translation_info": lowering.translation()},
+        )
+
+    if slices.count == 1:
+        return Plan([dispatch("gemm", range(1))])
+    whole = slices.k // slices.length
+    dispatches = [dispatch("gemm_slices", range(whole))]
+    if whole < slices.count:
+        dispatches.append(dispatch("gemm_last_slice", range(whole, slices.count)))
+    dispatches.append(finish.dispatch(problem, target, slices.count))
+    return Plan(dispatches, finish.workspace(problem, slices.count))
+
+
+class _HardwareMath(Math):
+    """v_exp_f32 and v_rcp_f32 are good to one unit in the last place, and replace 30 others."""
+
+    def exp2(self, x: Value) -> Value:
+        return Value(math_dialect.exp2(x.ir))
+
+    def exp(self, x: Value) -> Value:
+        return self.exp2(x * math.log2(math.e))
+
+    def reciprocal(self, x: Value) -> Value:
+        return Value(arith.divf(x.like(1).ir, x.ir, fastmath=arith.FastMathFlags.afn))
+
+
+class _Lowering(TileAndFuse):
+    math = _HardwareMath
+
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__(tiling.config, tiling.target, tiling.problem.product_type)
+        self.plan, self.size = tiling, tiling.problem.product_type.size
+        self.is_direct = tiling.config.pipeline is Pipeline.COMPUTE_V4
+        self.turned = {factor for factor in (0, 1) if self._can_turn(factor)}
+
+    def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
+        if not self.plan.has_whole_tiles:
+            return super().pin(loops, extents)
+        return {"lowering_config": ir.Attribute.parse(self.lowering_config(loops))}
+
+    def prepare(self, buffer: Any, view: View) -> Any:
+        if not self.plan.has_descriptor(self._operand(view)):
+            return buffer
+        return with_descriptor(buffer, view.span - view.offset)
+
+    def margin(self, view: View, extents: dict[str, Index]) -> Index:
+        """Starts the memref early, so that it ends with the matrix's last element.
+
+        IREE's masked loads take care over the last dword before the memref's end, which it puts at
+        the greatest extent times stride. After a gap they would miss the real one, and read zeros.
+        """
+        if not self.plan.needs_care_at_end(self._operand(view)):
+            return 0
+        axes = [(extents[axis], step) for axis, step in view.strides.items()]
+        end = reduce(maximum, (extent * step for extent, step in axes), 1)
+        margin: Index = end - 1 - sum((extent - 1) * step for extent, step in axes)
+        return margin
+
+    def _operand(self, view: View) -> int:
+        return min(view.binding, len(self.plan.operands) - 1)  # the workspace comes last
+
+    def tiling(self, loops: str) -> dict[str, Any]:
+        entries = super().tiling(loops)
+        if self.plan.has_whole_tiles:
+            entries["workgroup"] = [0] * len(loops)  # the contraction is one tile already
+        routes = (self._route_to_lds(factor, rank=len(loops) - 1) for factor in (0, 1))
+        return entries | {"promotion_types": f"[{', '.join(routes)}]"}
 
     def matrix_layout(self) -> str:
         # A lane holds consecutive rows of the result. Unless the instruction is transposed, each
         # access to a row-major D or E moves one element, and large tiles take scratch.
         assert self.instruction
-        transposed = ", col_major = true" * self.stores_rows
+        transposed = ", col_major = true" * self.plan.stores_rows
         return f"#iree_gpu.mma_layout<{self.instruction.name}{transposed}>"
 
+    def options(self) -> dict[str, Any]:
+        unpadded = "false" if self._pads_rows else "true"
+        return super().options() | {"no_reduce_shared_memory_bank_conflicts": unpadded}
 
-def plan(problem: Problem, config: Config, target: AmdGpu) -> Plan:
-    assert config.tile and config.split_k
-    slices = Slices.of(problem.k, config.split_k, config.tile[2], 16)
-    return linalg_form.plan(problem, target, slices, _AmdLowering(problem, config, target))
+    # How A (factor 0) and B (factor 1) reach LDS, and lie there.
+
+    @property
+    def _is_plain(self) -> bool:
+        """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
+        problem, depth = self.plan.problem, self.tile[2]
+        return problem.a.dtype == problem.b.dtype and depth & depth - 1 == 0
+
+    @property
+    def _read_width(self) -> int:
+        """The elements of K that a lane reads from LDS at once."""
+        if not self.instruction:
+            return LOAD_BYTES // self.size
+        rows, _, depth = self.instruction.shape
+        lanes_on_a_row = 1 if "WMMAR3" in self.instruction.name else self.target.wave_size // rows
+        return min(depth // lanes_on_a_row, LOAD_BYTES // self.size)
+
+    def _can_turn(self, factor: int) -> bool:
+        """Whether to transpose a tile in registers, so that it runs along K in LDS.
+
+        Otherwise each of its elements is read from LDS alone. IREE vectorises the transposition
+        only for 16-bit types, and only without masks.
+        """
+        plan = self.plan
+        return (
+            not self.plan.runs_along_k(factor)
+            and not plan.target.transposing_reads
+            and self._is_plain
+            and self.size == 2
+            and not plan.masks(factor)
+        )
+
+    def _can_swizzle(self, factor: int) -> bool:
+        is_along_k = factor in self.turned or self.plan.runs_along_k(factor)
+        return is_along_k and self._is_plain
+
+    @property
+    def _pads_rows(self) -> bool:
+        """The other cure for bank conflicts. IREE fails to compile a kernel that has both."""
+        m, n, k = self.tile
+        padded = self.plan.lds_bytes + _ROW_PADDING * (max(m, k) + max(n, k))
+        is_wanted = not (self.is_direct or all(map(self._can_swizzle, (0, 1))))
+        return is_wanted and padded <= self.target.shared_bytes
+
+    def _route_to_lds(self, factor: int, rank: int) -> str:
+        is_turned = factor in self.turned
+        copy = "#iree_gpu.use_global_load_dma" if self.is_direct else None
+        depth = self.tile[2]
+        if self._pads_rows or not self._can_swizzle(factor):
+            return copy or "#iree_gpu.derived_thread_config"
+
+        # Left to itself, IREE narrows the loads of a small tile until every thread has one.
+        load = LOAD_BYTES // self.size
+        block = [load, self._read_width] if is_turned else [1, min(load, depth)]
+        per_thread = [1] * (rank - 2) + block
+        copy = copy or f"#iree_gpu.lowering_config<{{thread = {per_thread}}}>"
+
+        # The lanes that read together take the same columns of consecutive rows. XOR with the
+        # line's number moves each to banks of its own.
+        line = max(depth, self.plan.target.lds_line // self.size)
+        width = LOAD_BYTES // self.size if self.is_direct else self._read_width
+        swizzle = f"#iree_codegen.xor_shuffle<{line}, {width}>"
+        return f"#iree_gpu.swizzle_operand<copy_config = {copy}, swizzle = {swizzle}>"
+
+
+class _PingPong(_Lowering):
+    """The loop replaces the whole contraction, and does its own prefetching and swizzling."""
+
+    def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
+        element = self.plan.problem.product_type.mlir
+        name = f"pingpong_large_{element}{'_expanded' * ('b' in loops)}"
+        descriptor = f'#iree_codegen.ukernel_descriptor<"{name}", tensor>'
+        return super().pin(loops, extents) | {
+            "iree_codegen.ukernel": ir.Attribute.parse(descriptor),
+            "rocm.builtin_name": ir.StringAttr.get(f"iree_uk_amdgpu_matmul_{element}.mlir"),
+        }
+
+    def tiling(self, loops: str) -> dict[str, Any]:
+        return {"workgroup": [0] * len(loops)}
+
+    def options(self) -> dict[str, Any]:
+        return {"no_reduce_shared_memory_bank_conflicts": "true"}

@@ -5,18 +5,19 @@ formation, strided outputs and split-K would be copied, and unit dimensions woul
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_tensor_ext, linalg, memref, tensor
 
 from epigemm.mlir.conversions import storage_type, widen
+from epigemm.mlir.elementary import Math
 from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import is_known
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.plan import Dispatch, Frame, Plan
-from epigemm.mlir.values import Index, Value, constant, scalar_type
+from epigemm.mlir.values import Index, Value, as_value, constant, scalar_type
 from epigemm.spec.dtypes import DType
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Matrix, Problem
@@ -32,6 +33,7 @@ class View:
     span: Index  # of the whole binding, in elements
     strides: dict[str, Index]  # by axis, outermost first
     offset: Index = 0
+    extents: dict[str, Index] = field(default_factory=dict)  # where they are not the kernel's
 
     @property
     def axes(self) -> str:
@@ -47,6 +49,8 @@ class Operand:
 class Lowering:
     """What differs between back ends."""
 
+    math: type[Math] = Math  # for epilogues whose outputs are narrow
+
     def __init__(self, operand_type: DType | None) -> None:
         # What A and B are converted to on their way into shared memory. With None they are
         # converted as they are multiplied.
@@ -57,17 +61,21 @@ class Lowering:
         return {}
 
     def prepare(self, buffer: Any, view: View) -> Any:
-        """A binding's flat memref, as the kernel should access it."""
+        """A view's memref, as the kernel should access it."""
         return buffer
+
+    def margin(self, view: View, extents: dict[str, Index]) -> Index:
+        """How many elements before each line `prepare` is also given. It must reset the offset."""
+        return 0
 
 
 def plan(problem: Problem, target: Target, slices: Slices, lowering: Lowering) -> Plan:
     if slices.count == 1:
-        return Plan([Dispatch("gemm", lambda frame: _Kernel(frame, lowering).fused())])
+        return Plan([Dispatch("gemm", lambda frame: Kernel(frame, lowering).fused())])
 
     def partial(name: str, first: int, count: int, length: int) -> Dispatch:
         def body(frame: Frame) -> None:
-            _Kernel(frame, lowering).partial(slices, first, count, length)
+            Kernel(frame, lowering).partial(slices, first, count, length)
 
         return Dispatch(name, body)
 
@@ -79,7 +87,9 @@ def plan(problem: Problem, target: Target, slices: Slices, lowering: Lowering) -
     return Plan(dispatches, finish.workspace(problem, slices.count))
 
 
-class _Kernel:
+class Kernel:
+    """Builds one kernel's body over the whole problem."""
+
     def __init__(self, frame: Frame, lowering: Lowering) -> None:
         self.frame, self.lowering, self.problem = frame, lowering, frame.problem
         m = frame.m
@@ -99,7 +109,7 @@ class _Kernel:
         destinations = [self.memref(view) for view in outputs]
         inputs = [self.load(_without_broadcasts(d)) for d in ds]
         acc = self.contract(a, b, self.batch + "mn")
-        emit = EpilogueEmitter(self.problem)
+        emit = EpilogueEmitter(self.problem, self.lowering.math)
         results = self.generic(
             acc.axes,
             [acc, *inputs],
@@ -203,24 +213,41 @@ class _Kernel:
     def memref(self, view: View) -> Any:
         element = scalar_type(view.element)
         storage = ir.Attribute.parse("#hal.descriptor_type<storage_buffer>")
-        span, dynamic_span = _split([view.span])
+        span, dynamic_span = static_and_dynamic([view.span])
         flat_type = ir.MemRefType.get(span, element, memory_space=storage)
-        flat = self.lowering.prepare(
-            self.frame.binding(view.binding, flat_type, dynamic_span), view
-        )
-        [offset], dynamic_offset = _split([view.offset])
-        sizes, dynamic_sizes = _split([self.extents[axis] for axis in view.axes])
-        strides, dynamic_strides = _split(list(view.strides.values()))
-        layout = ir.StridedLayoutAttr.get(offset, strides)
-        shaped = ir.MemRefType.get(sizes, element, layout, flat.type.memory_space)
-        buffer = memref.reinterpret_cast(
-            shaped, flat, dynamic_offset, dynamic_sizes, dynamic_strides, [offset], sizes, strides
-        )
-        if not dynamic_sizes:
-            return buffer
-        # Restate the sizes, or IREE cannot trace them back to M to derive the grid.
-        zeros, ones = [0] * len(sizes), [1] * len(sizes)
-        return memref.SubViewOp(shaped, buffer, [], dynamic_sizes, [], zeros, sizes, ones).result
+        flat = self.frame.binding(view.binding, flat_type, dynamic_span)
+
+        extents = self.extents | view.extents
+        sizes, margin = [extents[axis] for axis in view.axes], self.lowering.margin(view, extents)
+        if is_known(margin, 0):
+            buffer = self.lowering.prepare(_shaped(flat, view, sizes), view)
+            # Restate the sizes, or IREE cannot trace them back to M to derive the grid.
+            is_static = all(isinstance(size, int) for size in sizes)
+            return buffer if is_static else _window(buffer, sizes, 0, buffer.type.layout)
+        wide = replace(view, offset=as_value(view.offset, "index") - margin)  # may be negative
+        buffer = self.lowering.prepare(_shaped(flat, wide, [*sizes[:-1], sizes[-1] + margin]), wide)
+        [offset, *strides], _ = static_and_dynamic([margin, *view.strides.values()])
+        return _window(buffer, sizes, margin, ir.StridedLayoutAttr.get(offset, strides))
+
+
+def _shaped(flat: Any, view: View, extents: Sequence[Index]) -> Any:
+    [offset], dynamic_offset = static_and_dynamic([view.offset])
+    sizes, dynamic_sizes = static_and_dynamic(extents)
+    strides, dynamic_strides = static_and_dynamic(list(view.strides.values()))
+    layout = ir.StridedLayoutAttr.get(offset, strides)
+    result = ir.MemRefType.get(sizes, flat.type.element_type, layout, flat.type.memory_space)
+    return memref.reinterpret_cast(
+        result, flat, dynamic_offset, dynamic_sizes, dynamic_strides, [offset], sizes, strides
+    )
+
+
+def _window(buffer: Any, extents: Sequence[Index], first_column: Index, layout: Any) -> Any:
+    sizes, dynamic_sizes = static_and_dynamic(extents)
+    corner, dynamic_corner = static_and_dynamic([*[0] * (len(sizes) - 1), first_column])
+    result = ir.MemRefType.get(sizes, buffer.type.element_type, layout, buffer.type.memory_space)
+    ones = [1] * len(sizes)
+    op = memref.SubViewOp(result, buffer, dynamic_corner, dynamic_sizes, [], corner, sizes, ones)
+    return op.result
 
 
 def _without_broadcasts(view: View) -> View:
@@ -228,7 +255,7 @@ def _without_broadcasts(view: View) -> View:
     return replace(view, strides=strides)
 
 
-def _split(numbers: Sequence[Index]) -> tuple[list[int], list[Any]]:
+def static_and_dynamic(numbers: Sequence[Index]) -> tuple[list[int], list[Any]]:
     """As MLIR lists them: every number, with a mark for each that is not known; then those."""
     unknown = ir.ShapedType.get_dynamic_size()
     static = [x if isinstance(x, int) else unknown for x in numbers]

@@ -23,17 +23,22 @@ class TileAndFuse(Lowering):
         self.instruction = next((x for x in offered if x.shape == config.instruction), None)
 
     def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
-        def listed(entries: dict[str, Any]) -> str:
-            return ", ".join(f"{name} = {value}" for name, value in entries.items())
-
-        threads = self.waves[0] * self.waves[1] * self.target.wave_size
         attribute = f"""#iree_codegen.compilation_info<
-            lowering_config = #iree_gpu.lowering_config<{{{listed(self.tiling(loops))}}}>,
-            translation_info = #iree_codegen.translation_info<
-                pipeline = #iree_gpu.pipeline<TileAndFuse>
-                workgroup_size = [{threads}, 1, 1] subgroup_size = {self.target.wave_size},
-                {{gpu_pipeline_options = #iree_gpu.pipeline_options<{listed(self.options())}>}}>>"""
+            lowering_config = {self.lowering_config(loops)},
+            translation_info = {self.translation()}>"""
         return {"compilation_info": ir.Attribute.parse(attribute)}
+
+    def lowering_config(self, loops: str) -> str:
+        return f"#iree_gpu.lowering_config<{{{_listed(self.tiling(loops))}}}>"
+
+    def translation(self) -> str:
+        threads = self.waves[0] * self.waves[1] * self.target.wave_size
+        return f"""#iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<TileAndFuse>
+            workgroup_size = [{threads}, 1, 1] subgroup_size = {self.target.wave_size},
+            {{{_listed(self.translation_entries())}}}>"""
+
+    def translation_entries(self) -> dict[str, Any]:
+        return {"gpu_pipeline_options": f"#iree_gpu.pipeline_options<{_listed(self.options())}>"}
 
     def tiling(self, loops: str) -> dict[str, Any]:
         def per_loop(outer: int, mnk: Sequence[int]) -> list[int]:
@@ -63,3 +68,7 @@ class TileAndFuse(Lowering):
 
     def options(self) -> dict[str, Any]:
         return {"prefetch_num_stages": self.config.stages}
+
+
+def _listed(entries: dict[str, Any]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in entries.items())

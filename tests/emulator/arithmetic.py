@@ -55,6 +55,10 @@ def fma(a, b, c):
     return _wide(a) * _wide(b) + _wide(c)  # the product is exact
 
 
+def _unfused(a, b, c):
+    return a * b + c
+
+
 def _ordering_zeros(pick, join_signs):
     """A minimum or maximum for which -0 is below +0, which NumPy does not promise."""
 
@@ -111,6 +115,7 @@ _define(
 _define("T T -> T", _FLOATS, minimum=_minimum, maximum=_maximum)
 _define("T i32 -> T", "f32 f64", ldexp=np.ldexp)
 _define("T T T -> T", _FLOATS, fma=fma, fmaak=fma, fmamk=fma, fmac=fma)
+_define("T T T -> T", "f32", **dict.fromkeys(["mad", "madak", "madmk", "mac"], _unfused))
 _define(
     "T T T -> T",
     "f16 f32",

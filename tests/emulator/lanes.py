@@ -1,7 +1,8 @@
-"""Instructions that move data between the lanes of a wave."""
+"""Instructions that move data between the lanes of a wave, or between indexed registers."""
 
 import numpy as np
 
+from .listing import M0
 from .opcodes import executes
 from .wave import TYPES
 
@@ -55,6 +56,12 @@ def read_lane(wave, instruction):
 def write_lane(wave, instruction):
     target, source, lane = instruction.operands
     wave.vgprs[target.index, wave.scalar(lane) % len(wave.lanes)] = wave.scalar(source)
+
+
+@executes("v_movrels_b32")
+def read_indexed(wave, instruction):
+    target, source = instruction.operands
+    wave.write(target, wave.read(source.dword(wave.sgprs[M0]), U32))
 
 
 @executes("v_mbcnt_(lo|hi)_u32_b32")

@@ -77,10 +77,11 @@ def _buffer_access(wave, instruction, size):
     *_, register, resource, scalar_offset = instruction.operands
     descriptor = wave.scalar(resource)
     base, records = descriptor & (1 << 48) - 1, descriptor >> 64 & MASK32
-    offsets = _spread(_offsets(wave, instruction, register) + wave.scalar(scalar_offset), size)
+    offsets = _spread(_offsets(wave, instruction, register), size)
     unit = min(size, 4)  # each dword is checked alone, and must fit whole
     ends = offsets[:, :1] + (np.arange(size) // unit + 1) * unit
-    return base + offsets, ends <= records
+    # Not every chip counts the scalar offset in the check, so a kernel may not rely on that.
+    return base + wave.scalar(scalar_offset) + offsets, ends <= records
 
 
 @executes(f"buffer_(load|store){_WIDTH}", f"offen offset lds {_CACHE_HINTS}")

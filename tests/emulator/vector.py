@@ -35,7 +35,7 @@ def _clamped(operation, values):
 def compute(wave, instruction, name):
     operation, modifiers = OPERATIONS[name], instruction.modifiers
     target, sources = _selected(instruction)
-    if name.startswith("fmac"):
+    if name.startswith(("fmac", "mac")):
         sources.append(target)
     values = [wave.read(*pair) for pair in zip(sources, operation.sources, strict=True)]
     lanes = None
