@@ -56,6 +56,8 @@ def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
     resources, launches = backend.resources(output.listings), _launches(output)
     if launches:
         resources = replace(resources, shared_bytes=max(x.shared_bytes for x in launches))
+    if "hal.command_buffer.copy_buffer" in mlir:
+        launches = ()  # the kernels alone are not the whole call
     description = Description(problem, config, target, resources, workspace, versions, launches)
     return Artifact.assemble(output.vmfb, description, mlir, "".join(output.listings))
 

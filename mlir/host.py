@@ -17,6 +17,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import hal, util
 
+from epigemm.mlir.bindings import Bindings
 from epigemm.mlir.control import loop
 from epigemm.mlir.devices import DEVICE
 from epigemm.mlir.plan import Dispatch, Plan
@@ -44,6 +45,11 @@ def _grid(device: Any, dispatch: Dispatch, m: Any) -> Any:
     return hal.executable_calculate_workgroups(device, _export(dispatch), [_index(Value(m))])
 
 
+def _barrier(commands: Any) -> None:
+    stages = hal.ExecutionStageBitfield.Dispatch | hal.ExecutionStageBitfield.Transfer
+    hal.command_buffer_execution_barrier(commands, stages, stages, 0)
+
+
 @contextmanager
 def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> Iterator[Any]:
     function = util.FuncOp(name, ir.TypeAttr.get(ir.FunctionType.get(parameters, results)))
@@ -54,8 +60,8 @@ def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> I
 
 
 class HostFunctions:
-    def __init__(self, problem: Problem, plan: Plan) -> None:
-        self.problem, self.plan = problem, plan
+    def __init__(self, problem: Problem, plan: Plan, bindings: Bindings) -> None:
+        self.problem, self.plan, self.bindings = problem, plan, bindings
         self.input_count = 2 + len(problem.ds)
 
     def build(self) -> None:
@@ -74,8 +80,11 @@ class HostFunctions:
             for repeat in loop(0, Value(repeats).to("index")):
                 ranges = [(repeat % copies * size, size) for size in sizes]
                 ranges.append((constant(0, "index"), Value(hal.buffer_length(workspace))))
+                for index in self.bindings.copied:
+                    self._copy(commands, index, operands[index], ranges[index][0], workspace, m)
+                bound = [([*operands, workspace][i], *ranges[i]) for i in self.bindings.bound]
                 for dispatch in self.plan.dispatches:
-                    self._record(device, commands, dispatch, [*operands, workspace], ranges, m)
+                    self._record(device, commands, dispatch, bound, m)
             hal.command_buffer_finalize(commands)
             queue = constant(_ANY_QUEUE, "i64").ir
             hal.device_queue_execute(device, queue, wait, signal, commands, 0)
@@ -95,18 +104,27 @@ class HostFunctions:
         commands = hal.CommandBufferCreateOp(
             device,
             hal.CommandBufferModeBitfield.OneShot,
-            hal.CommandCategoryBitfield.Dispatch,
+            hal.CommandCategoryBitfield.Dispatch | hal.CommandCategoryBitfield.Transfer,
             constant(_ANY_QUEUE, "i64").ir,
         )
         return device, commands.result
+
+    def _copy(
+        self, commands: Any, index: int, source: Any, start: Value, workspace: Any, rows: Any
+    ) -> None:
+        m = self.problem.m if isinstance(self.problem.m, int) else Value(rows).to("i64")
+        offset, size = self.bindings.offset(index, m), self.problem.matrices(m)[index].byte_span
+        hal.command_buffer_copy_buffer(
+            commands, source, start.ir, workspace, _index(offset), _index(size), 0
+        )
+        _barrier(commands)
 
     def _record(
         self,
         device: Any,
         commands: Any,
         dispatch: Dispatch,
-        buffers: Sequence[Any],
-        ranges: Sequence[tuple[Index, Index]],
+        bound: Sequence[tuple[Any, Value, Value]],
         m: Any,
     ) -> None:
         executable = hal.executable_lookup(device, dispatch.name)
@@ -116,13 +134,12 @@ class HostFunctions:
             hal.executable_lookup_function(executable, _export(dispatch)),
             *_grid(device, dispatch, m),
             [m] * self.problem.has_runtime_m,
-            buffers,
-            [_index(offset) for offset, _ in ranges],
-            [_index(length) for _, length in ranges],
+            [buffer for buffer, _, _ in bound],
+            [offset.ir for _, offset, _ in bound],
+            [length.ir for _, _, length in bound],
             0,
         )
-        stage = hal.ExecutionStageBitfield.Dispatch
-        hal.command_buffer_execution_barrier(commands, stage, stage, 0)
+        _barrier(commands)
 
     def _main(self) -> None:
         """Takes each input as it lies in memory, and gives each output so."""
@@ -138,7 +155,7 @@ class HostFunctions:
             for matrix, (*_, outer, inner) in zip(outputs, shapes, strict=True):
                 elements = as_value(outer, "i64") * inner * problem.batch_count
                 buffers.append(self._allocate(device, elements * matrix.dtype.size))
-            workspace = self._allocate(device, self.plan.workspace.bytes_for(m) + 1)  # type: ignore[arg-type]
+            workspace = self._allocate(device, self.bindings.workspace.bytes_for(m) + 1)  # type: ignore[arg-type]
             done, once = hal.fence_create(device, 0), constant(1).ir
             no_wait = util.null(_type("fence"))
             launch = [*buffers, workspace, as_value(m).ir, once, once, no_wait, done]

@@ -46,6 +46,9 @@ class Pointer:
         moved = llvm.GEPOp(result, self.ir, [offset.ir], [_DYNAMIC_INDEX], element, None)
         return replace(self, ir=moved.result)
 
+    def address(self) -> Value:
+        return Value(llvm.ptrtoint(scalar_type("i64"), self.ir))
+
     def cast(self, element: str) -> "Pointer":
         return replace(self, type=element)
 

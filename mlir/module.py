@@ -5,10 +5,11 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import builtin, func, hal, iree_tensor_ext
 
+from epigemm.mlir.bindings import Bindings
 from epigemm.mlir.devices import declare_device, executable_target
 from epigemm.mlir.host import VARIANT, HostFunctions
 from epigemm.mlir.pipelines import plan_for
-from epigemm.mlir.plan import Dispatch, Frame
+from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Value, as_value
 from epigemm.spec.config import Config
 from epigemm.spec.hardware import Gpu, Target
@@ -18,30 +19,26 @@ from epigemm.spec.workspace import Workspace
 
 def build_module(problem: Problem, config: Config, target: Target) -> tuple[str, Workspace]:
     """The MLIR for a complete config, and the workspace that it needs."""
+    plan = plan_for(problem, config, target)
+    return module_of(plan, problem, target), Bindings(problem, target, plan.workspace).workspace
+
+
+def module_of(plan: Plan, problem: Problem, target: Target) -> str:
+    bindings = Bindings(problem, target, plan.workspace)
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
-        plan = plan_for(problem, config, target)
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             declare_device(module, target)
             for dispatch in plan.dispatches:
-                _executable(dispatch, problem, target)
-            HostFunctions(problem, plan).build()
+                _executable(dispatch, problem, target, bindings)
+            HostFunctions(problem, plan, bindings).build()
         module.operation.verify()
-        return str(module), plan.workspace
+        return str(module)
 
 
-def _layout(problem: Problem) -> Any:
-    bindings = ["#hal.pipeline.binding<storage_buffer, ReadOnly>"] * (2 + len(problem.ds))
-    bindings += ["#hal.pipeline.binding<storage_buffer>"] * (len(problem.outputs) + 1)
-    constants = "constants = 1, " * problem.has_runtime_m
-    return ir.Attribute.parse(
-        f"#hal.pipeline.layout<{constants}bindings = [{', '.join(bindings)}]>"
-    )
-
-
-def _executable(dispatch: Dispatch, problem: Problem, target: Target) -> None:
-    layout = _layout(problem)
+def _executable(dispatch: Dispatch, problem: Problem, target: Target, bindings: Bindings) -> None:
+    layout = bindings.layout()
     executable = hal.ExecutableOp(dispatch.name, sym_visibility="private")
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         variant = hal.ExecutableVariantOp(VARIANT, executable_target(target))
@@ -52,7 +49,7 @@ def _executable(dispatch: Dispatch, problem: Problem, target: Target) -> None:
                 for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
                     function.attributes[name] = ir.Attribute.parse(text)
                 with ir.InsertionPoint(function.add_entry_block()):
-                    dispatch.body(Frame(problem, target, layout))
+                    dispatch.body(Frame(problem, target, bindings))
                     func.ReturnOp([])
             hal.ExecutableVariantEndOp()
         hal.ExecutableEndOp()

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import gpu, hal, util
+from iree.compiler.dialects import gpu, hal, memref, util
 
+from epigemm.mlir.bindings import Bindings
 from epigemm.mlir.conversions import storage_type
 from epigemm.mlir.memory import BoundMatrix, Pointer, address_of
-from epigemm.mlir.values import Index, Value, scalar_type
+from epigemm.mlir.values import Index, Value, as_value, scalar_type
 from epigemm.spec.hardware import Gpu, Target
 from epigemm.spec.problem import Matrix, Problem
 from epigemm.spec.workspace import Workspace
@@ -42,8 +43,9 @@ class Plan:
 class Frame:
     """A kernel's view of its arguments and of its place in the grid."""
 
-    def __init__(self, problem: Problem, target: Target, layout: Any) -> None:
-        self.problem, self.target, self._layout = problem, target, layout
+    def __init__(self, problem: Problem, target: Target, bindings: Bindings) -> None:
+        self.problem, self.target = problem, target
+        self._bindings, self._layout = bindings, bindings.layout()
         self.m: Index = problem.m if isinstance(problem.m, int) else self._load_m().to("i64")
         self.matrices: list[Matrix] = problem.matrices(self.m)
 
@@ -59,18 +61,29 @@ class Frame:
         return Value(util.AssumeIntOp([m.type], [m], bounds).results[0])
 
     def binding(self, index: int, memref_type: Any, dynamic_sizes: Sequence[Any] = ()) -> Any:
+        """An operand's buffer, or the workspace, as a flat memref."""
+        if index in self._bindings.copied:
+            unknown, space = ir.ShapedType.get_dynamic_size(), memref_type.memory_space
+            size = as_value(self._bindings.workspace.bytes_for(self.m), "index")  # type: ignore[arg-type]
+            raw = ir.MemRefType.get([unknown], scalar_type("i8"), memory_space=space)
+            workspace = self.binding(self.workspace_index, raw, [size.ir])
+            offset = as_value(self._bindings.offset(index, self.m), "index")
+            return memref.ViewOp(memref_type, workspace, offset.ir, dynamic_sizes).result
+
         def attribute(number: int) -> Any:
             return ir.IntegerAttr.get(ir.IndexType.get(), number)
 
         return hal.InterfaceBindingSubspanOp(
             memref_type,
             self._layout,
-            attribute(index),
+            attribute(self._bindings.bound.index(index)),
             dynamic_sizes,
             alignment=attribute(self.target.alignment),
         ).result
 
     def address(self, index: int) -> Value:
+        if index in self._bindings.copied:
+            return self.workspace() + self._bindings.offset(index, self.m)
         return address_of(self.binding(index, ir.MemRefType.get([1], scalar_type("i8"))))
 
     @property

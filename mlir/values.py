@@ -4,6 +4,7 @@ Python numbers mix freely with values, scalars with vectors, and i32 with i64. I
 but `//` and `%` are for indices: they assume that neither side is negative.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -173,16 +174,22 @@ def where(condition: Value, if_true: Any, if_false: Any) -> Value:
     return Value(arith.select(condition.splat(lanes).ir, x.splat(lanes).ir, y.splat(lanes).ir))
 
 
-_maximum, _ = _arithmetic(arith.maximumf, arith.maxsi)  # these keep NaN, as NumPy's do
-_minimum, _ = _arithmetic(arith.minimumf, arith.minsi)
+def _extreme(x: Any, y: Any, keeps_x: Callable[[Any, Any], Any], integer: Any) -> Any:
+    if not isinstance(x, Value) and not isinstance(y, Value):
+        return x if keeps_x(x, y) else y
+    x, y = unify(x, y)
+    if not x.is_real:
+        return Value(integer(x.ir, y.ir))
+    # NaN wins, as in NumPy. On CUDA, IREE turns arith.maximumf into an instruction that drops it.
+    return where(keeps_x(x, y) | (x != x), x, y)
 
 
 def maximum(x: Any, y: Any) -> Any:
-    return _maximum(x, y) if isinstance(x, Value) or isinstance(y, Value) else max(x, y)
+    return _extreme(x, y, operator.gt, arith.maxsi)
 
 
 def minimum(x: Any, y: Any) -> Any:
-    return _minimum(x, y) if isinstance(x, Value) or isinstance(y, Value) else min(x, y)
+    return _extreme(x, y, operator.lt, arith.minsi)
 
 
 def ceil_div(dividend: Any, divisor: int) -> Any:

@@ -50,14 +50,20 @@ class Call:
         self._may_overwrite_d = (
             len(problem.outputs) == 1 and artifact.config.pipeline in _READ_D_BEFORE_STORING
         )
+        device.queue(self._flop).load(artifact)
         self._streams = {(x.library, x.device) for x in views if x.device != "cpu"}
-        self._launcher = None
+        self._launcher: TorchStream | None = None
         is_all_torch = all(
             (x.library, x.device) == ("torch", device.name)
             or (2 <= index < self._input_count and _is_number(x))
             for index, x in enumerate(views)
         )
-        if is_all_torch and artifact.description.launches and 0 not in arguments.result_shape:
+        if (
+            is_all_torch
+            and device.launches_directly
+            and artifact.description.launches
+            and 0 not in arguments.result_shape
+        ):
             self._launcher, self._streams = TorchStream(artifact, device, arguments.m), set()
 
     def _new_output(self, matrix: Matrix) -> View:

@@ -34,6 +34,7 @@ class Device(ABC):
     name: str
     product: str
     target: Target
+    launches_directly = False  # whether kernels can also be launched without IREE
 
     def queue(self, flop: float = float("inf")) -> Queue:
         """The queue for a call with this much work."""
@@ -72,7 +73,7 @@ class _Cpu(Device):
 
 class _Gpu(Device):
     def __init__(self, driver: str, index: int) -> None:
-        self._place = driver, index
+        self._place, self.launches_directly = (driver, index), driver == "cuda"
         found = find_gpu(*self._place)
         self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from epigemm.runtime.arrays import host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.cuda_streams import Launcher
 from epigemm.runtime.devices import Device
 from epigemm.spec.limits import round_up
 from epigemm.spec.views import View
@@ -17,6 +18,7 @@ Progress = Callable[[int], None]  # told how many more launches have ended
 
 _SECONDS_PER_SUBMISSION = 0.2
 _MOST_PER_SUBMISSION = 1000
+_TRIES = 3
 _COPY_ALIGNMENT = 512
 _LARGER_THAN_L2 = 2**28
 _MOST_COPIES = 64
@@ -32,7 +34,7 @@ class ResidentProblem:
     def __init__(
         self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]], cold: bool = False
     ) -> None:
-        self._artifact, self._m = artifact, inputs[0].shape[-2]
+        self._artifact, self._device, self._m = artifact, device, inputs[0].shape[-2]
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices, self._input_count = artifact.problem.matrices(self._m), len(inputs)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
@@ -69,26 +71,43 @@ class ResidentProblem:
         ]
 
     def seconds_per_launch(self, count: int, progress: Progress = lambda _: None) -> float:
-        """The mean time of `count` launches, without the host's share."""
+        """The mean time of `count` launches. On a GPU, without the host's share."""
         total, done, batch = 0.0, 0, 1
+        if self._on_gpu and count:
+            batch = _batch_for(self._device_seconds(1))
         while done < count:
             batch = min(batch, count - done)
-            seconds = self._device_seconds(batch)
+            seconds = self._device_seconds(batch) if self._on_gpu else self.launch(batch)
+            total, done = total + seconds, done + batch
             progress(batch)
-            if batch == 1 and done == 0 and count > 1 and seconds < _SECONDS_PER_SUBMISSION / 10:
-                progress(-1)  # so short that it only served to size the submissions
-            else:
-                total, done = total + seconds, done + batch
-            batch = max(
-                min(
-                    int(_SECONDS_PER_SUBMISSION / max(seconds / batch, 1e-6)), _MOST_PER_SUBMISSION
-                ),
-                2,
-            )
+            batch = _batch_for(seconds / batch)
         return total / max(count, 1)
 
     def _device_seconds(self, count: int) -> float:
-        if not self._on_gpu:
-            return self.launch(count)
-        # The difference cancels the cost of submitting and of waking up again.
-        return max(self.launch(count + 1) - min(self.launch(1) for _ in range(3)), 1e-9)
+        """The difference from a submission of one cancels the cost of starting and stopping."""
+        if 0 in self._matrices[-1].shape:
+            return 0.0
+        is_direct = self._device.launches_directly and self._artifact.description.launches
+        submit = self._replay if is_direct else self.launch
+        shortest = min(submit(1) for _ in range(_TRIES))
+        tries = _TRIES if shortest * count < _SECONDS_PER_SUBMISSION / 10 else 1
+        return max(min(submit(count + 1) for _ in range(tries)) - shortest, 1e-9)
+
+    def _replay(self, count: int) -> float:
+        """As a CUDA graph. On a stream the gap between kernels is a tenth of a 15 us kernel."""
+        launcher = Launcher(self._artifact, self._device, self._m)
+        size = self._artifact.description.workspace.bytes_for(self._m)
+        workspace = self._queue.workspace(size)
+        scratch = self._queue.address(workspace)
+        places = [(self._queue.address(x), x.byte_length() // self._copies) for x in self._buffers]
+
+        def record(stream: int) -> None:
+            for number in range(count):
+                copy = number % self._copies
+                launcher.launch([first + copy * step for first, step in places], scratch, stream)
+
+        return launcher.driver.graph_seconds(record)
+
+
+def _batch_for(seconds: float) -> int:
+    return max(min(int(_SECONDS_PER_SUBMISSION / max(seconds, 1e-6)), _MOST_PER_SUBMISSION), 1)

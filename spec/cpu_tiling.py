@@ -20,6 +20,10 @@ class Multiplier:
     lanes: int
     intrinsic: str | None = None
 
+    @property
+    def word(self) -> str:
+        return self.element if self.depth == 1 else "i32"
+
     @staticmethod
     def of(problem: Problem, target: Cpu) -> "Multiplier":
         wide = problem.accumulator_type

@@ -6,7 +6,7 @@ transpose, so "rows" are always those of a row-major output.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from epigemm.spec.config import Config, Pipeline
@@ -25,8 +25,10 @@ WARP_ROWS = 16
 
 _MOST_STAGED_BYTES = 8  # for each element, over the Ds and again over the outputs
 _BARRIER_BYTES = 1024
+_ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 
 
+@lru_cache(maxsize=64)
 def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     """The types in which wgmma multiplies A and B, or None if it would lose precision."""
     a, b = (matrix.dtype for matrix in problem.matrices(1)[:2])
@@ -43,6 +45,12 @@ def oriented(problem: Problem, m: Any) -> list[Matrix]:
     return [b.transposed(), a, *(side.transposed() for side in sides)]
 
 
+@lru_cache(maxsize=64)
+def _samples(problem: Problem) -> list[list[Matrix]]:
+    """What holds for two consecutive values of a run-time M holds for all."""
+    return [oriented(problem, m) for m in problem.m_range[-2:]]
+
+
 @dataclass(frozen=True)
 class Feed:
     """How A or B reaches shared memory."""
@@ -52,6 +60,7 @@ class Feed:
     k_major: bool
     lines: int  # rows or columns of the tile that are loaded
     shared_by: int  # thread blocks, which each load a part and multicast it
+    used_once: bool  # the output is only one tile wide in the other direction
 
     @property
     def atom_bytes(self) -> int:
@@ -61,8 +70,8 @@ class Feed:
 
 class HopperTiling:
     def __init__(self, problem: Problem, config: Config, target: NvidiaGpu) -> None:
-        assert config.tile and config.waves and config.stages and config.split_k
-        self.problem, self.target, self.stages = problem, target, config.stages
+        assert config.tile and config.waves and config.split_k
+        self.problem, self.target = problem, target
         self.rows, self.columns, self.depth = config.tile
         self.is_transposed = problem.outputs[0].layout == "C"
         self.takes_turns = config.pipeline is Pipeline.WGMMA_PINGPONG
@@ -80,9 +89,9 @@ class HopperTiling:
         self.atom_depth = ATOM_BYTES // types[0].size
         self.atoms = self.depth // self.atom_depth
         self.promotes = types[0].is_fp8  # its instruction sums in only about 14 bits
-        # What holds for two consecutive values of a run-time M holds for all.
-        self._samples = [oriented(problem, m) for m in problem.m_range[-2:]]
+        self._samples = _samples(problem)
         self.most_rows, self.most_columns = self._samples[-1][-1].shape[1:]
+        self.stages = config.stages or self._best_stages()
 
     # Threads
 
@@ -119,7 +128,7 @@ class HopperTiling:
 
     @cached_property
     def feeds(self) -> tuple[Feed, Feed]:
-        def feed(index: int, lines: int, most_lines: int, shared_by: int) -> Feed:
+        def feed(index: int, lines: int, most_lines: int, shared_by: int, used_once: bool) -> Feed:
             matrix, dtype = self._samples[-1][index], self._types[index]
             # wgmma transposes only 16-bit types, and then in whole atoms.
             readable = matrix.layout == "R" or (dtype.size == 2 and lines % self.atom_depth == 0)
@@ -127,11 +136,12 @@ class HopperTiling:
             k_major = repacked or matrix.layout == "R"
             if k_major:  # lines past the operand's end only make results that are thrown away
                 lines = min(lines, round_up(max(most_lines, 1), 8 * shared_by))
-            return Feed(dtype, repacked, k_major, lines, shared_by)
+            return Feed(dtype, repacked, k_major, lines, shared_by, used_once)
 
         down, across = self.cluster
-        return feed(0, self.rows, self.most_rows, across), feed(
-            1, self.columns, self.most_columns, down
+        return (
+            feed(0, self.rows, self.most_rows, across, self.most_columns <= self.columns),
+            feed(1, self.columns, self.most_columns, down, self.most_rows <= self.rows),
         )
 
     def _is_aligned(self, index: int) -> bool:
@@ -143,7 +153,7 @@ class HopperTiling:
 
         return all(aligned(sample[index]) for sample in self._samples)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return self.atoms * sum(feed.atom_bytes for feed in self.feeds)
 
@@ -151,7 +161,7 @@ class HopperTiling:
 
     @cached_property
     def staged_ds(self) -> dict[int, DType]:
-        """Those that TMA loads, by their index among the operands. Threads load the others."""
+        """By their index among the operands."""
         return self._staged(range(2, 2 + len(self.problem.ds)))
 
     @cached_property
@@ -161,18 +171,24 @@ class HopperTiling:
     def _staged(self, indices: range) -> dict[int, DType]:
         staged: dict[int, DType] = {}
         for index in indices if self.slices.count == 1 else ():
-            matrices = [sample[index] for sample in self._samples]
-            dtype = matrices[0].dtype
-            fits = sum(x.size for x in (*staged.values(), dtype)) <= _MOST_STAGED_BYTES
-            is_rows = all(
-                x.layout == "R"
-                and 0 not in x.strides[1:]
-                and x.shape[2] * dtype.size % TMA_ALIGNMENT == 0
-                for x in matrices
-            )
-            if fits and is_rows and dtype.size <= 4 and self._is_aligned(index):
-                staged[index] = dtype
+            matrix = self._samples[-1][index]
+            fits = sum(x.size for x in (*staged.values(), matrix.dtype)) <= _MOST_STAGED_BYTES
+            if fits and matrix.dtype.size <= 4 and 0 not in matrix.strides[1:]:
+                staged[index] = matrix.dtype
         return staged
+
+    @cached_property
+    def mapped(self) -> list[int]:
+        """The operands that TMA moves: A, B, and the staged ones with whole, aligned rows."""
+
+        def has_whole_rows(matrix: Matrix) -> bool:
+            return matrix.layout == "R" and matrix.shape[2] * matrix.dtype.size % TMA_ALIGNMENT == 0
+
+        return [0, 1] + [
+            index
+            for index in (*self.staged_ds, *self.staged_outputs)
+            if self._is_aligned(index) and all(has_whole_rows(x[index]) for x in self._samples)
+        ]
 
     @cached_property
     def chunk_columns(self) -> int:
@@ -186,44 +202,53 @@ class HopperTiling:
     def box_bytes(self, dtype: DType) -> int:
         return WARP_ROWS * self.chunk_columns * dtype.size
 
-    def slot_bytes(self, staged: dict[int, DType]) -> int:
-        return sum(round_up(self.box_bytes(dtype), ATOM_ALIGNMENT) for dtype in staged.values())
-
     @cached_property
     def slots(self) -> tuple[int, int]:
         """For the Ds and for the outputs: as many as the main loop's stages leave room for."""
-        room = self.target.shared_bytes - self._bytes_besides_slots
+        room = self._room - self.stages * self.stage_bytes
         depths = [depth for depth in (4, 3, 2, 1) if self.chunks % depth == 0]
-        choices = [(ds, outputs) for ds in depths for outputs in (2, 1)]
+        choices = ((ds, outputs) for ds in depths for outputs in (2, 1))
         return next((x for x in choices if self._slots_bytes(*x) <= room), (1, 1))
 
     def _slots_bytes(self, ds: int, outputs: int) -> int:
-        per_warp = ds * self.slot_bytes(self.staged_ds) + outputs * self.slot_bytes(
-            self.staged_outputs
-        )
-        return self.consumer_warps * per_warp
+        d_bytes, output_bytes = self._slot_bytes
+        return self.consumer_warps * (ds * d_bytes + outputs * output_bytes)
+
+    @cached_property
+    def _slot_bytes(self) -> list[int]:
+        return [
+            sum(round_up(self.box_bytes(dtype), ATOM_ALIGNMENT) for dtype in staged.values())
+            for staged in (self.staged_ds, self.staged_outputs)
+        ]
 
     # Shared memory: slack for alignment, the stages, the slots and the barriers.
 
+    def _best_stages(self) -> int:
+        """Beyond four stages, a second slot is worth more than another stage."""
+        most, roomy = (
+            (self._room - self._slots_bytes(slots, slots)) // self.stage_bytes for slots in (1, 2)
+        )
+        return max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), 2)
+
+    @cached_property
+    def _overreach(self) -> int:
+        """wgmma reads whole tiles, also where fewer lines are loaded."""
+        a, b = self.feeds
+        return max(self.rows - a.lines - b.lines, self.columns - b.lines, 0) * ATOM_BYTES
+
+    @property
+    def _room(self) -> int:
+        """For the stages and the slots."""
+        return self.target.shared_bytes - ATOM_ALIGNMENT - self._overreach - _BARRIER_BYTES
+
     @property
     def ring_bytes(self) -> int:
-        # wgmma reads whole tiles, also where fewer lines are loaded.
-        a, b = self.feeds
-        overreach = max(self.rows - a.lines - b.lines, self.columns - b.lines, 0) * ATOM_BYTES
-        return self.stages * self.stage_bytes + overreach
+        return self.stages * self.stage_bytes + self._overreach
 
-    @property
-    def map_count(self) -> int:
-        return 2 + len(self.staged_ds) + len(self.staged_outputs)
-
-    @property
+    @cached_property
     def barriers_offset(self) -> int:
         return self.ring_bytes + self._slots_bytes(*self.slots)
 
     @property
-    def _bytes_besides_slots(self) -> int:
-        return ATOM_ALIGNMENT + self.ring_bytes + _BARRIER_BYTES
-
-    @property
     def shared_bytes(self) -> int:
-        return self._bytes_besides_slots + self._slots_bytes(*self.slots)
+        return ATOM_ALIGNMENT + self.barriers_offset + _BARRIER_BYTES

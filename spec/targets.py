@@ -7,6 +7,7 @@ from epigemm.spec.cpus import CPU_LEVELS, cpu_named
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, DType
 from epigemm.spec.errors import not_one_of
 from epigemm.spec.hardware import Gpu, MatrixInstruction, Target
+from epigemm.spec.rates import Rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,7 @@ class NvidiaGpu(Gpu):
     )
     architecture: str  # as PTX names it
     ptx: int
+    rates: Rates
     has_wgmma: bool = False
 
     def linalg_operand_type(self, product: DType) -> DType:
@@ -33,11 +35,22 @@ class NvidiaGpu(Gpu):
 
 # From the CUDA C++ Programming Guide's table of compute capabilities. sm_80 code also serves
 # sm_86 and sm_89, so it keeps to their 99 KiB of shared memory.
+# The H100's rates are fitted to measurements of its SXM model. The A100's are from its datasheet,
+# or scaled from those.
 # fmt: off
-SM_80 = NvidiaGpu(name="sm_80", products=("a100",), architecture="sm_80", ptx=76,
-                  compute_units=108, shared_bytes=99 * 1024, fp8=())
-SM_90 = NvidiaGpu(name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=86,
-                  compute_units=132, shared_bytes=227 * 1024, fp8=(E4M3, E5M2), has_wgmma=True)
+SM_80 = NvidiaGpu(
+    name="sm_80", products=("a100",), architecture="sm_80", ptx=76, fp8=(),
+    compute_units=108, shared_bytes=99 * 1024, matrix_flops=312e12,
+    rates=Rates(units=108, bandwidth=1.9e12, cache_bandwidth=4e12, unit_bandwidth=60e9,
+                unit_operations=60e9, latency=0.8e-6, launch=2.5e-6),
+)
+SM_90 = NvidiaGpu(
+    name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=86,
+    fp8=(E4M3, E5M2), has_wgmma=True,
+    compute_units=132, shared_bytes=227 * 1024, matrix_flops=830e12,
+    rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=8e12, unit_bandwidth=100e9,
+                unit_operations=150e9, latency=0.8e-6, launch=2.2e-6, boost=0.4),
+)
 # fmt: on
 
 GPUS: tuple[Gpu, ...] = (*AMD_GPUS, SM_80, SM_90)

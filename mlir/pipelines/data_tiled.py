@@ -45,6 +45,13 @@ def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
     return Plan([gemm, summed], finish.workspace(problem, slices.count))
 
 
+def multiply_add(multiplier: Multiplier, x: Value, y: Value, total: Value) -> Value:
+    if multiplier.intrinsic:
+        operands = [total.ir, *(words.bitcast(multiplier.element).ir for words in (x, y))]
+        return Value(llvm.call_intrinsic(total.ir.type, multiplier.intrinsic, operands, [], []))
+    return fma(x, y, total) if total.is_real else x * y + total
+
+
 class _Workgroup:
     def __init__(self, frame: Frame, config: Config, target: Cpu, slices: Slices) -> None:
         assert config.tile and config.instruction
@@ -85,7 +92,7 @@ class _Workgroup:
         space = "#iree_codegen.workgroup_local"
         buffer = memref.alloc(ir.Type.parse(f"memref<{size + _CACHE_LINE}xi8, {space}>"), [], [])
         aligned = (address_of(buffer) + (_CACHE_LINE - 1)) & -_CACHE_LINE
-        return Pointer.at(aligned, self.a.word)
+        return Pointer.at(aligned, self.multiplier.word)
 
     def run(self) -> None:
         k_first = self.member // self.problem.batch_count * self.slices.length
@@ -135,15 +142,9 @@ class _Workgroup:
                     x = (a_words + (word * word_step + row * row_step)).load().splat(self.lanes)
                     for vector, y in enumerate(ys):
                         at = row * vectors + vector
-                        acc[at] = self.multiply_add(x, y, acc[at])
+                        acc[at] = multiply_add(self.multiplier, x, y, acc[at])
         for place, total in zip(places, acc, strict=True):
             place.store(total)
-
-    def multiply_add(self, x: Value, y: Value, total: Value) -> Value:
-        if intrinsic := self.multiplier.intrinsic:
-            pairs = [value.bitcast(self.multiplier.element).ir for value in (x, y)]
-            return Value(llvm.call_intrinsic(total.ir.type, intrinsic, [total.ir, *pairs], [], []))
-        return fma(x, y, total) if total.is_real else x * y + total
 
     def store_panel(self, sums: Pointer, first_row: Value) -> None:
         emit = EpilogueEmitter(self.problem)

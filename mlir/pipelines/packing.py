@@ -31,7 +31,6 @@ class Packer:
     def __init__(self, source: BoundMatrix, batch: Value, multiplier: Multiplier) -> None:
         self.source, self.batch, self.multiplier = source, batch, multiplier
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
-        self.word = multiplier.element if multiplier.depth == 1 else "i32"
         self.runs_along_k = source.matrix.layout == "R"
 
     def pack(
@@ -100,7 +99,7 @@ class Packer:
         return widen(stored, dtype, "f64" if element == "f64" else "f32").to(element)
 
     def _as_words(self, elements: Value) -> Value:
-        return elements if elements.type == self.word else elements.bitcast(self.word)
+        return elements.bitcast(self.multiplier.word)
 
 
 def _interleaving(lanes: int, start: int, stop: int) -> list[int]:

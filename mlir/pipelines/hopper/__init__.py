@@ -8,7 +8,8 @@ IREE has no lowering for Hopper, so we schedule these ourselves and IREE compile
     loader      TMA loads of A and B
     main_loop   wgmma
     epilogue    from the accumulators, through the traced function, to the outputs
-    staging     its TMA loads and stores
+    staging     its operands that pass through shared memory
+    fragments   those that do not
     repack      a first kernel, for operands that TMA or wgmma cannot take as they lie
     tensor_map  TMA descriptors, built on the device
     ptx         the instructions

@@ -1,112 +1,87 @@
 """From a consumer warp's accumulators, through the traced function, to the outputs."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 
-from epigemm.mlir.control import when
 from epigemm.mlir.conversions import narrow
 from epigemm.mlir.epilogue import EpilogueEmitter
-from epigemm.mlir.memory import BoundMatrix, is_known
+from epigemm.mlir.memory import BoundMatrix
 from epigemm.mlir.pipelines.hopper import ptx
+from epigemm.mlir.pipelines.hopper.fragments import HeldVector, load_piece, store_piece
 from epigemm.mlir.pipelines.hopper.scheduler import Tile
-from epigemm.mlir.pipelines.hopper.staging import PAIR_OFFSETS, PIECE_COLUMNS, Staging
-from epigemm.mlir.values import Index, Value, as_value, minimum, pack
+from epigemm.mlir.pipelines.hopper.staging import PIECE_COLUMNS, Position, Staging
+from epigemm.mlir.values import Index, Value, pack
 from epigemm.spec.dtypes import DType
 from epigemm.spec.hopper_tiling import WGMMA_ROWS, HopperTiling
 
-Position = tuple[Value, Value, Value]
+_MOST_HELD_VECTORS = 3
 
 
-class Epilogue:
-    """Operands that `staging` does not hold are read and written by the threads themselves."""
+class TileEpilogue:
+    """Made before the tile's main loop, so that the first Ds arrive during it.
+
+    An operand is staged in shared memory if it can be, held in registers if it is broadcast, and
+    otherwise read or written where it lies.
+    """
 
     def __init__(
         self,
         tiling: HopperTiling,
-        ds: Sequence[BoundMatrix],
-        outputs: Sequence[BoundMatrix],
+        ds: Mapping[int, BoundMatrix],
+        outputs: Mapping[int, BoundMatrix],
         staging: Staging,
+        tile: Tile,
         first_row: Value,
         lane: Value,
     ) -> None:
-        self.tiling, self.staging, self._first_row, self._lane = tiling, staging, first_row, lane
-        self._ds, self._outputs = dict(enumerate(ds, 2)), dict(enumerate(outputs, 2 + len(ds)))
-        self._emit = EpilogueEmitter(tiling.problem, ptx.HardwareMath)
+        self.tiling, self._ds, self._outputs, self._staging = tiling, ds, outputs, staging
+        self._corner, self._lane = (tile.member, tile.top + first_row, tile.left), lane
+        vectors = [index for index, d in ds.items() if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
+        self._held = {i: HeldVector(ds[i], tiling, self._corner, lane) for i in vectors}
+        staging.fetch_by_warp(self._position)
 
-    def request_ds(self, tile: Tile) -> None:
-        self.staging.request_first(partial(self._chunk_position, tile))
+    def request_ds(self, prefetch_rest: bool) -> None:
+        self._staging.request_by_tma(self._position, prefetch_rest)
 
-    def store(self, tile: Tile, acc: Sequence[Value], tiles_done: Index) -> None:
-        staging, position = self.staging, partial(self._chunk_position, tile)
+    def store(self, acc: Sequence[Value], tiles_done: Index) -> None:
         pieces = iter(pack(acc[i : i + 8]) for i in range(0, len(acc), 8))
         columns = range(0, self.tiling.chunk_columns, PIECE_COLUMNS)
         for chunk in range(self.tiling.chunks):
-            member, top, left = position(chunk)
-            corners = {
-                x: (member, top + self._lane // 4, left + self._lane % 4 * 2 + x) for x in columns
-            }
-            loaded = {
-                (index, column): _load(d, corners[column])
-                for index, d in self._ds.items()
-                for column in columns
-                if index not in staging
-            }
-            staging.begin(chunk, tiles_done)
-            for column in columns:
-                ds = [
-                    staging.read(index, chunk, column)
-                    if index in staging
-                    else loaded[index, column]
-                    for index in self._ds
-                ]
-                results = self._results(next(pieces), ds)
-                for (index, output), result in zip(self._outputs.items(), results, strict=True):
-                    if index in staging:
-                        staging.write(index, chunk, column, result)
-                    else:
-                        _store(output, corners[column], result)
-            staging.end(chunk, position)
+            self._staging.begin(chunk, tiles_done)
+            # The assembler keeps shared memory's reads and writes in order, so group them.
+            sides = [[self._read(index, chunk, x) for index in self._ds] for x in columns]
+            results = [self._results(next(pieces), ds) for ds in sides]
+            for column, values in zip(columns, results, strict=True):
+                for index, value in zip(self._outputs, values, strict=True):
+                    self._write(index, chunk, column, value)
+            self._staging.end(chunk, self._position)
 
-    def _chunk_position(self, tile: Tile, chunk: int) -> Position:
-        block, column = divmod(chunk * self.tiling.chunk_columns, self.tiling.columns)
-        return tile.member, tile.top + self._first_row + block * WGMMA_ROWS, tile.left + column
+    def _position(self, chunk: int, column: int = 0) -> Position:
+        member, top, left = self._corner
+        block, first = divmod(chunk * self.tiling.chunk_columns, self.tiling.columns)
+        return member, top + block * WGMMA_ROWS, left + (first + column)
+
+    def _read(self, index: int, chunk: int, column: int) -> Value:
+        if index in self._staging:
+            return self._staging.read(index, chunk, column)
+        if index in self._held:
+            within_tile = chunk * self.tiling.chunk_columns + column
+            return self._held[index].piece(*divmod(within_tile, self.tiling.columns))
+        return load_piece(self._ds[index], self._position(chunk, column), self._lane)
+
+    def _write(self, index: int, chunk: int, column: int, piece: Value) -> None:
+        if index in self._staging:
+            self._staging.write(index, chunk, column, piece)
+        else:
+            store_piece(self._outputs[index], self._position(chunk, column), self._lane, piece)
 
     def _results(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
         if self.tiling.slices.count > 1:
             return [acc]
-        results = zip(self._emit.unrounded(acc, ds), self._outputs.values(), strict=True)
-        return [_rounded(result, output.matrix.dtype) for result, output in results]
+        results = EpilogueEmitter(self.tiling.problem, ptx.HardwareMath).unrounded(acc, ds)
+        pairs = zip(results, self._outputs.values(), strict=True)
+        return [_rounded(result, output.matrix.dtype) for result, output in pairs]
 
 
 def _rounded(values: Value, dtype: DType) -> Value:
     has_instruction = values.type == "f32" and dtype.size <= 2 and not dtype.is_integer
     return ptx.round_pairs(values, dtype) if has_instruction else narrow(values, dtype)
-
-
-def _accesses(bound: BoundMatrix, corner: Position) -> Iterator[tuple[Position, int]]:
-    """This thread's part of a piece, as pairs where those are aligned and whole, else singly."""
-    member, row, column = corner
-    width = bound.matrix.shape[2]
-    in_pairs = isinstance(width, int) and width % 2 == 0 and bound.has_aligned_vectors(2)
-    for down, across in PAIR_OFFSETS:
-        for element in range(1 if in_pairs else 2):
-            yield (member, row + down, column + (across + element)), 2 if in_pairs else 1
-
-
-def _load(d: BoundMatrix, corner: Position) -> Value:
-    """Reads outside the matrix are moved inside it. Their results are never stored."""
-    _, height, width = map(as_value, d.matrix.shape)
-    elements = []
-    for (member, row, column), count in _accesses(d, corner):
-        at = (member, minimum(row, height - 1), minimum(column, width - count))
-        elements += d.load(*at, lanes=count if count > 1 else None).elements()
-    return pack(elements)
-
-
-def _store(output: BoundMatrix, corner: Position, piece: Value) -> None:
-    _, height, width = map(as_value, output.matrix.shape)
-    elements = iter(piece.elements())
-    for at, count in _accesses(output, corner):
-        value = pack([next(elements) for _ in range(count)]) if count > 1 else next(elements)
-        with when((at[1] < height) & (at[2] < width)):
-            output.store(value, *at)

@@ -13,7 +13,7 @@ from epigemm.mlir.control import Branch, when
 from epigemm.mlir.memory import BoundMatrix, address_of
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.hopper import ptx, repack
-from epigemm.mlir.pipelines.hopper.epilogue import Epilogue
+from epigemm.mlir.pipelines.hopper.epilogue import TileEpilogue
 from epigemm.mlir.pipelines.hopper.loader import Loader, operand_map
 from epigemm.mlir.pipelines.hopper.main_loop import MainLoop
 from epigemm.mlir.pipelines.hopper.ring import Ring
@@ -21,7 +21,7 @@ from epigemm.mlir.pipelines.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.pipelines.hopper.staging import Staging
 from epigemm.mlir.pipelines.hopper.tensor_map import TensorMap
 from epigemm.mlir.plan import Dispatch, Frame, Plan
-from epigemm.mlir.values import Index, Value, ceil_div, constant
+from epigemm.mlir.values import Index, Value, ceil_div
 from epigemm.spec.config import Config
 from epigemm.spec.hopper_tiling import (
     ATOM_ALIGNMENT,
@@ -37,8 +37,7 @@ from epigemm.spec.workspace import Workspace
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
-D_LEAD_STEPS = 8
-HINT = True
+_D_LEAD_STEPS = 8
 
 
 def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
@@ -71,7 +70,7 @@ class _Scratch:
     def __init__(self, tiling: HopperTiling, m: Index) -> None:
         slices = tiling.slices.count
         self._start = m * (finish.workspace(tiling.problem, slices).per_row if slices > 1 else 0)
-        size: Index = tiling.target.compute_units * tiling.map_count * TENSOR_MAP_BYTES
+        size: Index = tiling.target.compute_units * len(tiling.mapped) * TENSOR_MAP_BYTES
         self.repackings: dict[int, tuple[repack.Repacking, Index]] = {}
         for index, (feed, matrix) in enumerate(
             zip(tiling.feeds, oriented(tiling.problem, m), strict=False)
@@ -115,7 +114,8 @@ class _ThreadBlock:
         self.frame, self.tiling, self.block = frame, tiling, frame.workgroup()
         self.scheduler = Scheduler(tiling, frame.m)
         self.matrices = oriented(tiling.problem, frame.m)
-        self.warp, self.lane = ptx.uniform(frame.thread() // 32), frame.thread() % 32
+        # Taken from one lane, so that the assembler knows that the whole warp agrees.
+        self.warp, self.lane = ptx.from_lane(frame.thread() // 32, 0), frame.thread() % 32
 
         shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
         start = address_of(memref.alloc(shared, [], []), "i32")
@@ -132,9 +132,9 @@ class _ThreadBlock:
     def _tensor_maps(self) -> dict[int, TensorMap]:
         frame, tiling, maps = self.frame, self.tiling, {}
         scratch = _Scratch(tiling, frame.m)
-        for number, index in enumerate([0, 1, *tiling.staged_ds, *tiling.staged_outputs]):
+        for number, index in enumerate(tiling.mapped):
             address = scratch.address(
-                frame, (self.block * tiling.map_count + number) * TENSOR_MAP_BYTES
+                frame, (self.block * len(tiling.mapped) + number) * TENSOR_MAP_BYTES
             )
             matrix, base = self.matrices[index], frame.address(_binding(tiling, index))
             if index in scratch.repackings:
@@ -144,7 +144,7 @@ class _ThreadBlock:
                 maps[index] = operand_map(tiling.feeds[index], matrix, base, address)
             else:
                 box = (WARP_ROWS, tiling.chunk_columns)
-                maps[index] = TensorMap(matrix, base, box, address, used_once=HINT)
+                maps[index] = TensorMap(matrix, base, box, address, used_once=True)
         return maps
 
     def run(self) -> None:
@@ -157,27 +157,30 @@ class _ThreadBlock:
 
     def set_up(self) -> None:
         tiling, warps = self.tiling, self.tiling.threads // 32
-        with when(self.warp >= warps - 2):
-            first_tile = self.scheduler.tile(self.block, 0)
-            self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
-        for number, tensor_map in enumerate(self.maps.values()):
-            with when(self.warp == number % (warps - 3)):
-                tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
-        with when(self.warp == warps - 3):
+        with when(self.warp == warps - 1):
             self.ring.initialise(self.lane)
             with when(self.lane < 2):
                 self.turns[self.lane].initialise(4)
             with when(self.lane < tiling.consumer_warps * tiling.slots[0]):
                 self.staging_barriers[self.lane].initialise(1)
             ptx.publish_barriers()
+        if tiling.cluster_size > 1:
+            ptx.arrive_in_cluster()
+        with when(self.warp >= warps - 2):
+            first_tile = self.scheduler.tile(self.block, 0)
+            self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
+        for number, tensor_map in enumerate(self.maps.values()):
+            with when(self.warp == number % (warps - 2)):
+                tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
         ptx.publish_to_tma()
-        ptx.sync_blocks(tiling.cluster_size)
+        ptx.sync_block()
+        if tiling.cluster_size > 1:
+            ptx.await_cluster()
 
     def produce(self) -> None:
         if self.tiling.consumer_groups > 1:
             ptx.resize_registers("dec", _PRODUCER_REGISTERS)
         with when(self.warp == 0), ptx.one_lane():
-            self.maps[1].acquire()  # this warp built A's
             for tile in self.scheduler.tiles(self.block):
                 self.loader.load(tile)
         self.leave()
@@ -187,25 +190,31 @@ class _ThreadBlock:
         if tiling.consumer_groups > 1:
             ptx.resize_registers("inc", _CONSUMER_REGISTERS)
         group = self.warp // 4 - 1
-        first_row = group % tiling.groups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
-        main_loop = MainLoop(tiling, self.ring, first_row, self.lane)
-        epilogue = self._epilogue(first_row + self.warp % 4 * WARP_ROWS)
+        group_row = group % tiling.groups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
+        warp_row = group_row + self.warp % 4 * WARP_ROWS
+        main_loop = MainLoop(tiling, self.ring, group_row, self.lane)
+        ds, outputs = self._sides()
+        slots = self.memory + tiling.ring_bytes
+        staging = Staging(
+            tiling, ds | outputs, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane
+        )
         first, step = (group, 2) if tiling.takes_turns else (0, 1)
         for tile in self.scheduler.tiles(self.block, first, step):
+            epilogue = TileEpilogue(tiling, ds, outputs, staging, tile, warp_row, self.lane)
             acc = self._multiply(main_loop, epilogue, tile, group)
-            epilogue.store(tile, acc, tile.number // step)
-        epilogue.staging.drain()
+            epilogue.store(acc, tile.number // step)
+        staging.drain()
         self.leave()
 
     def _multiply(
-        self, main_loop: MainLoop, epilogue: Epilogue, tile: Tile, group: Value
+        self, main_loop: MainLoop, epilogue: TileEpilogue, tile: Tile, group: Value
     ) -> list[Value]:
-        request_step = self.tiling.k_steps - D_LEAD_STEPS
+        request_step = self.tiling.k_steps - _D_LEAD_STEPS
 
         def request_ds(k_step: Value) -> None:
             if request_step > 0:
                 with when(k_step == request_step):
-                    epilogue.request_ds(tile)
+                    epilogue.request_ds(prefetch_rest=False)
 
         def pass_turn() -> None:
             if self.tiling.takes_turns:
@@ -213,28 +222,25 @@ class _ThreadBlock:
                     self.turns[1 - group].arrive()
 
         if request_step <= 0:
-            epilogue.request_ds(tile)
+            epilogue.request_ds(prefetch_rest=True)
         if self.tiling.takes_turns:
             self.turns[group].wait((tile.number - 1) >> 1)
         return main_loop.multiply(tile, request_ds, pass_turn)
 
-    def _epilogue(self, first_row: Value) -> Epilogue:
+    def _sides(self) -> tuple[dict[int, BoundMatrix], dict[int, BoundMatrix]]:
+        """The Ds and the outputs, by their index. With split-K there is only the partial sums."""
         frame, tiling = self.frame, self.tiling
-        for tensor_map in list(self.maps.values())[2:]:
-            tensor_map.acquire()
-        sides: list[BoundMatrix] = [
-            frame.bind(matrix, frame.address(index)) for index, matrix in enumerate(self.matrices)
-        ][2:]
-        ds, outputs = sides[: len(tiling.problem.ds)], sides[len(tiling.problem.ds) :]
         if tiling.slices.count > 1:
             partials = finish.bound_partials(frame, tiling.slices.count)
-            ds, outputs = [], [partials.transposed() if tiling.is_transposed else partials]
-        slots = self.memory + tiling.ring_bytes
-        staging = Staging(tiling, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane)
-        return Epilogue(tiling, ds, outputs, staging, first_row, self.lane)
+            return {}, {
+                frame.workspace_index: partials.transposed() if tiling.is_transposed else partials
+            }
+        sides = [(i, frame.bind(x, frame.address(i))) for i, x in enumerate(self.matrices)][2:]
+        return dict(sides[: len(tiling.problem.ds)]), dict(sides[len(tiling.problem.ds) :])
 
     def leave(self) -> None:
         """A block's barriers must stay while its neighbour may still arrive at them."""
         if self.tiling.cluster_size > 1:
             ptx.sync_warp()
-            ptx.sync_blocks(self.tiling.cluster_size)
+            ptx.arrive_in_cluster()
+            ptx.await_cluster()

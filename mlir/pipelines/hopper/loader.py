@@ -7,19 +7,23 @@ from epigemm.mlir.pipelines.hopper import ptx
 from epigemm.mlir.pipelines.hopper.ring import Ring
 from epigemm.mlir.pipelines.hopper.scheduler import Tile
 from epigemm.mlir.pipelines.hopper.tensor_map import TensorMap
-from epigemm.mlir.values import Value, as_value, minimum
-from epigemm.spec.hopper_tiling import ATOM_BYTES, TMA_ALIGNMENT, Feed, HopperTiling
+from epigemm.mlir.values import Value, as_value
+from epigemm.spec.hopper_tiling import ATOM_BYTES, Feed, HopperTiling
 from epigemm.spec.problem import Matrix
 
-WARM_BYTES = 2**16
+_WARM_BYTES = 3 * 2**14  # about what arrives while a tensor map is built
 
 
 def operand_map(feed: Feed, matrix: Matrix, base: Value, address: Value) -> TensorMap:
     """A box is one atom wide. Blocks that share the operand each load a part of its lines."""
     atom = ATOM_BYTES // feed.dtype.size
     if feed.k_major:
-        return TensorMap(matrix, base, (feed.lines // feed.shared_by, atom), address)
-    return TensorMap(matrix.transposed(), base, (atom // feed.shared_by, atom), address)
+        return TensorMap(
+            matrix, base, (feed.lines // feed.shared_by, atom), address, feed.used_once
+        )
+    return TensorMap(
+        matrix.transposed(), base, (atom // feed.shared_by, atom), address, feed.used_once
+    )
 
 
 class Loader:
@@ -58,21 +62,18 @@ class Loader:
             tensor_map.load(destination + offset * ATOM_BYTES, at, full, feed.shared_by)
 
     def warm_l2(self, tile: Tile, thread: Value, threads: int) -> None:
-        """Starts the first tile's reads from memory, while the tensor maps are still being built."""
+        """Starts reading an operand that streams from memory, while the tensor maps are built."""
         tiling = self.tiling
-        steps = min(WARM_BYTES // tiling.stage_bytes, tiling.k_steps)
+        atoms = min(_WARM_BYTES // tiling.stage_bytes, tiling.k_steps) * tiling.atoms
         for feed, tensor_map, first in zip(
             tiling.feeds, self.maps, (tile.top, tile.left), strict=True
         ):
-            if not feed.k_major or not steps:
+            if not (feed.used_once and feed.k_major and atoms):
                 continue
-            matrix, size = tensor_map.matrix, feed.dtype.size
-            depth = minimum(matrix.shape[2] - tile.first_k, steps * tiling.depth)
-            length = depth * size & -TMA_ALIGNMENT
-            for line in loop(
-                first + thread, minimum(first + feed.lines, as_value(matrix.shape[1])), threads
-            ):
-                places = zip((tile.batch, line, tile.first_k), matrix.strides, strict=True)
+            matrix = tensor_map.matrix
+            for number in loop(thread, feed.lines * atoms, threads):
+                line, k = first + number // atoms, tile.first_k + number % atoms * tiling.atom_depth
+                places = zip((tile.batch, line, k), matrix.strides, strict=True)
                 offset = sum(index.to("i64") * step for index, step in places)
-                with when(length > 0):
-                    ptx.prefetch_to_l2(tensor_map.base + offset * size, length)
+                with when((line < matrix.shape[1]) & (k < matrix.shape[2])):
+                    ptx.prefetch_to_l2(tensor_map.base + offset * feed.dtype.size)

@@ -10,6 +10,7 @@ from iree.compiler.dialects import llvm
 
 from epigemm.mlir.control import when
 from epigemm.mlir.elementary import Math
+from epigemm.mlir.memory import Pointer
 from epigemm.mlir.values import Index, Value, as_value, pack, scalar_type
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, DType
 
@@ -51,9 +52,13 @@ def asm(
 # Threads
 
 
-def uniform(value: Value) -> Value:
-    """Lane 0's value. It tells the assembler that the whole warp agrees."""
-    return asm("shfl.sync.idx.b32 {out}, {0}, 0, 31, -1;", value, results=["i32"])[0]
+def from_lane(value: Value, lane: Index) -> Value:
+    """Another lane's value, of up to 32 bits."""
+    bits = value.bitcast(f"i{value.bits}") if value.is_real else value
+    [word] = asm(
+        "shfl.sync.idx.b32 {out}, {0}, {1}, 31, -1;", bits.to("i32"), lane, results=["i32"]
+    )
+    return word.to(bits.type).bitcast(value.type)
 
 
 def one_lane() -> Any:
@@ -66,9 +71,16 @@ def sync_warp() -> None:
     asm("bar.warp.sync -1;")
 
 
-def sync_blocks(cluster_size: int) -> None:
-    """Waits for every thread of the cluster."""
-    asm("barrier.cluster.arrive; barrier.cluster.wait;" if cluster_size > 1 else "bar.sync 0;")
+def sync_block() -> None:
+    asm("bar.sync 0;")
+
+
+def arrive_in_cluster() -> None:
+    asm("barrier.cluster.arrive.relaxed;")  # releasing would wait for every store, for microseconds
+
+
+def await_cluster() -> None:
+    asm("barrier.cluster.wait;")
 
 
 def resize_registers(direction: str, count: int) -> None:
@@ -119,8 +131,16 @@ def publish_barriers() -> None:
 # Bulk copies and matrix moves
 
 
-def prefetch_to_l2(address: Value, byte_count: Index) -> None:
-    asm("cp.async.bulk.prefetch.L2.global [{0}], {1};", address, byte_count)
+def prefetch_to_l2(address: Value) -> None:
+    asm("prefetch.global.L2 [{0}];", address)
+
+
+def store_if(condition: Value, pointer: Pointer, value: Value) -> None:
+    """A predicated store. As a branch it would keep its neighbours' addresses from being shared."""
+    bits = value.bitcast(f"i{value.bits}") if value.is_real else value
+    store = f"setp.ne.b32 p, {{0}}, 0; @p st.global.b{value.bits} [{{1}}], {{2}};"
+    operands = condition.to("i32"), pointer.address(), bits.to(f"i{max(value.bits, 16)}")
+    asm("{{ .reg .pred p; " + store + " }}", *operands)
 
 
 def commit_stores() -> None:

@@ -8,7 +8,7 @@ from epigemm.mlir.values import Index, Value, as_value, ceil_div, minimum
 from epigemm.spec.hopper_tiling import HopperTiling, oriented
 
 # The tiles in flight cover a band of this many rows, so they share their operands in L2.
-BAND_ROWS = 2048
+_BAND_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Scheduler:
         tiling, down, across = self.tiling, as_value(self._down), as_value(self._across)
         patch = block // tiling.cluster_size + as_value(self._clusters) * number
         member, within = patch // (down * across), patch % (down * across)
-        band_height = max(BAND_ROWS // (tiling.rows * tiling.cluster[0]), 1)
+        band_height = max(_BAND_ROWS // (tiling.rows * tiling.cluster[0]), 1)
         band_top, in_band = (
             within // (across * band_height) * band_height,
             within % (across * band_height),

@@ -62,14 +62,10 @@ class TensorMap:
         sync_warp()
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu"
         asm(f"{publish}.sync.aligned [{{0}}], [{{1}}], {TENSOR_MAP_BYTES};", self.address, scratch)
-        self.acquire()
+        # Or TMA may find the last launch's descriptor in its cache. It serves the whole block.
+        acquire = "fence.proxy.tensormap::generic.acquire.gpu"
+        asm(f"{acquire} [{{0}}], {TENSOR_MAP_BYTES};", self.address)
         asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
-
-    def acquire(self) -> None:
-        """Before a thread's first use, or TMA may find the last launch's descriptor in its cache."""
-        asm(
-            f"fence.proxy.tensormap::generic.acquire.gpu [{{0}}], {TENSOR_MAP_BYTES};", self.address
-        )
 
     def load(self, destination: Value, at: Position, full: Barrier, blocks: int = 1) -> None:
         """With several `blocks`, the box and its arrival reach each block of the cluster."""

@@ -1,0 +1,116 @@
+"""Predicts a config's time. One model serves every target.
+
+A back end says what the config makes a workgroup do (`Schedule`), and the hardware table says how
+fast the target is (`Rates`). The prediction is good for ranking; it is not a measurement.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from epigemm.spec.limits import ceil_div
+from epigemm.spec.op_table import OPS
+from epigemm.spec.problem import Problem
+from epigemm.spec.rates import Rates
+
+_TYPICAL_LARGE_M = 4096
+_OPERATIONS_PER_FUNCTION = 8  # an exponential, say, against an addition
+_SHARPNESS = 4  # two limits that are about equal cost more than either, since they overlap badly
+
+
+def typical_m(problem: Problem) -> int:
+    """The M that a config is chosen for."""
+    rows = problem.m_range
+    return max(rows[0], min(rows[-1], _TYPICAL_LARGE_M), 1)
+
+
+class Schedule(NamedTuple):
+    """What one workgroup does."""
+
+    tile: tuple[int, int]  # along M and N
+    depth: int  # its slice of K, with padding
+    slices: int
+    flops: float  # the rate at which its main loop can multiply
+    loaded: float  # bytes of A and B that it takes in, for each element of K
+    fetched: float  # those that it asks the shared cache for; fewer, with multicast
+    in_flight: float  # bytes that it can have asked for and not yet used
+    overlaps: bool = False  # its epilogue runs under another workgroup's main loop
+    epilogue_share: float = 1.0  # of a unit's arithmetic, that its epilogue can use
+    repacked: float = 0.0  # bytes that a kernel before it reads and writes
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """In seconds."""
+
+    total: float
+    compute: float  # the busiest unit's main loops and epilogues
+    memory: float  # moving each operand once
+    other_kernels: float  # repacking, and split-K's reduction
+    workgroups: int
+    useful: float  # the share of the multiplications that is not padding or idle units
+
+    @property
+    def is_memory_bound(self) -> bool:
+        return self.memory > self.compute
+
+
+class _Work(NamedTuple):
+    m: int
+    factor_bytes: int  # of A and B
+    side_bytes: int  # of the Ds and the outputs
+    operations: int  # of the epilogue, for each element
+
+
+@lru_cache(maxsize=64)
+def _work(problem: Problem) -> _Work:
+    m = typical_m(problem)
+    a, b, *sides = (math.prod(x.own_shape) * x.dtype.size for x in problem.matrices(m))
+    operations = sum(
+        _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
+        for node in problem.epilogue.nodes
+    )
+    return _Work(m, a + b, sum(sides), operations + len(problem.outputs))
+
+
+def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
+    work, (rows, columns) = _work(problem), schedule.tile
+    elements = max(work.m * problem.n * problem.batch_count, 1)
+    tiles = ceil_div(work.m, rows) * ceil_div(problem.n, columns) * problem.batch_count
+    workgroups = max(tiles * schedule.slices, 1)
+    active, rounds = min(workgroups, rates.units), ceil_div(workgroups, rates.units)
+
+    multiplying = 2 * rows * columns / schedule.flops
+    feeding = max(
+        schedule.loaded / rates.unit_bandwidth,
+        schedule.fetched * active / rates.cache_bandwidth,
+        schedule.loaded / schedule.in_flight * rates.latency,
+    )
+    loop = schedule.depth * _together(multiplying, feeding)
+
+    other_kernels = rates.launch + schedule.repacked / rates.bandwidth if schedule.repacked else 0.0
+    stored, operations = work.side_bytes, work.operations
+    if schedule.slices > 1:
+        stored, operations = elements * schedule.slices * problem.accumulator_type.size, 1
+        reducing = stored / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
+        other_kernels += rates.launch + reducing
+    epilogue = (
+        rows * columns * operations / rates.unit_operations
+        + stored / workgroups / rates.unit_bandwidth
+    ) / schedule.epilogue_share
+
+    # The last round may leave units idle, and then the others run faster.
+    full_rounds = rounds - rates.boost * (rounds - workgroups / active)
+    compute = full_rounds * (loop + epilogue)
+    if schedule.overlaps:
+        compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)
+    in_memory = work.side_bytes if schedule.slices == 1 else 0
+    memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
+    useful = elements * problem.k / max(rounds * rates.units * rows * columns * schedule.depth, 1)
+    total = rates.launch + _together(compute, memory) + other_kernels
+    return Prediction(total, compute, memory, other_kernels, workgroups, useful)
+
+
+def _together(first: float, second: float) -> float:
+    return float((first**_SHARPNESS + second**_SHARPNESS) ** (1 / _SHARPNESS))
