@@ -1,8 +1,14 @@
-"""Writing a file so that no reader ever sees part of it."""
+"""Paths as users write them, and writing a file so that no reader ever sees part of it."""
 
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
+
+
+def user_path(text: str) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for an account that has no home."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -10,7 +16,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     if path.exists() and not path.is_file():
         path.write_bytes(content)  # a pipe or a device, such as /dev/null
         return
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = path.with_name(f".epigemm-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
             file.write(content)
@@ -20,4 +26,5 @@ def write_atomically(path: Path, content: bytes) -> None:
     except OSError as error:
         raise type(error)(error.errno, error.strerror, str(path)) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 import epigemm as eg
 from epigemm import _gemm
+from epigemm.compiler import toolchain
+from epigemm.compiler.build import generator_identity
 from epigemm.runtime.devices import open_device
 from epigemm.spec.targets import target_named
 from tests import prebuild
@@ -53,7 +55,7 @@ def shared_cache(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EPIGEMM_CACHE_DIR", os.environ.get("EPIGEMM_TEST_CACHE", str(root / "cache")))
         patch.setenv("EPIGEMM_TUNINGS", str(root / "tunings"))
-        for name in ("EPIGEMM_DEVICE", "EPIGEMM_MISSES", "EPIGEMM_LOG"):
+        for name in ("EPIGEMM_DEVICE", "EPIGEMM_MISSES", "EPIGEMM_LOG", "EPIGEMM_CACHE_SIZE"):
             patch.delenv(name, raising=False)
         if target := request.config.getoption("prebuild"):
             prebuild.install(patch, target_named(target), Path(request.config.getoption("library")))
@@ -68,6 +70,26 @@ def cold_cache(tmp_path, monkeypatch):
     _gemm.forget()
     yield tmp_path / "cache"
     _gemm.forget()
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The MLIR of each module that this process compiles during the test."""
+    sources, compile_mlir = [], toolchain.compile_mlir
+
+    def recording(mlir, *arguments, **options):
+        sources.append(mlir)
+        return compile_mlir(mlir, *arguments, **options)
+
+    monkeypatch.setattr(toolchain, "compile_mlir", recording)
+    return sources
+
+
+@pytest.fixture
+def remove_compiler(monkeypatch):
+    """Call it, and from then on this process behaves as if the compiler were not installed."""
+    generator_identity()  # it is computed once, and must not remember the pretence
+    return lambda: monkeypatch.setattr(toolchain, "version", lambda: None)
 
 
 @pytest.fixture(params=["cpu", "cuda", "hip"])

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import textwrap
 
 import numpy as np
 import pytest
@@ -115,6 +116,14 @@ def native_type(name, device):
     if not native:
         pytest.skip(f"{target_of(device)} has no fp8")
     return native[0].name
+
+
+def run_script(source, **options):
+    """Runs Python source in a new process, with `np` and `eg`. Returns what it printed."""
+    header = "import numpy as np\nimport epigemm as eg\n"
+    done = python("-c", header + textwrap.dedent(source), **options)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
 
 
 def python(*arguments, **options):

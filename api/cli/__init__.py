@@ -13,6 +13,7 @@ COMMANDS = {
     "compile": "build a kernel or a library, for any target",
     "bench": "compare with the other libraries that are installed",
     "devices": "list the devices, and why any is missing",
+    "cache": "show or empty the cache of kernels",
 }
 
 
