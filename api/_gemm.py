@@ -17,11 +17,11 @@ from epigemm.spec.arguments import Arguments, scalar_array, scalar_type
 from epigemm.spec.config import Config, as_config
 from epigemm.spec.dtypes import accumulator_type
 from epigemm.spec.epilogue import Epilogue
-from epigemm.spec.errors import UsageError
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.problem import Problem
 from epigemm.spec.tracer import is_number
-from epigemm.spec.views import locate
+from epigemm.spec.views import element_type, locate
 
 # A problem is compiled for its exact M the first few times. After that, M is left to run time.
 EXACT_M_KERNELS = 2
@@ -49,11 +49,13 @@ def gemm(
     if it returns a tuple, so does this. The result is `out`, or a new array of `a`'s kind.
     It runs where the arrays are, unless `device` says otherwise.
     """
+    if epilogue is None and ds and (callable(ds[-1]) or isinstance(ds[-1], str)):
+        raise UsageTypeError(f"d{len(ds) - 1} is {brief(ds[-1])}; give it as epilogue=...")
     graph = as_epilogue(epilogue, len(ds))
     inputs = [a, b, *ds]
     for index, d in enumerate(ds, 2):
         if not hasattr(d, "__dlpack__") and is_number(d):
-            accumulator = accumulator_type(locate(a, "a")[0].dtype, locate(b, "b")[0].dtype)
+            accumulator = accumulator_type(element_type(a, "a"), element_type(b, "b"))
             inputs[index] = scalar_array(d, scalar_type(d, accumulator), INPUT_NAMES[index])
     given = None if config is None and split_k is None else as_config(config, split_k)
 
@@ -111,9 +113,12 @@ def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
     for known in family.artifacts:
         if serves(known.description, request):
             return known
+    ranged = replace(request, problem=_with_m_range(problem))
+    if artifact := _supply.stored(ranged):  # an earlier process met many values of M
+        return _adopt(family, artifact)
     family.exact_ms.add(problem.m)
     if len(family.exact_ms) > EXACT_M_KERNELS:
-        request = replace(request, problem=_with_m_range(problem))
+        request = ranged
     return _adopt(family, _supply.obtain_all([request])[0])
 
 

@@ -66,9 +66,7 @@ class Kernel:
         for d, operand, name in zip(ds, declared, INPUT_NAMES[2:], strict=False):
             if is_number(d):
                 d = scalar_array(d, dtype_of(operand.dtype), name)
-            elif (
-                operand.axes == "m" and getattr(d, "ndim", None) == 1 and getattr(b, "ndim", 2) > 1
-            ):
+            elif operand.axes == "m" and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
                 d = d[:, None]  # the problem says that it runs along M
             inputs.append(d)
         return self._memo.run(inputs, out, None, lambda: self._bind(inputs, out))
@@ -100,6 +98,10 @@ class Kernel:
                     "eg.Problem.like(a, b, ...) of these arrays"
                 )
         return Call(self.artifact, self._device, arguments)
+
+
+def _rank(array: Any) -> int:
+    return int(getattr(array, "ndim", 2))
 
 
 def _varies_where_broadcast(view: View, strides: Sequence[int]) -> bool:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from epigemm.runtime.artifact import Description
+from epigemm.runtime.files import user_path
 from epigemm.runtime.requests import Request
 from epigemm.spec.config import satisfies
 from epigemm.spec.errors import ArtifactError
@@ -15,7 +16,7 @@ log = logging.getLogger("epigemm")
 
 def library_folders() -> list[Path]:
     listed = os.environ.get("EPIGEMM_LIBRARY_PATH", "").split(os.pathsep)
-    return [Path(folder).expanduser() for folder in listed if folder]
+    return [user_path(folder) for folder in listed if folder]
 
 
 def serves(description: Description, request: Request) -> bool:
@@ -44,9 +45,12 @@ def file_name(request: Request) -> str:
 
 
 def _listing(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
-    if not folder.is_dir():
-        _warn_once(f"EPIGEMM_LIBRARY_PATH lists {folder}, which is not a folder")
-    files = ((path, path.stat()) for path in sorted(folder.glob("*.vmfb")) if path.is_file())
+    try:
+        paths = sorted(path for path in folder.iterdir() if path.suffix.lower() == ".vmfb")
+        files = [(path, path.stat()) for path in paths if path.is_file()]
+    except OSError as error:
+        _warn_once(f"EPIGEMM_LIBRARY_PATH lists {folder}, which cannot be read: {error.strerror}")
+        return []
     return [(path, (status.st_mtime_ns, status.st_size)) for path, status in files]
 
 

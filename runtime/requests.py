@@ -4,11 +4,14 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from epigemm.runtime.cache import cache_folder
+from epigemm.runtime.files import user_path
 from epigemm.spec.config import Config, given_fields
 from epigemm.spec.errors import Error, UsageError, brief
 from epigemm.spec.hardware import Target
@@ -57,7 +60,7 @@ def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
 def log_misses(requests: Sequence[Request]) -> Path | None:
     """Appends those not yet there. Returns the log, or None if there is nowhere to write it."""
     chosen = os.environ.get("EPIGEMM_MISSES")
-    usual = Path(chosen).expanduser() if chosen else cache_folder() / "misses.jsonl"
+    usual = user_path(chosen) if chosen else cache_folder() / "misses.jsonl"
     for path in _with_fallback(usual):
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -73,5 +76,13 @@ def log_misses(requests: Sequence[Request]) -> Path | None:
     return None
 
 
-def _with_fallback(path: Path) -> list[Path]:
-    return [path, Path(tempfile.gettempdir()) / f"epigemm-misses-{os.getpid()}.jsonl"]
+def _with_fallback(path: Path) -> Iterator[Path]:
+    yield path
+    with suppress(OSError):
+        yield _temporary_log()
+
+
+@cache
+def _temporary_log() -> Path:
+    """Its name is not one that another user of the machine could guess and claim first."""
+    return Path(tempfile.mkdtemp(prefix="epigemm-")) / "misses.jsonl"

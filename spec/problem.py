@@ -68,9 +68,9 @@ class Matrix(NamedTuple):
     @property
     def own_shape(self) -> tuple[int, ...]:
         """Its shape with extent 1 wherever it is broadcast."""
-        return tuple(
-            n if step else min(n, 1) for n, step in zip(self.shape, self.strides, strict=True)
-        )
+        if 0 in self.shape:  # its strides may be 0 without any broadcast
+            return self.shape
+        return tuple(n if step else 1 for n, step in zip(self.shape, self.strides, strict=True))
 
     @property
     def byte_span(self) -> Any:

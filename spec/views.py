@@ -46,8 +46,15 @@ def locate(array: Any, name: str) -> tuple[View, int]:
     )
 
 
+def element_type(array: Any, name: str) -> DType:
+    """The type alone, which is quicker to find than the view."""
+    return _BY_LIBRARY_TYPE.get(getattr(array, "dtype", None)) or locate(array, name)[0].dtype
+
+
 def _dtype(array: Any, name: str) -> DType:
     if (found := _BY_LIBRARY_TYPE.get(array.dtype)) is None:
+        if str(array.dtype).endswith("bool"):
+            raise UsageTypeError(f"{name} holds bools; view it as int8, as {name}.view(np.int8)")
         found = _BY_LIBRARY_TYPE[array.dtype] = dtype_of(array.dtype, f"the type of {name}")
     return found
 
@@ -55,10 +62,10 @@ def _dtype(array: Any, name: str) -> DType:
 def _locate_numpy(array: NDArray[Any], name: str) -> tuple[View, int]:
     if type(array) is not np.ndarray and hasattr(array, "mask"):
         raise UsageTypeError(f"{name} is a masked array; give {name}.filled(0), or {name}.data")
-    size = array.itemsize
+    dtype, size = _dtype(array, name), array.itemsize
     strides = tuple([stride // size for stride in array.strides])
     plain = array.dtype.isnative and not math.gcd(*array.strides) % size
-    view = View("numpy", "cpu", _dtype(array, name), array.shape, strides, plain)
+    view = View("numpy", "cpu", dtype, array.shape, strides, plain)
     return view, array.ctypes.data
 
 
@@ -71,16 +78,22 @@ def _locate_torch(torch: Any, tensor: Any, name: str) -> tuple[View, int]:
     device = "cpu"
     if tensor.is_cuda:
         device = f"{'hip' if torch.version.hip else 'cuda'}:{tensor.get_device()}"
-    shape, plain = tuple(tensor.shape), not tensor.is_neg()
-    view = View("torch", device, _dtype(tensor, name), shape, tensor.stride(), plain)
-    return view, tensor.data_ptr()
+    try:
+        address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    except RuntimeError:
+        address, shape = 0, ()
+    if not address and 0 not in shape:  # as under vmap, or in a subclass that wraps other tensors
+        raise UsageTypeError(f"{name} has no memory of its own; give a plain torch.Tensor")
+    return View("torch", device, _dtype(tensor, name), shape, strides, not tensor.is_neg()), address
 
 
 def _locate_dlpack(array: Any, name: str) -> tuple[View, int]:
     try:
-        capsule = array.__dlpack__()  # which orders its producer before the default stream
+        capsule = dlpack.export(array)
     except (BufferError, RuntimeError, TypeError) as error:
         raise UsageError(f"{name} cannot be read through DLPack: {error}") from error
+    if name == "out" and dlpack.is_read_only(capsule):
+        raise UsageError("out is read-only; give a writable array")
     return _locate_capsule(capsule, name)
 
 

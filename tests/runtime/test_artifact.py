@@ -1,0 +1,109 @@
+"""The artifact file."""
+
+import random
+import subprocess
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import epigemm as eg
+from epigemm.runtime.artifact import FORMAT_VERSION
+from epigemm.spec.cpus import host_cpu
+from tests.helpers import Operands, assert_right
+
+PROBLEM = eg.Problem(6, 8, 4, a="f32", ds=[eg.Operand("f32", axes="n")], epilogue="AddRelu")
+make = Operands()
+A, B, BIAS = make((6, 4), "f32"), make((4, 8), "f32", "C"), make((8,), "f32")
+
+
+@pytest.fixture(scope="module")
+def artifact():
+    return eg.compile(PROBLEM, target="cpu")
+
+
+def test_a_saved_artifact_describes_itself_and_runs(artifact, tmp_path):
+    artifact.save(path := tmp_path / "a kernel \N{GREEK SMALL LETTER ALPHA}.vmfb")
+    kernel = eg.load(str(path), device="cpu")
+    loaded = kernel.artifact
+    assert (loaded.problem, loaded.config) == (PROBLEM, artifact.config)
+    assert loaded.target == host_cpu().name and loaded.resources.dispatches == 1
+    assert "hal.executable" in loaded.mlir and loaded.assembly == artifact.assembly != ""
+    assert_right(kernel(A, B, BIAS), A, B, BIAS, epilogue="AddRelu")
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("m", [6, None])
+def test_iree_run_module_runs_it(tmp_path, m):
+    problem = eg.Problem(m, 8, 4, a="f32", ds=PROBLEM.ds, epilogue="AddRelu")
+    eg.compile(problem, target="cpu", config=eg.Config(split_k=2)).save(tmp_path / "k.vmfb")
+    for name, array in {"a": A, "b": B.T, "d": BIAS}.items():
+        np.save(tmp_path / name, np.ascontiguousarray(array))
+    program = Path(find_spec("iree._runtime_libs").origin).with_name("iree-run-module")
+    flags = "--module=k.vmfb --device=local-task --task_worker_local_memory=4194304"
+    flags += " --function=main --input=@a.npy --input=@b.npy --input=@d.npy --output=@e.npy"
+    subprocess.run([program, *flags.split(), *["--input=6"] * (not m)], cwd=tmp_path, check=True)
+    assert_right(np.load(tmp_path / "e.npy"), A, B, BIAS, epilogue="AddRelu")
+
+
+def test_any_flipped_bit_is_caught(artifact):
+    content = bytes(artifact)
+    anywhere = random.Random(0).sample(range(len(content)), 400)
+    for position in [*anywhere, *range(len(content) - 64, len(content))]:
+        damaged = bytearray(content)
+        damaged[position] ^= 1 << position % 8
+        with pytest.raises(eg.ArtifactError):
+            eg.Artifact(bytes(damaged))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda x: b"", "cut short"),
+        (lambda x: bytes(x)[:-1], "cut short"),
+        (lambda x: x.vmfb, "not an epigemm artifact"),
+        (lambda x: bytes(x)[1:], "checksum"),
+        (lambda x: bytes(x)[-100:], "lengths"),
+        (lambda x: bytes(x)[:-44] + bytes([FORMAT_VERSION + 1]) + bytes(x)[-43:], "newer epigemm"),
+    ],
+)
+def test_a_damaged_file_is_named(artifact, tmp_path, change, message):
+    (path := tmp_path / "k.vmfb").write_bytes(change(artifact))
+    with pytest.raises(eg.ArtifactError, match=rf"k\.vmfb .*{message}"):
+        eg.load(path)
+
+
+def test_what_is_not_a_file_is_named(tmp_path):
+    for path in (tmp_path, tmp_path / "absent.vmfb"):
+        with pytest.raises(eg.ArtifactError, match=f"cannot read {path}"):
+            eg.load(path)
+    with pytest.raises(TypeError, match="give a path"):
+        eg.load(PROBLEM)
+
+
+def test_code_for_another_machine_is_refused_before_it_runs():
+    other = "cpu:aarch64" if host_cpu().level.architecture == "x86_64" else "cpu:x86-64-v3"
+    with pytest.raises(eg.UnavailableError, match=f"is for {other}, but cpu is"):
+        eg.load(eg.compile(PROBLEM, target=other))
+
+
+def test_saving_replaces_the_file_behind_a_link(artifact, tmp_path):
+    (tmp_path / "real").write_text("old")
+    (link := tmp_path / "link").symlink_to("real")
+    artifact.save(link)
+    assert link.is_symlink() and (tmp_path / "real").read_bytes() == bytes(artifact)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((A, B), "takes a, b and 1 D"),
+        ((A[:5], B, BIAS), "a product of 5x8x4"),
+        ((A.astype(np.float16), B, BIAS), "a is f16, but this kernel takes f32"),
+        ((A, B, make((6, 8), "f32")), "d0 varies along an axis"),
+    ],
+)
+def test_a_kernel_refuses_another_problems_arrays(artifact, arguments, message):
+    with pytest.raises(eg.Error, match=message):
+        eg.load(artifact)(*arguments)

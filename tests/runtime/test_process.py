@@ -1,0 +1,56 @@
+"""Threads, forks and exits. Each would hang, crash or print leaks if IREE were used plainly."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import epigemm as eg
+from tests.helpers import Operands, check, run_script
+
+
+@pytest.mark.parametrize("size", [8, 256], ids=["inline", "on workers"])
+def test_threads_may_share_a_kernel_and_its_workspace(size):
+    def work(seed):
+        make = Operands(seed, exact=True)
+        a, b = make((size, size), "f32"), make((size, size), "f32")
+        return all(np.array_equal(eg.gemm(a, b, split_k=2), a @ b) for _ in range(8))
+
+    with ThreadPoolExecutor(6) as pool:
+        assert all(pool.map(work, range(12)))
+
+
+def test_a_forked_child_computes_and_both_exit_quietly():
+    printed = run_script("""
+        import os, signal, sys, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside threads
+        a = np.ones((256, 256), np.float32)
+        kernel = eg.load(eg.compile(eg.Problem.like(a, a), target="cpu"))
+        kept = kernel(a, a), eg.gemm(a, a)
+        if child := os.fork():
+            assert os.waitpid(child, 0)[1] == 0
+        signal.alarm(60)
+        print(kernel(a, a).min(), eg.gemm(a, a).max())
+    """)
+    assert printed == "256.0 256.0\n" * 2
+
+
+def test_the_thread_count_may_change_at_any_time():
+    printed = run_script("""
+        from pathlib import Path
+        a = np.ones((256, 256), np.float32)
+        for count in (2, 5, 1, 3):
+            eg.set_num_threads(count)
+            assert (eg.gemm(a, a) == 256).all()
+            names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+            print(sum(name.startswith("iree-worker") for name in names))
+    """)
+    assert printed.split() == ["2", "5", "0", "3"]
+    with pytest.raises(ValueError, match="n is 0"):
+        eg.set_num_threads(0)
+
+
+def test_a_call_leaves_the_floating_point_mode_alone():
+    make = Operands()
+    check(make((8, 8), "f32"), make((8, 8), "f32"), split_k=2)
+    assert np.float32(1e-38) / np.float32(16) > 0
