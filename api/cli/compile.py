@@ -4,7 +4,6 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from pathlib import Path
 
 from epigemm import _supply
 from epigemm._artifacts import request_for, write_library
@@ -13,7 +12,7 @@ from epigemm.cli.cases import located
 from epigemm.cli.flags import Flags, case_of, given_problem_fields, writable_file
 from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.cli.shell import chosen_device, progress
-from epigemm.runtime.files import write_atomically
+from epigemm.runtime.files import user_path, write_atomically
 from epigemm.runtime.requests import Request
 from epigemm.spec.errors import UsageError
 from epigemm.spec.hardware import Target
@@ -46,7 +45,7 @@ def main(arguments: Sequence[str]) -> int:
         if options.v == 1 and not (options.shapes or options.problems):
             requests += [checker_request(x) for x in requests if x.target.driver != "cpu"]
         with progress("Compiling", len(requests)) as advance:
-            paths = write_library(requests, Path(options.o).expanduser(), progress=advance)
+            paths = write_library(requests, user_path(options.o), progress=advance)
         print(f"{len(paths)} kernel(s) in {options.o}; list that folder in EPIGEMM_LIBRARY_PATH")
     elif len(requests) > 1:
         raise UsageError(f"that is {len(requests)} kernels; give -o FOLDER, and no -emit")
@@ -61,9 +60,9 @@ def _requests(options: argparse.Namespace) -> list[Request]:
     if len(sources) > 1:
         raise UsageError(f"{' and '.join(sources)} each describe the problems; give one")
     if options.problems:
-        wanted = read_problems(Path(options.problems))
+        wanted = read_problems(user_path(options.problems))
     else:
-        cases = read_shapes(Path(options.shapes)) if options.shapes else [case_of(options)]
+        cases = read_shapes(user_path(options.shapes)) if options.shapes else [case_of(options)]
         wanted = [(case.problem, case.config, None) for case in cases]
     targets: list[Target] = [target_named(name) for name in options.target or []]
     default = [] if targets or all(x for *_, x in wanted) else [chosen_device(None).target]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from epigemm.cli.cases import FIELDS, Case, read_number
+from epigemm.runtime.files import user_path
 from epigemm.spec.errors import UsageError, brief
 
 # The names that CK's plain GEMM example has for some fields.
@@ -59,6 +60,9 @@ class Flags(argparse.ArgumentParser):
             given = value if has_value else next(words, None)
             if given is None:
                 self.error(f"{word} needs a value, as in {word}=...")
+            # An empty list of Ds means something. argparse would swallow the two dashes.
+            if given == "--" or not (given.strip() or name == "ds"):
+                self.error(f"-{name} has no value")
             joined.append(f"-{name}={given}")
         return self.parse_args(joined)
 
@@ -71,16 +75,12 @@ def given_problem_fields(options: argparse.Namespace) -> Mapping[str, str]:
 
 
 def case_of(options: argparse.Namespace) -> Case:
-    fields = given_problem_fields(options)
-    for name, text in fields.items():
-        if not text.strip() and name != "ds":
-            raise UsageError(f"-{name} has no value")
-    return Case.read(fields)
+    return Case.read(given_problem_fields(options))
 
 
 def writable_file(name: str, text: str) -> Path:
     """Checked before the long work whose result it will hold."""
-    path = Path(text).expanduser()
+    path = user_path(text)
     if path.is_dir() or not path.parent.is_dir():
         reason = "is a folder" if path.is_dir() else "is in a folder that does not exist"
         raise UsageError(f"-{name}={text} {reason}; give the path of a file")

@@ -7,7 +7,9 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 
 from epigemm.cli.cases import FIELDS, Case, located
@@ -19,10 +21,12 @@ from epigemm.spec.problem import Problem
 
 MAX_BYTES = 2**24
 
-_COLUMNS = ("name", *FIELDS)
+_COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
 _NUMERIC = {*_REQUIRED, "batch", "kbatch", "stages", *(x for x in FIELDS if x.startswith("stride"))}
-_SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"}
+_SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
+    ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
+)
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 100
 _BYTE_ORDER_MARKS = {
@@ -72,7 +76,7 @@ def parse_shapes(text: str) -> list[Case]:
     columns, rows = _table(text)
     cases = []
     for line, cells in rows:
-        if not any(cells) or cells[0].startswith("#") or [*map(_column_name, cells)] == columns:
+        if not any(cells) or _is_comment(columns, cells) or [*map(_column_name, cells)] == columns:
             continue
         with located(f"line {line}"):
             cases.append(Case.read(_fields(columns, cells)))
@@ -81,33 +85,56 @@ def parse_shapes(text: str) -> list[Case]:
     return cases
 
 
+def _is_comment(columns: list[str], cells: list[str]) -> bool:
+    """A spreadsheet's #REF! is not one, and neither is a row whose name is #1."""
+    is_error = re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|#+)", cells[0]) and any(cells[1:])
+    is_numbered = columns[0] == "name" and re.fullmatch(r"#\d+", cells[0])
+    return cells[0].startswith(("#", "```")) and not (is_error or is_numbered)
+
+
 def _table(text: str) -> tuple[list[str], Iterator[Row]]:
     """The header is the first row that names m, n and k, under any of the delimiters."""
     for delimiter in _DELIMITERS:
         rows = _rows(text, delimiter)
-        for line, cells in rows:
+        if header := _header(rows):
+            line, cells = header
             columns = [*map(_column_name, cells)]
-            if set(_REQUIRED) <= set(columns):
-                with located(f"line {line}"):
-                    _check_header(columns, cells)
-                return columns, rows
-            if line > _MOST_LINES_ABOVE_HEADER:
-                break
+            with located(f"line {line}"):
+                _check_header(columns, cells)
+            return columns, rows
     raise UsageError("it has no header with the columns m, n and k")
 
 
+def _header(rows: Iterator[Row]) -> Row | None:
+    with suppress(UsageError):  # under the wrong delimiter, quotes may seem to be unbalanced
+        for line, cells in islice(rows, _MOST_LINES_ABOVE_HEADER):
+            if set(_REQUIRED) <= set(map(_column_name, cells)):
+                return line, cells
+    return None
+
+
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    # One empty line is added. Only a quote that is never closed takes it into a row.
+    lines = io.StringIO(f"{text}\n\n").readlines()
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    first = 1
     try:
         for cells in reader:
-            yield reader.line_num, [_plain(cell) for cell in cells]
+            if cells and reader.line_num == len(lines):
+                raise csv.Error("a quote is opened and never closed")
+            yield first, [_plain(cell) for cell in cells]
+            first = reader.line_num + 1
     except csv.Error as error:
-        raise UsageError(f"line {reader.line_num}: {error}") from None
+        raise UsageError(f"line {first}: {error}") from None
 
 
 def _plain(cell: str) -> str:
     """Without invisible characters, and with each kind of space as a plain one."""
-    return " ".join("".join(c for c in cell if unicodedata.category(c) != "Cf").split())
+    words = re.sub(r"\x1b\[[\d;]*m", "", cell).split()
+    shown = (
+        "".join(c for c in word if unicodedata.category(c) not in ("Cc", "Cf")) for word in words
+    )
+    return " ".join(filter(None, shown))
 
 
 def _column_name(cell: str) -> str:
@@ -138,6 +165,8 @@ def _fields(columns: list[str], cells: list[str]) -> dict[str, str]:
             )
         if cell:
             fields[name] = _digits(name, cell) if name in _NUMERIC else cell
+    if re.fullmatch(r"(grand |sub)?totals?:?|sum:?", fields.get("name", "").lower()):
+        raise UsageError(f"{fields['name']} looks like a row of sums; remove it, or rename it")
     for name in _REQUIRED:
         if name not in fields:
             raise UsageError(f"column {name} is empty")
@@ -150,6 +179,11 @@ def _digits(name: str, cell: str) -> str:
     if re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         raise UsageError(
             f"column {name} is {cell}, which is {text[:-4]} or {text[:-4]}000; write one"
+        )
+    if re.fullmatch(r"0\d\d", text):
+        raise UsageError(
+            f"column {name} is {cell}, which looks like the end of a number such as 4,096; "
+            "quote any cell that holds the delimiter"
         )
     if grouped := re.fullmatch(
         r"([1-9]\d{0,2}([,. _'\u2019])\d{3}(?:\2\d{3})*)([.,]0{1,2})?", text

@@ -1,5 +1,6 @@
 """What the commands share: exit codes, progress, and the choice of device."""
 
+import io
 import logging
 import os
 import sys
@@ -23,6 +24,8 @@ def guarded(program: str, command: Callable[[Sequence[str]], int], arguments: Se
         print(f"{program}: error: {' '.join(str(message).splitlines())}", file=sys.stderr)
         return code
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for names that the locale cannot show
     try:
         level = os.environ.get("EPIGEMM_LOG", "").lower() or "warning"
         if level not in _LOG_LEVELS:

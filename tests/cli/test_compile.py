@@ -1,0 +1,63 @@
+"""`epigemm compile`."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import epigemm as eg
+
+SMALL = "-m=96 -n=64 -k=128"
+
+
+def library(folder):
+    return [eg.Artifact.read(path) for path in sorted(Path(folder).iterdir())]
+
+
+def test_one_kernel_and_its_sources(command):
+    flags = f"compile --target mi300x {SMALL} -kbatch=4"
+    code, out, _ = command(f"{flags} -o k.vmfb")
+    artifact = eg.Artifact.read("k.vmfb")
+    assert code == 0 and str(artifact.config) in out
+    assert (artifact.target, artifact.config.split_k, artifact.problem.m) == ("gfx942", 4, 96)
+    assert command(f"{flags} --emit mlir").out == artifact.mlir
+    assert command(f"{flags} --emit asm -o k.s").code == 0
+    assert Path("k.s").read_text() == artifact.assembly
+
+
+def test_a_library_from_a_shapes_file(command):
+    Path("s.csv").write_text("m,n,k,epilogue\n1..64,64,128,AddRelu\n*,64,128,AddRelu\n")
+    assert command("compile --shapes s.csv --target cpu --target gfx942 -o a/b").code == 0
+    found = {(x.target[:3], x.problem.m) for x in library("a/b")}
+    assert found == {(target, m) for target in ("cpu", "gfx") for m in (range(1, 65), None)}
+
+
+def test_a_gpu_library_has_what_run_needs_to_validate(command):
+    for v, pipelines in [(1, 2), (0, 1)]:
+        assert command(f"compile --target gfx942 {SMALL} -kbatch=4 -v={v} -o {v}").code == 0
+        assert len({artifact.config.pipeline for artifact in library(str(v))}) == pipelines
+
+
+def test_run_finds_what_compile_built_from_the_same_flags(command, remove_compiler, monkeypatch):
+    assert command(f"compile {SMALL} -o kernels").code == 0
+    monkeypatch.setenv("EPIGEMM_CACHE_DIR", "cache")
+    remove_compiler()
+    code, _, err = command(f"run {SMALL}")
+    assert code == 3 and "epigemm compile --problems" in err and len(err.splitlines()) == 1
+    shutil.rmtree("cache")
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", "kernels")
+    assert command(f"run {SMALL}").code == 0
+
+
+def test_problems_as_json_lines(command):
+    problem = eg.Problem(96, 64, 128, ds=["f16", "f16"], epilogue="MultiplyMultiply")
+    Path("p.jsonl").write_text(f"{problem.to_json()}\r\n\r\n" * 2, encoding="utf-8-sig")
+    assert command("compile --problems p.jsonl --target cpu -o lib").code == 0
+    assert [artifact.problem for artifact in library("lib")] == [problem]
+
+
+@pytest.mark.parametrize("line", ["{", "7", '{"problem": 1, "version": 1}', '{"problem": {}}'])
+def test_a_bad_line_is_named_before_anything_is_built(command, line):
+    Path("p.jsonl").write_text(f"{eg.Problem(8, 8, 8).to_json()}\n{line}\n")
+    code, _, err = command("compile --problems p.jsonl --target cpu -o lib")
+    assert code == 2 and "p.jsonl: line 2: " in err and not Path("lib").exists()
