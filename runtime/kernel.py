@@ -1,6 +1,7 @@
 """A loaded kernel, and the memo that takes a call's arrays to their `Call`."""
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
 from typing import Any
 
 from epigemm.runtime.artifact import Artifact
@@ -11,7 +12,7 @@ from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.tracer import is_number
-from epigemm.spec.views import View, locate
+from epigemm.spec.views import View, fingerprint
 
 _MOST_REMEMBERED_CALLS = 1024
 INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)))
@@ -25,9 +26,9 @@ class CallMemo:
 
     def run(self, inputs: list[Any], out: Any, options: Hashable, bind: Callable[[], Call]) -> Any:
         outs = as_sequence(out)
-        located = [*map(locate, inputs, INPUT_NAMES), *[locate(array, "out") for array in outs]]
-        views, addresses = zip(*located, strict=True)
-        if (call := self._calls.get(key := (views, len(outs), options))) is None:
+        found = [*map(fingerprint, inputs, INPUT_NAMES), *map(fingerprint, outs, repeat("out"))]
+        keys, addresses = zip(*found, strict=True)
+        if (call := self._calls.get(key := (keys, len(outs), options))) is None:
             call = bind()
             if len(self._calls) >= _MOST_REMEMBERED_CALLS:
                 self._calls.clear()
@@ -64,7 +65,7 @@ class Kernel:
             raise UsageTypeError(f"this kernel takes a, b and {len(declared)} D(s), not {len(ds)}")
         inputs = [a, b]
         for d, operand, name in zip(ds, declared, INPUT_NAMES[2:], strict=False):
-            if is_number(d):
+            if not hasattr(d, "__dlpack__") and is_number(d):
                 d = scalar_array(d, dtype_of(operand.dtype), name)
             elif operand.axes == "m" and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
                 d = d[:, None]  # the problem says that it runs along M

@@ -166,7 +166,7 @@ class Arguments:
 
 
 def as_sequence(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, tuple | list) else () if value is None else (value,)
+    return value if isinstance(value, (tuple, list)) else () if value is None else (value,)
 
 
 def scalar_type(number: Any, accumulator: DType) -> DType:

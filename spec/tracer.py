@@ -262,13 +262,16 @@ def graph_of(returned: Any) -> Epilogue:
     index_of_value: dict[int, int] = {}
     pending = results[::-1]
     while pending:
-        value = pending[-1]
-        if missing := [x for x in value.operands if id(x) not in index_of_value]:
-            pending += missing[::-1]
-            continue
-        node = Node(value.op, tuple([index_of_value[id(x)] for x in value.operands]), value.literal)
-        index_of_value[id(pending.pop())] = index_of_node.setdefault(node, len(index_of_node))
-        if len(index_of_node) > MAX_EPILOGUE_NODES:
-            raise UsageError(f"the epilogue has more than {MAX_EPILOGUE_NODES} operations")
+        value, operands = pending[-1], []
+        for operand in value.operands:
+            if (index := index_of_value.get(id(operand))) is None:
+                pending.append(operand)
+                break
+            operands.append(index)
+        else:
+            node = Node(value.op, tuple(operands), value.literal)
+            index_of_value[id(pending.pop())] = index_of_node.setdefault(node, len(index_of_node))
+            if len(index_of_node) > MAX_EPILOGUE_NODES:
+                raise UsageError(f"the epilogue has more than {MAX_EPILOGUE_NODES} operations")
     indices = tuple([index_of_value[id(value)] for value in results])
     return Epilogue(tuple(index_of_node), indices, returns_tuple)

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -44,6 +44,24 @@ def locate(array: Any, name: str) -> tuple[View, int]:
         f"{name} is {brief(array)}; give a NumPy, PyTorch or other DLPack array, "
         "such as np.asarray(x, np.float32)"
     )
+
+
+def fingerprint(array: Any, name: str) -> tuple[Hashable, int]:
+    """As `locate`, but quicker: in place of the view, a key that only equal views share.
+
+    It may leave the array unchecked, so `locate` the first array that has each key.
+    """
+    kind = type(array)
+    if kind is np.ndarray:
+        return (array.dtype, array.shape, array.strides), array.ctypes.data
+    if (torch := sys.modules.get("torch")) and (kind is torch.Tensor or kind is torch.nn.Parameter):
+        try:
+            if address := array.data_ptr():
+                key = array.dtype, array.shape, array.stride(), array.device, array.is_neg()
+                return key, address
+        except RuntimeError:
+            pass
+    return locate(array, name)
 
 
 def element_type(array: Any, name: str) -> DType:
