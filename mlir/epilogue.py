@@ -63,8 +63,11 @@ class EpilogueEmitter:
     def apply(self, op: Op, kind: Kind, operands: Sequence[Value]) -> Value:
         formula = op.real if kind is Kind.REAL else op.integer
         assert formula
+        math, wide = self._math, self._approximate_in
+        if op.cancels:
+            math, wide = Math(_BITS_FOR_F64, self._problem.real_type), "f64"
         is_approximate = op.approximate and kind is Kind.REAL
         if is_approximate:
-            operands = [x.to(self._approximate_in) for x in operands]
-        result: Value = formula(self._math, *operands)
+            operands = [x.to(wide) for x in operands]
+        result: Value = formula(math, *operands)
         return result.to(self._real) if is_approximate else result

@@ -25,6 +25,7 @@ class Op:
     real: Formula | None  # None: the op takes integers only
     integer: Formula | None = None  # None: integers are converted to floats first
     approximate: bool = False  # evaluated to the accuracy that the outputs need
+    cancels: bool = False  # near its zeros it is a difference of larger numbers, so it needs f64
     predicate: bool = False  # gives a truth value
     closed_on_bools: bool = False  # truth values in, a truth value out, as in NumPy
 
@@ -49,6 +50,10 @@ def _test(reference: np.ufunc, formula: Formula) -> Op:
 
 def _smooth(reference: np.ufunc, formula: Formula) -> Op:
     return _ufunc(reference, formula, approximate=True)
+
+
+def _cancelling(reference: np.ufunc, formula: Formula) -> Op:
+    return _ufunc(reference, formula, approximate=True, cancels=True)
 
 
 def _activation(name: str, reference: Callable[..., Any], formula: Formula) -> Op:
@@ -164,17 +169,18 @@ _ROWS = (
     _smooth(np.log1p, lambda m, x: m.log1p(x)),
     _smooth(np.cbrt,  lambda m, x: m.cbrt(x)),
     _smooth(np.hypot, lambda m, x, y: m.hypot(x, y)),
-    _smooth(np.logaddexp,  lambda m, x, y: m.maximum(x, y) + m.log1p(m.exp(-m.distance(x, y)))),
-    _smooth(np.logaddexp2, lambda m, x, y: (
+    _cancelling(np.logaddexp, lambda m, x, y: (
+        m.maximum(x, y) + m.log1p(m.exp(-m.distance(x, y))))),
+    _cancelling(np.logaddexp2, lambda m, x, y: (
         m.maximum(x, y) + m.log1p(m.exp2(-m.distance(x, y))) / LN2)),
     _smooth(np.float_power, lambda m, x, y: m.power(x, y)),
     Op("power", _power, lambda m, x, y: m.power(x, y), lambda m, x, y: m.integer_power(x, y),
        approximate=True),
 
     # Circular and hyperbolic functions
-    _smooth(np.sin,     lambda m, x: m.sin_cos(x)[0]),
-    _smooth(np.cos,     lambda m, x: m.sin_cos(x)[1]),
-    _smooth(np.tan,     lambda m, x: m.sin_cos(x)[0] / m.sin_cos(x)[1]),
+    _cancelling(np.sin, lambda m, x: m.sin_cos(x)[0]),
+    _cancelling(np.cos, lambda m, x: m.sin_cos(x)[1]),
+    _cancelling(np.tan, lambda m, x: m.sin_cos(x)[0] / m.sin_cos(x)[1]),
     _smooth(np.arctan,  lambda m, x: m.arctan2(x, x.like(1))),
     _smooth(np.arctan2, lambda m, y, x: m.arctan2(y, x)),
     _smooth(np.arcsin,  lambda m, x: m.arctan2(x, m.sqrt((1 - x) * (1 + x)))),

@@ -56,6 +56,11 @@ def _has_short_fp8_sums(problem: Problem, target: Target | None) -> bool:
     return is_fp8 and isinstance(target, NvidiaGpu) and target.has_wgmma
 
 
+def cancellation_error(op: Op, result: Array) -> Array:
+    """What an op that cancels may err by near its zeros, and tan near its poles."""
+    return np.asarray(2.0**-50 * op.cancels * (1 + (result**2 if op.name == "tan" else 0)))
+
+
 def wrong_elements(
     problem: Problem, outputs: Sequence[Array], acc: Array, error: Array, ds: Sequence[Array]
 ) -> list[Array]:
@@ -139,6 +144,8 @@ class _Intervals:
                 x, y = operands
                 points.append((np.clip(y.low, x.low, x.high), np.clip(x.low, y.low, y.high)))
         hull = _hull([self._exact.apply(op, kind, point) for point in points], operands)
+        if op.name in ("sin", "cos", "tan"):
+            hull = _across_a_turning_point(op, *operands, hull)
         if op.name in _HAS_POLE_AT_ZERO:
             pole = operands[-1] if "divide" in op.name else operands[0]
             hull = hull._replace(
@@ -146,9 +153,24 @@ class _Intervals:
             )
         if op.predicate or kind is not Kind.REAL:
             return hull
+        if op.cancels:
+            slack = cancellation_error(op, hull.low)
+            hull = hull._replace(low=hull.low - slack, high=hull.high + slack)
         if op.approximate:
             return self._rounded(hull, self._approximation, APPROXIMATION_UNDERFLOW)
         return self._rounded(hull, float(self._info.eps))
+
+
+def _across_a_turning_point(op: Op, x: _Interval, corners: _Interval) -> _Interval:
+    """The circular functions have peaks and poles far from zero, where the corners miss them."""
+    slope = np.sin if op.name == "cos" else np.cos
+    turns = slope(x.low) * slope(x.high) < 0
+    is_wide = x.high - x.low > 1
+    if op.name == "tan":
+        return corners._replace(unknown=corners.unknown | turns | is_wide)
+    low = np.where(is_wide | (turns & (corners.low < 0)), -1, corners.low)
+    high = np.where(is_wide | (turns & (corners.high > 0)), 1, corners.high)
+    return corners._replace(low=low, high=high)
 
 
 def _holds_zero(x: _Interval) -> Array:

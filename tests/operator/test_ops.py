@@ -12,7 +12,7 @@ import pytest
 import epigemm as eg
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.op_table import OPS
-from epigemm.spec.tolerance import APPROXIMATION_ERROR, APPROXIMATION_UNDERFLOW
+from epigemm.spec.tolerance import APPROXIMATION_ERROR, APPROXIMATION_UNDERFLOW, cancellation_error
 from epigemm.spec.tracer import function_named
 
 erf, erfc = (np.vectorize(f, otypes=[float]) for f in (math.erf, math.erfc))
@@ -80,20 +80,32 @@ def real_samples(dtype, count=512):
     pairs = np.hstack(
         [np.transpose([*itertools.product(edges, edges)]), generator.normal(0, scales)]
     )
+    near_zeros = [(np.log(0.3), np.log(0.7)), (np.log2(0.3), np.log2(0.7)), (355, 0), (52174, 0)]
+    pairs = np.hstack([pairs, np.transpose(near_zeros)]) if dtype == "f32" else pairs
     return np.pad(pairs, [(0, 0), (0, -pairs.shape[1] % 64)]).astype(dtype_of(dtype).numpy)
+
+
+def row_numbers(m, n):
+    """A and B whose product has i throughout row i."""
+    a, b = np.zeros((m, 16), np.float16), np.ones((n, 16), np.float16).T
+    a[:, 0] = range(m)
+    return a, b
+
+
+def selected(functions, acc, x, y):
+    result = 0
+    for row, function in enumerate(functions):
+        result = np.where(acc == row, function(x, y), result)
+    return result
 
 
 def evaluate(functions, x, y, out_types, **options):
     """For each output type, an array whose row i is `functions[i](x, y)`."""
-    a, b = np.zeros((len(functions), 16), np.float16), np.ones((len(x), 16), np.float16).T
-    a[:, 0] = range(len(functions))
 
     def epilogue(acc, x, y):
-        result = 0
-        for row, function in enumerate(functions):
-            result = np.where(acc == row, function(x, y), result)
-        return (result,) * len(out_types)
+        return (selected(functions, acc, x, y),) * len(out_types)
 
+    a, b = row_numbers(len(functions), len(x))
     return eg.gemm(a, b, x, y, epilogue=epilogue, out_dtype=out_types, **options)
 
 
@@ -127,9 +139,9 @@ def complaints(name, got, exact, slack, x, y):
     ]
 
 
-def check_real_ops(names, tier, samples=512, **options):
+def check_real_ops(names, tier, **options):
     real, out_types = TIERS[tier]
-    x, y = real_samples(real, samples)
+    x, y = real_samples(real)
     info, wrong = dtype_of(real).info, []
     for output in evaluate([*map(traced, names)], x, y, out_types, **options):
         for name, got in zip(names, output, strict=True):
@@ -195,3 +207,32 @@ def test_functions_made_of_several_ops(device):
             exact = function(x.astype(np.float64), y.astype(np.float64))
         wrong += complaints(name, got, exact, 2.0**-23 * np.abs(exact) + 2.0**-126, x, y)
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("names", groups(APPROXIMATE, 8), ids=lambda names: names[0])
+def test_worst_errors_before_the_store(device, names, tier):
+    """Prints each op's worst relative error, which the kernel itself computes. Run it with -s."""
+    real, out_types = dtype_of(TIERS[tier][0]), TIERS[tier][1]
+    generator, shape = np.random.default_rng(0), (2, 2**16)
+    binades = [generator.integers(-x, x, shape) for x in (2, 8, 24, real.info.maxexp - 4)]
+    x, y = np.hstack([generator.normal(0, 2.0**e) for e in binades]).astype(real.numpy)
+    exact = np.array([exact_values(name, x, y) for name in names])
+    reach = 2.0 ** (real.info.maxexp - 32)  # so that the error itself does not underflow
+    counts = (1 / reach < np.abs(exact)) & (np.abs(exact) < reach)
+    counts &= np.minimum(np.abs(x), np.abs(y)) >= real.info.smallest_normal
+    exact[~counts] = 1
+    high = exact.astype(real.numpy)
+    low = (exact - high).astype(real.numpy)
+
+    def epilogue(acc, x, y, high, low):
+        return (selected([*map(traced, names)], acc, x, y) - high - low) / high
+
+    errors = eg.gemm(*row_numbers(len(names), len(x)), x, y, high, low, epilogue=epilogue,
+                     out_dtype=out_types[-1], device=device)  # fmt: skip
+    sizes = np.where(counts, np.abs(errors.astype(np.float64)), 0)
+    for name, size, values in zip(names, sizes, exact, strict=True):
+        print(f"{tier:8}{name:12}{size.max():.1e}")
+        near_zeros = cancellation_error(OPS[name], values) / np.abs(values)
+        assert (size <= APPROXIMATION_ERROR[errors.itemsize] + near_zeros).all(), name

@@ -75,6 +75,13 @@ def test_a_step_may_fall_either_way_only_where_the_sum_is_in_doubt():
         assert_right(np.zeros((2, 1), np.float32), a, b, epilogue="acc > 0")
 
 
+def test_a_peak_between_the_ends_of_the_interval_passes():
+    a, b = f32(np.array([[4096, np.pi / 2, -4096]])), np.ones((3, 1), np.float32)
+    assert_right(np.ones((1, 1), np.float32), a, b, epilogue="sin(acc)")
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_right(np.full((1, 1), 0.9999, np.float32), a, b, epilogue="sin(acc)")
+
+
 @pytest.mark.parametrize(
     ("types", "target", "is_wider"),
     [
