@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epigemm.spec.dtypes import F64, DType, dtype_of
+from epigemm.spec.dtypes import BF16, F32, F64, DType, dtype_of
 from epigemm.spec.epilogue import Kind
 from epigemm.spec.hardware import Target
-from epigemm.spec.op_table import Op
+from epigemm.spec.op_table import OPS, Op
 from epigemm.spec.problem import Problem
 from epigemm.spec.reference import Array, NumPyInterpreter, widened
 from epigemm.spec.targets import NvidiaGpu
@@ -28,7 +28,23 @@ APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 APPROXIMATION_UNDERFLOW = 128
 
 _SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
-_HAS_POLE_AT_ZERO = {"divide", "reciprocal", "power", "float_power", "floor_divide"}
+_HAS_POLE_AT_ZERO = {
+    "divide",
+    "reciprocal",
+    "power",
+    "float_power",
+    "floor_divide",
+    "arctan2",
+    "frexp_exponent",
+}
+_LOWEST_AT = {"silu": -1.278464542761074, "gelu": -0.751791524693564,
+              "gelu_tanh": -0.752461422071016, "hardswish": -1.5}  # fmt: skip
+# Each is a sawtooth, which jumps wherever its companion changes.
+_TOOTH_OF = {
+    "remainder": "floor_divide",
+    "fmod": "floor_divide",
+    "frexp_mantissa": "frexp_exponent",
+}
 
 
 def accumulator_error(
@@ -91,7 +107,7 @@ class _Interval(NamedTuple):
 
 
 class _Intervals:
-    """Evaluates each op at the corners of its operands, which are too narrow to hide a peak."""
+    """Evaluates each op at the corners of its operands, and at any peak between them."""
 
     def __init__(self, problem: Problem) -> None:
         self._exact = NumPyInterpreter()
@@ -127,7 +143,10 @@ class _Intervals:
         return hull
 
     def cast(self, value: _Interval, dtype: DType) -> _Interval:
-        return _hull([self._exact.cast(end, dtype) for end in value.ends], [value])
+        ends = list(value.ends)
+        if self._info.bits == 64 and dtype in (F32, BF16):  # it may underflow on the way
+            ends += [np.where(np.abs(end) < F32.info.smallest_normal, 0, end) for end in ends]
+        return _hull([self._exact.cast(end, dtype) for end in ends], [value])
 
     def where(self, condition: _Interval, if_true: _Interval, if_false: _Interval) -> _Interval:
         choices = zip(if_true[:2], if_false[:2], strict=True)
@@ -138,14 +157,18 @@ class _Intervals:
 
     def apply(self, op: Op, kind: Kind, operands: Sequence[_Interval]) -> _Interval:
         points = list(itertools.product(*(x.ends for x in operands)))
-        if len(points) > 1:  # kinks and peaks are at zero, or where two operands meet
-            points.append(tuple(np.clip(0, x.low, x.high).astype(x.low.dtype) for x in operands))
+        if len(points) > 1:  # most kinks and peaks are at zero, or where two operands meet
+            peak = _LOWEST_AT.get(op.name, 0)
+            points.append(tuple(np.clip(peak, x.low, x.high).astype(x.low.dtype) for x in operands))
             if op.predicate and len(operands) == 2:
                 x, y = operands
                 points.append((np.clip(y.low, x.low, x.high), np.clip(x.low, y.low, y.high)))
         hull = _hull([self._exact.apply(op, kind, point) for point in points], operands)
         if op.name in ("sin", "cos", "tan"):
             hull = _across_a_turning_point(op, *operands, hull)
+        if op.name in _TOOTH_OF:
+            teeth = _hull([OPS[_TOOTH_OF[op.name]].reference(*point) for point in points], operands)
+            hull = hull._replace(unknown=hull.unknown | (teeth.low < teeth.high))
         if op.name in _HAS_POLE_AT_ZERO:
             pole = operands[-1] if "divide" in op.name else operands[0]
             hull = hull._replace(

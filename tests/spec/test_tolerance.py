@@ -5,6 +5,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.op_table import OPS
 from epigemm.spec.targets import target_named
 from epigemm.spec.tolerance import accumulator_error
 from tests.helpers import Operands, assert_right
@@ -75,11 +76,26 @@ def test_a_step_may_fall_either_way_only_where_the_sum_is_in_doubt():
         assert_right(np.zeros((2, 1), np.float32), a, b, epilogue="acc > 0")
 
 
-def test_a_peak_between_the_ends_of_the_interval_passes():
-    a, b = f32(np.array([[4096, np.pi / 2, -4096]])), np.ones((3, 1), np.float32)
-    assert_right(np.ones((1, 1), np.float32), a, b, epilogue="sin(acc)")
+@pytest.mark.parametrize(
+    "epilogue",
+    [*(f"{name}({', '.join(['acc', 'd0'][: op.arity])})" for name, op in OPS.items() if op.real)],
+)
+def test_the_exact_result_passes_across_peaks_poles_and_jumps(epilogue):
+    """Two large terms that cancel make the interval about 0.04 wide."""
+    sums = np.linspace(-7, 7, 2001)
+    a = f32(np.stack([np.full_like(sums, 4e4), sums, np.full_like(sums, -4e4)], 1))
+    b, d = np.ones((3, 2), np.float32), f32(np.array([-1.5, 2]))
+    exact = eg.reference(a, b, d, epilogue=epilogue)
+    assert_right(f32(exact), a, b, d, epilogue=epilogue)
     with pytest.raises(AssertionError, match="wrong"):
-        assert_right(np.full((1, 1), 0.9999, np.float32), a, b, epilogue="sin(acc)")
+        assert_right(f32(exact * 1.1 + 0.1), a, b, d, epilogue=epilogue)
+
+
+def test_an_f64_that_is_subnormal_in_the_output_may_be_flushed():
+    a, zero = np.ones((1, 1)), np.zeros((1, 1), np.float32)
+    assert_right(zero, a, 3e-39 * a)
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_right(zero, a, 2e-38 * a)
 
 
 @pytest.mark.parametrize(
