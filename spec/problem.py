@@ -269,16 +269,21 @@ class Problem:
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
 
-        def essence(problem: Problem, m: int) -> list[Any]:
+        def takes(operand: Operand, own: Matrix, given: Matrix) -> bool:
             # Nothing ever steps along an extent of 1, so its stride cannot matter.
-            return [
-                (x.dtype, x.shape, [s for n, s in zip(x.shape, x.strides, strict=True) if n > 1])
-                for x in problem.matrices(m)
-            ]
+            steps = zip(own.shape, own.strides, given.strides, strict=True)
+            batch, rows, columns = (n <= 1 or x == y for n, x, y in steps)
+            is_cheap_to_repeat = operand.axes != "mn" and not given.strides[0]
+            is_alike = (own.dtype, own.shape) == (given.dtype, given.shape)
+            return is_alike and rows and columns and (batch or is_cheap_to_repeat)
 
+        if self.epilogue != other.epilogue or len(self.ds) != len(other.ds):
+            return False
+        operands = [operand for _, operand in self._operands()]
         ends = {other.m_range[0], other.m_range[-1], min(other.m_range[0] + 2, other.m_range[-1])}
-        return self.epilogue == other.epilogue and all(
-            m in self.m_range and essence(self, m) == essence(other, m) for m in ends
+        return all(
+            m in self.m_range and all(map(takes, operands, self.matrices(m), other.matrices(m)))
+            for m in ends
         )
 
     def on(self, target: Target) -> "Problem":

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
         default="vmfb",
     )
     flags.flag("shapes", "a CSV file of problems, in place of the flags below")
-    flags.flag("problems", "a log of misses, or problems as JSON Lines")
+    flags.flag("problems", "a log of misses, problems as JSON Lines, or a library to build again")
     flags.number(
         "v", "0 leaves out of a GPU library the kernel that run validates with (1)", 0, 2, 1
     )

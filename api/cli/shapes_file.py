@@ -13,6 +13,7 @@ from itertools import islice
 from pathlib import Path
 
 from epigemm.cli.cases import FIELDS, Case, located
+from epigemm.runtime.artifact import Description
 from epigemm.runtime.requests import parse_request
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UsageError, brief
@@ -43,7 +44,12 @@ def read_shapes(path: Path) -> list[Case]:
 
 
 def read_problems(path: Path) -> list[tuple[Problem, Config, Target | None]]:
-    """A log of misses, or problems as `Problem.to_json` writes them, one on each line."""
+    """A log of misses, lines of `Problem.to_json`, or the artifacts that are to be built again."""
+    if path.is_dir() or path.suffix == ".vmfb":
+        built = [*map(Description.read, sorted(path.glob("*.vmfb")) if path.is_dir() else [path])]
+        if not built:
+            raise UsageError(f"{path} has no .vmfb files")
+        return [(x.problem, x.config, x.target) for x in built]
     with located(str(path)):
         lines = [line.strip().lstrip("\ufeff") for line in _read_text(path).split("\n")]
         problems = []

@@ -56,6 +56,14 @@ def test_problems_as_json_lines(command):
     assert [artifact.problem for artifact in library("lib")] == [problem]
 
 
+def test_a_library_can_be_built_again_from_its_own_artifacts(command):
+    assert command(f"compile --target gfx942 {SMALL} -kbatch=4 -o old").code == 0
+    assert command("compile --problems old -o new").code == 0
+    old, new = ({(x.problem, x.config, x.target) for x in library(f)} for f in ("old", "new"))
+    assert old == new
+    assert "has no .vmfb files" in command("compile --problems . -o new").err
+
+
 @pytest.mark.parametrize("line", ["{", "7", '{"problem": 1, "version": 1}', '{"problem": {}}'])
 def test_a_bad_line_is_named_before_anything_is_built(command, line):
     Path("p.jsonl").write_text(f"{eg.Problem(8, 8, 8).to_json()}\n{line}\n")

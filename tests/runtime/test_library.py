@@ -55,6 +55,16 @@ def test_one_artifact_serves_every_m_and_nothing_is_written(library, cold_cache,
     assert before == {path: path.stat().st_mtime_ns for path in [library, *library.iterdir()]}
 
 
+def test_a_batched_artifact_takes_a_number_and_one_bias(library, remove_compiler):
+    ds = [eg.Operand("f32", axes=""), eg.Operand("f16", axes="n")]
+    eg.build_library([replace(ANY_M, batch=3, ds=ds)], targets=["cpu"], folder=library)
+    remove_compiler()
+    make = Operands(exact=True)
+    check(
+        make((3, 5, K)), make((3, K, N), layout="C"), 2, make((N,)), epilogue=EPILOGUE, exact=True
+    )
+
+
 def test_it_must_have_what_the_caller_asked_for(library, built, remove_compiler):
     remove_compiler()
     config = eg.Artifact.read(built).config
