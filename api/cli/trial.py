@@ -54,7 +54,8 @@ class Trial:
         request = request_for(case.problem, device.target, case.config)
         problem, on_device = request.problem, options.v == 1 and device.name != "cpu"
         require_memory(problem, m)
-        artifact, *checker = _supply.obtain_all([request, *[checker_request(request)] * on_device])
+        wanted = [_supply.tuned(request, device), *[checker_request(request)] * on_device]
+        artifact, *checker = _supply.obtain_all(wanted)
         inputs = random_inputs(problem, m)
         resident = ResidentProblem(artifact, device, inputs)
         seconds = _time(resident, options.warmup, options.repeat)
