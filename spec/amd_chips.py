@@ -10,6 +10,7 @@ from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, F64, I8, DType
 from epigemm.spec.hardware import Gpu, MatrixInstruction
 from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.rates import Rates
 
 _SIMDS = 4  # that a workgroup is spread over: a CU's on CDNA, a pair of CUs' on RDNA
 
@@ -76,6 +77,14 @@ def _family(name: str, *rows: tuple[tuple[DType, ...], int, int]) -> tuple[Matri
     return tuple(instruction(dtype, *shape) for dtypes, *shape in rows for dtype in dtypes)
 
 
+def _rates(units: int, bandwidth: float) -> Rates:
+    """But for these two, they are round guesses for a CU at about 2 GHz. They only rank configs."""
+    return Rates(
+        units=units, bandwidth=bandwidth, cache_bandwidth=units * 50e9, unit_bandwidth=60e9,
+        unit_operations=120e9, latency=0.6e-6, launch=3e-6,
+    )  # fmt: skip
+
+
 _CDNA = Simd(waves=8, registers=512, registers_per_wave=512, register_granule=8)
 _RDNA = Simd(waves=16, registers=1536, registers_per_wave=256, register_granule=24)
 
@@ -90,7 +99,7 @@ AMD_GPUS = (
         fp8=(), pingpong_types=_HALVES,
         instructions=_family("MFMA", *_EVERY_MFMA, ((I8,), 16, 16), ((I8,), 32, 8)),
         matrix_flops=181.0e12, byte_flops=181.0e12, f32_flops=45.3e12,
-        bandwidth=1.6e12, l2_bytes=8 << 20,
+        rates=_rates(units=104, bandwidth=1.6e12),
     ),
     AmdGpu(
         name="gfx942", model="MI300X", products=("mi300a", "mi300x", "mi325x"), chiplets=8,
@@ -98,7 +107,7 @@ AMD_GPUS = (
         fp8=_FNUZ, pingpong_types=(*_HALVES, E4M3_FNUZ),
         instructions=_family("MFMA", *_EVERY_MFMA, ((I8, *_FNUZ), 16, 32), ((I8, *_FNUZ), 32, 16)),
         matrix_flops=1307.4e12, byte_flops=2614.9e12, f32_flops=163.4e12,
-        bandwidth=5.3e12, l2_bytes=32 << 20,
+        rates=_rates(units=304, bandwidth=5.3e12),
     ),
     AmdGpu(
         name="gfx950", model="MI355X", products=("mi350x", "mi355x"), chiplets=8,
@@ -111,21 +120,21 @@ AMD_GPUS = (
             *_EVERY_MFMA, ((I8, *_OCP), 16, 32), ((I8, *_OCP), 32, 16),
         ),
         matrix_flops=2500.0e12, byte_flops=5000.0e12, f32_flops=157.3e12,
-        bandwidth=8.0e12, l2_bytes=32 << 20,
+        rates=_rates(units=256, bandwidth=8.0e12),
     ),
     AmdGpu(
         name="gfx1100", model="RX 7900 XTX", products=("rx7900xtx", "w7900"),
         compute_units=96, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
         fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16)),
         matrix_flops=123.0e12, byte_flops=123.0e12, f32_flops=61.4e12,
-        bandwidth=0.96e12, l2_bytes=6 << 20,
+        rates=_rates(units=96, bandwidth=0.96e12),
     ),
     AmdGpu(
         name="gfx1201", model="RX 9070 XT", products=("rx9070xt", "r9700"),
         compute_units=64, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
         fp8=_OCP, instructions=_family("WMMAR4", ((*_HALVES, I8, *_OCP), 16, 16)),
         matrix_flops=195.0e12, byte_flops=389.0e12, f32_flops=48.7e12,
-        bandwidth=0.64e12, l2_bytes=8 << 20,
+        rates=_rates(units=64, bandwidth=0.64e12),
     ),
 )
 # fmt: on

@@ -1,8 +1,9 @@
 """The kinds of fact that describe a target."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from epigemm.spec.dtypes import DType
+from epigemm.spec.rates import Rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +15,7 @@ class Target:
     fp8: tuple[DType, ...]  # the fp8 types that it takes
     products: tuple[str, ...] = ()  # other names for it
     alignment: int = 16  # of each operand's first element, in bytes, beyond the element's own
+    rates: Rates = field(compare=False)
 
     def __str__(self) -> str:
         return self.name
@@ -36,10 +38,7 @@ class Gpu(Target):
     wave_size: int
     shared_bytes: int  # the LDS or shared memory that one workgroup may have
     instructions: tuple[MatrixInstruction, ...]  # those that IREE can use, best first
-    # The vendor's figures, for ranking configs. 0 where the table has none.
-    bandwidth: float = 0.0  # bytes a second, to and from its memory
-    matrix_flops: float = 0.0  # dense f16 FLOP/s
-    l2_bytes: int = 0  # of all its chiplets together
+    matrix_flops: float  # dense f16 FLOP/s
 
     def instructions_for(self, dtype: DType) -> list[MatrixInstruction]:
         return [instruction for instruction in self.instructions if instruction.dtype is dtype]

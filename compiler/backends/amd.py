@@ -2,20 +2,21 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import product
 
 from epigemm.compiler.backends import amd_limits, amd_listing
-from epigemm.compiler.backends.base import Backend, overridden, tile_count, valid_ones
+from epigemm.compiler.backends.base import Backend, tile_count
+from epigemm.compiler.cost_model import Schedule, predict, typical_m
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.amd_chips import AmdGpu
 from epigemm.spec.amd_tiling import Tiling
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.limits import ceil_div
+from epigemm.spec.errors import UsageError
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.op_table import OPS
 from epigemm.spec.problem import Problem
 
-# M and N in elements, and K in bytes. Where two tie, the earlier wins.
+# M and N in elements, and K in bytes.
 _LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (64, 64, 128))
 _SMALL_TILES = ((128, 32, 128), (32, 128, 128), (64, 64, 256), (32, 32, 256), (16, 64, 256),
                 (64, 16, 256), (16, 16, 256))  # fmt: skip
@@ -27,58 +28,94 @@ _TILES = {
     Pipeline.LINALG: (*_LARGE_TILES, *_SMALL_TILES),
 }
 _FMA_TILES = ((64, 64, 64), (32, 32, 64))  # IREE unrolls a step, and a longer one spills
-_SPLITS = (1, 2, 4, 8, 16, 32, 64)
+_MOST_SLICES = 64
 _MOST_CANDIDATES = 32
 
 # IREE turns an epilogue over more accumulators than this into a loop over an array. Unless the
 # body is short enough for LLVM to unroll that loop, the array is scratch.
 _ROOMY_ACCUMULATORS = 64
 _SHORT_EPILOGUE_NODES = 10
+_SHORT_FUNCTIONS = ("exp", "exp2", "sigmoid", "silu", "gelu_tanh")  # for 16-bit outputs
 
-# Round guesses. They only rank configs, and no AMD GPU has checked them.
-_CU_BYTES_PER_SECOND = 60e9
-_LOAD_SECONDS = 0.4e-6
-_DISPATCH_SECONDS = 4e-6
-_RAGGED_TILE_COST = 1.15
+# Guesses at how fast each loop multiplies, next to the best. They only rank configs.
+_SPEED = {
+    Pipeline.PINGPONG: 1.0,
+    Pipeline.COMPUTE_V4: 1.0,
+    Pipeline.COMPUTE_V3: 0.85,
+    Pipeline.MEMORY: 0.8,
+    Pipeline.LINALG: 0.5,
+}
+_LDS_BOUND_REUSE = 10  # at which a wave spends half its time on reading LDS
+_RAGGED_EPILOGUE_SPEED = 0.3  # it moves one element at a time
 
 
 class Amd(Backend):
     listing_suffix = ".rocmasm"
     target: AmdGpu
 
+    def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
+        return {tiling.config: _schedule(tiling) for tiling in self._tilings(problem, given)}
+
     def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        amd_limits.check_pipeline(given, self.target)
-        configs = valid_ones(
-            self._proposals(problem, given),
-            lambda config: amd_limits.check(Tiling(problem, config, self.target)),
-        )
-        tilings = sorted((Tiling(problem, config, self.target) for config in configs), key=_rank)
-        # Each tiling's best split comes before any second best, since if one takes scratch
-        # another split of it would too.
-        ranked, best = [tiling.config for tiling in tilings], dict[Config, Config]()
+        def rank(tiling: Tiling) -> tuple[bool, float]:
+            prediction = predict(problem, _schedule(tiling), self.target.rates)
+            return _may_take_scratch(tiling), prediction.total
+
+        # Each tile's best config comes before any second best. If one takes scratch and the next
+        # is tried, another split of the same tile would take it too.
+        ranked = [tiling.config for tiling in sorted(self._tilings(problem, given), key=rank)]
+        best: dict[object, Config] = {}
         for config in ranked:
-            best.setdefault(replace(config, split_k=None), config)
+            best.setdefault((config.tile, config.waves, config.pipeline), config)
         return list(dict.fromkeys([*best.values(), *ranked]))[:_MOST_CANDIDATES]
 
-    def _proposals(self, problem: Problem, given: Config) -> Iterator[Config]:
-        """The first is the one whose refusal explains best why there is no valid one."""
-        size = problem.product_type.size
-        for pipeline in self._pipelines(problem, given):
-            has_instruction = self.target.instructions_for(problem.product_type)
-            tiles = _TILES[pipeline] if has_instruction else _FMA_TILES
-            usual = [(m, n, depth // size) for m, n, depth in tiles]
-            for tile in [given.tile] if given.tile else usual:
-                instruction = given.instruction or self._instruction(problem, pipeline, tile)
-                waves = given.waves or self._waves(problem, tile, instruction)
-                stages = amd_limits.STAGES[pipeline][0]
-                default = Config(
-                    pipeline=pipeline, tile=tile, waves=waves, instruction=instruction,
-                    stages=stages,
-                )  # fmt: skip
-                for split_k in [given.split_k] if given.split_k else self._splits(problem, tile):
-                    yield overridden(replace(default, split_k=split_k), given)
+    def fallback_reason(self, problem: Problem, given: Config) -> str | None:
+        if given.pipeline or given.stages or problem.a.dtype == problem.b.dtype:
+            return None
+        if self.candidates(problem, given)[0].pipeline is not Pipeline.LINALG:
+            return None
+        return "IREE prefetches A and B of two types only in whole tiles"
 
-    def _pipelines(self, problem: Problem, given: Config) -> list[Pipeline]:
+    def _tilings(self, problem: Problem, given: Config) -> list[Tiling]:
+        """The valid ones. The plain loop is among them only when it is asked for, or needed."""
+        amd_limits.check_pipeline(given, self.target)
+        valid: list[Tiling] = []
+        refusals = []
+        for pipeline in self._pipelines(given):
+            if valid and pipeline is Pipeline.LINALG and problem.a.dtype == problem.b.dtype:
+                break
+            for config in self._proposals(problem, pipeline, given):
+                try:
+                    amd_limits.check(tiling := Tiling(problem, config, self.target))
+                    valid.append(tiling)
+                except UsageError as refusal:
+                    refusals.append(refusal)
+        if not valid:
+            raise refusals[0]
+        return valid
+
+    def _proposals(self, problem: Problem, pipeline: Pipeline, given: Config) -> Iterator[Config]:
+        dtype = problem.product_type
+        tiles = _TILES[pipeline] if self.target.instructions_for(dtype) else _FMA_TILES
+        # A tile that is half empty is worth trying only if there is no smaller one.
+        most_m = max(2 * typical_m(problem) - 1, min(tile[0] for tile in tiles))
+        most_n = max(2 * problem.n - 1, min(tile[1] for tile in tiles))
+        usual = [(m, n, k // dtype.size) for m, n, k in tiles if m <= most_m and n <= most_n]
+        for tile in [given.tile] if given.tile else usual:
+            instruction = given.instruction or self._instruction(problem, pipeline, tile)
+            waves = given.waves or self._waves(problem, tile, instruction)
+            for split_k in [given.split_k] if given.split_k else self._splits(problem, tile):
+                yield Config(
+                    pipeline=pipeline,
+                    tile=tile,
+                    waves=waves,
+                    instruction=instruction,
+                    stages=given.stages or amd_limits.STAGES[pipeline][0],
+                    split_k=split_k,
+                    batch_invariant=given.batch_invariant,
+                )
+
+    def _pipelines(self, given: Config) -> list[Pipeline]:
         if given.pipeline:
             return [Pipeline(given.pipeline)]
         offered = [Pipeline.COMPUTE_V3, Pipeline.MEMORY]
@@ -119,9 +156,11 @@ class Amd(Backend):
         )
 
     def _splits(self, problem: Problem, tile: Sequence[int]) -> list[int]:
-        """Those that leave no CU with two workgroups, and each slice a few steps."""
+        """None, and the most that leave no CU two workgroups and each slice a few steps."""
         spare = self.target.compute_units // tile_count(problem, tile)
-        return [x for x in _SPLITS if x == 1 or x <= min(spare, problem.k // (3 * tile[2]))]
+        most = max(min(spare, problem.k // (3 * tile[2]), _MOST_SLICES), 1)
+        largest = 1 << most.bit_length() - 1
+        return sorted({1, max(largest // 2, 1), largest})
 
     def flags(self, problem: Problem, config: Config) -> list[str]:
         if config.pipeline is not Pipeline.PINGPONG:
@@ -139,11 +178,6 @@ class Amd(Backend):
         return amd_listing.discrepancy(Tiling(problem, config, self.target), kernels)
 
 
-def _rank(tiling: Tiling) -> tuple[bool, float, int]:
-    preference = list(_TILES).index(Pipeline(tiling.config.pipeline or ""))
-    return _may_take_scratch(tiling), _seconds(tiling), preference
-
-
 def _may_take_scratch(tiling: Tiling) -> bool:
     instruction = tiling.config.instruction
     per_wave = tiling.tile["m"] * tiling.tile["n"] // tiling.waves
@@ -152,10 +186,15 @@ def _may_take_scratch(tiling: Tiling) -> bool:
     if tiling.accumulator_registers <= _ROOMY_ACCUMULATORS:
         return False
     nodes = tiling.problem.epilogue.nodes
+    functions = [node.op for node in nodes if node.op in OPS and OPS[node.op].approximate]
+    sizes = {output.dtype.size for output in tiling.outputs}
     is_short = (
         len(nodes) <= _SHORT_EPILOGUE_NODES
-        and not any(node.op in OPS and OPS[node.op].approximate for node in nodes)
-        and all(output.dtype.size > 1 for output in tiling.outputs)
+        and 1 not in sizes
+        and (
+            not functions
+            or (len(functions) == 1 and functions[0] in _SHORT_FUNCTIONS and sizes == {2})
+        )
     )
     return not (
         (is_short or tiling.slices.count > 1)
@@ -165,23 +204,27 @@ def _may_take_scratch(tiling: Tiling) -> bool:
     )
 
 
-def _seconds(tiling: Tiling) -> float:
-    """A rough model: each CU loads and multiplies its share of the tiles, or waits for memory."""
-    problem, target, slices = tiling.problem, tiling.target, tiling.slices
-    m, n, k = tiling.tile.values()
-    size, steps = problem.product_type.size, ceil_div(slices.length, k)
-    workgroups = tile_count(problem, (m, n)) * slices.count
-    per_cu = ceil_div(workgroups, target.compute_units)
+def _schedule(tiling: Tiling) -> Schedule:
+    problem, config, target = tiling.problem, tiling.config, tiling.target
+    (m, n, k), slices = tiling.tile.values(), tiling.slices
+    per_unit = ceil_div(tile_count(problem, (m, n)) * slices.count, target.compute_units)
+    resident = min(per_unit, target.shared_bytes // tiling.lds_bytes)
 
-    simds_in_use = min(tiling.waves * per_cu / 4, 1)
-    flops = target.peak_flops(problem.product_type) / target.compute_units * simds_in_use
-    side_bytes = m * n * sum(matrix.dtype.size for _, matrix in tiling.operands[2:])
-    moved = steps * (m + n) * k * size + side_bytes
-    busy = per_cu * (steps * 2 * m * n * k / flops + moved / _CU_BYTES_PER_SECOND + _LOAD_SECONDS)
-    waiting = steps * _LOAD_SECONDS
-    seconds = busy + waiting if tiling.config.stages == 1 else max(busy, waiting)
-    if not tiling.has_whole_tiles:
-        seconds *= _RAGGED_TILE_COST
-    if slices.count > 1:
-        seconds += _DISPATCH_SECONDS + workgroups * side_bytes / target.bandwidth
-    return seconds
+    busy_simds = min(tiling.waves * resident / 4, 1)
+    assert config.waves
+    reuse = 1 / (config.waves[0] / m + config.waves[1] / n)  # products for each element from LDS
+    speed = (
+        _SPEED[Pipeline(config.pipeline or "")] * busy_simds * reuse / (reuse + _LDS_BOUND_REUSE)
+    )
+    loaded = (m + n) * problem.product_type.size
+    return Schedule(
+        tile=(m, n),
+        depth=round_up(slices.length, k),
+        slices=slices.count,
+        flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
+        loaded=loaded,
+        fetched=loaded,
+        in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),
+        overlaps=resident > 1,
+        epilogue_share=busy_simds * (1 if tiling.has_whole_tiles else _RAGGED_EPILOGUE_SPEED),
+    )

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from epigemm.compiler.cost_model import Schedule, predict, typical_m
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline, given_fields
 from epigemm.spec.errors import UsageError
 from epigemm.spec.hardware import Gpu, Target
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
-
-_TYPICAL_LARGE_M = 4096
 
 
 class Backend(ABC):
@@ -22,11 +21,20 @@ class Backend(ABC):
         self.target = target
 
     @abstractmethod
-    def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        """Complete, valid configs that have every given field, best first.
+    def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
+        """Complete, valid configs that have every given field, and what each makes a workgroup do.
 
         Raises UsageError, naming the limit, if there is none.
         """
+
+    def candidates(self, problem: Problem, given: Config) -> list[Config]:
+        """Those configs, best first."""
+        schedules, rates = self.schedules(problem, given), self.target.rates
+        return sorted(schedules, key=lambda x: predict(problem, schedules[x], rates).total)
+
+    def fallback_reason(self, problem: Problem, given: Config) -> str | None:
+        """Why the problem gets the linalg pipeline though none was asked for."""
+        return None
 
     def flags(self, problem: Problem, config: Config) -> list[str]:
         """For iree-compile."""
@@ -39,12 +47,6 @@ class Backend(ABC):
     def discrepancy(self, problem: Problem, config: Config, listings: Sequence[str]) -> str | None:
         """How the assembly differs from the config. IREE drops what it cannot do, silently."""
         return None
-
-
-def typical_m(problem: Problem) -> int:
-    """The M that a config is chosen for."""
-    rows = problem.m_range
-    return max(rows[0], min(rows[-1], _TYPICAL_LARGE_M), 1)
 
 
 def overridden(default: Config, given: Config) -> Config:

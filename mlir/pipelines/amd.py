@@ -171,8 +171,17 @@ class _Lowering(TileAndFuse):
         )
 
     def _can_swizzle(self, factor: int) -> bool:
-        is_along_k = factor in self.turned or self.plan.runs_along_k(factor)
-        return is_along_k and self._is_plain
+        if factor in self.turned:
+            return True
+        tile_bytes = self.tile[factor] * self.tile[2] * self.size
+        return (
+            self._is_plain
+            and self.plan.runs_along_k(factor)
+            # IREE can crash on a prefetch in which only some threads load.
+            and tile_bytes % (self.plan.threads * LOAD_BYTES) == 0
+            # A direct load moves 16 bytes, and IREE cannot swizzle a narrower read to match.
+            and (not self.is_direct or self._read_width * self.size == LOAD_BYTES)
+        )
 
     @property
     def _pads_rows(self) -> bool:
@@ -198,8 +207,7 @@ class _Lowering(TileAndFuse):
         # The lanes that read together take the same columns of consecutive rows. XOR with the
         # line's number moves each to banks of its own.
         line = max(depth, self.plan.target.lds_line // self.size)
-        width = LOAD_BYTES // self.size if self.is_direct else self._read_width
-        swizzle = f"#iree_codegen.xor_shuffle<{line}, {width}>"
+        swizzle = f"#iree_codegen.xor_shuffle<{line}, {self._read_width}>"
         return f"#iree_gpu.swizzle_operand<copy_config = {copy}, swizzle = {swizzle}>"
 
 
