@@ -1,5 +1,6 @@
 """Asks IREE's GPU drivers what they see, and says why when that is nothing."""
 
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +33,7 @@ class _Stack:
     device_file: str  # exists when the kernel's driver has a GPU
 
 
+_HIP_PATH = "IREE_HIP_DYLIB_PATH"
 _STACKS = {
     "hip": _Stack("AMD", "ROCm", "libamdhip64.so", "/dev/kfd"),
     "cuda": _Stack("NVIDIA", "the NVIDIA driver", "libcuda.so", "/dev/nvidiactl"),
@@ -41,7 +43,7 @@ _STACKS = {
 def find_gpu(driver_name: str, index: int) -> FoundGpu:
     stack = _STACKS[driver_name]
     try:
-        driver = rt.get_driver(driver_name)
+        driver = _driver(driver_name)
         devices = driver.query_available_devices()
     except (RuntimeError, ValueError, NotImplementedError, IndexError) as error:
         raise _explain(driver_name, stack, " ".join(str(error).split())) from None
@@ -52,6 +54,22 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
     device = devices[index]
     report = driver.dump_device_info(device["device_id"])
     return FoundGpu(driver, device["device_id"], device["name"], _target(driver_name, report))
+
+
+def _driver(name: str) -> Any:
+    """ROCm's installer does not always put its libraries where the loader looks."""
+    try:
+        return rt.get_driver(name)
+    except RuntimeError as error:
+        folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
+        is_installed = name == "hip" and (folder / _STACKS[name].library).exists()
+        if not is_installed or "UNAVAILABLE" not in str(error) or _HIP_PATH in os.environ:
+            raise
+    os.environ[_HIP_PATH] = str(folder)
+    try:
+        return rt.get_driver(name)
+    finally:
+        del os.environ[_HIP_PATH]
 
 
 def _explain(name: str, stack: _Stack, error: str) -> UnavailableError:
