@@ -10,6 +10,7 @@ launch to an interpreter of the kernel's assembly listing:
     opcodes      opcode -> function, filled in by the rest:
     scalar, vector (with its table, arithmetic), lanes, matrix, transfers
 
+`attach` puts it under epigemm, and `python -m tests.emulator` under a whole program.
 It shows what a kernel computes, and says nothing of how fast.
 """
 

@@ -58,10 +58,19 @@ def write_lane(wave, instruction):
     wave.vgprs[target.index, wave.scalar(lane) % len(wave.lanes)] = wave.scalar(source)
 
 
-@executes("v_movrels_b32")
-def read_indexed(wave, instruction):
+@executes("v_movrel([sd])_b32")
+def move_indexed(wave, instruction, indexed):
     target, source = instruction.operands
-    wave.write(target, wave.read(source.dword(wave.sgprs[M0]), U32))
+    index = wave.sgprs[M0]
+    value = wave.read(source.dword(index) if indexed == "s" else source, U32)
+    wave.write(target.dword(index) if indexed == "d" else target, value)
+
+
+@executes("s_set_gpr_idx_(on|off)", "gpr_idx(SRC0) gpr_idx(DST)")
+def set_indexing(wave, instruction, state):
+    """CDNA's way to do the same: while it is on, it shifts one operand of a plain move."""
+    index = wave.scalar(instruction.operands[0]) & 0xFF if state == "on" else 0
+    wave.indexing = (index, 0) if "gpr_idx(DST)" in instruction.modifiers else (0, index)
 
 
 @executes("v_mbcnt_(lo|hi)_u32_b32")

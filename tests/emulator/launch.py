@@ -15,7 +15,7 @@ from .opcodes import decode
 from .scalar import BARRIER, END
 from .wave import Wave
 
-STEP_LIMIT = 1_000_000  # for one wave; the tests' longest takes about a tenth of it
+STEP_LIMIT = 1_000_000  # for one wave
 
 _KERNARG_ADDRESS = 0x1000  # below anything that the host allocates
 
@@ -28,6 +28,7 @@ class Launch:
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     executed: collections.Counter  # how often each line of the listing ran, over all waves
+    bytes_stored: int  # to global memory
 
 
 class Program:
@@ -76,7 +77,7 @@ class Program:
         executed = collections.Counter()
         for instruction, count in zip(self.kernel.instructions, counts, strict=True):
             executed[instruction.text] += count
-        return Launch(self.kernel.name, grid, block, +executed)
+        return Launch(self.kernel.name, grid, block, +executed, memory.bytes_stored)
 
     def _kernarg(self, grid, block, values):
         hidden = {"hidden_grid_dims": 3}

@@ -13,6 +13,7 @@ class GlobalMemory:
 
     def __init__(self, allocations):
         self.allocations = allocations  # start address -> bytes
+        self.bytes_stored = 0
 
     def read(self, addresses):
         data, offsets = self._locate(addresses)
@@ -21,6 +22,7 @@ class GlobalMemory:
     def write(self, addresses, values):
         data, offsets = self._locate(addresses)
         data[offsets] = values
+        self.bytes_stored += offsets.size
 
     def _locate(self, addresses):
         if not addresses.size:

@@ -37,6 +37,8 @@ def compute(wave, instruction, name):
     target, sources = _selected(instruction)
     if name.startswith(("fmac", "mac")):
         sources.append(target)
+    if any(wave.indexing):
+        target, sources[0] = target.dword(wave.indexing[0]), sources[0].dword(wave.indexing[1])
     values = [wave.read(*pair) for pair in zip(sources, operation.sources, strict=True)]
     lanes = None
     if "row_mask" in modifiers:

@@ -39,6 +39,7 @@ class Wave:
         self.vcc = Operand("s", VCC, chip.wave_size // 32)
         self.active = np.zeros(chip.wave_size, bool)  # exec, lane by lane
         self.in_flight = collections.deque()  # vector memory operations, oldest first
+        self.indexing = (0, 0)  # added to a move's target and source registers
         self.signalled = False  # RDNA 4 splits a barrier into a signal and a wait
 
     # Scalars are Python integers, unsigned and as wide as their operand.
