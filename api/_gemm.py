@@ -11,7 +11,7 @@ from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.call import Call
 from epigemm.runtime.devices import Device, open_device
 from epigemm.runtime.kernel import INPUT_NAMES, CallMemo
-from epigemm.runtime.library import serves
+from epigemm.runtime.library import matches, serves
 from epigemm.runtime.requests import Request
 from epigemm.spec.arguments import Arguments, scalar_array, scalar_type
 from epigemm.spec.config import Config, as_config
@@ -63,6 +63,9 @@ def gemm(
         arguments = Arguments(a, b, inputs[2:], out)
         place = open_device(_device_of(arguments, inputs) if device is None else device)
         problem = arguments.problem(graph, out_dtype).on(place.target)
+        stacked = arguments.stacked()  # unless a library has a kernel for the batch as it is
+        if stacked.is_stacked and not matches(Request(problem, given or Config(), place.target)):
+            arguments, problem = stacked, stacked.problem(graph, out_dtype).on(place.target)
         return Call(_artifact_for(problem, given or Config(), place), place, arguments)
 
     types = None if out_dtype is None else repr(out_dtype)
@@ -102,7 +105,7 @@ _families: OrderedDict[Hashable, _Family] = OrderedDict()
 
 
 def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
-    request = Request(problem, given, device.target)
+    request = _supply.tuned(Request(problem, given, device.target), device)
     family = _family_of(request)
     for known in family.artifacts:
         if known.problem == problem:

@@ -75,6 +75,7 @@ class Kernel:
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
         arguments = Arguments(inputs[0], inputs[1], inputs[2:], out)
         problem = self.artifact.problem
+        arguments = arguments.stacked() if problem.batch is None else arguments
         extents = (arguments.batch_count, arguments.n, arguments.k)
         if (
             extents != (problem.batch_count, problem.n, problem.k)

@@ -1,5 +1,6 @@
 """Relates the arrays of a call to a Problem: NumPy's broadcasting, and which views need no copy."""
 
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +30,7 @@ class Arguments:
     """The arrays of one call, each seen as [*batch, rows, columns].
 
     A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
-    neither, and the Ds broadcast against the result.
+    neither, and the Ds broadcast against the result. `m` and `batch_count` are the kernel's.
     """
 
     def __init__(self, a: Any, b: Any, ds: Sequence[Any], out: Any = None) -> None:
@@ -47,7 +48,7 @@ class Arguments:
             self.batch_shape = np.broadcast_shapes(a_matrix.shape[:-2], b_matrix.shape[:-2])
         except ValueError:
             raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
-        self.batch_count = math.prod(self.batch_shape)
+        self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
         self.result_shape = self.squeezed((*self.batch_shape, self.m, self.n))
         self.accumulator_type = accumulator_type(a_view.dtype, b_view.dtype)
 
@@ -55,6 +56,21 @@ class Arguments:
         self.b = _broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
         self.outs = [self._out(array) for array in as_sequence(out)]
+
+    def stacked(self) -> "Arguments":
+        """These arguments with the batch as more rows of one product, if that needs no copy.
+
+        For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
+        """
+        rows = self.batch_count * self.m
+        shares_b = self.batch_count > 1 and not any(self.b.strides[:-2])
+        if not (shares_b and 0 < rows <= MAX_DIMENSION):
+            return self
+        if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
+            return self
+        stacked = copy.copy(self)
+        stacked.m, stacked.batch_count, stacked.is_stacked = rows, 1, True
+        return stacked
 
     def squeezed(self, per_axis: Sequence[int]) -> tuple[int, ...]:
         """Extents or strides of [*batch, M, N], without the axes that the result lacks."""
@@ -102,12 +118,12 @@ class Arguments:
             self.m,
             self.n,
             self.k,
-            a=self._operand(self.a),
+            a=self._operand(self._seen(self.a)),
             b=self._operand(self.b),
-            ds=[self._d_operand(d) for d in self.ds],
+            ds=[self._d_operand(self._seen(d)) for d in self.ds],
             e=self._outputs(len(graph.results), out_dtype),
             epilogue=graph,
-            batch=self.batch_count if self.batch_shape else None,
+            batch=self.batch_count if self.batch_shape and not self.is_stacked else None,
         )
 
     def _outputs(self, count: int, out_dtype: Any) -> list[Operand]:
@@ -125,9 +141,13 @@ class Arguments:
             if view.dtype not in FLAVOURED.get(wanted, [dtype_of(wanted)]):
                 raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
         if self.outs:
-            return [self._operand(view, may_share=False) for view in self.outs]
+            return [self._operand(self._seen(view), may_share=False) for view in self.outs]
         default = default_output_type(self.a.dtype, self.b.dtype)
         return [Operand(dtype) for dtype in types or [default] * count]
+
+    def _seen(self, view: View) -> View:
+        """A, a D or an output as the kernel sees it."""
+        return (self.is_stacked and _as_one_matrix(view)) or view
 
     def _operand(self, view: View, may_share: bool = True) -> Operand:
         shared = may_share and not any(view.strides[:-2])
@@ -140,8 +160,8 @@ class Arguments:
             return Operand(view.dtype, shared=shared)  # it will be copied
         if count <= 1 or not extent <= stride <= MAX_DIMENSION:
             stride = extent
-        batch_steps = [count * stride * step for step in packed_strides(self.batch_shape)]
-        in_place = shared or _same_steps(self.batch_shape, view.strides, batch_steps)
+        batch_steps = [count * stride * step for step in packed_strides(view.shape[:-2])]
+        in_place = shared or _same_steps(view.shape[:-2], view.strides, batch_steps)
         return Operand(view.dtype, layout, stride if in_place else 0, shared=shared)
 
     def _d_operand(self, view: View) -> Operand:
@@ -154,10 +174,12 @@ class Arguments:
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
         batch_step, *steps = matrix.strides
+        if self.is_stacked and matrix.name != "b":
+            batch_step = self.a.shape[-2] * steps[0]
         return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
 
     def is_packed(self, output: Matrix) -> bool:
-        shape = (*self.batch_shape, self.m, self.n)
+        shape = (*self.a.shape[:-1], self.n)
         return _same_steps(shape, self.strides_of(output), packed_strides(shape))
 
     def lies_as(self, view: View, matrix: Matrix) -> bool:
@@ -192,6 +214,15 @@ def with_axis(view: View, axis: int) -> View:
         shape=(*view.shape[:at], 1, *view.shape[at:]),
         strides=(*view.strides[:at], 0, *view.strides[at:]),
     )
+
+
+def _as_one_matrix(view: View) -> View | None:
+    """The members of the batch one under another, if one step leads from each row to the next."""
+    (*outer, columns), (*steps, column_step) = view.shape, view.strides
+    step = [step for n, step in zip(outer, steps, strict=True) if n > 1][-1]
+    if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
+        return None
+    return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))
 
 
 def _broadcast(view: View, shape: tuple[int, ...]) -> View:

@@ -172,7 +172,7 @@ class Problem:
         """The problem that `eg.gemm` solves for these arguments."""
         from epigemm.spec.arguments import Arguments  # which builds Problems
 
-        return Arguments(a, b, ds, out).problem(epilogue, out_dtype)
+        return Arguments(a, b, ds, out).stacked().problem(epilogue, out_dtype)
 
     @property
     def layouts(self) -> str:

@@ -165,7 +165,7 @@ class _Intervals:
                 points.append((np.clip(y.low, x.low, x.high), np.clip(x.low, y.low, y.high)))
         hull = _hull([self._exact.apply(op, kind, point) for point in points], operands)
         if op.name in ("sin", "cos", "tan"):
-            hull = _across_a_turning_point(op, *operands, hull)
+            hull = _across_a_turning_point(op, operands[0], hull)
         if op.name in _TOOTH_OF:
             teeth = _hull([OPS[_TOOTH_OF[op.name]].reference(*point) for point in points], operands)
             hull = hull._replace(unknown=hull.unknown | (teeth.low < teeth.high))

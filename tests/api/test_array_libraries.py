@@ -53,6 +53,15 @@ def test_any_view_of_a_tensor_is_an_output(torch):
         assert torch.equal(out, expected)
 
 
+def test_a_linear_layer_on_a_batch_of_sequences(torch):
+    x, w, residual = (
+        torch.randint(-3, 4, shape).float() for shape in [(2, 3, 16), (8, 16), (2, 3, 8)]
+    )
+    for view in (x, x._neg_view()):
+        e = eg.gemm(view, w.T, residual, w[:, 0], epilogue=EPILOGUE)
+        assert e.is_contiguous() and torch.equal(e, view @ w.T * residual + w[:, 0])
+
+
 def test_autograd_notices_that_out_was_overwritten(torch):
     a, b, d0, d1 = map(torch.tensor, operands())
     loss = (torch.ones(6, 8, requires_grad=True) * d0).sum()

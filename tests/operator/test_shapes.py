@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import epigemm as eg
-from tests.helpers import Operands, assert_gaps_untouched, check, poisoned
+from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, target_of
 
 EPILOGUE = "acc + d0 - 2 * d1"
 
@@ -47,6 +47,21 @@ def test_batches(device, config, case):
     e = eg.gemm(*arrays, epilogue=EPILOGUE, device=device, config=config)
     a, b, d0, d1 = (x.astype(np.float64) for x in arrays)
     np.testing.assert_array_equal(e, (a @ b + d0 - 2 * d1).astype(np.float16), strict=True)
+
+
+@pytest.mark.parametrize("outer", [(4, 6), (24, 1), (2, 3, 4), (1, 12, 2)], ids=str)
+def test_a_batch_that_shares_b_is_run_as_more_rows(device, outer):
+    make, epilogue = Operands(exact=True), "acc * d0 + d1 + d2 * d3"
+    a, b = make((*outer, 48), gap=8), make((48, 72), layout="C")
+    ds = make((*outer, 1)), make((72,)), make((*outer, 72)), 2.0
+    out = poisoned((*outer, 72), gap=8)
+    problem = eg.Problem.like(a, b, *ds, epilogue=epilogue, out=out)
+    assert (problem.batch, problem.m, problem.a.stride, problem.e.stride) == (None, 24, 56, 80)
+    check(a, b, *ds, epilogue=epilogue, out=out, exact=True, device=device)
+    assert_gaps_untouched(out)
+    kernel = eg.load(eg.compile(problem, target=target_of(device).name), device=device)
+    swapped = a.astype(a.dtype.newbyteorder())  # so that it is copied
+    assert_right(kernel(swapped, b, *ds), a, b, *ds, epilogue=epilogue, exact=True)
 
 
 def test_strided_and_split_batches(device, config):

@@ -65,6 +65,16 @@ def test_a_batched_artifact_takes_a_number_and_one_bias(library, remove_compiler
     )
 
 
+def test_a_batch_that_shares_b_is_served_as_rows_or_as_a_batch(library, remove_compiler):
+    batched = replace(ANY_M, batch=3, b=eg.Operand("f16", "C", shared=True), e="f32")
+    eg.build_library([batched], targets=["cpu"], folder=library)
+    remove_compiler()
+    make = Operands(exact=True)
+    for outer, out_dtype in [((7, 1), "f16"), ((2, 5), "f16"), ((3, 5), "f32")]:
+        arrays = make((*outer, K)), make((N, K)).T, make((*outer, 1), "f32"), make((*outer, N))
+        check(*arrays, epilogue=EPILOGUE, out_dtype=out_dtype, exact=True)
+
+
 def test_it_must_have_what_the_caller_asked_for(library, built, remove_compiler):
     remove_compiler()
     config = eg.Artifact.read(built).config
