@@ -12,6 +12,7 @@ from epigemm.compiler.choice import candidates
 from epigemm.runtime import library
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import best_device, open_device, thread_count
+from epigemm.runtime.files import user_path
 from epigemm.runtime.kernel import Kernel
 from epigemm.runtime.requests import Request
 from epigemm.spec.config import Config, as_config
@@ -50,11 +51,13 @@ def build_library(
 
     List the folder in EPIGEMM_LIBRARY_PATH to have `eg.gemm` use them.
     """
-    names = [targets] if isinstance(targets, str) else list(targets)
+    if not isinstance(problems, Iterable):
+        raise UsageTypeError(f"problems is {brief(problems)}; give a list of eg.Problem")
+    names = [targets] if isinstance(targets, str) else list(targets or ())
     if not names:
         raise UsageError("targets is empty; name at least one, such as ['gfx942']")
     requests = [request_for(problem, name, None) for problem in problems for name in names]
-    return write_library(requests, Path(folder), executor)
+    return write_library(requests, user_path(os.fspath(folder)), executor)
 
 
 def request_for(problem: Problem, target: Any, config: Config | None) -> Request:

@@ -42,6 +42,8 @@ class Operand:
         stride = whole_number("stride", self.stride)
         if stride and self.axes != "mn":
             raise UsageError(f"stride is {stride}, but a D with axes={self.axes!r} is packed")
+        if self.shared not in (True, False):
+            raise UsageError(f"shared is {brief(self.shared)}; give True or False")
         layout = layout if self.axes == "mn" else "R"
         _assign(self, dtype=name, layout=layout, stride=stride, shared=bool(self.shared))
 

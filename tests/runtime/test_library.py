@@ -139,6 +139,17 @@ def test_a_miss_is_logged_even_where_the_cache_cannot_be_written(cold_cache, rem
     shutil.rmtree(log.parent)
 
 
+def test_bad_arguments_are_refused_before_anything_is_built(tmp_path):
+    for problems, targets, message in [
+        (ANY_M, ["cpu"], "give a list of eg.Problem"),
+        ([ANY_M], [], "targets is empty"),
+        ([ANY_M], ["cpu", "gfx9"], "target is 'gfx9'"),
+    ]:
+        with pytest.raises(eg.Error, match=message):
+            eg.build_library(problems, targets=targets, folder=tmp_path / "kernels")
+    assert not any(tmp_path.iterdir())
+
+
 def test_any_executor_may_build_a_library(cold_cache, tmp_path):
     problem = replace(ANY_M, m=64, a="fp8", b="fp8")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:

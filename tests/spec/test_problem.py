@@ -91,7 +91,9 @@ def test_a_bad_argument_is_named(changes, message):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"layout": "T"}, {"axes": "k"}, {"stride": -1}, {"stride": 8, "axes": "n"}], ids=str
+    "fields",
+    [{"layout": "T"}, {"axes": "k"}, {"stride": -1}, {"shared": "no"}, {"stride": 8, "axes": "n"}],
+    ids=str,
 )
 def test_a_bad_operand_is_refused(fields):
     with pytest.raises(ValueError, match=next(iter(fields))):
