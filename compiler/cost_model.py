@@ -15,8 +15,10 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.rates import Rates
 
 _TYPICAL_LARGE_M = 4096
-_OPERATIONS_PER_FUNCTION = 8  # an exponential, say, against an addition
-_SHARPNESS = 4  # two limits that are about equal cost more than either, since they overlap badly
+_OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
+_SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
+_PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
+_BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 
 def typical_m(problem: Problem) -> int:
@@ -36,7 +38,9 @@ class Schedule(NamedTuple):
     fetched: float  # those that it asks the shared cache for; fewer, with multicast
     in_flight: float  # bytes that it can have asked for and not yet used
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
-    epilogue_share: float = 1.0  # of a unit's arithmetic, that its epilogue can use
+    epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
+    waits: float = 0.0  # times that its epilogue waits as long as a load takes
+    packs: bool = False  # it takes them in between its multiplications, not during them
     repacked: float = 0.0  # bytes that a kernel before it reads and writes
 
 
@@ -60,7 +64,7 @@ class _Work(NamedTuple):
     m: int
     factor_bytes: int  # of A and B
     side_bytes: int  # of the Ds and the outputs
-    operations: int  # of the epilogue, for each element
+    operations: float  # of the epilogue, for each element
 
 
 @lru_cache(maxsize=64)
@@ -87,18 +91,24 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
         schedule.fetched * active / rates.cache_bandwidth,
         schedule.loaded / schedule.in_flight * rates.latency,
     )
-    loop = schedule.depth * _together(multiplying, feeding)
+    loop = schedule.depth * (
+        multiplying + feeding if schedule.packs else _together(multiplying, feeding)
+    )
 
     other_kernels = rates.launch + schedule.repacked / rates.bandwidth if schedule.repacked else 0.0
-    stored, operations = work.side_bytes, work.operations
+    stored, operations = float(work.side_bytes), work.operations
+    # Epilogues that do not overlap all come at once, and only the caches soften the rush.
+    burst = math.inf if schedule.overlaps else _BURST
+    store_rate = min(rates.unit_bandwidth, burst * rates.bandwidth / active)
     if schedule.slices > 1:
-        stored, operations = elements * schedule.slices * problem.accumulator_type.size, 1
-        reducing = stored / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
+        partial_sums = elements * schedule.slices * problem.accumulator_type.size
+        stored, operations = _PARTIAL_SUM_COST * partial_sums, 1
+        reducing = partial_sums / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
         other_kernels += rates.launch + reducing
     epilogue = (
-        rows * columns * operations / rates.unit_operations
-        + stored / workgroups / rates.unit_bandwidth
-    ) / schedule.epilogue_share
+        rows * columns * operations / rates.unit_operations + stored / workgroups / store_rate
+    )
+    epilogue = epilogue / schedule.epilogue_share + schedule.waits * rates.latency
 
     # The last round may leave units idle, and then the others run faster.
     full_rounds = rounds - rates.boost * (rounds - workgroups / active)
@@ -108,7 +118,8 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
     in_memory = work.side_bytes if schedule.slices == 1 else 0
     memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
     useful = elements * problem.k / max(rounds * rates.units * rows * columns * schedule.depth, 1)
-    total = rates.launch + _together(compute, memory) + other_kernels
+    # Little memory traffic is left to overlap with the last epilogue.
+    total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue + other_kernels
     return Prediction(total, compute, memory, other_kernels, workgroups, useful)
 
 

@@ -110,15 +110,22 @@ class HopperTiling:
 
     @cached_property
     def cluster(self) -> tuple[int, int]:
-        """Tiles down and across. A pair shares its larger operand, if that wastes no tile."""
+        """Tiles down and across. A pair shares its larger operand, if padding to pairs is free.
+
+        With one tile for each block, starting a cluster costs more than multicast saves.
+        """
         down, across = (
             ceil_div(self.most_rows, self.rows),
             ceil_div(self.most_columns, self.columns),
         )
-        if down * across * self.problem.batch_count <= self.target.compute_units:
-            return 1, 1
-        pairs = [((2, 1), down), ((1, 2), across)][:: 1 if self.columns >= self.rows else -1]
-        return next((pair for pair, tiles in pairs if tiles % 2 == 0 or tiles > 32), (1, 1))
+
+        def rounds(pair: tuple[int, int]) -> int:
+            tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count
+            return ceil_div(tiles, self.target.compute_units)
+
+        alone, pairs = rounds((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
+        free = (pair for pair in pairs if alone > 1 and rounds(pair) <= alone + alone // 32)
+        return next(free, (1, 1))
 
     @property
     def cluster_size(self) -> int:

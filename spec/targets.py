@@ -20,7 +20,6 @@ class NvidiaGpu(Gpu):
     )
     architecture: str  # as PTX names it
     ptx: int
-    rates: Rates
     has_wgmma: bool = False
 
     def linalg_operand_type(self, product: DType) -> DType:
@@ -47,9 +46,9 @@ SM_80 = NvidiaGpu(
 SM_90 = NvidiaGpu(
     name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=86,
     fp8=(E4M3, E5M2), has_wgmma=True,
-    compute_units=132, shared_bytes=227 * 1024, matrix_flops=830e12,
-    rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=8e12, unit_bandwidth=100e9,
-                unit_operations=150e9, latency=0.8e-6, launch=2.2e-6, boost=0.4),
+    compute_units=132, shared_bytes=227 * 1024, matrix_flops=989e12,
+    rates=Rates(units=132, bandwidth=2.7e12, cache_bandwidth=13e12, unit_bandwidth=140e9,
+                unit_operations=290e9, latency=0.75e-6, launch=1.7e-6, boost=0.21),
 )
 # fmt: on
 

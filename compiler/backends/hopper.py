@@ -32,20 +32,19 @@ _SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the bar
 _LEAST_STEPS_PER_SLICE = 2
 
 # Fitted on an H100.
-_ISSUE_COLUMNS = 8.0  # each wgmma costs as much as this many more columns would
-_LONE_GROUP_COLUMNS = 24.0  # and this many more, with no other warpgroup to fill its gaps
-_PROMOTION_SPEED = 0.85
-_LONE_PROMOTION_SPEED = 0.6
-_ONE_GROUP_EPILOGUE = 0.6
-
-
-def why_not(problem: Problem) -> str | None:
-    """Why these pipelines cannot take the problem, if they cannot."""
-    return None if operand_types(problem) else f"wgmma has no exact {problem.product_type} product"
+_ISSUE_COLUMNS = 14.0  # each wgmma costs as much as this many more columns would
+_LONE_GROUP_COLUMNS = 17.0  # and this many more, with no other warpgroup to fill its gaps
+_PROMOTION_SPEED = 0.95
+_LONE_PROMOTION_SPEED = 0.67
+_WAITS_PER_CHUNK = 0.13
+_WAITS_PER_REFILL = 0.47  # of the Ds' slots
+_WAITS_WITHOUT_TMA = 0.15  # for each chunk of an operand that the warp moves itself
 
 
 def schedules(problem: Problem, target: NvidiaGpu, given: Config) -> dict[Config, Schedule]:
     """The valid configs that have every given field. If there is none, the first refusal."""
+    if not operand_types(problem):
+        raise UsageError(f"wgmma has no exact {problem.product_type} product, and linalg has")
     found, refusals = {}, []
     for config in dict.fromkeys(_proposals(problem, target, given)):
         try:
@@ -126,7 +125,7 @@ def _checked(problem: Problem, config: Config, target: NvidiaGpu) -> HopperTilin
     require(
         tiling.shared_bytes <= target.shared_bytes,
         config,
-        f"it needs {tiling.shared_bytes} bytes of shared memory; {target} has {target.shared_bytes}",
+        f"it needs {tiling.shared_bytes} bytes of shared memory, of {target.shared_bytes}",
     )
     return tiling
 
@@ -147,13 +146,20 @@ def _schedule(tiling: HopperTiling) -> Schedule:
         slices=tiling.slices.count,
         flops=target.matrix_flops / target.compute_units * speed,
         loaded=size * sum(lines),
-        fetched=size * sum(n / feed.shared_by for n, feed in zip(lines, tiling.feeds, strict=True)),
+        fetched=size * sum(lines),  # multicast saves power, but measurably no bandwidth
         in_flight=(tiling.stages - 1) * tiling.stage_bytes,
         overlaps=tiling.takes_turns,
-        epilogue_share=_ONE_GROUP_EPILOGUE if is_alone else 1.0,
+        waits=_waits(tiling),
         repacked=sum(
             2 * min(extent, 2**16) * problem.k * size
             for feed, extent in zip(tiling.feeds, extents, strict=True)
             if feed.repacked
         ),
     )
+
+
+def _waits(tiling: HopperTiling) -> float:
+    refills = tiling.chunks // tiling.slots[0] - 1 if tiling.staged_ds else 0
+    unmapped = 2 + len(tiling.staged_ds) + len(tiling.staged_outputs) - len(tiling.mapped)
+    per_chunk = _WAITS_PER_CHUNK + unmapped * _WAITS_WITHOUT_TMA
+    return tiling.chunks * per_chunk + refills * _WAITS_PER_REFILL

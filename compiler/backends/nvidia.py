@@ -14,7 +14,7 @@ from epigemm.compiler.backends.base import (
     require_pipeline,
     valid_ones,
 )
-from epigemm.compiler.cost_model import Schedule, predict
+from epigemm.compiler.cost_model import Schedule
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
@@ -33,26 +33,27 @@ class Nvidia(Backend):
     listing_suffix = ".ptx"
     target: NvidiaGpu
 
-    def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        schedules = self.schedules(problem, given)
-        return sorted(
-            schedules, key=lambda x: predict(problem, schedules[x], self.target.rates).total
-        )
-
     def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
         offered = [*hopper.PIPELINES * self.target.has_wgmma, Pipeline.LINALG]
         require_pipeline(given, offered, self.target)
         if given.pipeline is Pipeline.LINALG or not self.target.has_wgmma:
             return self._linalg(problem, given)
         try:
-            if reason := hopper.why_not(problem):
-                raise UsageError(f"{reason}; use the linalg pipeline")
             return hopper.schedules(problem, self.target, given)
         except UsageError as refusal:
             if given.pipeline:
                 raise
-            log.info("%s falls back to linalg, since %s", problem, reason or refusal)
+            log.info("%s falls back to linalg, since %s", problem, refusal)
             return self._linalg(problem, given)
+
+    def fallback_reason(self, problem: Problem, given: Config) -> str | None:
+        if given.pipeline or not self.target.has_wgmma:
+            return None
+        try:
+            hopper.schedules(problem, self.target, given)
+        except UsageError as refusal:
+            return str(refusal)
+        return None
 
     def _linalg(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
         dtype, units = (

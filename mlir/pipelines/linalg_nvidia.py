@@ -24,6 +24,6 @@ def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
 
 
 def _has_strided_vector(problem: Problem) -> bool:
-    """IREE drops such an operand's unit dimension, and then cannot lower the scatter that is left."""
+    """IREE drops such an operand's unit dimension, and cannot lower the scatter that is left."""
     sides = (*problem.ds, *problem.outputs)
     return any(x.stride and (problem.n if x.layout == "R" else problem.m) == 1 for x in sides)

@@ -7,8 +7,9 @@ from epigemm.mlir.control import loop
 from epigemm.mlir.values import Index, Value, as_value, ceil_div, minimum
 from epigemm.spec.hopper_tiling import HopperTiling, oriented
 
-# The tiles in flight cover a band of this many rows, so they share their operands in L2.
-_BAND_ROWS = 2048
+# Patches are dealt down a band of this height for each block of a cluster, so that the ones in
+# flight share their operands in L2.
+_BAND_HEIGHT = 4
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Scheduler:
         tiling, down, across = self.tiling, as_value(self._down), as_value(self._across)
         patch = block // tiling.cluster_size + as_value(self._clusters) * number
         member, within = patch // (down * across), patch % (down * across)
-        band_height = max(_BAND_ROWS // (tiling.rows * tiling.cluster[0]), 1)
+        band_height = _BAND_HEIGHT * tiling.cluster_size
         band_top, in_band = (
             within // (across * band_height) * band_height,
             within % (across * band_height),

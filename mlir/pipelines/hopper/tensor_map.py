@@ -18,7 +18,7 @@ Position = Sequence[Index]  # batch, line, and element along the line
 
 @dataclass(frozen=True)
 class TensorMap:
-    """Moves boxes of a row-major matrix. Loads read zeros outside it, and stores stop at its edge."""
+    """Moves boxes of a row-major matrix. Outside it, loads read zeros and stores do nothing."""
 
     matrix: Matrix
     base: Value
