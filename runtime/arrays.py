@@ -5,6 +5,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import iree.runtime as rt
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 from epigemm.runtime import cuda_streams
 from epigemm.runtime.devices import open_device
 from epigemm.spec import dlpack
-from epigemm.spec.dtypes import I8
+from epigemm.spec.dtypes import I8, DType
 from epigemm.spec.errors import UsageError
 from epigemm.spec.views import View, byte_bounds, host_array, locate, packed_strides, to_numpy
 
@@ -68,7 +69,10 @@ class _NumPy(ArrayLibrary):
 class _Torch(ArrayLibrary):
     copies_on_device = True
 
-    @property
+    def __init__(self) -> None:
+        self._places: dict[tuple[DType, str], dict[str, Any]] = {}
+
+    @cached_property
     def torch(self) -> Any:
         return sys.modules["torch"]
 
@@ -76,8 +80,12 @@ class _Torch(ArrayLibrary):
         return name.replace("hip", "cuda")  # PyTorch for ROCm keeps the name
 
     def empty(self, view: View) -> Any:
-        dtype, device = getattr(self.torch, view.dtype.numpy.name), self._device(view.device)
-        return self.torch.empty_strided(view.shape, view.strides, dtype=dtype, device=device)
+        if (place := self._places.get((view.dtype, view.device))) is None:
+            place = self._places[view.dtype, view.device] = {
+                "dtype": getattr(self.torch, view.dtype.numpy.name),
+                "device": self.torch.device(self._device(view.device)),
+            }
+        return self.torch.empty_strided(view.shape, view.strides, **place)
 
     def copy(self, destination: Any, values: Any) -> None:
         if isinstance(values, np.ndarray) and not values.ndim:

@@ -1,5 +1,6 @@
 """A kernel bound to the layout of one call's arrays, so that a repeated call decides little."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -50,6 +51,17 @@ class Call:
         self._may_overwrite_d = (
             len(problem.outputs) == 1 and artifact.config.pipeline in _READ_D_BEFORE_STORING
         )
+        self._hazards = [
+            self._hazard(output, other)
+            for output in range(self._input_count, len(views))
+            for other in range(len(views))
+            if other != output
+        ]
+        self._sizes = [slot.size for slot in self._slots]
+        self._alignment = max(slot.alignment for slot in self._slots)
+        self._is_all_in_place = all(slot.in_place for slot in self._slots)
+        self._has_work = 0 not in arguments.result_shape
+        self._returns_tuple = problem.epilogue.returns_tuple
         device.queue(self._flop).load(artifact)
         self._streams = {(x.library, x.device) for x in views if x.device != "cpu"}
         self._launcher: TorchStream | None = None
@@ -92,40 +104,43 @@ class Call:
 
     def __call__(self, arrays: list[Any], addresses: list[int]) -> Any:
         """`arrays` are the inputs, then the `out` arrays if there are any."""
-        has_out = len(arrays) > self._input_count
-        if has_out:
-            for index in range(self._input_count, len(arrays)):
-                LIBRARIES[self._slots[index].given.library].claim(arrays[index])
+        count, library = self._input_count, self._library
+        aliased: Sequence[int] = ()
+        if len(arrays) > count:
+            results = arrays[count:]
+            for slot, out in zip(self._slots[count:], results, strict=True):
+                LIBRARIES[slot.given.library].claim(out)
+            aliased = self._aliased(addresses)
         else:
             for view in self._new_outputs:
-                arrays.append(array := self._library.empty(view))
-                addresses.append(self._library.address(array))
-        if 0 not in self._arguments.result_shape:
-            self._run(arrays, addresses, self._aliased(addresses) if has_out else ())
-        results = arrays[self._input_count :]
-        if not has_out:
-            results = [self._library.finish(array, arrays[0]) for array in results]
-        return tuple(results) if self.artifact.problem.epilogue.returns_tuple else results[0]
+                arrays.append(array := library.empty(view))
+                addresses.append(library.address(array))
+            results = None
+        if self._has_work:
+            self._run(arrays, addresses, aliased)
+        results = results or [library.finish(array, arrays[0]) for array in arrays[count:]]
+        return tuple(results) if self._returns_tuple else results[0]
 
     def _aliased(self, addresses: Sequence[int]) -> Sequence[int]:
         """The outputs that the kernel must not write directly, since it reads those bytes too."""
-        placed = list(zip(self._slots, addresses, strict=True))
+        return [
+            output
+            for output, other, low, high, may_coincide in self._hazards
+            if low < (distance := addresses[other] - addresses[output]) < high
+            and not (may_coincide and distance == 0)
+        ]
 
-        def clash(output: int, other: int) -> bool:
-            (slot, at), (other_slot, other_at) = placed[output], placed[other]
-            if (
-                at + slot.low >= other_at + other_slot.high
-                or other_at + other_slot.low >= at + slot.high
-            ):
-                return False
-            is_that_d = other >= 2 and at == other_at and slot.given == other_slot.given
-            return not (is_that_d and self._may_overwrite_d)
-
-        outputs = range(self._input_count, len(placed))
-        return [i for i in outputs if any(clash(i, j) for j in range(len(placed)) if j != i)]
+    def _hazard(self, output: int, other: int) -> tuple[int, int, int, int, bool]:
+        """The distances from an output's address to another operand's at which they overlap."""
+        x, y = self._slots[output], self._slots[other]
+        may_coincide = self._may_overwrite_d and other >= 2 and x.given == y.given
+        return output, other, x.low - y.high, x.high - y.low, may_coincide
 
     def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
         queue: Any = self._launcher or self.device.queue(self._flop)
+        if self._is_all_in_place and not aliased and not math.gcd(*addresses) % self._alignment:
+            self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
+            return
         buffers: list[Buffer] = []
         stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer
         for index, (slot, address) in enumerate(zip(self._slots, addresses, strict=True)):
@@ -135,12 +150,15 @@ class Call:
                 source = arrays[index] if index < self._input_count else None
                 stand_ins[index], buffer = self._stand_in(queue, slot, source)
                 buffers.append(buffer)
-        for library, device in self._streams:
-            LIBRARIES[library].wait(device)
-        queue.run(self.artifact, buffers, self._arguments.m)
+        self._launch(queue, buffers)
         for index, stand_in in stand_ins.items():
             if index >= self._input_count:
                 self._copy_out(queue, self._slots[index], stand_in, buffers[index], arrays[index])
+
+    def _launch(self, queue: Any, buffers: Sequence[Buffer]) -> None:
+        for library, device in self._streams:
+            LIBRARIES[library].wait(device)
+        queue.run(self.artifact, buffers, self._arguments.m)
 
     def _stand_in(self, queue: Queue, slot: _Slot, source: Any) -> tuple[Any, Buffer]:
         """Memory that the kernel can take, filled from `source` if there is one."""

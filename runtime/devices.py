@@ -3,16 +3,22 @@
 import atexit
 import ctypes
 import os
+import platform
 import re
 import threading
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 
 import iree.runtime as rt
 
 from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
 from epigemm.runtime.queue import Queue
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
-from epigemm.spec.cpus import host_cpu
+from epigemm.spec.cpus import host_cpu, usable_cpus
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.hardware import Target
 from epigemm.spec.limits import whole_number
@@ -36,6 +42,11 @@ class Device(ABC):
     target: Target
     launches_directly = False  # whether kernels can also be launched without IREE
 
+    @property
+    def identity(self) -> str:
+        """What tunings are kept under. Devices with the same one are equally fast."""
+        return f"{self.target}, {self.product}"
+
     def queue(self, flop: float = float("inf")) -> Queue:
         """The queue for a call with this much work."""
         key = self._queue_name(flop)
@@ -57,7 +68,7 @@ class _Cpu(Device):
 
     @property
     def product(self) -> str:  # type: ignore[override]
-        return f"{thread_count()} thread(s)"
+        return f"{_processor_name()}, {thread_count()} thread(s)"
 
     def _queue_name(self, flop: float) -> str:
         return "local-sync" if flop < _INLINE_FLOP or _chosen_threads == 1 else "local-task"
@@ -68,7 +79,8 @@ class _Cpu(Device):
             f"--task_topology_group_count={thread_count()}",
             f"--task_worker_local_memory={MAX_LOCAL_BYTES}",
         )
-        return rt._binding.create_hal_driver(queue_name).create_default_device()
+        with _inheriting_affinity():
+            return rt._binding.create_hal_driver(queue_name).create_default_device()
 
 
 class _Gpu(Device):
@@ -109,9 +121,33 @@ def best_device() -> Device:
     return open_device("cpu")
 
 
+@contextmanager
+def _inheriting_affinity() -> Iterator[None]:
+    """Each of IREE's workers widens its mask to every CPU as it starts. This narrows it again."""
+    tasks = Path("/proc/self/task")
+    before = set(tasks.glob("*"))
+    yield
+    deadline = time.monotonic() + 1
+    for task in set(tasks.glob("*")) - before:
+        with suppress(OSError):
+            while (
+                "S (sleeping)" not in (task / "status").read_text() and time.monotonic() < deadline
+            ):
+                time.sleep(1e-4)
+            if (task / "comm").read_text().startswith("iree"):
+                os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
+
+
+@cache
+def _processor_name() -> str:
+    with suppress(OSError):
+        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return named[1].strip()
+    return platform.processor() or platform.machine()
+
+
 def thread_count() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return _chosen_threads or min(allowed or 1, _MOST_THREADS)
+    return _chosen_threads or min(usable_cpus(), _MOST_THREADS)
 
 
 def set_num_threads(n: int) -> None:

@@ -11,6 +11,7 @@ from epigemm.runtime.arrays import host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.cuda_streams import Launcher
 from epigemm.runtime.devices import Device
+from epigemm.runtime.queue import Buffer
 from epigemm.spec.limits import round_up
 from epigemm.spec.views import View
 
@@ -38,7 +39,7 @@ class ResidentProblem:
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices, self._input_count = artifact.problem.matrices(self._m), len(inputs)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
-        self._copies = (
+        self.copies = (
             min(math.ceil(_LARGER_THAN_L2 / max(footprint, 1)), _MOST_COPIES) if cold else 1
         )
         self._buffers = []
@@ -49,17 +50,30 @@ class ResidentProblem:
                 view = View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
                 placed = host_copy(inputs[index], view)
                 content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
-            self._buffers.append(self._queue.upload(np.tile(content, self._copies)))
+            self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
+
+    def swap(self, artifact: Artifact) -> None:
+        """Goes on with another kernel for the same problem, and outputs that are unwritten again."""
+        self._artifact = artifact
+        for buffer in self._first_outputs():
+            self._queue.upload(np.full(buffer.byte_length(), 0xFF, np.uint8), buffer)
+
+    def _first_outputs(self) -> list[Buffer]:
+        """The copies that a single launch writes."""
+        queue, buffers = self._queue, self._buffers[self._input_count :]
+        if self.copies == 1:
+            return buffers
+        return [queue.borrow(queue.address(x), x.byte_length() // self.copies) for x in buffers]
 
     def launch(self, count: int) -> float:
         """Runs `count` launches in one submission, and returns the seconds that it took."""
         if 0 in self._matrices[-1].shape:
             return 0.0
-        return self._queue.run(self._artifact, self._buffers, self._m, count, self._copies)
+        return self._queue.run(self._artifact, self._buffers, self._m, count, self.copies)
 
     def outputs(self) -> list[NDArray[Any]]:
         """Each as [batch, M, N]."""
-        stored = list(zip(self._matrices, self._buffers, strict=True))[self._input_count :]
+        stored = zip(self._matrices[self._input_count :], self._first_outputs(), strict=True)
         return [
             np.ndarray(
                 matrix.shape,
@@ -99,11 +113,11 @@ class ResidentProblem:
         size = self._artifact.description.workspace.bytes_for(self._m)
         workspace = self._queue.workspace(size)
         scratch = self._queue.address(workspace)
-        places = [(self._queue.address(x), x.byte_length() // self._copies) for x in self._buffers]
+        places = [(self._queue.address(x), x.byte_length() // self.copies) for x in self._buffers]
 
         def record(stream: int) -> None:
             for number in range(count):
-                copy = number % self._copies
+                copy = number % self.copies
                 launcher.launch([first + copy * step for first, step in places], scratch, stream)
 
         return launcher.driver.graph_seconds(record)

@@ -1,5 +1,6 @@
 """CPU targets: a named level plus optional extensions, as in `cpu:x86-64-v4+avx512bf16`."""
 
+import os
 import platform
 import subprocess
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from epigemm.spec.dtypes import DTYPES, DType
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.hardware import Target
+from epigemm.spec.rates import Rates
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ class Cpu(Target):
     fp8: tuple[DType, ...] = tuple(dtype for dtype in DTYPES if dtype.is_fp8)
     level: Level
     features: tuple[str, ...]
+    vector_rate: float = 6.5e9  # multiply-add instructions a second, on one core
 
     def runs_on(self, device: Target) -> bool:
         return (
@@ -54,6 +57,11 @@ class Cpu(Target):
             and self.level.architecture == device.level.architecture
             and set(self.features) <= set(device.features)
         )
+
+
+def usable_cpus() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return allowed or 1
 
 
 def cpu_named(name: str) -> Cpu | None:
@@ -86,7 +94,13 @@ def _cpu(level_name: str, available: set[str]) -> Cpu:
     level = CPU_LEVELS[level_name]
     extensions = [extension for extension in level.extensions if extension in available]
     name = "+".join([f"cpu:{level_name}", *extensions])
-    return Cpu(name=name, level=level, features=(*level.features, *extensions))
+    # Fitted on Zen 5 cores. Work is shared out for as many as this process may use.
+    cores = usable_cpus()
+    rates = Rates(
+        units=cores, bandwidth=min(cores, 8) * 25e9, cache_bandwidth=cores * 60e9,
+        unit_bandwidth=30e9, unit_operations=level.vector_bytes * 0.5e9, latency=0, launch=20e-6,
+    )  # fmt: skip
+    return Cpu(name=name, level=level, features=(*level.features, *extensions), rates=rates)
 
 
 def _host_features() -> set[str]:

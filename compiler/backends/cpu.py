@@ -1,7 +1,9 @@
 """The CPU: register tiles and cache blocks."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from epigemm.compiler.backends.base import (
     Backend,
@@ -9,44 +11,86 @@ from epigemm.compiler.backends.base import (
     require,
     require_pipeline,
     require_unset,
-    typical_m,
     valid_ones,
 )
+from epigemm.compiler.cost_model import Schedule, typical_m
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES, LocalMemory, Multiplier
 from epigemm.spec.cpus import Cpu
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.workspace import Slices
+
+_TILES = ((384, 384), (384, 256), (192, 256), (192, 128), (96, 128), (48, 64))
+_B_BLOCK_BYTES = 2**18  # with the tile's sums, it stays in L2
+_MOST_WORDS = 512  # of K in a block, so that a panel of A stays in L1
+_LOAD_COST = 0.2  # against a multiply-add
 
 
 class Host(Backend):
     listing_suffix = ".s"
     target: Cpu
 
-    def candidates(self, problem: Problem, given: Config) -> list[Config]:
+    def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
         require_pipeline(given, [Pipeline.DATA_TILED, Pipeline.LINALG], self.target)
         require_unset(given, "waves", "stages")
+        multiplier = Multiplier.of(problem, self.target)
         if given.pipeline is Pipeline.LINALG:
             require_unset(given, "tile", "instruction")
-            return [overridden(Config(split_k=1), given)]
-        multiplier = Multiplier.of(problem, self.target)
-        m, n = typical_m(problem), max(problem.n, 1)
+            config = overridden(Config(split_k=1), given)
+            like = replace(config, tile=(64, 64, 1), instruction=(1, multiplier.lanes, 1))
+            return {config: self._schedule(problem, like, multiplier)}
+        proposals = (overridden(x, given) for x in self._proposals(problem, given, multiplier))
+        configs = valid_ones(proposals, lambda config: self._check(config, multiplier))
+        return {config: self._schedule(problem, config, multiplier) for config in configs}
+
+    def _proposals(
+        self, problem: Problem, given: Config, multiplier: Multiplier
+    ) -> Iterator[Config]:
+        m, n, k = typical_m(problem), max(problem.n, 1), max(problem.k, 1)
         if problem.outputs[0].layout == "C":
             m, n = n, m
-        most_rows = (self.target.level.vector_registers - 4) // 2 // 3 * 3
-        rows = _even_part(m, most_rows, 1)
-        if given.tile:
-            rows = max(x for x in range(1, most_rows + 1) if given.tile[0] % x == 0)
-        instruction = given.instruction or (rows, 2 * multiplier.lanes, multiplier.depth)
-        words = _even_part(
-            max(problem.k, 1), 256 * multiplier.depth, multiplier.lanes * multiplier.depth
+        lanes, registers = multiplier.lanes, self.target.level.vector_registers
+        for vectors in (4, 2) if registers > 16 and n > 2 * lanes else (2,):
+            most_rows = registers * 3 // 4 // vectors
+            rows = _even_part(m, most_rows, 1)
+            if given.tile:
+                rows = max(x for x in range(1, most_rows + 1) if given.tile[0] % x == 0)
+            panel = given.instruction or (rows, vectors * lanes, multiplier.depth)
+            for tile_rows, tile_columns in _TILES:
+                height, width = (
+                    _even_part(m, tile_rows, panel[0]),
+                    _even_part(n, tile_columns, panel[1]),
+                )
+                words = min(_B_BLOCK_BYTES // multiplier.word_bytes // width, _MOST_WORDS)
+                depth = _even_part(k, max(words, 1) * multiplier.depth, lanes * multiplier.depth)
+                tiles = ceil_div(m, height) * ceil_div(n, width) * max(problem.batch_count, 1)
+                filling = min(self.target.rates.units // tiles, k // depth)
+                for split_k in {1, max(filling, 1)}:
+                    yield Config(
+                        pipeline=Pipeline.DATA_TILED, tile=(height, width, depth), instruction=panel,
+                        split_k=split_k,
+                    )  # fmt: skip
+
+    def _schedule(self, problem: Problem, config: Config, multiplier: Multiplier) -> Schedule:
+        assert config.tile and config.instruction and config.split_k
+        (rows, columns, _), (panel_rows, panel_columns, _) = config.tile, config.instruction
+        vectors = panel_columns // multiplier.lanes
+        # Each step loads a word of each row and a vector for each column of the register tile.
+        speed = panel_rows * vectors / (panel_rows * vectors + _LOAD_COST * (panel_rows + vectors))
+        slices = Slices.of(max(problem.k, 1), config.split_k, 64, 2)
+        packed = (rows + columns) * multiplier.word_bytes / multiplier.depth
+        return Schedule(
+            tile=(rows, columns) if problem.outputs[0].layout == "R" else (columns, rows),
+            depth=slices.length,
+            slices=slices.count,
+            flops=self.target.vector_rate * 2 * multiplier.lanes * multiplier.depth * speed,
+            loaded=packed,
+            fetched=packed,
+            in_flight=math.inf,
+            packs=True,
         )
-        tile = (_even_part(m, 384, instruction[0]), _even_part(n, 256, instruction[1]), words)
-        default = Config(
-            pipeline=Pipeline.DATA_TILED, tile=tile, instruction=instruction, split_k=1
-        )
-        return valid_ones([overridden(default, given)], lambda x: self._check(x, multiplier))
 
     def _check(self, config: Config, multiplier: Multiplier) -> None:
         assert config.tile and config.instruction

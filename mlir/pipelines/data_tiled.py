@@ -6,18 +6,20 @@ operands. After the last block a panel's sums go straight through the epilogue, 
 never reaches memory. A column-major output is computed as its transpose.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, memref
 
-from epigemm.mlir.control import loop, when
+from epigemm.mlir.control import Branch, loop, when
 from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.packing import Packer, full_or_masked
+from epigemm.mlir.pipelines.prefetching import CACHE_LINE, Prefetcher
 from epigemm.mlir.plan import Dispatch, Frame, Plan
-from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum
+from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
 from epigemm.spec.config import Config
 from epigemm.spec.cpu_tiling import LocalMemory, Multiplier
 from epigemm.spec.cpus import Cpu
@@ -25,7 +27,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
 _UNROLL = 2
-_CACHE_LINE = 64
+PF = 7
 
 
 def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
@@ -90,13 +92,14 @@ class _Workgroup:
 
     def _local_memory(self, size: int) -> Pointer:
         space = "#iree_codegen.workgroup_local"
-        buffer = memref.alloc(ir.Type.parse(f"memref<{size + _CACHE_LINE}xi8, {space}>"), [], [])
-        aligned = (address_of(buffer) + (_CACHE_LINE - 1)) & -_CACHE_LINE
+        buffer = memref.alloc(ir.Type.parse(f"memref<{size + CACHE_LINE}xi8, {space}>"), [], [])
+        aligned = (address_of(buffer) + (CACHE_LINE - 1)) & -CACHE_LINE
         return Pointer.at(aligned, self.multiplier.word)
 
     def run(self) -> None:
         k_first = self.member // self.problem.batch_count * self.slices.length
         k_end = minimum(k_first + self.slices.length, self.problem.k)
+        is_only_block = self.slices.length <= self.block_depth
         for k in loop(k_first, k_end, self.block_depth):
             depth = minimum(k_end - k, self.block_depth)
             is_last = k + depth == k_end
@@ -108,15 +111,21 @@ class _Workgroup:
                     self.a_panel, self.top + row, self.panel_rows, k, depth, self.words
                 )
                 # With one block of K every panel can use the same sums, which then stay in L1.
-                is_only_block = self.slices.length <= self.block_depth
                 sums = self.sums + (0 if is_only_block else row * self.tile_columns)
                 for column in loop(0, self.width, self.panel_columns):
-                    self.multiply(sums + column, a_steps, column, depth, k == k_first)
+                    prefetch = partial(self.prefetch, k, is_last, row, column)
+                    self.multiply(sums + column, a_steps, column, depth, k == k_first, prefetch)
                 with when(is_last):
                     self.store_panel(sums, row)
 
     def multiply(
-        self, sums: Pointer, a_steps: tuple[int, int], column: Value, depth: Value, is_first: Value
+        self,
+        sums: Pointer,
+        a_steps: tuple[int, int],
+        column: Value,
+        depth: Value,
+        is_first: Value,
+        prefetch: Callable[[Value], None],
     ) -> None:
         """Adds the A panel times one panel of B to a register tile."""
         row_step, word_step = a_steps
@@ -130,21 +139,57 @@ class _Workgroup:
         with when(~is_first, carry=acc):
             acc[:] = [place.load(self.lanes) for place in places]
         b_panel = self.b_block + column * self.words
-        for first in loop(0, ceil_div(depth, self.multiplier.depth), _UNROLL, carry=acc):
-            a_words, b_words = (
-                self.a_panel + first * word_step,
-                b_panel + first * self.panel_columns,
-            )
-            for word in range(_UNROLL):
-                b_row = b_words + word * self.panel_columns
-                ys = [(b_row + vector * self.lanes).load(self.lanes) for vector in range(vectors)]
-                for row in range(self.panel_rows):
-                    x = (a_words + (word * word_step + row * row_step)).load().splat(self.lanes)
-                    for vector, y in enumerate(ys):
-                        at = row * vectors + vector
-                        acc[at] = multiply_add(self.multiplier, x, y, acc[at])
+        for group in loop(0, ceil_div(depth, self.lanes * self.multiplier.depth), carry=acc):
+            prefetch(group)
+            for first in loop(group * self.lanes, (group + 1) * self.lanes, _UNROLL, carry=acc):
+                a_words, b_words = (
+                    self.a_panel + first * word_step,
+                    b_panel + first * self.panel_columns,
+                )
+                for word in range(_UNROLL):
+                    b_row = b_words + word * self.panel_columns
+                    ys = [
+                        (b_row + vector * self.lanes).load(self.lanes) for vector in range(vectors)
+                    ]
+                    for row in range(self.panel_rows):
+                        x = (a_words + (word * word_step + row * row_step)).load().splat(self.lanes)
+                        for at, y in enumerate(ys, row * vectors):
+                            acc[at] = multiply_add(self.multiplier, x, y, acc[at])
         for place, total in zip(places, acc, strict=True):
             place.store(total)
+
+    def prefetch(self, k: Value, is_last: Value, row: Value, column: Value, group: Value) -> None:
+        """One group of K's share of what comes next: A's panel, B's block, and the epilogue's rows."""
+        groups = self.words // self.lanes
+        per_panel = groups * (self.tile_columns // self.panel_columns)
+        step, top = column // self.panel_columns * groups + group, self.top + row
+        is_bottom = row + self.panel_rows >= self.height
+        next_panel = (
+            where(is_bottom, self.top, top + self.panel_rows),
+            where(is_bottom, k + self.block_depth, k),
+        )
+        if PF & 1:
+            Prefetcher(
+                self.a.source,
+                (self.batch, *next_panel),
+                (self.panel_rows, self.block_depth),
+                per_panel,
+            ).step(step)
+        side = Branch(is_last)
+        with side.taken():
+            for matrix in (*self.ds, *self.outputs)[: 99 * (PF & 2)]:
+                shape = self.panel_rows, self.tile_columns
+                Prefetcher(matrix, (self.member, top, self.left), shape, per_panel).step(step)
+        with side.otherwise():
+            corner, shape = (
+                (self.batch, self.left, k + self.block_depth),
+                (self.tile_columns, self.block_depth),
+            )
+            steps = per_panel * (self.tile_rows // self.panel_rows)
+            if PF & 4:
+                Prefetcher(self.b.source, corner, shape, steps).step(
+                    row // self.panel_rows * per_panel + step
+                )
 
     def store_panel(self, sums: Pointer, first_row: Value) -> None:
         emit = EpilogueEmitter(self.problem)

@@ -59,7 +59,9 @@ class Packer:
                 continue
             start = first + line
             for mask in full_or_masked(self.lines - start, self.lanes):
-                for word in loop(0, ceil_div(depth, 2 * self.multiplier.depth) * 2):
+                for word in loop(
+                    0, ceil_div(depth, self.lanes * self.multiplier.depth) * self.lanes
+                ):
                     words = self._across_lines(start, k, word, depth, mask)
                     (to + (word * count + line)).store(words)
 

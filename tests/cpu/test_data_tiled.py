@@ -1,0 +1,108 @@
+"""The CPU's own pipeline: each instruction set, each path through the packing, and threads."""
+
+import os
+import re
+
+import pytest
+
+import epigemm as eg
+from epigemm.runtime import devices
+from epigemm.spec.cpus import host_cpu
+from epigemm.spec.targets import target_named
+from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, python
+
+DEFAULT = eg.Problem(3840, 4096, 4096, ds=["f16", "f16"], epilogue="MultiplyMultiply")
+
+
+@pytest.mark.parametrize(
+    ("level", "a_type", "b_type", "layouts"),
+    [
+        ("x86-64-v3", "f16", "f16", "RCR"), ("x86-64-v3", "bf16", "bf16", "CRR"),
+        ("x86-64-v3", "i8", "i8", "RRC"), ("x86-64-v3", "f64", "f8e4m3fn", "CCR"),
+        ("x86-64-v2", "f16", "bf16", "RCR"), ("x86-64-v4", "bf16", "f8e5m2", "RCC"),
+        ("x86-64-v4+avx512bf16", "f8e4m3fn", "i8", "CRR"), ("x86-64-v4+avx512vnni", "i8", "i8", "CRR"),
+    ],
+)  # fmt: skip
+def test_each_instruction_set(level, a_type, b_type, layouts):
+    """Several tiles each way and several blocks of K, all ragged."""
+    if not target_named(f"cpu:{level}").runs_on(host_cpu()):
+        pytest.skip(f"this CPU is not {level}")
+    draw, (m, n, k) = Operands(), (131, 150, 203)
+    arrays = (
+        draw((m, k), a_type, layouts[0], 3),
+        draw((k, n), b_type, layouts[1], 1),
+        draw((m, n)),
+        draw((n,), "f32"),
+    )
+    out, epilogue = poisoned((m, n), "bf16", layouts[2], 5), "gelu(acc + d1) * d0"
+    problem = eg.Problem.like(*arrays, epilogue=epilogue, out=out)
+    artifact = eg.compile(problem, target=f"cpu:{level}", config=eg.Config(tile=(48, 64, 64)))
+    assert_right(eg.load(artifact)(*arrays, out=out), *arrays, epilogue=epilogue)
+    assert_gaps_untouched(out)
+    assert ("zmm" in artifact.assembly) == ("v4" in level)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "instruction", "least"),
+    [
+        ("cpu:x86-64-v4+avx512bf16", "bf16", r"vdpbf16ps\s.*zmm", 24),
+        ("cpu:x86-64-v4+avx512vnni", "i8", r"vpdpwssd\s.*zmm", 24),
+        ("cpu:x86-64-v4", "f16", r"vfmadd231ps\s.*zmm", 24),
+        ("cpu:x86-64-v3", "bf16", r"vfmadd231ps\s.*ymm", 12),
+        ("cpu:aarch64", "f16", r"fmla\s+v\d+\.4s", 24),
+    ],
+)
+def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least):
+    artifact = eg.compile(eg.Problem(3840, 4096, 4096, a=dtype), target=target)
+    assert len(re.findall(instruction, artifact.assembly)) >= least
+
+
+def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core():
+    artifact = eg.compile(DEFAULT, target="cpu")
+    [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.m)
+    assert artifact.config.pipeline == "data_tiled"
+    assert workgroups >= devices.thread_count()
+    assert artifact.description.workspace.bytes_for(DEFAULT.m) == 0, "the product reaches memory"
+
+
+@pytest.mark.parametrize(
+    ("config", "limit"),
+    [
+        ({"tile": (48, 40, 64)}, "tile must be a multiple"),
+        ({"instruction": (40, 32, 1)}, "vector registers"),
+        ({"tile": (1200, 1024, 64)}, "bytes"),
+        ({"waves": (2, 2)}, "no waves"),
+        ({"pipeline": "wgmma"}, "use data_tiled or linalg"),
+    ],
+)
+def test_an_impossible_config_names_its_limit(config, limit):
+    with pytest.raises(ValueError, match=limit):
+        eg.compile(DEFAULT, target="cpu:x86-64-v4", config=eg.Config(**config))
+
+
+def test_the_thread_count_changes_no_bit(monkeypatch):
+    monkeypatch.setattr(devices, "_chosen_threads", None)
+    draw, results = Operands(), []
+    a, b = draw((400, 300)), draw((300, 500))
+    for threads in (1, 3, devices.thread_count()):
+        eg.set_num_threads(threads)
+        results.append(check(a, b).tobytes())
+    assert len(set(results)) == 1
+    with pytest.raises(ValueError, match="n is 0"):
+        eg.set_num_threads(0)
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
+@pytest.mark.parametrize(("setting", "workers"), [("", 1), ("eg.set_num_threads(3)", 3)])
+def test_workers_follow_the_setting_and_stay_inside_the_affinity_mask(setting, workers):
+    script = f"""
+import os, pathlib
+mask = {{max(os.sched_getaffinity(0))}}
+os.sched_setaffinity(0, mask)
+import numpy as np, epigemm as eg
+{setting}
+eg.gemm(np.ones((400, 300), "f2"), np.ones((300, 500), "f2"))
+tasks = [x for x in pathlib.Path("/proc/self/task").iterdir() if "iree-worker" in (x / "comm").read_text()]
+print(len(tasks), all(os.sched_getaffinity(int(x.name)) == mask for x in tasks))
+"""
+    assert python("-c", script).stdout.split() == [str(workers), "True"]
