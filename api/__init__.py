@@ -3,6 +3,7 @@
 from epigemm import ops
 from epigemm._artifacts import build_library, compile, load
 from epigemm._gemm import gemm
+from epigemm._tuning import tune
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import set_num_threads
 from epigemm.runtime.kernel import Kernel
@@ -29,4 +30,5 @@ __all__ = [
     "ops",
     "reference",
     "set_num_threads",
+    "tune",
 ]

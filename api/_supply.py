@@ -3,16 +3,32 @@
 import logging
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
 from epigemm.compiler.choice import candidates
-from epigemm.runtime import cache, library
+from epigemm.runtime import cache, library, tunings
 from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import Device
 from epigemm.runtime.requests import Request, log_misses
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
 
 log = logging.getLogger("epigemm")
+
+
+def tuned(request: Request, device: Device) -> Request:
+    """`request` with the config that was measured to be best on this device, if there is one."""
+    config = tunings.tuned_config(device.identity, request.problem, request.config)
+    if not config:
+        return request
+    better = replace(request, config=config)
+    try:
+        candidates(better.problem, better.target, config)
+    except UsageError as refusal:  # another release, or a hand, wrote it
+        log.warning("ignoring a tuning for %s: %s", request.problem, refusal)
+        return request
+    return better if toolchain.version() or stored(better) else request
 
 
 def stored(request: Request) -> Artifact | None:

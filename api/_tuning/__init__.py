@@ -1,0 +1,141 @@
+"""`eg.tune`: measures the best candidates on the device, and stores what it finds."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from epigemm import _gemm, _supply
+from epigemm._artifacts import request_for
+from epigemm._tuning.worker import Worker
+from epigemm.compiler import toolchain
+from epigemm.compiler.choice import candidates
+from epigemm.compiler.cost_model import typical_m
+from epigemm.runtime import library, tunings
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import Device, best_device, open_device, thread_count
+from epigemm.runtime.requests import Request
+from epigemm.runtime.tunings import Trial
+from epigemm.spec.config import Config, satisfies
+from epigemm.spec.errors import CompileError, Error, UsageError, UsageTypeError, brief
+from epigemm.spec.problem import Problem
+from epigemm.spec.tracer import is_number
+
+log = logging.getLogger("epigemm")
+
+MOST_CANDIDATES = 32
+
+
+def tune(
+    problem: Problem, *, device: Any = None, seconds: float = 60, executor: Executor | None = None
+) -> Config:
+    """Verifies and times candidates for about `seconds`, and returns the fastest.
+
+    `eg.gemm` uses it from then on. Each result is stored at once, so a second call goes on where
+    the first stopped. `executor` does the compiling.
+    """
+    from epigemm.cli.shell import progress
+
+    place = best_device() if device is None else open_device(device)
+    search = Search(request_for(problem, place.target, None), place)
+    with progress("Tuning", len(search.pending)) as advance:
+        return search.run(seconds, executor, lambda _: advance(1)).config
+
+
+class Search:
+    def __init__(self, request: Request, device: Device, most: int = MOST_CANDIDATES) -> None:
+        problem = request.problem
+        if 0 in (problem.m, problem.n, problem.batch):
+            raise UsageError(f"{problem} is empty, so there is nothing to time")
+        self._request, self._device = request, device
+        self.trials = dict(tunings.stored().get(device.identity, {}).get(problem, {}))
+        self.pending = [x for x in self._available()[:most] if x not in self.trials]
+
+    def _available(self) -> list[Config]:
+        """Best first. Without the compiler, those that a library has."""
+        request = self._request
+        configs = candidates(request.problem, request.target, request.config)
+        if toolchain.version():
+            return configs
+        built = [description.config for _, description in library.matches(request)]
+        if not built:  # this logs them as misses, and says how to build them
+            _supply.obtain_all([replace(request, config=x) for x in configs[:MOST_CANDIDATES]])
+        return list(dict.fromkeys([*(x for x in configs if x in built), *built])) or configs
+
+    def run(
+        self, seconds: float, executor: Executor | None, report: Callable[[Trial], None]
+    ) -> Trial:
+        """Returns the best trial so far. It goes past `seconds` only until one has worked."""
+        if not is_number(seconds):
+            raise UsageTypeError(f"seconds is {brief(seconds)}; give a number")
+        if not 0 < seconds < math.inf:
+            raise UsageError(f"seconds is {seconds}; it must be positive")
+        deadline = time.monotonic() + seconds
+
+        def left() -> float | None:
+            return max(deadline - time.monotonic(), 0) if self._best() else None
+
+        problem = self._request.problem
+        with ExitStack() as stack:
+            stack.callback(_gemm.forget)
+            worker = stack.enter_context(Worker(problem, typical_m(problem), self._device.name))
+            if executor is None:
+                executor = ThreadPoolExecutor(thread_count())
+                stack.callback(executor.shutdown, cancel_futures=True)
+            for config, built in self._built(executor, left):
+                trial = (
+                    worker.try_out(built)
+                    if isinstance(built, Artifact)
+                    else Trial(config, failure=built)
+                )
+                self._record(trial)
+                report(trial)
+        if best := self._best():
+            return best
+        reasons = {trial.failure for trial in self.trials.values()}
+        raise Error(f"no candidate for {problem} worked: {'; '.join(map(str, reasons))[:500]}")
+
+    def _built(
+        self, executor: Executor, left: Callable[[], float | None]
+    ) -> Iterator[tuple[Config, Artifact | str]]:
+        """In batches. Nothing compiles while one is being timed, as that would disturb the CPU."""
+        for batch in _growing_batches(self.pending, thread_count()):
+            if left() == 0:
+                return
+            requests = [replace(self._request, config=config) for config in batch]
+            futures = [executor.submit(_supply.compiled, request) for request in requests]
+            try:
+                built = [_outcome(future) for future in futures if left() != 0]
+                for config, outcome in zip(batch, built, strict=False):
+                    if left() != 0:
+                        yield config, outcome
+            finally:
+                for future in futures:
+                    future.cancel()
+
+    def _record(self, trial: Trial) -> None:
+        if trial.failure:
+            log.warning("skipping %s: %s", trial.config, trial.failure)
+        self.trials[trial.config] = trial
+        tunings.merge({self._device.identity: {self._request.problem: {trial.config: trial}}})
+
+    def _best(self) -> Trial | None:
+        fitting = (x for x in self.trials.values() if satisfies(x.config, self._request.config))
+        return next(iter(tunings.ranked(fitting)), None)
+
+
+def _outcome(future: Future[Artifact]) -> Artifact | str:
+    try:
+        return future.result()
+    except CompileError as failure:
+        return str(failure)
+
+
+def _growing_batches(configs: Sequence[Config], size: int) -> Iterator[Sequence[Config]]:
+    while configs:
+        yield configs[:size]
+        configs, size = configs[size:], 2 * size

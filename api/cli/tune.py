@@ -1,0 +1,83 @@
+"""`epigemm tune`."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from epigemm._artifacts import request_for, write_library
+from epigemm._tuning import MOST_CANDIDATES, Search
+from epigemm.cli.cases import Case
+from epigemm.cli.flags import Flags, case_of, given_problem_fields
+from epigemm.cli.shapes_file import read_shapes
+from epigemm.cli.shell import chosen_device, progress
+from epigemm.compiler.choice import candidates
+from epigemm.runtime import tunings
+from epigemm.runtime.devices import Device
+from epigemm.spec.errors import UsageError
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = Flags("epigemm tune", "Verifies and times the best candidates, and stores the results.")
+    flags.flag(
+        "device", "hip, cuda or cpu, with an optional :index (EPIGEMM_DEVICE, else the best)"
+    )
+    flags.number("seconds", "the time to spend on each problem (60)", 1, 10**7, 60)
+    flags.number(
+        "candidates", f"how many to try, at the most ({MOST_CANDIDATES})", 1, 10**4, MOST_CANDIDATES
+    )
+    flags.number("again", "1 forgets what was measured for these problems before (0)", 0, 1, 0)
+    flags.flag("target", "with -o: only build the candidates, for this target")
+    flags.flag(
+        "o", "the library folder for them, to tune from where there is no compiler", "output"
+    )
+    flags.flag("merge", "only add another machine's tunings file; may be repeated", action="append")
+    flags.flag("shapes", "a CSV file of problems, in place of the flags below")
+    flags.problem_flags()
+    options = flags.read(arguments)
+    described = [*given_problem_fields(options)][:1] + [
+        x for x in ("shapes", "merge") if getattr(options, x)
+    ]
+    if len(described) > 1:
+        raise UsageError(f"-{described[0]} and -{described[1]} do not go together; give one")
+    if bool(options.target) != bool(options.o):
+        raise UsageError("-target and -o go together; without them, tuning runs on -device")
+    if options.merge:
+        for others in [tunings.read(Path(name)) for name in options.merge]:
+            tunings.merge(others)
+    else:
+        cases = read_shapes(Path(options.shapes)) if options.shapes else [case_of(options)]
+        if options.o:
+            return _build_candidates(cases, options)
+        device = chosen_device(options.device)
+        for case in cases:
+            _tune(case, device, options)
+    print(f"The tunings are in {tunings.tunings_file()}")
+    return 0
+
+
+def _build_candidates(cases: Sequence[Case], options: argparse.Namespace) -> int:
+    requests = [
+        replace(request, config=config)
+        for request in (request_for(case.problem, options.target, case.config) for case in cases)
+        for config in candidates(request.problem, request.target, request.config)[
+            : options.candidates
+        ]
+    ]
+    with progress("Compiling", len(requests)) as advance:
+        paths = write_library(requests, Path(options.o).expanduser(), progress=advance)
+    print(f"{len(paths)} candidate(s) in {options.o}; tune with that in EPIGEMM_LIBRARY_PATH")
+    return 0
+
+
+def _tune(case: Case, device: Device, options: argparse.Namespace) -> None:
+    request = request_for(case.problem, device.target, case.config)
+    if options.again:
+        tunings.merge({}, forget=[(device.identity, request.problem)])
+    search = Search(request, device, options.candidates)
+    with progress("Tuning", len(search.pending)) as advance:
+        best = search.run(options.seconds, None, lambda _: advance(1))
+    failed = sum(bool(trial.failure) for trial in search.trials.values())
+    left = sum(config not in search.trials for config in search.pending)
+    print(f"{request.problem}: {len(search.trials)} tried, {failed} failed, {left} left to try")
+    print(f"  {best.microseconds:g} us with {best.config}", flush=True)

@@ -1,0 +1,148 @@
+"""What the tuner measured. This is the user's data: it is never pruned, and never overwritten unread.
+
+    {"version": 1, "devices": {DEVICE: [{"problem": ..., "trials": [
+        {"config": ..., "microseconds": 12.5}, {"config": ..., "failure": "..."}]}]}}
+
+A problem's tuned config is that of its fastest trial.
+"""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from epigemm.runtime.files import user_path, write_atomically
+from epigemm.spec.config import Config, given_fields, satisfies
+from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.problem import Problem
+
+log = logging.getLogger("epigemm")
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    microseconds: float | None = None
+    failure: str | None = None
+
+
+Tunings = dict[str, dict[Problem, dict[Config, Trial]]]  # by device first
+
+
+def tunings_file() -> Path:
+    """EPIGEMM_TUNINGS names the file, or a folder for it."""
+    chosen = user_path(os.environ.get("EPIGEMM_TUNINGS") or platformdirs.user_data_dir("epigemm"))
+    return chosen if chosen.suffix == ".json" or chosen.is_file() else chosen / "tunings.json"
+
+
+def ranked(trials: Iterable[Trial]) -> list[Trial]:
+    """Those that worked, fastest first."""
+    return sorted((x for x in trials if x.microseconds), key=lambda x: x.microseconds or 0)
+
+
+def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
+    """The fastest measured config with every given field. A bad file is only warned of."""
+    try:
+        status = (path := tunings_file()).stat()
+    except OSError:
+        return None
+    known = _read_once(path, status.st_mtime_ns, status.st_size, status.st_ino).get(device, {})
+    covering = [problem] if problem in known else [x for x in known if x.covers(problem)]
+    for tuned in sorted(covering, key=lambda x: len(x.m_range)):
+        for trial in ranked(known[tuned].values()):
+            if satisfies(trial.config, given):
+                return trial.config
+    return None
+
+
+@lru_cache(maxsize=1)
+def _read_once(path: Path, *stamp: int) -> Tunings:
+    try:
+        return read(path)
+    except (UsageError, OSError) as error:
+        log.warning("ignoring the tunings: %s", error)
+        return {}
+
+
+def stored() -> Tunings:
+    path = tunings_file()
+    return read(path) if path.exists() else {}
+
+
+def read(path: Path) -> Tunings:
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["version"]) != FORMAT_VERSION:
+            raise ValueError(f"its format version is {brief(version)}, so it needs a newer epigemm")
+        tunings: Tunings = {}
+        for device, entries in document["devices"].items():
+            for entry in entries:
+                problem = Problem.from_json(json.dumps(entry["problem"]))
+                _add(tunings, device, problem, map(_trial, entry["trials"]))
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UsageError(f"{path} is not a sound tunings file: {reason}") from None
+    return tunings
+
+
+def _trial(entry: Any) -> Trial:
+    if "failure" in entry:
+        return Trial(Config(**entry["config"]), failure=str(entry["failure"]))
+    if not 0 < (microseconds := entry["microseconds"]) < math.inf:
+        raise ValueError(f"a time is {microseconds}")
+    return Trial(Config(**entry["config"]), float(microseconds))
+
+
+def _add(tunings: Tunings, device: str, problem: Problem, trials: Iterable[Trial]) -> None:
+    """Of two trials of one config a failure stands, and otherwise the shorter time."""
+    known = tunings.setdefault(device, {}).setdefault(problem, {})
+    for trial in trials:
+        both = known.get(trial.config, trial), trial
+        known[trial.config] = min(both, key=lambda x: x.microseconds or 0)
+
+
+def merge(new: Tunings, forget: Iterable[tuple[str, Problem]] = ()) -> None:
+    """Adds trials to the file, which several processes may be doing at once."""
+    from filelock import FileLock  # slow to import, and reading never needs it
+
+    path = tunings_file()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        tunings = stored()
+        for device, problem in forget:
+            tunings.get(device, {}).pop(problem, None)
+        for device, problems in new.items():
+            for problem, trials in problems.items():
+                _add(tunings, device, problem, trials.values())
+        write_atomically(path, _to_json(tunings).encode())
+
+
+def _to_json(tunings: Tunings) -> str:
+    """With one trial on each line."""
+
+    def line(trial: Trial) -> str:
+        outcome = (
+            {"failure": trial.failure} if trial.failure else {"microseconds": trial.microseconds}
+        )
+        return "    " + json.dumps(outcome | {"config": given_fields(trial.config)})
+
+    def entry(problem: Problem, trials: Iterable[Trial]) -> str:
+        lines = ",\n".join(map(line, sorted(trials, key=lambda x: x.microseconds or math.inf)))
+        return f'  {{"problem": {problem.to_json()},\n   "trials": [\n{lines}]}}'
+
+    devices = ",\n".join(
+        f" {json.dumps(device)}: [\n"
+        + ",\n".join(entry(x, y.values()) for x, y in problems.items())
+        + "]"
+        for device, problems in sorted(tunings.items())
+    )
+    return f'{{"version": {FORMAT_VERSION}, "devices": {{\n{devices}}}}}\n'

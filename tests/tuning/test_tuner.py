@@ -1,0 +1,190 @@
+"""The tuner on the CPU: what it stores, what it survives, and that `eg.gemm` listens."""
+
+import json
+import logging
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+import epigemm as eg
+from epigemm import _supply
+from epigemm._artifacts import request_for
+from epigemm._tuning import Search, worker
+from epigemm.cli import main
+from epigemm.compiler import toolchain
+from epigemm.compiler.choice import candidates
+from epigemm.runtime import tunings
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.devices import open_device
+from epigemm.runtime.queue import Queue
+from epigemm.runtime.tunings import Trial
+from epigemm.spec.cpus import host_cpu
+from tests.helpers import Operands, check
+
+PROBLEM = eg.Problem(200, 136, 96, ds=["f16"], epilogue="Add")
+FLAGS = ["-m=200", "-n=136", "-k=96", "-epilogue=Add"]
+RANKING = candidates(PROBLEM, host_cpu(), eg.Config())
+
+
+def search(most=3):
+    return Search(request_for(PROBLEM, "cpu", None), open_device("cpu"), most)
+
+
+def stored_trials():
+    return tunings.stored()[open_device("cpu").identity][PROBLEM]
+
+
+def config_that_gemm_runs(monkeypatch, **options):
+    seen, run = [], Queue.run
+    monkeypatch.setattr(Queue, "run", lambda self, x, *rest: seen.append(x) or run(self, x, *rest))
+    draw = Operands()
+    check(draw((200, 96)), draw((96, 136), layout="C"), draw((200, 136)), epilogue="Add", **options)
+    return seen[-1].config
+
+
+def store(*trials, device=None):
+    tunings.merge({device or open_device("cpu").identity: {PROBLEM: {x.config: x for x in trials}}})
+
+
+def test_tune_stores_readable_trials_and_gemm_then_uses_the_fastest(tunings_path, monkeypatch):
+    with ThreadPoolExecutor(1) as executor:
+        best = eg.tune(PROBLEM, device="cpu", seconds=600, executor=executor)
+    document = json.loads(tunings_path.read_text())
+    [entry] = document["devices"][open_device("cpu").identity]
+    assert document["version"] == 1
+    assert {eg.Config(**trial["config"]) for trial in entry["trials"]} == set(RANKING)
+    assert eg.Config(**min(entry["trials"], key=lambda x: x["microseconds"])["config"]) == best
+    assert config_that_gemm_runs(monkeypatch) == best
+
+
+def test_a_tuning_yields_to_the_caller_and_belongs_to_its_device(monkeypatch):
+    store(Trial(RANKING[-1], 1.0), device="another machine")
+    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    store(Trial(RANKING[1], 2.0), Trial(RANKING[2], 3.0))
+    eg._gemm.forget()
+    assert config_that_gemm_runs(monkeypatch) == RANKING[1]
+    assert config_that_gemm_runs(monkeypatch, split_k=2).split_k == 2
+
+
+def test_a_spent_budget_stops_after_the_first_that_works():
+    best = search().run(1e-9, None, lambda _: None)
+    assert list(stored_trials()) == [best.config] == RANKING[:1]
+
+
+def test_an_interrupted_search_loses_nothing_and_resumes():
+    def interrupt(trial):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        search().run(600, None, interrupt)
+    [first] = stored_trials().values()
+    tried = []
+    search().run(600, None, tried.append)
+    assert [trial.config for trial in tried] == RANKING[1:3]
+    assert stored_trials()[first.config] == first
+
+
+@pytest.mark.parametrize(
+    ("fault", "report"),
+    [("wrong", "is wrong"), ("crash", "SIGSEGV"), ("hang", "hung"), ("compile", "no luck")],
+)
+def test_a_bad_candidate_is_reported_and_skipped(fault, report, monkeypatch, caplog):
+    compiled, try_out = _supply.compiled, worker.Worker.try_out
+
+    def sabotaged_compile(request):
+        good = compiled(request)
+        if request.config != RANKING[1] or fault in ("crash", "hang"):
+            return good
+        if fault == "compile":
+            raise eg.CompileError("no luck")
+        other = compiled(replace(request, problem=replace(PROBLEM, epilogue="Subtract")))
+        return Artifact.assemble(other.vmfb, good.description, "", "")
+
+    def sabotaged_trial(self, artifact):
+        with monkeypatch.context() as patch:
+            if artifact.config == RANKING[1] and fault in ("crash", "hang"):
+                os.kill(self._child[0].pid, signal.SIGSEGV if fault == "crash" else signal.SIGSTOP)
+                patch.setattr(self, "_patience", 1 if fault == "hang" else 60)
+            return try_out(self, artifact)
+
+    monkeypatch.setattr(_supply, "compiled", sabotaged_compile)
+    monkeypatch.setattr(worker.Worker, "try_out", sabotaged_trial)
+    with caplog.at_level(logging.WARNING, "epigemm"):
+        best = search().run(600, None, lambda _: None)
+    assert best.config in (RANKING[0], RANKING[2])
+    assert [bool(stored_trials()[x].failure) for x in RANKING[:3]] == [False, True, False]
+    assert report in stored_trials()[RANKING[1]].failure
+    assert report in caplog.text
+
+
+def test_candidates_built_here_are_timed_without_the_compiler(tmp_path, monkeypatch, capsys):
+    assert main(["tune", *FLAGS, "-candidates=2", "-target=cpu", f"-o={tmp_path / 'lib'}"]) == 0
+    monkeypatch.setenv("EPIGEMM_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(toolchain, "version", lambda: None)
+    assert main(["tune", *FLAGS, "-device=cpu"]) == 3
+    assert "compile --problems" in capsys.readouterr().err
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path / "lib"))
+    assert main(["tune", *FLAGS, "-device=cpu"]) == 0
+    assert set(stored_trials()) == set(RANKING[:2])
+    assert config_that_gemm_runs(monkeypatch) == tunings.ranked(stored_trials().values())[0].config
+    # A tuned config that no library has must not stop the call.
+    store(Trial(RANKING[2], 1e-3))
+    eg._gemm.forget()
+    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+
+
+def test_merging_keeps_both_machines_and_the_shorter_time(tmp_path, monkeypatch, tunings_path):
+    store(Trial(RANKING[0], 5.0), Trial(RANKING[1], 4.0), Trial(RANKING[2], 1.0))
+    with monkeypatch.context() as patch:
+        patch.setenv("EPIGEMM_TUNINGS", str(tmp_path / "theirs"))
+        store(Trial(RANKING[0], 3.0), Trial(RANKING[2], failure="it is wrong"))
+        store(Trial(RANKING[1], 9.0), device="another machine")
+    assert main(["tune", "--merge", str(tmp_path / "theirs" / "tunings.json")]) == 0
+    assert [stored_trials()[x].microseconds for x in RANKING[:3]] == [3.0, 4.0, None]
+    assert tunings.stored()["another machine"][PROBLEM][RANKING[1]].microseconds == 9.0
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "{", "[]", '{"version": 2, "devices": {}}', '{"version": 1, "devices": {"x": [{}]}}'],
+)
+def test_a_bad_file_is_never_overwritten_and_never_stops_a_call(
+    content, tunings_path, monkeypatch, caplog
+):
+    tunings_path.write_text(content)
+    with pytest.raises(eg.Error, match="not a sound tunings file"):
+        eg.tune(PROBLEM, device="cpu")
+    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    assert "ignoring the tunings" in caplog.text
+    assert tunings_path.read_text() == content
+
+
+def test_a_tuning_that_is_not_valid_here_is_ignored(monkeypatch, caplog):
+    store(Trial(eg.Config(pipeline="wgmma"), 1.0))
+    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    assert "ignoring a tuning" in caplog.text
+
+
+@pytest.mark.parametrize("seconds", [0, -1, float("nan"), "60"])
+def test_a_bad_budget_is_refused(seconds):
+    with pytest.raises(eg.Error, match="seconds is"):
+        eg.tune(PROBLEM, device="cpu", seconds=seconds)
+
+
+def test_a_dask_cluster_can_do_the_compiling(tmp_path):
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", local_directory=tmp_path, **options) as cluster,
+        distributed.Client(cluster) as client,
+    ):
+        executor = client.get_executor()
+        paths = eg.build_library(
+            [PROBLEM], targets=["gfx942", "cpu"], folder=tmp_path / "lib", executor=executor
+        )
+        best = search(2).run(600, executor, lambda _: None)
+    assert [Artifact.read(path).target for path in paths] == ["gfx942", host_cpu().name]
+    assert best.config in RANKING[:2]
