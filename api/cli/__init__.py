@@ -11,6 +11,8 @@ from epigemm.spec.errors import not_one_of
 COMMANDS = {
     "run": "time and validate one problem",
     "compile": "build a kernel or a library, for any target",
+    "explain": "show which config a problem gets, and why",
+    "tune": "measure the candidates on a device, and store the best",
     "bench": "compare with the other libraries that are installed",
     "devices": "list the devices, and why any is missing",
     "cache": "show or empty the cache of kernels",

@@ -1,0 +1,77 @@
+"""What the GPU's and the CPU's benchmarks share: who takes part, and the check that admits them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from epigemm._bench.results import OURS, CaseResult
+from epigemm._validation import validate
+from epigemm.spec.dtypes import BF16, dtype_of
+from epigemm.spec.errors import Error
+from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.reference import Array
+
+Contender = Callable[..., Any]  # takes A, B and the Ds
+
+_SAMPLED_ROWS = 64
+
+
+class CannotExpressError(Exception):
+    """A peer has no way to compute the problem."""
+
+
+def new_result(name: str, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
+    """The floor is the longer of the product at `flops`, and moving each operand once."""
+    matrices = problem.matrices(problem.m)
+    flop = 2 * math.prod(matrices[-1].shape) * problem.k
+    moved = sum(math.prod(matrix.own_shape) * matrix.dtype.size for matrix in matrices)
+    return CaseResult(name, str(problem), flop, 1e6 * max(flop / flops, moved / bandwidth))
+
+
+def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:
+    """A [batch, rows, columns] operand as a user would hold it: a bias is 1-D, and so on."""
+    if problem.batch is not None and matrix.strides[0]:
+        return array
+    is_bias = matrix.name.startswith("d") and not matrix.strides[1]
+    return array[0, 0] if is_bias else array[0]
+
+
+def admit(result: CaseResult, name: str, problem: Problem, error: float) -> bool:
+    """Peers round the product to the operands' type before the epilogue, so they get some room."""
+    types = [dtype_of(x.dtype) for x in (problem.a, *problem.outputs)]
+    steps = [
+        BF16.info.eps if x.is_fp8 and x is types[0] else x.info.eps
+        for x in types
+        if not x.is_integer
+    ]
+    limit = max([1e-5 * math.sqrt(problem.k / 1024 + 1), *(4 * float(step) for step in steps)])
+    if error <= limit:
+        return True
+    if name == OURS:
+        raise Error(f"{result.name}: our result is wrong, with a relative error of {error:.2g}")
+    result.left_out[name] = f"wrong, with a relative error of {error:.2g}"
+    return False
+
+
+def check_ours(
+    result: CaseResult, problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array],
+    target: Any,
+) -> None:  # fmt: skip
+    """Our own result must also pass the check of each element, on rows spread over the output."""
+    m = outputs[0].shape[-2]
+    rows = np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS).astype(int))
+    a, b, *ds = inputs
+    sampled = [a[:, rows], b, *(d[:, rows] if d.shape[1] > 1 else d for d in ds)]
+    shaped = [x.reshape(problem.batch_count, m, problem.n)[:, rows] for x in outputs]
+    verdict = validate(problem, sampled, shaped, target=target)
+    if not verdict.passed:
+        raise Error(
+            f"{result.name}: our result is wrong; among the rows checked, {verdict.first_wrong}"
+        )
+
+
+def reason_for(error: Exception) -> str:
+    text = (str(error).strip().splitlines() or [""])[0][:100]
+    return text if isinstance(error, CannotExpressError) else f"{type(error).__name__}: {text}"

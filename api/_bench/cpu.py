@@ -1,0 +1,197 @@
+"""Measures on the CPU: whole calls, interleaved, with the same threads for everyone."""
+
+import logging
+import math
+import os
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from importlib import import_module, metadata
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from epigemm import _supply
+from epigemm._artifacts import request_for
+from epigemm._bench import numpy_peer
+from epigemm._bench.contenders import (
+    CannotExpressError,
+    admit,
+    check_ours,
+    natural,
+    new_result,
+    reason_for,
+)
+from epigemm._bench.fma_peak import fma_peak
+from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._gemm import gemm
+from epigemm._validation import random_inputs
+from epigemm.cli.cases import Case
+from epigemm.runtime.arrays import LIBRARIES, host_copy
+from epigemm.runtime.devices import Device, thread_count
+from epigemm.spec.arguments import as_sequence
+from epigemm.spec.cpu_tiling import Multiplier
+from epigemm.spec.cpus import host_cpu
+from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.problem import Problem
+from epigemm.spec.reference import Array, reference
+from epigemm.spec.views import View, to_numpy
+
+log = logging.getLogger("epigemm")
+
+PEERS = ("numpy", "eager", "torch.compile")
+
+_HALVED_ABOVE_FLOP = 100e9
+_ROUNDS = 5
+_SECONDS_PER_TURN = 0.1
+_REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's idle threads spin for a while
+_HOPELESS = 4  # a contender this many times slower than the best peer is timed once
+_SAMPLED_ROWS = 128
+
+Call = Callable[[], Any]
+
+
+class Bench:
+    def __init__(self, device: Device, peers: Sequence[str]) -> None:
+        self._device, self._peers = device, peers
+        threadpool_limits(thread_count())
+        versions = {"numpy": np.__version__, "iree": metadata.version("iree-base-runtime")}
+        for library in threadpool_info():
+            if library["user_api"] == "blas":
+                versions[library["internal_api"]] = (
+                    f"{library['version']} {library.get('architecture')}"
+                )
+        if os.environ.get("OPENBLAS_CORETYPE"):
+            log.warning("OPENBLAS_CORETYPE is set, so NumPy may not use its best kernels; unset it")
+        if find_spec("torch") and set(peers) & set(PEERS[1:]):
+            torch = import_module("torch")
+            torch.set_num_threads(thread_count())
+            versions["torch"] = torch.__version__
+        self.run = Run(f"{device.target}, {device.product}", versions, {"bytes": _copy_rate()})
+
+    @staticmethod
+    def cases(given: Sequence[Case]) -> Sequence[Case]:
+        """The suite with its largest cases cut down, at its own types and again in f32."""
+
+        def smaller(problem: Problem) -> Problem:
+            assert isinstance(problem.m, int)
+            is_large = 2 * problem.m * problem.n * problem.k > _HALVED_ABOVE_FLOP
+            return replace(problem, m=problem.m // 2, n=problem.n // 2) if is_large else problem
+
+        def in_f32(problem: Problem) -> Problem:
+            a, b, e, *ds = (
+                replace(x, dtype="f32")
+                for x in (problem.a, problem.b, *problem.outputs, *problem.ds)
+            )
+            return replace(problem, a=a, b=b, e=e, ds=tuple(ds))
+
+        own = [replace(case, problem=smaller(case.problem)) for case in given]
+        return own + [replace(x, name=f"{x.name}_f32", problem=in_f32(x.problem)) for x in own]
+
+    def measure(self, case: Case) -> CaseResult:
+        request = request_for(case.problem, self._device.target, case.config)
+        problem, ceilings = request.problem, self.run.ceilings
+        multiplier = Multiplier.of(problem, host_cpu())
+        if multiplier.element not in ceilings:
+            ceilings[multiplier.element] = fma_peak(problem, self._device)
+        result = new_result(case.name, problem, ceilings[multiplier.element], ceilings["bytes"])
+        result.config = str(_supply.obtain_all([request])[0].config)
+
+        assert isinstance(problem.m, int)
+        placed = list(
+            zip(random_inputs(problem, problem.m), problem.matrices(problem.m), strict=False)
+        )
+        whole = [
+            host_copy(x, View("numpy", "cpu", y.dtype, y.own_shape, y.strides)) for x, y in placed
+        ]
+        arrays = [natural(x, y, problem) for x, (_, y) in zip(whole, placed, strict=True)]
+        types = [e.dtype for e in problem.outputs]
+        ours = partial(
+            gemm, *arrays, epilogue=problem.epilogue, out_dtype=types, config=case.config
+        )
+        check_ours(result, problem, whole, as_sequence(ours()), self._device.target)
+
+        error_of, admitted = _error_meter(problem, whole), {}
+        for name in (OURS, *(peer for peer in PEERS if peer in self._peers)):
+            try:
+                call = ours if name == OURS else _peer(name, problem, arrays)
+                error = error_of(as_sequence(call()))
+            except Exception as failure:  # a peer may fail in any way that it likes
+                result.left_out[name] = reason_for(failure)
+                continue
+            if admit(result, name, problem, error):
+                admitted[name] = call, error
+        for name, seconds in _interleaved({x: call for x, (call, _) in admitted.items()}).items():
+            result.timings[name] = Timing(1e6 * seconds, admitted[name][1])
+        return result
+
+
+def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
+    if name == "numpy":
+        return partial(numpy_peer.numpy(problem, arrays), *arrays)
+    if not find_spec("torch"):
+        raise CannotExpressError("PyTorch is not installed")
+    from epigemm._bench import torch_peers
+
+    tensors = []
+    for array in arrays:
+        strides = tuple(stride // array.itemsize for stride in array.strides)
+        view = View("torch", "cpu", dtype_of(array.dtype), array.shape, strides)
+        tensors.append(LIBRARIES["torch"].empty(view))
+        LIBRARIES["torch"].copy(tensors[-1], array)
+    make = torch_peers.eager if name == "eager" else torch_peers.compiled
+    return partial(make(problem, tensors), *tensors)
+
+
+def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequence[Any]], float]:
+    """The relative error in norm, on rows spread over the output."""
+    a, b, *ds = inputs
+    rows = np.unique(np.linspace(0, a.shape[1] - 1, _SAMPLED_ROWS).astype(int))
+    sides = (d[:, rows] if d.shape[1] > 1 else d for d in ds)
+    exact = as_sequence(reference(a[:, rows], b, *sides, epilogue=problem.epilogue))
+    expected = [
+        dtype_of(e.dtype).round(x).astype(np.float64)
+        for x, e in zip(exact, problem.outputs, strict=True)
+    ]
+
+    def error(outputs: Sequence[Any]) -> float:
+        errors = []
+        for output, wanted in zip(outputs, expected, strict=True):
+            got = to_numpy(output, "e").reshape(problem.batch_count, -1, problem.n)[:, rows]
+            errors.append(
+                np.linalg.norm(got.astype(np.float64) - wanted) / (np.linalg.norm(wanted) or 1)
+            )
+        return float(max(errors))
+
+    return error
+
+
+def _interleaved(calls: dict[str, Call]) -> dict[str, float]:
+    """The median over several rounds of each call's time. Short calls are repeated in each turn."""
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(_ROUNDS):
+        best = min((min(x) for name, x in samples.items() if x and name != OURS), default=math.inf)
+        for name, call in calls.items():
+            if name != OURS and min(samples[name], default=0) > _HOPELESS * best:
+                continue
+            time.sleep(_REST_SECONDS)
+            turn: list[float] = []
+            while sum(turn) < _SECONDS_PER_TURN:
+                started = time.perf_counter()
+                call()
+                turn.append(time.perf_counter() - started)
+            samples[name].append(statistics.median(turn))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _copy_rate() -> float:
+    """Bytes read and written each second, by all the threads."""
+    sources, destinations = np.ones((2, thread_count(), 2**28 // thread_count()), np.uint8)
+    with ThreadPoolExecutor(thread_count()) as pool:
+        seconds = _interleaved({OURS: lambda: [*pool.map(np.copyto, destinations, sources)]})
+    return float(2 * sources.size / seconds[OURS])

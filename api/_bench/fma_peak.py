@@ -1,0 +1,33 @@
+"""Measures the rate of the CPU's multiply-add instruction, on all the threads."""
+
+import numpy as np
+
+from epigemm.compiler import toolchain
+from epigemm.runtime.artifact import Artifact, Description, Resources
+from epigemm.runtime.devices import Device, thread_count
+from epigemm.runtime.timing import ResidentProblem
+from epigemm.spec.config import Config
+from epigemm.spec.cpus import host_cpu
+from epigemm.spec.errors import UnavailableError
+from epigemm.spec.problem import Problem
+
+_TRIES = 10
+
+
+def fma_peak(like: Problem, device: Device) -> float:
+    """FLOP/s of the instruction that this problem's kernel would use."""
+    if toolchain.version() is None:
+        raise UnavailableError(
+            "the CPU benchmark needs iree-base-compiler, to measure the peak rate"
+        )
+    from epigemm.mlir.module import module_of
+    from epigemm.mlir.pipelines import fma_loop
+
+    problem = Problem(1, 1, 64, a=like.a.dtype, b=like.b.dtype, e=like.accumulator_type.name)
+    plan, flop = fma_loop.plan(problem, host_cpu(), workgroups=8 * thread_count())
+    mlir = module_of(plan, problem, device.target)
+    description = Description(problem, Config(), device.target, Resources(1), plan.workspace, {})
+    artifact = Artifact.assemble(toolchain.compile_mlir(mlir, [], ".s").vmfb, description, mlir, "")
+    operands = [np.ones(matrix.shape, matrix.dtype.numpy) for matrix in problem.matrices(1)[:2]]
+    resident = ResidentProblem(artifact, device, operands)
+    return flop / min(resident.launch(1) for _ in range(_TRIES))

@@ -1,0 +1,111 @@
+"""A run as a table, as JSON and as a plot."""
+
+import io
+import json
+from dataclasses import asdict
+from typing import Any
+
+from epigemm._bench.results import OURS, CaseResult, Run, Timing
+
+_NO_VALUE = "-"
+
+
+def _contenders(run: Run) -> list[str]:
+    return list(dict.fromkeys(name for case in run.cases for name in case.timings))
+
+
+def _number(value: float | None) -> str:
+    return _NO_VALUE if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    ]
+
+
+def table(run: Run) -> str:
+    names = _contenders(run)
+
+    def times(case: CaseResult, field: str) -> list[str]:
+        return [_number(getattr(case.timings.get(name), field, None)) for name in names]
+
+    rows = [["case", "floor", *names, "of floor", "score"]]
+    for case in run.cases:
+        share = f"{case.floor_microseconds / case.timings[OURS].microseconds:.0%}"
+        score = f"{case.score:.2f}" if case.score else _NO_VALUE
+        rows.append(
+            [
+                case.name,
+                _number(case.floor_microseconds),
+                *times(case, "microseconds"),
+                share,
+                score,
+            ]
+        )
+    ceilings = ", ".join(
+        f"{rate / 1e9:.0f} GB/s" if kind == "bytes" else f"{kind} {rate / 1e9:.0f} GFLOP/s"
+        for kind, rate in run.ceilings.items()
+    )
+    lines = [
+        f"{run.device}; measured ceilings: {ceilings}",
+        "",
+        "Time, in microseconds",
+        *_aligned(rows),
+    ]
+    if mean := run.geometric_mean:
+        lines += [
+            "",
+            f"Geometric mean of the scores (the fastest peer's time over ours): {mean:.2f}",
+        ]
+    if any(_ours(case).wall_microseconds for case in run.cases):
+        rows = [["case", *names, "our host time"]]
+        for case in run.cases:
+            rows.append(
+                [
+                    case.name,
+                    *times(case, "wall_microseconds"),
+                    _number(_ours(case).host_microseconds),
+                ]
+            )
+        lines += ["", "Wall time for each of many calls back to back", *_aligned(rows)]
+    reasons: dict[str, list[str]] = {}
+    for case in run.cases:
+        for name, reason in case.left_out.items():
+            reasons.setdefault(f"{name} ({reason})", []).append(case.name)
+    lines += [""] * bool(reasons) + [f"Left out: {x}: {', '.join(y)}" for x, y in reasons.items()]
+    return "\n".join(lines)
+
+
+def _ours(case: CaseResult) -> Timing:
+    return case.timings[OURS]
+
+
+def to_json(run: Run) -> str:
+    document: Any = {"version": 1, **asdict(run), "geometric_mean": run.geometric_mean}
+    for entry, case in zip(document["cases"], run.cases, strict=True):
+        entry |= {"fastest_peer": case.fastest_peer, "score": case.score}
+    return json.dumps(document, indent=1) + "\n"
+
+
+def plot(run: Run, file_format: str) -> bytes:
+    from matplotlib.figure import Figure
+
+    cases = [case for case in run.cases if case.score][::-1]
+    figure = Figure(figsize=(7.5, 1.3 + 0.32 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh(range(len(cases)), [case.score for case in cases], color="#2a6f97", zorder=2)
+    axes.bar_label(
+        bars, [f"{x.score:.2f}  ({x.fastest_peer})" for x in cases], padding=4, fontsize=9
+    )
+    axes.set_yticks(range(len(cases)), [case.name for case in cases], parse_math=False)
+    axes.axvline(1, color="#c1121f", linewidth=1, zorder=3)
+    axes.set_xlim(0, 1.35 * max((case.score or 1 for case in cases), default=1))
+    axes.set_xlabel("fastest peer's time / epigemm's time")
+    axes.set_title(f"{run.device}: geometric mean {run.geometric_mean or 0:.2f}", loc="left")
+    axes.spines[["top", "right"]].set_visible(False)
+    image = io.BytesIO()
+    figure.savefig(image, format=file_format, dpi=130)
+    return image.getvalue()

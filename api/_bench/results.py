@@ -1,0 +1,50 @@
+"""What a benchmark run found."""
+
+import statistics
+from dataclasses import dataclass, field
+
+OURS = "epigemm"
+
+
+@dataclass(frozen=True)
+class Timing:
+    microseconds: float  # on a GPU, the device's; on the CPU, the whole call's
+    error: float  # against float64, in norm
+    wall_microseconds: float | None = None  # on a GPU, for each of many calls back to back
+    host_microseconds: float | None = None  # the part of that before the call returns
+
+
+@dataclass
+class CaseResult:
+    name: str
+    problem: str
+    flop: int
+    floor_microseconds: float
+    config: str = ""
+    timings: dict[str, Timing] = field(default_factory=dict)
+    left_out: dict[str, str] = field(default_factory=dict)  # contenders, and why
+
+    @property
+    def fastest_peer(self) -> str | None:
+        peers = [name for name in self.timings if name != OURS]
+        return min(peers, key=lambda name: self.timings[name].microseconds, default=None)
+
+    @property
+    def score(self) -> float | None:
+        """The fastest peer's time over ours."""
+        if not self.fastest_peer or OURS not in self.timings:
+            return None
+        return self.timings[self.fastest_peer].microseconds / self.timings[OURS].microseconds
+
+
+@dataclass
+class Run:
+    device: str
+    versions: dict[str, str]
+    ceilings: dict[str, float]  # measured: FLOP/s by kind of product, and "bytes" per second
+    cases: list[CaseResult] = field(default_factory=list)
+
+    @property
+    def geometric_mean(self) -> float | None:
+        scores = [case.score for case in self.cases if case.score]
+        return statistics.geometric_mean(scores) if scores else None
