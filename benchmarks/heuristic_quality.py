@@ -9,10 +9,10 @@ It times every candidate with the tuner, into tunings of its own.
 
 import argparse
 import os
-import statistics
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from statistics import geometric_mean
 
 from epigemm._artifacts import request_for, write_library
 from epigemm._tuning import Search
@@ -71,9 +71,7 @@ def main():
             flush=True,
         )
     for name, column in zip(("heuristic", "CK's rule"), zip(*shares, strict=True), strict=True):
-        print(
-            f"{name}: geometric mean {statistics.geometric_mean(column):.1%}, least {min(column):.1%}"
-        )
+        print(f"{name}: geometric mean {geometric_mean(column):.1%}, least {min(column):.1%}")
 
 
 if __name__ == "__main__":

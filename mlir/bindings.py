@@ -31,7 +31,7 @@ class Bindings:
         """Where in the workspace a copied D is."""
         sizes = [self._scratch.bytes_for(m)]  # type: ignore[arg-type]
         sizes += [d.byte_span for d in self._problem.matrices(m)[self.copied.start : copied]]
-        return sum(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)  # type: ignore[no-any-return]
+        return sum(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)
 
     @property
     def workspace(self) -> Workspace:

@@ -5,6 +5,7 @@ import ctypes
 import os
 import platform
 import re
+import sys
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -99,7 +100,10 @@ def canonical_name(device: object) -> str:
     parsed = re.fullmatch(r"(hip|cuda|cpu)(?::(\d{1,4}))?", str(device).strip().lower())
     if not parsed or (parsed[1] == "cpu" and int(parsed[2] or 0)):
         raise UsageError(f"device is {brief(device)}; use hip, cuda or cpu, or a GPU such as hip:1")
-    return "cpu" if parsed[1] == "cpu" else f"{parsed[1]}:{int(parsed[2] or 0)}"
+    driver, torch = parsed[1], sys.modules.get("torch")
+    if driver == "cuda" and torch and isinstance(device, torch.device) and torch.version.hip:
+        driver = "hip"  # PyTorch for ROCm keeps the name
+    return "cpu" if driver == "cpu" else f"{driver}:{int(parsed[2] or 0)}"
 
 
 def open_device(device: object) -> Device:
@@ -160,6 +164,12 @@ def set_num_threads(n: int) -> None:
 
 @atexit.register
 def _close() -> None:
+    if threading.active_count() > 1:
+        # A daemon thread that came back from IREE while Python shuts down would abort the process.
+        for queue in _queues.values():
+            queue.park()
+        rt._binding.disable_leak_checker()
+        return
     while _queues:
         _queues.popitem()[1].close()
 

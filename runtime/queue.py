@@ -59,6 +59,10 @@ class Queue:
         self._programs.clear()
         vars(self).clear()
 
+    def park(self) -> None:
+        """Waits for the call in progress, and lets no other thread start one."""
+        self._lock.acquire()
+
     def borrow(self, address: int, size: int) -> Buffer:
         """A buffer over the device's memory. The caller keeps that memory alive."""
         if not size:

@@ -53,7 +53,7 @@ class ResidentProblem:
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
     def swap(self, artifact: Artifact) -> None:
-        """Goes on with another kernel for the same problem, and outputs that are unwritten again."""
+        """Goes on with another kernel for the same problem, and unwritten outputs."""
         self._artifact = artifact
         for buffer in self._first_outputs():
             self._queue.upload(np.full(buffer.byte_length(), 0xFF, np.uint8), buffer)

@@ -1,4 +1,4 @@
-"""What the tuner measured. This is the user's data: it is never pruned, and never overwritten unread.
+"""What the tuner measured. This is the user's data: never pruned, never overwritten unread.
 
     {"version": 1, "devices": {DEVICE: [{"problem": ..., "trials": [
         {"config": ..., "microseconds": 12.5}, {"config": ..., "failure": "..."}]}]}}

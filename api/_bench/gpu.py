@@ -67,7 +67,8 @@ class Bench:
             result, problem, [to_numpy(x, "x") for x in whole[0]], outputs, self._device.target
         )
         admitted = {}
-        for name, make in {OURS: lambda *_: ours, **self._makers(sets)}.items():
+        makers: dict[str, Callable[..., Contender]] = {OURS: lambda *_: ours}
+        for name, make in (makers | self._makers(sets)).items():
             try:
                 contender = make(problem, sets[0])
                 error = _error(as_sequence(contender(*sets[0])), expected)

@@ -57,7 +57,7 @@ class _Interpreter:
         return np.where(condition, if_true, if_false)
 
     def apply(self, op: Op, kind: Kind, operands: Sequence[Any]) -> Any:
-        function = _FAST.get(op.name, op.reference)
+        function: Any = _FAST.get(op.name, op.reference)
         if op.name == "relu":
             function, operands = np.maximum, [*operands, 0]
         is_chain = self._may_overwrite and any(x is self._acc for x in operands)

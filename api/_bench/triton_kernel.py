@@ -1,4 +1,6 @@
 # mypy: ignore-errors
+# Triton compiles only part of Python.
+# ruff: noqa: RET505, RUF005
 """The hand-fused Triton peer: persistent, with TMA loads and stores where rows are aligned.
 
 The epilogue comes as a constant program of (op, x, y) steps, which Triton unrolls as it compiles.
@@ -12,7 +14,7 @@ import triton.language as tl
 def _step(op: tl.constexpr, x, y):
     if op == "add":
         return x + y
-    elif op == "subtract":  # noqa: RET505
+    elif op == "subtract":
         return x - y
     elif op == "multiply":
         return x * y
@@ -33,7 +35,7 @@ def _step(op: tl.constexpr, x, y):
 def _read_d(d, kind: tl.constexpr, top, left, rows, columns, M, N):
     if kind == "tma":
         return d.load([top, left]).to(tl.float32)
-    elif kind == "mn":  # noqa: RET505
+    elif kind == "mn":
         inside = (rows[:, None] < M) & (columns[None, :] < N)
         return tl.load(d + rows[:, None] * N + columns[None, :], inside).to(tl.float32)
     elif kind == "m":
@@ -70,7 +72,7 @@ def fused_gemm(
                 _read_d(ds[i], tl.constexpr(KINDS[i]), top, left, rows, columns, M, N),
             )
         for i in tl.static_range(len(OPS)):
-            values = values + (_step(tl.constexpr(OPS[i]), values[XS[i]], values[YS[i]]),)  # noqa: RUF005
+            values = values + (_step(tl.constexpr(OPS[i]), values[XS[i]], values[YS[i]]),)
         if TMA_OUT:
             e.store([top, left], values[len(KINDS) + len(OPS)].to(e.dtype))
         else:

@@ -63,10 +63,11 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         f"Predicted:  {_time(best.total)}, {'memory' if best.is_memory_bound else 'compute'}-bound "
         "(from a model; nothing was measured)"
     )
-    yield f"  compute   {_time(best.compute)} predicted: {best.workgroups} workgroups on {target.rates.units} units, {best.useful:.0%} of their work useful"
+    filled = f"{best.workgroups} workgroups on {target.rates.units} units, {best.useful:.0%} useful"
+    yield f"  compute   {_time(best.compute)} predicted, for {filled}"
     yield f"  memory    {_time(best.memory)} predicted, to move each operand once"
     if best.other_kernels:
-        yield f"  others    {_time(best.other_kernels)} predicted, to repack operands or to sum split-K's slices"
+        yield f"  others    {_time(best.other_kernels)} predicted, to repack or to sum slices of K"
     if others := [x for x in ranking if x != config][:_RUNNERS_UP]:
         yield "Runners-up, with predicted times:"
         yield from (f"  {_time(_prediction(request, x).total):>9}  {x}" for x in others)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from epigemm.compiler.backends.base import require, tile_count
 from epigemm.compiler.cost_model import Schedule
@@ -78,7 +79,7 @@ def _proposals(problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[C
             # The depth sets where K is split, so it must not follow M if a row's bits may not.
             atoms = 2 if is_small and is_long and not given.batch_invariant else 1
             tile = given.tile or (rows, columns, atoms * ATOM_BYTES // size)
-            default = {
+            default: dict[str, Any] = {
                 "pipeline": pipeline,
                 "tile": tile,
                 "waves": (8 if pipeline is Pipeline.WGMMA and tile[0] > WGMMA_ROWS else 4, 1),

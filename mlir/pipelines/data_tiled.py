@@ -159,7 +159,7 @@ class _Workgroup:
             place.store(total)
 
     def prefetch(self, k: Value, is_last: Value, row: Value, column: Value, group: Value) -> None:
-        """One group of K's share of what comes next: A's panel, B's block, and the epilogue's rows."""
+        """One group's share of what comes next: A's panel, B's block, the epilogue's rows."""
         groups = self.words // self.lanes
         per_panel = groups * (self.tile_columns // self.panel_columns)
         step, top = column // self.panel_columns * groups + group, self.top + row

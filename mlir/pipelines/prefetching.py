@@ -1,4 +1,4 @@
-"""Software prefetch for the CPU: a block of memory is fetched a little at a time, under other work."""
+"""Software prefetch for the CPU: a block is fetched a little at a time, under other work."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""`epigemm bench`: that it checks before it times, and reports what it found. No speed is asserted."""
+"""`epigemm bench`: it checks before it times, and reports what it found. No speed is asserted."""
 
 import json
 

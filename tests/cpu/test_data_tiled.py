@@ -20,7 +20,8 @@ DEFAULT = eg.Problem(3840, 4096, 4096, ds=["f16", "f16"], epilogue="MultiplyMult
         ("x86-64-v3", "f16", "f16", "RCR"), ("x86-64-v3", "bf16", "bf16", "CRR"),
         ("x86-64-v3", "i8", "i8", "RRC"), ("x86-64-v3", "f64", "f8e4m3fn", "CCR"),
         ("x86-64-v2", "f16", "bf16", "RCR"), ("x86-64-v4", "bf16", "f8e5m2", "RCC"),
-        ("x86-64-v4+avx512bf16", "f8e4m3fn", "i8", "CRR"), ("x86-64-v4+avx512vnni", "i8", "i8", "CRR"),
+        ("x86-64-v4+avx512bf16", "f8e4m3fn", "i8", "CRR"),
+        ("x86-64-v4+avx512vnni", "i8", "i8", "CRR"),
     ],
 )  # fmt: skip
 def test_each_instruction_set(level, a_type, b_type, layouts):
@@ -102,7 +103,8 @@ os.sched_setaffinity(0, mask)
 import numpy as np, epigemm as eg
 {setting}
 eg.gemm(np.ones((400, 300), "f2"), np.ones((300, 500), "f2"))
-tasks = [x for x in pathlib.Path("/proc/self/task").iterdir() if "iree-worker" in (x / "comm").read_text()]
+tasks = pathlib.Path("/proc/self/task").iterdir()
+tasks = [x for x in tasks if "iree-worker" in (x / "comm").read_text()]
 print(len(tasks), all(os.sched_getaffinity(int(x.name)) == mask for x in tasks))
 """
     assert python("-c", script).stdout.split() == [str(workers), "True"]

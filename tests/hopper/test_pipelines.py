@@ -48,8 +48,9 @@ def test_tilings_and_layouts(device, pipeline, rows, columns, layouts):
 @pytest.mark.parametrize(
     ("a_type", "b_type", "layouts"),
     [
-        ("bf16", "bf16", "CC"), ("i8", "i8", "RC"), ("i8", "i8", "CR"), ("f8e4m3fn", "f8e5m2", "RC"),
-        ("f8e5m2", "f8e4m3fn", "RR"), ("f16", "i8", "RC"), ("f8e4m3fn", "bf16", "CC"),
+        ("bf16", "bf16", "CC"), ("i8", "i8", "RC"), ("i8", "i8", "CR"),
+        ("f8e4m3fn", "f8e5m2", "RC"), ("f8e5m2", "f8e4m3fn", "RR"),
+        ("f16", "i8", "RC"), ("f8e4m3fn", "bf16", "CC"),
     ],
 )  # fmt: skip
 def test_types(device, pipeline, a_type, b_type, layouts):
