@@ -73,7 +73,7 @@ def plan(problem: Problem, config: Config, target: AmdGpu) -> Plan:
 
 
 class _HardwareMath(Math):
-    """v_exp_f32 and v_rcp_f32 are good to one unit in the last place, and replace 30 others."""
+    """v_exp_f32 and v_rcp_f32 are good to one unit in the last place, and replace a series."""
 
     def exp2(self, x: Value) -> Value:
         return Value(math_dialect.exp2(x.ir))
@@ -90,17 +90,17 @@ class _Lowering(TileAndFuse):
 
     def __init__(self, tiling: Tiling) -> None:
         super().__init__(tiling.config, tiling.target, tiling.problem.product_type)
-        self.plan, self.size = tiling, tiling.problem.product_type.size
+        self.scheme, self.size = tiling, tiling.problem.product_type.size
         self.is_direct = tiling.config.pipeline is Pipeline.COMPUTE_V4
         self.turned = {factor for factor in (0, 1) if self._can_turn(factor)}
 
     def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
-        if not self.plan.has_whole_tiles:
+        if not self.scheme.has_whole_tiles:
             return super().pin(loops, extents)
         return {"lowering_config": ir.Attribute.parse(self.lowering_config(loops))}
 
     def prepare(self, buffer: Any, view: View) -> Any:
-        if not self.plan.has_descriptor(self._operand(view)):
+        if not self.scheme.has_descriptor(self._operand(view)):
             return buffer
         return with_descriptor(buffer, view.span - view.offset)
 
@@ -110,7 +110,7 @@ class _Lowering(TileAndFuse):
         IREE's masked loads take care over the last dword before the memref's end, which it puts at
         the greatest extent times stride. After a gap they would miss the real one, and read zeros.
         """
-        if not self.plan.needs_care_at_end(self._operand(view)):
+        if not self.scheme.needs_care_at_end(self._operand(view)):
             return 0
         axes = [(extents[axis], step) for axis, step in view.strides.items()]
         end = reduce(maximum, (extent * step for extent, step in axes), 1)
@@ -118,11 +118,11 @@ class _Lowering(TileAndFuse):
         return margin
 
     def _operand(self, view: View) -> int:
-        return min(view.binding, len(self.plan.operands) - 1)  # the workspace comes last
+        return min(view.binding, len(self.scheme.operands) - 1)  # the workspace comes last
 
     def tiling(self, loops: str) -> dict[str, Any]:
         entries = super().tiling(loops)
-        if self.plan.has_whole_tiles:
+        if self.scheme.has_whole_tiles:
             entries["workgroup"] = [0] * len(loops)  # the contraction is one tile already
         routes = (self._route_to_lds(factor, rank=len(loops) - 1) for factor in (0, 1))
         return entries | {"promotion_types": f"[{', '.join(routes)}]"}
@@ -131,7 +131,7 @@ class _Lowering(TileAndFuse):
         # A lane holds consecutive rows of the result. Unless the instruction is transposed, each
         # access to a row-major D or E moves one element, and large tiles take scratch.
         assert self.instruction
-        transposed = ", col_major = true" * self.plan.stores_rows
+        transposed = ", col_major = true" * self.scheme.stores_rows
         return f"#iree_gpu.mma_layout<{self.instruction.name}{transposed}>"
 
     def options(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class _Lowering(TileAndFuse):
     @property
     def _is_plain(self) -> bool:
         """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
-        problem, depth = self.plan.problem, self.tile[2]
+        problem, depth = self.scheme.problem, self.tile[2]
         return problem.a.dtype == problem.b.dtype and depth & depth - 1 == 0
 
     @property
@@ -161,13 +161,12 @@ class _Lowering(TileAndFuse):
         Otherwise each of its elements is read from LDS alone. IREE vectorises the transposition
         only for 16-bit types, and only without masks.
         """
-        plan = self.plan
         return (
-            not self.plan.runs_along_k(factor)
-            and not plan.target.transposing_reads
+            not self.scheme.runs_along_k(factor)
+            and not self.scheme.target.transposing_reads
             and self._is_plain
             and self.size == 2
-            and not plan.masks(factor)
+            and not self.scheme.masks(factor)
         )
 
     def _can_swizzle(self, factor: int) -> bool:
@@ -176,9 +175,9 @@ class _Lowering(TileAndFuse):
         tile_bytes = self.tile[factor] * self.tile[2] * self.size
         return (
             self._is_plain
-            and self.plan.runs_along_k(factor)
+            and self.scheme.runs_along_k(factor)
             # IREE can crash on a prefetch in which only some threads load.
-            and tile_bytes % (self.plan.threads * LOAD_BYTES) == 0
+            and tile_bytes % (self.scheme.threads * LOAD_BYTES) == 0
             # A direct load moves 16 bytes, and IREE cannot swizzle a narrower read to match.
             and (not self.is_direct or self._read_width * self.size == LOAD_BYTES)
         )
@@ -187,7 +186,7 @@ class _Lowering(TileAndFuse):
     def _pads_rows(self) -> bool:
         """The other cure for bank conflicts. IREE fails to compile a kernel that has both."""
         m, n, k = self.tile
-        padded = self.plan.lds_bytes + _ROW_PADDING * (max(m, k) + max(n, k))
+        padded = self.scheme.lds_bytes + _ROW_PADDING * (max(m, k) + max(n, k))
         is_wanted = not (self.is_direct or all(map(self._can_swizzle, (0, 1))))
         return is_wanted and padded <= self.target.shared_bytes
 
@@ -198,7 +197,7 @@ class _Lowering(TileAndFuse):
         if self._pads_rows or not self._can_swizzle(factor):
             return copy or "#iree_gpu.derived_thread_config"
 
-        # Left to itself, IREE narrows the loads of a small tile until every thread has one.
+        # What each thread moves: 16 bytes of a row, or to transpose, of each of several.
         load = LOAD_BYTES // self.size
         block = [load, self._read_width] if is_turned else [1, min(load, depth)]
         per_thread = [1] * (rank - 2) + block
@@ -206,7 +205,7 @@ class _Lowering(TileAndFuse):
 
         # The lanes that read together take the same columns of consecutive rows. XOR with the
         # line's number moves each to banks of its own.
-        line = max(depth, self.plan.target.lds_line // self.size)
+        line = max(depth, self.scheme.target.lds_line // self.size)
         swizzle = f"#iree_codegen.xor_shuffle<{line}, {self._read_width}>"
         return f"#iree_gpu.swizzle_operand<copy_config = {copy}, swizzle = {swizzle}>"
 
@@ -215,7 +214,7 @@ class _PingPong(_Lowering):
     """The loop replaces the whole contraction, and does its own prefetching and swizzling."""
 
     def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
-        element = self.plan.problem.product_type.mlir
+        element = self.scheme.problem.product_type.mlir
         name = f"pingpong_large_{element}{'_expanded' * ('b' in loops)}"
         descriptor = f'#iree_codegen.ukernel_descriptor<"{name}", tensor>'
         return super().pin(loops, extents) | {

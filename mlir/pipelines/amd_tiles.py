@@ -109,6 +109,7 @@ class TileKernel(Kernel):
         offset = sum((self.origin[axis] * step for axis, step in steps.items()), member)
         end = member + matrix._replace(shape=(1, *matrix.shape[1:])).span
         if (unit := self.tiling.unit_axis) and axes == "mn":
+            # Along that axis a D is broadcast, and an output steps past its descriptor's end.
             other = axes.replace(unit, "")
             line = self.extents[other] * steps[other]
             is_d = 2 <= binding < 2 + len(self.problem.ds)

@@ -35,10 +35,7 @@ class TileAndFuse(Lowering):
         threads = self.waves[0] * self.waves[1] * self.target.wave_size
         return f"""#iree_codegen.translation_info<pipeline = #iree_gpu.pipeline<TileAndFuse>
             workgroup_size = [{threads}, 1, 1] subgroup_size = {self.target.wave_size},
-            {{{_listed(self.translation_entries())}}}>"""
-
-    def translation_entries(self) -> dict[str, Any]:
-        return {"gpu_pipeline_options": f"#iree_gpu.pipeline_options<{_listed(self.options())}>"}
+            {{gpu_pipeline_options = #iree_gpu.pipeline_options<{_listed(self.options())}>}}>"""
 
     def tiling(self, loops: str) -> dict[str, Any]:
         def per_loop(outer: int, mnk: Sequence[int]) -> list[int]:

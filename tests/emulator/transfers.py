@@ -76,6 +76,8 @@ def _buffer_access(wave, instruction, size):
     """Byte addresses, and which are in range. The others load as zero and are not stored."""
     *_, register, resource, scalar_offset = instruction.operands
     descriptor = wave.scalar(resource)
+    if descriptor >> 48 & 0xFFFF:
+        raise Fault("a buffer descriptor with a stride is not emulated")
     base, records = descriptor & (1 << 48) - 1, descriptor >> 64 & MASK32
     offsets = _spread(_offsets(wave, instruction, register), size)
     unit = min(size, 4)  # each dword is checked alone, and must fit whole

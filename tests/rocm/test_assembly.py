@@ -173,6 +173,8 @@ def test_lds_is_swizzled_instead_of_padded(target):
     ("target", "pipeline", "tile", "waves", "instruction"),
     [
         ("gfx942", "compute_v3", (256, 256, 64), (2, 2), (32, 32, 8)),
+        slow_unless(False, "gfx90a", "compute_v3", (256, 256, 64), (2, 2), (32, 32, 8)),
+        slow_unless(False, "gfx950", "compute_v3", (256, 256, 64), (2, 2), (32, 32, 16)),
         ("gfx950", "compute_v4", (256, 256, 32), (2, 2), (16, 16, 32)),
         ("gfx942", "memory", (128, 32, 64), (4, 1), (32, 32, 8)),
         ("gfx1201", "compute_v3", (128, 128, 64), (2, 2), (16, 16, 16)),

@@ -8,8 +8,10 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.backends.amd_listing import kernels_in
+from epigemm.spec.targets import target_named
 from tests.emulator import Fault
 from tests.emulator.listing import parse_instruction, parse_kernel
+from tests.emulator.memory import Lds
 from tests.helpers import Operands, assert_right
 from tests.rocm.cases import on
 
@@ -83,6 +85,22 @@ def test_a_fault_reaches_the_caller_and_spares_the_device(
     with pytest.raises(Fault, match=message):
         run_and_compare(edited(artifact, pattern, replacement))
     run_and_compare(artifact)
+
+
+@pytest.mark.parametrize("config", [CONFIG, eg.Config(pipeline="memory", split_k=1)], ids=str)
+def test_consecutive_lanes_read_lds_without_bank_conflicts(emulator, target, config, monkeypatch):
+    artifact = eg.compile(PROBLEM, target=target, config=config)
+    reads, read = [], Lds.read
+    monkeypatch.setattr(Lds, "read", lambda *given: reads.append(given[2]) or read(*given))
+    run_and_compare(artifact)
+
+    line = target_named(target).lds_line
+    width = 8 if target in ("gfx90a", "gfx942") else 16  # of a lane's read; some are paired
+    assert reads
+    for addresses in reads[:64]:
+        for starts in addresses[:, ::width].T:
+            for lanes in starts.reshape(-1, line // width):
+                assert len(set(lanes % line)) == len(set(lanes))
 
 
 @pytest.fixture(scope="module")
