@@ -96,11 +96,22 @@ class Environment:
         return done.stdout
 
 
+@pytest.fixture
+def git_url(sources, tmp_path):
+    """A repository of the sources as they are now, committed or not."""
+    folder = shutil.copytree(sources, tmp_path / "repository")
+    shutil.copy(ROOT / ".gitignore", folder)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com", "-C", folder]
+    for words in ("init -q", "add .", "commit -q --no-verify --no-gpg-sign -m sources"):
+        subprocess.run([*git, *words.split()], check=True)
+    return f"git+{folder.as_uri()}"
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_main_job(source, wheel, tmp_path, cold_cache):
+@pytest.mark.parametrize("source", ["wheel", "git_url"])
+def test_an_install_runs_the_main_job(source, request, tmp_path, cold_cache):
     installed = Environment(tmp_path)
-    installed("pip", "install", wheel if source == "wheel" else f"git+{ROOT.as_uri()}")
+    installed("pip", "install", request.getfixturevalue(source))
     assert installed("epigemm", "run").endswith("correct\n")
     assert installed("tile_example_gemm_multi_d_fp16", *SMALL).endswith("correct\n")
 
