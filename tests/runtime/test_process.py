@@ -35,6 +35,22 @@ def test_a_forked_child_computes_and_both_exit_quietly():
     assert printed == "256.0 256.0\n" * 2
 
 
+def test_exit_is_quiet_while_a_thread_is_in_a_call():
+    printed = run_script("""
+        import threading
+        a, started = np.ones((256, 256), np.float32), threading.Event()
+
+        def work():
+            while True:
+                eg.gemm(a, a)
+                started.set()
+
+        threading.Thread(target=work, daemon=True).start()
+        print(started.wait(60))
+    """)
+    assert printed == "True\n"
+
+
 def test_the_thread_count_may_change_at_any_time():
     printed = run_script("""
         from pathlib import Path
