@@ -2,6 +2,7 @@
 
 import inspect
 import numbers
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -86,6 +87,22 @@ class Traced:
     def __array_function__(self, function: Any, types: Any, operands: Any, options: Any) -> Any:
         return function_named(function.__name__)(*operands, **options)
 
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, operands: Any = (), options: Any = None
+    ) -> Any:
+        from epigemm.spec.torch_spellings import torch_function  # which builds on this module
+
+        return torch_function(function)(*operands, **(options or {}))
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """A tensor's methods, as in `x.sigmoid()`."""
+        from epigemm.spec.torch_spellings import SPELLINGS
+
+        if name not in SPELLINGS:
+            raise AttributeError(f"they have no attribute {name!r}")
+        return lambda *operands, **options: SPELLINGS[name](self, *operands, **options)
+
     def __bool__(self) -> NoReturn:
         raise UsageTypeError(
             "an epilogue cannot use if, and, or, not, min() or max() on its values; write "
@@ -125,8 +142,11 @@ def lift(value: Any) -> Traced:
     """`value` as a node: itself, or a constant."""
     if isinstance(value, Traced):
         return value
+    # torch.compile makes a captured number symbolic once it changes. hex() and index() pin it.
     if type(value) is float:
-        return Traced("constant", (), repr(value))
+        return Traced("constant", (), repr(float.fromhex(value.hex())))
+    if type(value) is int:
+        return Traced("constant", (), repr(python_number(operator.index(value))))
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value[()]
     if is_number(value):
@@ -236,7 +256,7 @@ def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
             raise
         raise UsageTypeError(
             f"the epilogue failed on its traced values ({error}); it may use operators, "
-            "NumPy ufuncs, np.where and eg.ops"
+            "NumPy ufuncs, np.where and eg.ops, or PyTorch's elementwise functions"
         ) from error
 
 
