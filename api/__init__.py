@@ -1,5 +1,8 @@
 """Fused multi-D GEMM: `E = f(A @ B, D0, ..., Dn)` in one kernel, on ROCm, CUDA and the CPU."""
 
+import importlib as _importlib
+import typing as _typing
+
 from epigemm import ops
 from epigemm._artifacts import build_library, compile, load
 from epigemm._gemm import gemm
@@ -32,3 +35,13 @@ __all__ = [
     "set_num_threads",
     "tune",
 ]
+
+if _typing.TYPE_CHECKING:
+    from epigemm import torch as torch
+else:
+
+    def __getattr__(name: str) -> object:
+        """`eg.torch` is imported on first use, since PyTorch is optional and slow to import."""
+        if name == "torch":
+            return _importlib.import_module("epigemm.torch")
+        raise AttributeError(f"module 'epigemm' has no attribute {name!r}")

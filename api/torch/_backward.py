@@ -1,0 +1,207 @@
+"""The operator's gradients. Each step is the operator again, so they can be traced and derived.
+
+One product computes the accumulator afresh, and its epilogue gives the gradient of `acc` and of the
+Ds, element by element. Further products take those to A and B, and sum them over broadcast axes.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from epigemm.spec.derivative import gradients
+from epigemm.spec.dtypes import F32, accumulator_type, default_output_type, dtype_of
+from epigemm.spec.epilogue import Epilogue, Kind, input_index, input_name
+from epigemm.spec.errors import UsageError
+from epigemm.spec.expressions import as_epilogue
+from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
+from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
+from epigemm.torch._operator import operator, torch_type
+
+
+def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    a, b, ds, ctx.epilogue, *_ = inputs
+    ctx.save_for_backward(a, b, *ds)
+
+
+def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
+    a, b, *ds = ctx.saved_tensors
+    needs_a, needs_b, needs_ds = ctx.needs_input_grad[:3]
+    grads = [g if g is not None and g.is_floating_point() else None for g in grads]
+    given = [g for g in grads if g is not None]
+    shape = given[0].shape
+
+    # The gradient of acc is rounded to the operands' type, as PyTorch's would be.
+    narrow = _float_type(a, b)
+    summed = reduce(torch.promote_types, [g.dtype for g in given if g.itemsize > 1], narrow)
+    types = [narrow if needs_a or needs_b else None]
+    for d, needed in zip(ds, needs_ds or [], strict=True):
+        types.append((d.dtype if d.shape == shape else summed) if needed else None)
+    of_acc, *of_ds = _per_element(a, b, ds, ctx.epilogue, grads, types)
+
+    of_a, of_b = _through_product(a, b, of_acc, needs_a, needs_b)
+    of_ds = [None if x is None else _sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
+    return of_a, of_b, of_ds, None, None, None
+
+
+def _float_type(a: Tensor, b: Tensor) -> Any:
+    x, y = dtype_of(a.dtype), dtype_of(b.dtype)
+    choices = [default_output_type(x, y), default_output_type(y, x)]
+    return torch.promote_types(*(torch_type(F32 if t.is_integer else t) for t in choices))
+
+
+def _per_element(
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any], types: Any
+) -> list[Any]:
+    """The gradients of acc and the Ds in the result's shape, for each that has a type."""
+    acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
+    kinds = tuple(Kind.of(t) for t in (acc_type, *(dtype_of(d.dtype) for d in ds)))
+    seeds = tuple(None if g is None else len(kinds) + i for i, g in enumerate(grads))
+    plan = _plan(epilogue, kinds, seeds, tuple(types))
+    if all(len(step.reads) <= MAX_DS for step in plan.steps):
+        return _follow(plan, a, b, [*ds, *grads])
+
+    # The Ds leave no room for the results' gradients. Find each result's slopes, then weigh them.
+    wide = tuple(t and torch.promote_types(t, torch.float32) for t in types)
+    terms: list[list[Tensor]] = [[] for _ in types]
+    for index, g in enumerate(grads):
+        if g is not None:
+            unit = tuple(_ONE if i == index else None for i in range(len(grads)))
+            slopes = _follow(_plan(epilogue, kinds, unit, wide), a, b, ds)
+            for pairs, slope in zip(terms, slopes, strict=True):
+                pairs += [] if slope is None else [slope, g]
+    return [_weighed(a, b, x, t) if x else None for x, t in zip(terms, types, strict=True)]
+
+
+def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], dtype: Any) -> Tensor:
+    text = " + ".join(f"d{i} * d{i + 1}" for i in range(0, len(pairs), 2))
+    return operator(*_without_k(a, b), pairs, text, str(dtype), "")[0]
+
+
+class _Step(NamedTuple):
+    """One kernel. `reads` are its Ds, as places among the operator's Ds and then the gradients."""
+
+    epilogue: str
+    reads: tuple[int, ...]
+    uses_acc: bool
+    types: tuple[Any, ...]
+
+
+class _Plan(NamedTuple):
+    steps: tuple[_Step, ...]
+    places: tuple[int | None, ...]  # of each gradient, among the outputs of all the steps
+    d_count: int
+
+
+_ONE = -1  # as a seed: the number 1, in place of an input
+
+
+@lru_cache(maxsize=256)
+def _plan(
+    epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...], types: tuple[Any, ...]
+) -> _Plan:
+    """Equal gradients, as those of acc and a bias, share an output."""
+    graph = as_epilogue(epilogue, len(kinds) - 1)
+    values = [None if i is None else lift(1.0) if i == _ONE else _input(i) for i in seeds]
+    found = gradients(graph, list(zip(INPUTS, kinds, strict=False)), values)
+    outputs: dict[Any, Traced] = {}
+    places: list[int | None] = []
+    try:
+        for value, dtype in zip(found, types, strict=True):
+            if value is None or dtype is None:
+                places.append(None)
+            else:
+                outputs.setdefault(key := (graph_of(value), dtype), value)
+                places.append(list(outputs).index(key))
+        groups: list[list[tuple[Traced, Any]]] = []
+        for (own, dtype), value in outputs.items():
+            is_copy = len(own.nodes) == 1  # alone in its step, it may need no kernel
+            if is_copy or not groups or len(groups[-1]) == MAX_OUTPUTS or _is_leaf(groups[-1]):
+                groups.append([])
+            groups[-1].append((value, dtype))
+        return _Plan(tuple(map(_step, groups)), tuple(places), len(kinds) - 1)
+    except UsageError as error:
+        raise UsageError(f"the epilogue is too long to differentiate: derived, {error}") from None
+
+
+def _is_leaf(group: Sequence[tuple[Traced, Any]]) -> bool:
+    return not group[0][0].operands
+
+
+def _input(index: int) -> Traced:
+    return Traced("input", (), input_name(index))
+
+
+def _step(group: Sequence[tuple[Traced, Any]]) -> _Step:
+    """The kernel takes only the Ds that it reads, so they are numbered anew."""
+    graph = graph_of([value for value, _ in group])
+    names = [x.literal for x in graph.nodes if x.op == "input" and x.literal != "acc"]
+    renamed = {name: input_name(index) for index, name in enumerate(names, 1)}
+    nodes = tuple(x._replace(literal=renamed.get(x.literal, x.literal)) for x in graph.nodes)
+    text = str(Epilogue(nodes, graph.results))
+    reads = tuple(input_index(name) - 1 for name in names)
+    return _Step(text, reads, graph.uses("acc"), tuple(dtype for _, dtype in group))
+
+
+def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any]:
+    outputs: list[Tensor] = []
+    for step in plan.steps:
+        ds = [sides[index] for index in step.reads]
+        if step.epilogue == "d0" and step.reads[0] >= plan.d_count and ds[0].dtype in step.types:
+            outputs.append(ds[0])  # a result's gradient, as it came
+        else:
+            operands = (a, b) if step.uses_acc else _without_k(a, b)
+            outputs += operator(*operands, ds, step.epilogue, " ".join(map(str, step.types)), "")
+    return [None if place is None else outputs[place] for place in plan.places]
+
+
+def _without_k(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Operands of a product with the same shape and nothing to sum."""
+    return a.detach().narrow(-1, 0, 0), b.detach().narrow(-min(b.ndim, 2), 0, 0)
+
+
+def _through_product(a: Tensor, b: Tensor, g: Any, needs_a: bool, needs_b: bool) -> tuple[Any, Any]:
+    if g is None:
+        return None, None
+    right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
+    left, g = (a, g) if a.ndim > 1 else (a[None], g[..., None, :])
+    if right.ndim == 2:  # the batch is more rows, and B's gradient sums over them all
+        left, g = left.flatten(0, -2), g.flatten(0, -2)
+    return (
+        _product_like(left, g, right.mT).reshape(a.shape) if needs_a else None,
+        _product_like(right, left.mT, g).reshape(b.shape) if needs_b else None,
+    )
+
+
+def _product_like(like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """`x @ y` with the shape, type and layout of `like`. That of `w.T` then reaches `w` packed."""
+    if like.stride(-2) == 1 and like.stride(-1) != 1:
+        return _product_like(like.mT, y.mT, x.mT).mT
+    if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
+        return _product(x, y, like.dtype)
+    return _sum_to(_product(x, y, _wide(like)), like)
+
+
+def _product(x: Tensor, y: Tensor, dtype: Any) -> Tensor:
+    return operator(x, y, [], "acc", str(dtype), "")[0]
+
+
+def _wide(x: Tensor) -> Any:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _sum_to(x: Tensor, like: Tensor) -> Tensor:
+    """Sums `x` over the axes along which `like` was broadcast, as products with ones."""
+    if x.shape == like.shape:
+        return x
+    extents = (*[1] * (x.ndim - like.ndim), *like.shape)
+    summed = [axis for axis in range(x.ndim) if extents[axis] == 1]
+    kept = [axis for axis in range(x.ndim) if axis not in summed]
+    if not kept and x.ndim > 1:  # in two steps, since one long dot product is little parallel work
+        return _sum_to(_sum_to(x, x.new_empty(x.shape[-1], dtype=_wide(x))), like)
+    count = math.prod(x.shape[axis] for axis in summed)
+    rows = x.permute(*summed, *kept).reshape(count, like.numel())
+    return _product(x.new_ones(1, count), rows, like.dtype).reshape(like.shape)

@@ -1,0 +1,43 @@
+"""`eg.torch.Linear`."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from epigemm.spec.errors import UsageTypeError, brief
+from epigemm.spec.expressions import EpilogueLike
+from epigemm.torch._function import gemm
+from epigemm.torch._options import spelled
+
+
+class Linear(nn.Linear):  # type: ignore[misc]
+    """An `nn.Linear` for which `layer(x, *ds)` is `epilogue(x @ weight.T + bias, *ds)`.
+
+    The epilogue's `acc` has the bias added. It may also be an activation such as `nn.GELU()`.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: Any = None,
+        dtype: Any = None,
+        *,
+        epilogue: EpilogueLike = None,
+        out_dtype: Any = None,
+    ) -> None:
+        if not (epilogue is None or isinstance(epilogue, str) or callable(epilogue)):
+            raise UsageTypeError(f"epilogue is {brief(epilogue)}; give a function or a string")
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.epilogue, self.out_dtype = epilogue, out_dtype
+
+    def forward(self, input: Tensor, *ds: Tensor | float) -> Any:
+        text, bias = spelled(self.epilogue, len(ds))[0], self.bias
+        if bias is not None:
+            text, ds = f"acc = acc + d{len(ds)}; {text}", (*ds, bias)
+        return gemm(input, self.weight.T, *ds, epilogue=text, out_dtype=self.out_dtype)
+
+    def extra_repr(self) -> str:
+        shown = isinstance(self.epilogue, str)  # a module is listed as a child
+        return str(super().extra_repr()) + (f", epilogue={self.epilogue!r}" if shown else "")

@@ -1,0 +1,66 @@
+"""The custom operator `epigemm::gemm`. Its options are text, which any PyTorch graph can hold."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from epigemm import _gemm
+from epigemm.runtime.devices import open_device
+from epigemm.spec.arguments import as_sequence
+from epigemm.spec.config import Config
+from epigemm.spec.dtypes import FLAVOURED, DType, default_output_type, dtype_of
+from epigemm.spec.errors import UsageError
+from epigemm.spec.expressions import as_epilogue
+
+
+def torch_type(dtype: DType) -> Any:
+    return getattr(torch, dtype.numpy.name)
+
+
+def _run(
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str
+) -> list[Tensor]:
+    """`out_dtypes` is names with spaces between, and `config` is JSON. Either may be empty."""
+    results = _gemm.gemm(
+        a, b, *ds, epilogue=epilogue, out_dtype=out_dtypes.split() or None, config=_config(config)
+    )
+    return list(as_sequence(results))
+
+
+@lru_cache(maxsize=256)
+def _config(text: str) -> Config | None:
+    return Config(**json.loads(text)) if text else None
+
+
+def _shapes_only(
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str
+) -> list[Tensor]:
+    """Sizes may be symbolic here, so they are compared and never read."""
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise UsageError(
+            f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}; a must be [M, K] and "
+            "b [K, N] (for weights, pass w.T)"
+        )
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+    types = [_type_on(a.device, name) for name in out_dtypes.split()]
+    if not types:
+        default = default_output_type(dtype_of(a.dtype, "a"), dtype_of(b.dtype, "b"))
+        types = [default] * len(as_epilogue(epilogue, len(ds)).results)
+    return [a.new_empty(shape, dtype=torch_type(dtype)) for dtype in types]
+
+
+def _type_on(device: Any, name: str) -> DType:
+    if name in FLAVOURED and device.type == "cuda":
+        native = open_device(device).target.fp8
+        return next((x for x in FLAVOURED[name] if x in native), dtype_of(name))
+    return dtype_of(name)
+
+
+definition = torch.library.custom_op("epigemm::gemm", _run, mutates_args=())
+definition.register_fake(_shapes_only)
+operator = torch.ops.epigemm.gemm.default

@@ -1,0 +1,93 @@
+"""Turns an epilogue and a call's options into the operator's text, under torch.compile too.
+
+Dynamo steps through a function on traced values, and so guards on each number that it captures.
+What Dynamo cannot follow is done by functions of constants, which it calls while it compiles.
+"""
+
+import json
+from dataclasses import fields
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from epigemm.spec.arguments import as_sequence
+from epigemm.spec.config import Config, as_config, given_fields
+from epigemm.spec.dtypes import type_name
+from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.errors import UsageError
+from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.torch_spellings import bare_name
+from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
+
+Spelled = tuple[str, int, bool]  # an epilogue's text, its results, and whether they are a tuple
+_Row = tuple[str, tuple[int, ...], str]
+_CONFIG_FIELDS = tuple(field.name for field in fields(Config))
+
+
+def spelled(epilogue: EpilogueLike, d_count: int) -> Spelled:
+    if not (callable(epilogue) and torch.compiler.is_dynamo_compiling()):
+        return _spell(epilogue, d_count)
+    returned = epilogue(*INPUTS[: d_count + 1])
+    is_tuple = isinstance(returned, (tuple, list))
+    seen: list[Traced] = []
+    rows: list[_Row] = []
+    results = [_place(lift(x), seen, rows) for x in (returned if is_tuple else [returned])]
+    return _spell_rows(tuple(rows), tuple(results), is_tuple)
+
+
+def options_text(out_dtype: Any, count: int, split_k: Any, config: Any) -> tuple[str, str]:
+    """The operator's `out_dtypes` and `config`, for an epilogue with `count` results."""
+    if isinstance(config, Config):
+        config = {name: getattr(config, name) for name in _CONFIG_FIELDS}
+        return _types_text(out_dtype, count), _config_text(split_k, None, **config)
+    return _types_text(out_dtype, count), _config_text(split_k, config)
+
+
+def _place(value: Traced, seen: list[Traced], rows: list[_Row]) -> int:
+    for index, other in enumerate(seen):
+        if other is value:
+            return index
+    operands = tuple([_place(operand, seen, rows) for operand in value.operands])
+    seen.append(value)
+    rows.append((value.op, operands, value.literal))
+    return len(rows) - 1
+
+
+@lru_cache(maxsize=256)
+def _described(graph: Epilogue) -> Spelled:
+    return str(graph), len(graph.results), graph.returns_tuple
+
+
+def _spell(epilogue: EpilogueLike, d_count: int) -> Spelled:
+    return _described(as_epilogue(epilogue, d_count))
+
+
+def _spell_rows(rows: tuple[_Row, ...], results: tuple[int, ...], is_tuple: bool) -> Spelled:
+    values: list[Traced] = []
+    for op, operands, literal in rows:
+        values.append(Traced(op, tuple(values[index] for index in operands), literal))
+    returned = [values[index] for index in results]
+    return _described(graph_of(returned if is_tuple else returned[0]))
+
+
+def _types_text(out_dtype: Any, count: int) -> str:
+    names = [type_name(dtype, "out_dtype") for dtype in as_sequence(out_dtype)]
+    if not isinstance(out_dtype, tuple | list):
+        names *= count
+    if names and len(names) != count:
+        raise UsageError(
+            f"the epilogue returns {count} value(s), but out_dtype has {len(names)}; "
+            "give a tuple with one for each"
+        )
+    return " ".join(names)
+
+
+def _config_text(split_k: Any, config: Any, /, **members: Any) -> str:
+    if split_k is None and config is None and not members:
+        return ""
+    return json.dumps(given_fields(as_config(Config(**members) if members else config, split_k)))
+
+
+for _function in (bare_name, _spell, _spell_rows, _types_text, _config_text):
+    torch.compiler.assume_constant_result(_function)
