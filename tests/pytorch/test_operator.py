@@ -67,6 +67,20 @@ def test_numbers_among_the_ds_and_sizes_may_change_under_compile(operands, backe
         torch.testing.assert_close(function(rows, alpha), epilogue(rows @ w.T, alpha))
 
 
+@pytest.mark.slow
+def test_gradients_with_symbolic_sizes(operands):
+    x, w, bias = operands
+
+    @torch.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+    def function(x, w, bias):
+        return eg.torch.gemm(x, w.T, bias, epilogue=lambda acc, b: F.gelu(acc + b))
+
+    for count in (4, 3):
+        rows = x.detach()[:count].clone().requires_grad_()
+        wanted = F.gelu(F.linear(rows, w, bias))
+        assert_same_with_gradients(function(rows, w, bias), wanted, [rows, w, bias])
+
+
 @pytest.mark.filterwarnings("ignore:a number in the epilogue keeps changing")
 @pytest.mark.parametrize(
     "scales", [(0.5, 3.0, 0.5), pytest.param((2, 3, 4), marks=pytest.mark.slow)]
