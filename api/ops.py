@@ -18,8 +18,12 @@ __all__ = [
 ]  # fmt: skip
 
 
+def _is_traced(*values: Any) -> bool:
+    return any(isinstance(value, _tracer.Traced) for value in values)
+
+
 def _apply(name: str, x: Any) -> Any:
-    if isinstance(x, _tracer.Traced):
+    if _is_traced(x):
         return _tracer.apply(name, x)
     with np.errstate(all="ignore"):
         return _OPS[name].reference(np.asarray(x, np.float64))
@@ -67,16 +71,20 @@ def erf(x: Any) -> Any:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Any:
     """`x` held between two bounds. Either may be None."""
+    if _is_traced(x, min, max):
+        return _tracer.clip(x, min, max)
     return np.clip(x, min, max)
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Any:
     """`if_true` where `condition` holds, else `if_false`."""
+    if _is_traced(condition, if_true, if_false):
+        return _tracer.where(condition, if_true, if_false)
     return np.where(condition, if_true, if_false)
 
 
 def cast(x: Any, dtype: Any) -> Any:
     """`x` rounded as a store to `dtype` would round it. The epilogue goes on in its own type."""
-    if isinstance(x, _tracer.Traced):
+    if _is_traced(x):
         return _tracer.cast(x, dtype)
     return _dtype_of(dtype).round(x).astype(np.float64)

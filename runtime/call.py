@@ -139,7 +139,10 @@ class Call:
     def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
         queue: Any = self._launcher or self.device.queue(self._flop)
         if self._is_all_in_place and not aliased and not math.gcd(*addresses) % self._alignment:
-            self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
+            if self._launcher:
+                self._launcher.run(self.artifact, addresses, self._arguments.m)
+            else:
+                self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
             return
         buffers: list[Buffer] = []
         stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer

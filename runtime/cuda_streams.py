@@ -6,6 +6,7 @@ artifact's PTX is launched directly, with the grids that its module computes.
 """
 
 import ctypes
+import struct
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,18 @@ from epigemm.spec.errors import Error
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_...
 _NON_BLOCKING = _CAPTURE_THREAD_LOCAL = _RECORD_IN_GRAPH = 1
 _Handle = ctypes.c_void_p
+_NO_WORKSPACE = (0, 0, None)
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("stream", _Handle),
+        ("attributes", _Handle),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class Driver:
@@ -27,15 +40,14 @@ class Driver:
 
     def __init__(self, index: int) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
-        self._launch = self._library.cuLaunchKernel
-        self._launch.argtypes = [_Handle, *[ctypes.c_uint] * 7, _Handle, _Handle, _Handle]
-        self._context, self._current, device = _Handle(), _Handle(), ctypes.c_int()
+        self._launch = self._library.cuLaunchKernelEx
+        self._context, device = _Handle(), ctypes.c_int()
         self.call("cuInit", 0)
         self.call("cuDeviceGet", ctypes.byref(device), index)
         self.call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
         self.lock = threading.Lock()
         self._functions: dict[str, int] = {}
-        self.workspaces: dict[int, Any] = {}  # by stream
+        self.workspaces: dict[int, tuple[int, int, Any]] = {}  # by stream: address, size, owner
 
     def call(self, function: str, *arguments: Any) -> None:
         if code := getattr(self._library, function)(*arguments):
@@ -69,16 +81,10 @@ class Driver:
                 self._functions[ptx] = function.value or 0
             return self._functions[ptx]
 
-    def launch(self, kernels: Sequence[Sequence[int]], stream: int, parameters: Any) -> None:
-        """The caller holds `lock`."""
-        self._library.cuCtxGetCurrent(ctypes.byref(self._current))
-        if self._current.value != self._context.value:
+    def launch(self, arguments: Sequence[Any]) -> None:
+        if self._launch(*arguments):  # this thread may have another context, or none
             with self.current():
-                return self.launch(kernels, stream, parameters)
-        for kernel in kernels:
-            if code := self._launch(*kernel, stream, parameters, None):
-                raise self._error("cuLaunchKernel", code)
-        return None
+                self.call("cuLaunchKernelEx", *arguments)
 
     def graph_seconds(self, record: Callable[[int], None]) -> float:
         """The device time of one replay of the launches that `record` makes on a stream."""
@@ -111,25 +117,32 @@ def driver(index: int) -> Driver:
 
 
 class Launcher:
-    """An artifact's kernels for one M."""
+    """An artifact's kernels for one M. All that ctypes must convert is converted once."""
 
     def __init__(self, artifact: Artifact, device: Device, m: int) -> None:
         self.index = int(device.name.partition(":")[2])
-        self.driver, self._kernels = driver(self.index), []
-        grids = device.queue().grids(artifact, m)
-        for launch, grid in zip(artifact.description.launches, grids, strict=True):
-            function = self.driver.function(artifact.assembly[launch.start : launch.stop], launch)
-            self._kernels.append((function, *grid, launch.threads, 1, 1, launch.shared_bytes))
+        self.driver = driver(self.index)
         # The operands, the workspace and M. The driver takes a pointer to each.
         count = len(artifact.problem.matrices(m)) + 2
         self._values = (ctypes.c_uint64 * count)(*[0] * (count - 1), m)
+        self._fill = struct.Struct(f"{count - 1}Q").pack_into
         first = ctypes.addressof(self._values)
-        self._parameters = (_Handle * count)(*range(first, first + 8 * count, 8))
+        parameters = (_Handle * count)(*range(first, first + 8 * count, 8))
+        self._kernels = []
+        grids = device.queue().grids(artifact, m)
+        for launch, grid in zip(artifact.description.launches, grids, strict=True):
+            function = self.driver.function(artifact.assembly[launch.start : launch.stop], launch)
+            config = _LaunchConfig(tuple(grid), (launch.threads, 1, 1), launch.shared_bytes)
+            self._kernels.append(
+                (config, (ctypes.byref(config), _Handle(function), parameters, None))
+            )
 
     def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
         """The caller holds the driver's lock."""
-        self._values[:-1] = [*addresses, workspace]
-        self.driver.launch(self._kernels, stream, self._parameters)
+        self._fill(self._values, 0, *addresses, workspace)
+        for config, arguments in self._kernels:
+            config.stream = stream
+            self.driver.launch(arguments)
 
 
 class TorchStream:
@@ -137,6 +150,7 @@ class TorchStream:
 
     def __init__(self, artifact: Artifact, device: Device, m: int) -> None:
         self._launcher, self._torch = Launcher(artifact, device, m), sys.modules["torch"]
+        self._current_stream = self._torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
         self._workspace_bytes = artifact.description.workspace.bytes_for(m)
 
     def borrow(self, address: int, size: int) -> int:
@@ -145,19 +159,17 @@ class TorchStream:
     def run(self, artifact: Artifact, buffers: Sequence[int], m: int) -> None:
         """Returns at once. PyTorch frees in stream order, so the operands outlive the kernel."""
         launcher = self._launcher
-        stream = self._torch._C._cuda_getCurrentRawStream(launcher.index)
+        stream = self._current_stream(launcher.index)
         with launcher.driver.lock:
-            workspace = self._workspace(stream) if self._workspace_bytes else None
-            launcher.launch(buffers, 0 if workspace is None else workspace.data_ptr(), stream)
+            kept = launcher.driver.workspaces.get(stream, _NO_WORKSPACE)
+            # Each stream keeps one. A graph gets its own, as it may be replayed on any stream.
+            if stream and self._torch.cuda.is_current_stream_capturing():
+                kept = self._new_workspace()
+            elif kept[1] < self._workspace_bytes:
+                kept = launcher.driver.workspaces[stream] = self._new_workspace()
+            launcher.launch(buffers, kept[0], stream)
 
-    def _workspace(self, stream: int) -> Any:
-        """Each stream keeps one. A graph gets its own, as it may be replayed on any stream."""
-        torch, kept = self._torch, self._launcher.driver.workspaces
-        is_capturing = stream and torch.cuda.is_current_stream_capturing()
-        workspace = None if is_capturing else kept.get(stream)
-        if workspace is None or workspace.numel() < self._workspace_bytes:
-            device = f"cuda:{self._launcher.index}"
-            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=device)
-            if not is_capturing:
-                kept[stream] = workspace
-        return workspace
+    def _new_workspace(self) -> tuple[int, int, Any]:
+        size, device = self._workspace_bytes, f"cuda:{self._launcher.index}"
+        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=device)
+        return tensor.data_ptr(), size, tensor

@@ -9,6 +9,22 @@ from epigemm.spec.problem import Problem
 
 MAX_LOCAL_BYTES = 2**21  # what our runtime gives each worker
 
+_SKINNY = 32
+
+
+def is_transposed(problem: Problem) -> bool:
+    """Whether vectors run along M, and not along N.
+
+    They follow the output's rows, unless one operand is skinny and the other runs along K. That
+    one can then stream from memory line by line, without being transposed.
+    """
+    m, n = problem.m_range[-1], problem.n
+    if m <= _SKINNY < n and problem.b.layout == "C":
+        return True
+    if n <= _SKINNY < m and problem.a.layout == "R":
+        return False
+    return problem.outputs[0].layout == "C"
+
 
 @dataclass(frozen=True)
 class Multiplier:

@@ -47,7 +47,7 @@ log = logging.getLogger("epigemm")
 PEERS = ("numpy", "eager", "torch.compile")
 
 _HALVED_ABOVE_FLOP = 100e9
-_ROUNDS = 5
+_ROUNDS = 7
 _SECONDS_PER_TURN = 0.1
 _REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's idle threads spin for a while
 _HOPELESS = 4  # a contender this many times slower than the best peer is timed once
@@ -172,7 +172,10 @@ def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequenc
 
 
 def _interleaved(calls: dict[str, Call]) -> dict[str, float]:
-    """The median over several rounds of each call's time. Short calls are repeated in each turn."""
+    """Each call's best turn of several, since other machines' work on a host only ever adds time.
+
+    Short calls are repeated within a turn, and the turn counts as their median.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(_ROUNDS):
         best = min((min(x) for name, x in samples.items() if x and name != OURS), default=math.inf)
@@ -186,7 +189,7 @@ def _interleaved(calls: dict[str, Call]) -> dict[str, float]:
                 call()
                 turn.append(time.perf_counter() - started)
             samples[name].append(statistics.median(turn))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: min(times) for name, times in samples.items()}
 
 
 def _copy_rate() -> float:

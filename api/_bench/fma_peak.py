@@ -11,7 +11,7 @@ from epigemm.spec.cpus import host_cpu
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Problem
 
-_TRIES = 10
+_TRIES = 100
 
 
 def fma_peak(like: Problem, device: Device) -> float:

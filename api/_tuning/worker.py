@@ -2,7 +2,6 @@
 
 import os
 import signal
-import statistics
 import subprocess
 import sys
 import time
@@ -122,7 +121,7 @@ class _Judge:
         first = resident.seconds_per_launch(1)
         count = min(max(int(_TIMED_SECONDS / 3 / first), 1), _MOST_LAUNCHES)
         count = max(count, resident.copies)
-        return statistics.median(self._rested(resident, count) for _ in range(3))
+        return min(self._rested(resident, count) for _ in range(3))
 
     def _rested(self, resident: ResidentProblem, count: int) -> float:
         """A GPU that has been busy runs slower, which would favour the earlier candidates."""

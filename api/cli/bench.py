@@ -30,7 +30,7 @@ def main(arguments: Sequence[str]) -> int:
     options = flags.read(arguments)
     json_path = options.json and writable_file("json", options.json)
     plot_path = options.plot and _plot_file(options.plot)
-    cases = _cases(Path(options.shapes or SUITE), options.cases)
+    cases = _cases(Path(options.shapes or SUITE))
 
     device = chosen_device(options.device)
     if device.name != "cpu" and not find_spec("torch"):
@@ -38,6 +38,8 @@ def main(arguments: Sequence[str]) -> int:
     platform = import_module(f"epigemm._bench.{'cpu' if device.name == 'cpu' else 'gpu'}")
     peers = _chosen("-peers", options.peers, [*platform.PEERS, "none"])
     cases = platform.Bench.cases(cases) if not options.shapes else cases
+    wanted = _chosen("-cases", options.cases, [case.name for case in cases])
+    cases = [case for case in cases if case.name in wanted]
     _supply.obtain_all([request_for(case.problem, device.target, case.config) for case in cases])
     bench = platform.Bench(device, peers)
     with progress("Benchmarking", len(cases)) as advance:
@@ -61,14 +63,13 @@ def _plot_file(name: str) -> Path:
     return path
 
 
-def _cases(path: Path, names: str | None) -> list[Case]:
+def _cases(path: Path) -> list[Case]:
     cases = [replace(x, name=x.name or str(x.problem).split()[1]) for x in read_shapes(path)]
-    wanted = _chosen("-cases", names, [case.name for case in cases])
     for case in cases:
         problem = case.problem
         if problem.has_runtime_m or 0 in (problem.m, problem.n, problem.k, problem.batch):
             raise UsageError(f"{case.name} cannot be timed; give M, N and K as positive numbers")
-    return [case for case in cases if case.name in wanted]
+    return cases
 
 
 def _chosen(flag: str, text: str | None, choices: Sequence[str]) -> Sequence[str]:

@@ -16,15 +16,16 @@ from epigemm.compiler.backends.base import (
 from epigemm.compiler.cost_model import Schedule, typical_m
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES, LocalMemory, Multiplier
+from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES, LocalMemory, Multiplier, is_transposed
 from epigemm.spec.cpus import Cpu
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
-_TILES = ((384, 384), (384, 256), (192, 256), (192, 128), (96, 128), (48, 64))
+_TILES = ((504, 512), (504, 256), (384, 256), (192, 256), (192, 128), (96, 128), (48, 64))
 _B_BLOCK_BYTES = 2**18  # with the tile's sums, it stays in L2
-_MOST_WORDS = 512  # of K in a block, so that a panel of A stays in L1
+_MOST_PANEL_ROWS = 12
+_MOST_WORDS = 768  # of K in a block, so that a panel of A stays in L1
 _LOAD_COST = 0.2  # against a multiply-add
 
 
@@ -49,28 +50,28 @@ class Host(Backend):
         self, problem: Problem, given: Config, multiplier: Multiplier
     ) -> Iterator[Config]:
         m, n, k = typical_m(problem), max(problem.n, 1), max(problem.k, 1)
-        if problem.outputs[0].layout == "C":
+        if is_transposed(problem):
             m, n = n, m
         lanes, registers = multiplier.lanes, self.target.level.vector_registers
-        for vectors in (4, 2) if registers > 16 and n > 2 * lanes else (2,):
-            most_rows = registers * 3 // 4 // vectors
+        widths = (4, 2) if registers > 16 and n > 2 * lanes else (2,) if n > lanes else (1,)
+        for vectors in widths:
+            most_rows = min(registers * 3 // 4 // vectors, _MOST_PANEL_ROWS)
             rows = _even_part(m, most_rows, 1)
             if given.tile:
                 rows = max(x for x in range(1, most_rows + 1) if given.tile[0] % x == 0)
             panel = given.instruction or (rows, vectors * lanes, multiplier.depth)
-            for tile_rows, tile_columns in _TILES:
+            for most_down, most_across in _TILES:
                 height, width = (
-                    _even_part(m, tile_rows, panel[0]),
-                    _even_part(n, tile_columns, panel[1]),
+                    _even_part(m, most_down, panel[0]),
+                    _even_part(n, most_across, panel[1]),
                 )
-                words = min(_B_BLOCK_BYTES // multiplier.word_bytes // width, _MOST_WORDS)
-                depth = _even_part(k, max(words, 1) * multiplier.depth, lanes * multiplier.depth)
+                depth = _block_depth(k, width, multiplier)
                 tiles = ceil_div(m, height) * ceil_div(n, width) * max(problem.batch_count, 1)
                 filling = min(self.target.rates.units // tiles, k // depth)
                 for split_k in {1, max(filling, 1)}:
                     yield Config(
-                        pipeline=Pipeline.DATA_TILED, tile=(height, width, depth), instruction=panel,
-                        split_k=split_k,
+                        pipeline=Pipeline.DATA_TILED, tile=(height, width, depth),
+                        instruction=panel, split_k=split_k,
                     )  # fmt: skip
 
     def _schedule(self, problem: Problem, config: Config, multiplier: Multiplier) -> Schedule:
@@ -82,7 +83,7 @@ class Host(Backend):
         slices = Slices.of(max(problem.k, 1), config.split_k, 64, 2)
         packed = (rows + columns) * multiplier.word_bytes / multiplier.depth
         return Schedule(
-            tile=(rows, columns) if problem.outputs[0].layout == "R" else (columns, rows),
+            tile=(columns, rows) if is_transposed(problem) else (rows, columns),
             depth=slices.length,
             slices=slices.count,
             flops=self.target.vector_rate * 2 * multiplier.lanes * multiplier.depth * speed,
@@ -116,6 +117,15 @@ class Host(Backend):
         pattern = r"\b(vdpbf16ps|vpdpwssd|vfmadd\d+p[sd]|fmla|v?pmulld|v?mulp[sd])\b"
         found = re.findall(pattern, "\n".join(listings))
         return Resources(len(listings), max(found, key=found.count, default=None))
+
+
+def _block_depth(k: int, columns: int, multiplier: Multiplier) -> int:
+    """A short K is worth taking in one block, since the sums then never leave L1."""
+    fitting = max(_B_BLOCK_BYTES // multiplier.word_bytes // columns, 1)
+    words = 2 * fitting if k <= 2 * fitting * multiplier.depth else fitting
+    return _even_part(
+        k, min(words, _MOST_WORDS) * multiplier.depth, multiplier.lanes * multiplier.depth
+    )
 
 
 def _even_part(extent: int, most: int, granule: int) -> int:

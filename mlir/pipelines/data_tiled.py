@@ -3,7 +3,7 @@
 A workgroup owns one tile of the output. For each block of K it packs B's part, which then stays in
 L2, and runs down the tile a panel of rows at a time, which stays in L1. Packing also widens the
 operands. After the last block a panel's sums go straight through the epilogue, so the product
-never reaches memory. A column-major output is computed as its transpose.
+never reaches memory. Some problems are computed as their transpose.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,17 +17,20 @@ from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.packing import Packer, full_or_masked
-from epigemm.mlir.pipelines.prefetching import CACHE_LINE, Prefetcher
+from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_part
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
 from epigemm.spec.config import Config
-from epigemm.spec.cpu_tiling import LocalMemory, Multiplier
+from epigemm.spec.cpu_tiling import LocalMemory, Multiplier, is_transposed
 from epigemm.spec.cpus import Cpu
 from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
 _UNROLL = 2
-PF = 7
+# IREE's workers take this many workgroups at a time, which leaves cores idle at the end. So only
+# one of each such run has a tile.
+_RESERVATION = 8
+_CACHED_BYTES = 2**20  # a problem this small needs no prefetching
 
 
 def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
@@ -36,11 +39,16 @@ def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
     slices = Slices.of(problem.k, config.split_k, 64, 2)
 
     def grid(m: Index) -> Sequence[Index]:
-        rows, columns = (problem.n, m) if problem.outputs[0].layout == "C" else (m, problem.n)
+        rows, columns = (problem.n, m) if is_transposed(problem) else (m, problem.n)
         tiles = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
-        return [tiles * problem.batch_count * slices.count]
+        return [tiles * problem.batch_count * slices.count * _RESERVATION]
 
-    gemm = Dispatch("gemm", lambda frame: _Workgroup(frame, config, target, slices).run(), grid)
+    def body(frame: Frame) -> None:
+        workgroup = _Workgroup(frame, config, target, slices)
+        with when(frame.workgroup() % _RESERVATION == 0):
+            workgroup.run()
+
+    gemm = Dispatch("gemm", body, grid)
     if slices.count == 1:
         return Plan([gemm])
     summed = finish.dispatch(problem, target, slices.count)
@@ -64,17 +72,23 @@ class _Workgroup:
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
         self.words = self.block_depth // self.multiplier.depth
 
+        largest = self.problem.matrices(self.problem.m_range[-1])
+        self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
+
         a, b, self.ds, self.outputs = frame.operands()
         if slices.count > 1:
             self.ds, self.outputs = [], [finish.bound_partials(frame, slices.count)]
-        if self.problem.outputs[0].layout == "C":
+        if is_transposed(self.problem):
             a, b = b.transposed(), a.transposed()
             self.ds = [d.transposed() for d in self.ds]
             self.outputs = [output.transposed() for output in self.outputs]
         self.m, self.n = a.matrix.shape[1], b.matrix.shape[2]
 
         # Consecutive workgroups go down a column of tiles, and find B's part in the shared cache.
-        number, tiles_down = frame.workgroup().to("i64"), ceil_div(self.m, self.tile_rows)
+        number, tiles_down = (
+            frame.workgroup().to("i64") // _RESERVATION,
+            ceil_div(self.m, self.tile_rows),
+        )
         tiles = tiles_down * ceil_div(self.n, self.tile_columns)
         self.member = number // tiles  # of the batch, or with split-K of the partial sums
         self.batch = self.member % self.problem.batch_count
@@ -159,37 +173,28 @@ class _Workgroup:
             place.store(total)
 
     def prefetch(self, k: Value, is_last: Value, row: Value, column: Value, group: Value) -> None:
-        """One group's share of what comes next: A's panel, B's block, the epilogue's rows."""
+        """One group's share of what comes next: A's panel, and B's block or the epilogue's rows."""
+        if self.fits_in_cache:
+            return
         groups = self.words // self.lanes
-        per_panel = groups * (self.tile_columns // self.panel_columns)
+        steps = groups * (self.tile_columns // self.panel_columns)  # that a panel takes
         step, top = column // self.panel_columns * groups + group, self.top + row
-        is_bottom = row + self.panel_rows >= self.height
-        next_panel = (
-            where(is_bottom, self.top, top + self.panel_rows),
-            where(is_bottom, k + self.block_depth, k),
-        )
-        if PF & 1:
-            Prefetcher(
-                self.a.source,
-                (self.batch, *next_panel),
-                (self.panel_rows, self.block_depth),
-                per_panel,
-            ).step(step)
-        side = Branch(is_last)
-        with side.taken():
-            for matrix in (*self.ds, *self.outputs)[: 99 * (PF & 2)]:
-                shape = self.panel_rows, self.tile_columns
-                Prefetcher(matrix, (self.member, top, self.left), shape, per_panel).step(step)
-        with side.otherwise():
-            corner, shape = (
-                (self.batch, self.left, k + self.block_depth),
-                (self.tile_columns, self.block_depth),
+        next_k, is_bottom = k + self.block_depth, row + self.panel_rows >= self.height
+        corner = where(is_bottom, self.top, top + self.panel_rows), where(is_bottom, next_k, k)
+        shape = self.panel_rows, self.block_depth
+        prefetch_part(self.a.source, (self.batch, *corner), shape, step, steps)
+        ending = Branch(is_last)
+        with ending.taken():
+            shape = self.panel_rows, self.tile_columns
+            for side in (*self.ds, *self.outputs):
+                prefetch_part(side, (self.member, top, self.left), shape, step, steps)
+        with ending.otherwise():
+            step, steps = (
+                step + row // self.panel_rows * steps,
+                steps * (self.tile_rows // self.panel_rows),
             )
-            steps = per_panel * (self.tile_rows // self.panel_rows)
-            if PF & 4:
-                Prefetcher(self.b.source, corner, shape, steps).step(
-                    row // self.panel_rows * per_panel + step
-                )
+            shape = self.tile_columns, self.block_depth
+            prefetch_part(self.b.source, (self.batch, self.left, next_k), shape, step, steps)
 
     def store_panel(self, sums: Pointer, first_row: Value) -> None:
         emit = EpilogueEmitter(self.problem)

@@ -6,6 +6,7 @@ import re
 import pytest
 
 import epigemm as eg
+from epigemm.mlir.pipelines import data_tiled
 from epigemm.runtime import devices
 from epigemm.spec.cpus import host_cpu
 from epigemm.spec.targets import target_named
@@ -62,7 +63,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
     artifact = eg.compile(DEFAULT, target="cpu")
     [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.m)
     assert artifact.config.pipeline == "data_tiled"
-    assert workgroups >= devices.thread_count()
+    assert workgroups // data_tiled._RESERVATION >= devices.thread_count()
     assert artifact.description.workspace.bytes_for(DEFAULT.m) == 0, "the product reaches memory"
 
 

@@ -35,7 +35,7 @@ BIAS = np.ones(8)
         (lambda acc, d: acc * 1j, "gives 1j"),
         (lambda acc, d: (), "return 1 to 4"),
         (lambda acc, d: (acc,) * 5, "return 1 to 4"),
-        (lambda acc, d: acc.relu(), "eg.ops"),
+        (lambda acc, d: acc.cumsum(), "eg.ops"),
         (lambda acc, d: acc @ d, "eg.ops"),
         (lambda acc, d: np.cumsum(acc), "no function 'cumsum'"),
         (lambda acc, d: np.add.reduce(acc), "elementwise"),
@@ -58,8 +58,8 @@ def test_a_mistake_shows_the_working_spelling(epilogue, advice):
 
 def test_torch_functions_and_tensors_are_explained():
     torch = pytest.importorskip("torch")
-    with pytest.raises(TypeError, match=r"eg\.ops"):
-        as_epilogue(lambda acc: torch.nn.functional.gelu(acc), 0)
+    with pytest.raises(eg.Error, match="softmax"):
+        as_epilogue(lambda acc: torch.nn.functional.softmax(acc, -1), 0)
     with pytest.raises(TypeError, match="pass it as a D"):
         as_epilogue(lambda acc: torch.ones(8) * acc, 0)
 
