@@ -94,7 +94,7 @@ def _cpu(level_name: str, available: set[str]) -> Cpu:
     level = CPU_LEVELS[level_name]
     extensions = [extension for extension in level.extensions if extension in available]
     name = "+".join([f"cpu:{level_name}", *extensions])
-    # Fitted on Zen 5 cores. Work is shared out for as many as this process may use.
+    # Estimates for Zen 5 cores. Work is shared out for as many as this process may use.
     cores = usable_cpus()
     rates = Rates(
         units=cores, bandwidth=min(cores, 8) * 25e9, cache_bandwidth=cores * 60e9,

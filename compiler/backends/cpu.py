@@ -24,7 +24,7 @@ from epigemm.spec.workspace import Slices
 
 _TILES = ((504, 512), (504, 256), (384, 256), (192, 256), (192, 128), (96, 128), (48, 64))
 _B_BLOCK_BYTES = 2**18  # with the tile's sums, it stays in L2
-_MOST_PANEL_ROWS = 12
+_MOST_PANEL_ROWS, _STREAMED_ROWS = 12, 8
 _MOST_WORDS = 768  # of K in a block, so that a panel of A stays in L1
 _LOAD_COST = 0.2  # against a multiply-add
 
@@ -53,19 +53,23 @@ class Host(Backend):
         if is_transposed(problem):
             m, n = n, m
         lanes, registers = multiplier.lanes, self.target.level.vector_registers
-        widths = (4, 2) if registers > 16 and n > 2 * lanes else (2,) if n > lanes else (1,)
+        widths = [4, 2] if registers > 16 and n > 2 * lanes else [2] if n > lanes else [1]
+        if given.tile:  # if not even one vector divides it, the check says so
+            widths = [x for x in widths if given.tile[1] % (x * lanes) == 0] or [1]
         for vectors in widths:
-            most_rows = min(registers * 3 // 4 // vectors, _MOST_PANEL_ROWS)
+            # One panel wide, the other operand may be read in place: few lines, and long ones.
+            streams = n <= vectors * lanes and problem.product_type.mlir == multiplier.element
+            most_rows = min(
+                registers * 3 // 4 // vectors, _STREAMED_ROWS if streams else _MOST_PANEL_ROWS
+            )
             rows = _even_part(m, most_rows, 1)
             if given.tile:
                 rows = max(x for x in range(1, most_rows + 1) if given.tile[0] % x == 0)
             panel = given.instruction or (rows, vectors * lanes, multiplier.depth)
             for most_down, most_across in _TILES:
-                height, width = (
-                    _even_part(m, most_down, panel[0]),
-                    _even_part(n, most_across, panel[1]),
-                )
-                depth = _block_depth(k, width, multiplier)
+                height = _even_part(m, most_down, panel[0])
+                width = _even_part(n, most_across, panel[1])
+                depth = _block_depth(k, width, multiplier, streams)
                 tiles = ceil_div(m, height) * ceil_div(n, width) * max(problem.batch_count, 1)
                 filling = min(self.target.rates.units // tiles, k // depth)
                 for split_k in {1, max(filling, 1)}:
@@ -119,13 +123,12 @@ class Host(Backend):
         return Resources(len(listings), max(found, key=found.count, default=None))
 
 
-def _block_depth(k: int, columns: int, multiplier: Multiplier) -> int:
+def _block_depth(k: int, columns: int, multiplier: Multiplier, streams: bool) -> int:
     """A short K is worth taking in one block, since the sums then never leave L1."""
     fitting = max(_B_BLOCK_BYTES // multiplier.word_bytes // columns, 1)
     words = 2 * fitting if k <= 2 * fitting * multiplier.depth else fitting
-    return _even_part(
-        k, min(words, _MOST_WORDS) * multiplier.depth, multiplier.lanes * multiplier.depth
-    )
+    words = words if streams else min(words, _MOST_WORDS)
+    return _even_part(k, words * multiplier.depth, multiplier.lanes * multiplier.depth)
 
 
 def _even_part(extent: int, most: int, granule: int) -> int:

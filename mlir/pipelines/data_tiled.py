@@ -16,7 +16,7 @@ from epigemm.mlir.control import Branch, loop, when
 from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
-from epigemm.mlir.pipelines.packing import Packer, full_or_masked
+from epigemm.mlir.pipelines.packing import Packer, Panel, full_or_masked
 from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_part
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
@@ -85,10 +85,8 @@ class _Workgroup:
         self.m, self.n = a.matrix.shape[1], b.matrix.shape[2]
 
         # Consecutive workgroups go down a column of tiles, and find B's part in the shared cache.
-        number, tiles_down = (
-            frame.workgroup().to("i64") // _RESERVATION,
-            ceil_div(self.m, self.tile_rows),
-        )
+        number = frame.workgroup().to("i64") // _RESERVATION
+        tiles_down = ceil_div(self.m, self.tile_rows)
         tiles = tiles_down * ceil_div(self.n, self.tile_columns)
         self.member = number // tiles  # of the batch, or with split-K of the partial sums
         self.batch = self.member % self.problem.batch_count
@@ -121,28 +119,32 @@ class _Workgroup:
                 panel = self.b_block + column * self.words
                 self.b.pack_across(panel, self.left + column, self.panel_columns, k, depth)
             for row in loop(0, self.height, self.panel_rows):
-                a_steps = self.a.pack(
-                    self.a_panel, self.top + row, self.panel_rows, k, depth, self.words
-                )
+                a = self.panel_of_a(self.top + row, k, depth)
                 # With one block of K every panel can use the same sums, which then stay in L1.
                 sums = self.sums + (0 if is_only_block else row * self.tile_columns)
                 for column in loop(0, self.width, self.panel_columns):
                     prefetch = partial(self.prefetch, k, is_last, row, column)
-                    self.multiply(sums + column, a_steps, column, depth, k == k_first, prefetch)
+                    self.multiply(sums + column, a, column, depth, k == k_first, prefetch)
                 with when(is_last):
                     self.store_panel(sums, row)
+
+    def panel_of_a(self, first_row: Value, k: Value, depth: Value) -> Panel:
+        """Packing pays by reuse, and a tile that is one panel wide has none."""
+        is_narrow = self.tile_columns == self.panel_columns
+        if is_narrow and self.a.is_packed_already(self.panel_rows, self.slices):
+            return self.a.in_place(first_row, k)
+        return self.a.pack(self.a_panel, first_row, self.panel_rows, k, depth, self.words)
 
     def multiply(
         self,
         sums: Pointer,
-        a_steps: tuple[int, int],
+        a: Panel,
         column: Value,
         depth: Value,
         is_first: Value,
         prefetch: Callable[[Value], None],
     ) -> None:
         """Adds the A panel times one panel of B to a register tile."""
-        row_step, word_step = a_steps
         vectors = self.panel_columns // self.lanes
         places = [
             sums + (row * self.tile_columns + vector * self.lanes)
@@ -156,17 +158,19 @@ class _Workgroup:
         for group in loop(0, ceil_div(depth, self.lanes * self.multiplier.depth), carry=acc):
             prefetch(group)
             for first in loop(group * self.lanes, (group + 1) * self.lanes, _UNROLL, carry=acc):
-                a_words, b_words = (
-                    self.a_panel + first * word_step,
-                    b_panel + first * self.panel_columns,
-                )
+                a_words = a.start + first * a.word_step
+                b_words = b_panel + first * self.panel_columns
                 for word in range(_UNROLL):
                     b_row = b_words + word * self.panel_columns
                     ys = [
                         (b_row + vector * self.lanes).load(self.lanes) for vector in range(vectors)
                     ]
                     for row in range(self.panel_rows):
-                        x = (a_words + (word * word_step + row * row_step)).load().splat(self.lanes)
+                        x = (
+                            (a_words + (word * a.word_step + row * a.line_step))
+                            .load(align=1)
+                            .splat(self.lanes)
+                        )
                         for at, y in enumerate(ys, row * vectors):
                             acc[at] = multiply_add(self.multiplier, x, y, acc[at])
         for place, total in zip(places, acc, strict=True):
@@ -189,10 +193,8 @@ class _Workgroup:
             for side in (*self.ds, *self.outputs):
                 prefetch_part(side, (self.member, top, self.left), shape, step, steps)
         with ending.otherwise():
-            step, steps = (
-                step + row // self.panel_rows * steps,
-                steps * (self.tile_rows // self.panel_rows),
-            )
+            step = step + row // self.panel_rows * steps
+            steps = steps * (self.tile_rows // self.panel_rows)
             shape = self.tile_columns, self.block_depth
             prefetch_part(self.b.source, (self.batch, self.left, next_k), shape, step, steps)
 

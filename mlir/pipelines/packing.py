@@ -1,6 +1,7 @@
 """Copies pieces of A and B into the order and type that the CPU's register-tile kernel reads."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from epigemm.mlir.control import Branch, loop
 from epigemm.mlir.conversions import widen
@@ -8,6 +9,7 @@ from epigemm.mlir.memory import BoundMatrix, Pointer
 from epigemm.mlir.values import Index, Value, ceil_div, lane_numbers, minimum, shuffle, where
 from epigemm.spec.cpu_tiling import Multiplier
 from epigemm.spec.limits import round_up
+from epigemm.spec.workspace import Slices
 
 
 def full_or_masked(left: Value, lanes: int, extent: Index | None = None) -> Iterator[Value | None]:
@@ -25,6 +27,14 @@ def full_or_masked(left: Value, lanes: int, extent: Index | None = None) -> Iter
         yield lane_numbers(lanes) < left.to("i32")
 
 
+class Panel(NamedTuple):
+    """A few lines of words."""
+
+    start: Pointer
+    line_step: int
+    word_step: int
+
+
 class Packer:
     """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
 
@@ -33,19 +43,35 @@ class Packer:
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
         self.runs_along_k = source.matrix.layout == "R"
 
+    def is_packed_already(self, count: int, slices: Slices) -> bool:
+        """Whether every panel of `count` lines can be read where it lies, as whole words."""
+        matrix, group = self.source.matrix, self.lanes * self.multiplier.depth
+        step = matrix.strides[1]
+        return (
+            self.runs_along_k
+            and matrix.dtype.mlir == self.multiplier.element
+            and isinstance(step, int) and step % self.multiplier.depth == 0
+            and isinstance(self.lines, int) and self.lines % count == 0
+            and slices.k % group == slices.length % group == 0
+        )  # fmt: skip
+
+    def in_place(self, first: Value, k: Value) -> Panel:
+        start = self.source.pointer(self.batch, first, k).cast(self.multiplier.word)
+        return Panel(start, self.source.matrix.strides[1] // self.multiplier.depth, 1)
+
     def pack(
         self, to: Pointer, first: Value, count: int, k: Value, depth: Value, most_words: int
-    ) -> tuple[int, int]:
-        """Packs `count` lines in whichever order is cheapest. Returns the line and word strides."""
+    ) -> Panel:
+        """Packs `count` lines in whichever order is cheapest."""
         if not self.runs_along_k:
             self.pack_across(to, first, width := round_up(count, self.lanes), k, depth)
-            return 1, width
+            return Panel(to, 1, width)
         stride = most_words + self.lanes  # the padding keeps the lines in different cache sets
         for line in loop(0, count):
             for word, mask in self._steps_along_k(depth):
                 words = self._along_k(first + line, k, word, mask)
                 (to + (word + line * stride)).store(words)
-        return stride, 1
+        return Panel(to, stride, 1)
 
     def pack_across(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> None:
         """Packs `count` lines so that each word of K is `count` consecutive words."""

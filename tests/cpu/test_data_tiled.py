@@ -45,6 +45,22 @@ def test_each_instruction_set(level, a_type, b_type, layouts):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "m", "n", "k", "split_k"),
+    [
+        ("bf16", 5, 264, 320, 1),
+        ("f32", 20, 264, 320, 2),
+        ("f32", 20, 261, 320, 1),
+        ("bf16", 5, 264, 322, 1),
+    ],
+)
+def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
+    """In place if they are whole panels and whole words, and else through the packing."""
+    draw = Operands(exact=True)
+    a, b = draw((m, k), dtype), draw((k, n), dtype, "C", gap=2)
+    check(a, b, draw((m, n)), draw((n,)), epilogue="acc * d0 + d1", split_k=split_k, exact=True)
+
+
+@pytest.mark.parametrize(
     ("target", "dtype", "instruction", "least"),
     [
         ("cpu:x86-64-v4+avx512bf16", "bf16", r"vdpbf16ps\s.*zmm", 24),
