@@ -120,7 +120,7 @@ def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
     if artifact := _supply.stored(ranged):  # an earlier process met many values of M
         return _adopt(family, artifact)
     family.exact_ms.add(problem.m)
-    if len(family.exact_ms) > EXACT_M_KERNELS:
+    if len(family.exact_ms) > EXACT_M_KERNELS and request.config == given:  # a tuning is for one M
         request = ranged
     return _adopt(family, _supply.obtain_all([request])[0])
 

@@ -1,15 +1,16 @@
 """Where a kernel comes from: a library, else the cache, else the compiler."""
 
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.choice import candidates, prediction
 from epigemm.runtime import cache, library, tunings
-from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.artifact import Artifact, Description
 from epigemm.runtime.devices import Device
 from epigemm.runtime.requests import Request, log_misses
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
@@ -62,17 +63,7 @@ def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
 def _from_library(request: Request) -> Artifact | None:
     matches = library.matches(request)
     if len(matches) > 1:
-        try:
-            ranking = candidates(request.problem, request.target, request.config)
-        except UsageError:
-            ranking = []
-        matches.sort(
-            key=lambda match: (
-                match[1].target != request.target,
-                ranking.index(match[1].config) if match[1].config in ranking else len(ranking),
-                len(match[1].problem.m_range),
-            )
-        )
+        matches.sort(key=lambda match: _preference(request, match[1]))
     for path, _ in matches:
         try:
             artifact = Artifact.read(path)
@@ -82,6 +73,15 @@ def _from_library(request: Request) -> Artifact | None:
         log.debug("using %s", path)
         return artifact
     return None
+
+
+def _preference(request: Request, built: Description) -> tuple[bool, float, int]:
+    """The device's own target first; then the fastest as predicted for this very problem."""
+    try:
+        seconds = prediction(request.problem, built.target, built.config).total
+    except UsageError:  # an older release built it, or it is the unfused one
+        seconds = math.inf
+    return built.target != request.target, seconds, len(built.problem.m_range)
 
 
 def _miss(requests: Sequence[Request]) -> UnavailableError:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.backends.base import require, require_unset
+from epigemm.compiler.cost_model import Prediction, predict
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
@@ -18,3 +19,9 @@ def candidates(problem: Problem, target: Target, given: Config) -> list[Config]:
     if given.batch_invariant and not given.split_k:
         given = replace(given, split_k=1)  # a chosen split would depend on M
     return backend_for(target).candidates(problem, given)
+
+
+def prediction(problem: Problem, target: Target, config: Config) -> Prediction:
+    """For a complete config."""
+    [schedule, *_] = backend_for(target).schedules(problem, config).values()
+    return predict(problem, schedule, target.rates)

@@ -1,16 +1,20 @@
 """The scripts in examples/, and the code in the manual."""
 
 import re
+import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
+from epigemm import _supply
+from epigemm._artifacts import request_for
 from epigemm.cli import main
 from tests.helpers import python
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["api", "cli", "numerics", "deployment"]
+PAGES = ["api", "cli", "numerics", "deployment", "tuning", "nvidia", "cpu", "../README"]
 
 
 def test_compile_then_run(tmp_path):
@@ -20,11 +24,27 @@ def test_compile_then_run(tmp_path):
     assert ran.stdout.count("on cpu: correct") == 3, ran.stderr
 
 
+def test_the_recipe_for_cks_instances(tmp_path, monkeypatch):
+    recipe = runpy.run_path(ROOT / "examples/ck_instances.py")
+    instances = list(recipe["instances"](4096, 4096))
+    kinds = {(x.a.dtype, x.layouts, config.pipeline, x.m) for x, config in instances}
+    assert len(kinds) == len(instances) == 2 * 4 * 2
+
+    # Two of them, to see that each M gets the one that suits it.
+    pair = [x for x in instances if x[0].a.dtype == "f16" and x[0].layouts == "RCR"]
+    recipe["build"](pair, ["gfx942"], tmp_path)
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path))
+    for m, pipeline in [(16, "memory"), (4096, "compute_v3")]:
+        found = _supply.stored(request_for(replace(pair[0][0], m=m), "gfx942", None))
+        assert (found.config.pipeline, found.problem.m) == (pipeline, None)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_manuals_examples_work(page, tmp_path, monkeypatch, capsys):
     """Runs a page's `python` blocks and the commands of its `console` blocks, in order."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EPIGEMM_DEVICE", "cpu")
+    monkeypatch.setenv("EPIGEMM_TUNINGS", str(tmp_path))
     text = (ROOT / "docs" / f"{page}.md").read_text(encoding="utf-8")
     blocks, names = re.findall(r"^```(python|console|csv)\n(.*?)^```", text, re.M | re.S), {}
     assert blocks

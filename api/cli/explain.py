@@ -9,11 +9,11 @@ from epigemm.cli.flags import Flags, case_of
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
-from epigemm.compiler.choice import candidates
-from epigemm.compiler.cost_model import Prediction, predict, typical_m
+from epigemm.compiler.choice import candidates, prediction
+from epigemm.compiler.cost_model import typical_m
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.requests import Request
-from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import UsageError
 
 _RUNNERS_UP = 4
@@ -58,7 +58,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         yield "Resources:  unknown, since there is no compiler and no library has the kernel"
     if config.pipeline is Pipeline.UNFUSED:
         return
-    best = _prediction(request, config)
+    best = prediction(problem, target, config)
     yield (
         f"Predicted:  {_time(best.total)}, {'memory' if best.is_memory_bound else 'compute'}-bound "
         "(from a model; nothing was measured)"
@@ -70,12 +70,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         yield f"  others    {_time(best.other_kernels)} predicted, to repack or to sum slices of K"
     if others := [x for x in ranking if x != config][:_RUNNERS_UP]:
         yield "Runners-up, with predicted times:"
-        yield from (f"  {_time(_prediction(request, x).total):>9}  {x}" for x in others)
-
-
-def _prediction(request: Request, config: Config) -> Prediction:
-    schedule = backend_for(request.target).schedules(request.problem, config)[config]
-    return predict(request.problem, schedule, request.target.rates)
+        yield from (f"  {_time(prediction(problem, target, x).total):>9}  {x}" for x in others)
 
 
 def _time(seconds: float) -> str:
