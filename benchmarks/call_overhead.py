@@ -1,4 +1,4 @@
-"""What a warm call on PyTorch's GPU tensors costs the host, and how tightly calls follow each other.
+"""What a warm call on GPU tensors costs the host, and how tightly calls follow each other.
 
 It uses no profiler, which would slow every later launch. The kernel's time is that of the same
 calls replayed as a CUDA graph.

@@ -29,7 +29,7 @@ class Bindings:
 
     def offset(self, copied: int, m: Index) -> Index:
         """Where in the workspace a copied D is."""
-        sizes = [self._scratch.bytes_for(m)]  # type: ignore[arg-type]
+        sizes = [self._scratch.bytes_for(m)]
         sizes += [d.byte_span for d in self._problem.matrices(m)[self.copied.start : copied]]
         return sum(ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes)
 

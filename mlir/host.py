@@ -155,7 +155,7 @@ class HostFunctions:
             for matrix, (*_, outer, inner) in zip(outputs, shapes, strict=True):
                 elements = as_value(outer, "i64") * inner * problem.batch_count
                 buffers.append(self._allocate(device, elements * matrix.dtype.size))
-            workspace = self._allocate(device, self.bindings.workspace.bytes_for(m) + 1)  # type: ignore[arg-type]
+            workspace = self._allocate(device, self.bindings.workspace.bytes_for(m) + 1)
             done, once = hal.fence_create(device, 0), constant(1).ir
             no_wait = util.null(_type("fence"))
             launch = [*buffers, workspace, as_value(m).ir, once, once, no_wait, done]

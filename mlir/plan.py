@@ -64,7 +64,7 @@ class Frame:
         """An operand's buffer, or the workspace, as a flat memref."""
         if index in self._bindings.copied:
             unknown, space = ir.ShapedType.get_dynamic_size(), memref_type.memory_space
-            size = as_value(self._bindings.workspace.bytes_for(self.m), "index")  # type: ignore[arg-type]
+            size = as_value(self._bindings.workspace.bytes_for(self.m), "index")
             raw = ir.MemRefType.get([unknown], scalar_type("i8"), memory_space=space)
             workspace = self.binding(self.workspace_index, raw, [size.ir])
             offset = as_value(self._bindings.offset(index, self.m), "index")

@@ -49,11 +49,7 @@ class _NumPy(ArrayLibrary):
     def empty(self, view: View) -> Any:
         if view.strides == packed_strides(view.shape):
             return np.empty(view.shape, view.dtype.numpy)
-        memory = np.zeros(byte_bounds(view, 0)[1], np.uint8)
-        strides = [stride * view.dtype.size for stride in view.strides]
-        return np.ndarray(
-            view.shape, view.dtype.numpy, memory, strides=strides if memory.size else None
-        )
+        return array_over(np.zeros(byte_bounds(view, 0)[1], np.uint8), view)
 
     def copy(self, destination: Any, values: Any) -> None:
         destination[...] = values
@@ -174,6 +170,14 @@ def synchronize_default_stream(device: str) -> None:
         cuda = cuda_streams.driver(int(index))
         with cuda.current():
             cuda.call("cuStreamSynchronize", None)
+
+
+def array_over(memory: NDArray[np.uint8], view: View) -> NDArray[Any]:
+    """The array that lies in these host bytes as `view` says."""
+    strides = [stride * view.dtype.size for stride in view.strides]
+    return np.ndarray(
+        view.shape, view.dtype.numpy, memory, strides=strides if memory.size else None
+    )
 
 
 def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from epigemm.runtime.arrays import LIBRARIES, host_copy, span_bytes
+from epigemm.runtime.arrays import LIBRARIES, array_over, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.cuda_streams import TorchStream
 from epigemm.runtime.devices import Device
@@ -63,20 +63,23 @@ class Call:
         self._has_work = 0 not in arguments.result_shape
         self._returns_tuple = problem.epilogue.returns_tuple
         device.queue(self._flop).load(artifact)
-        self._streams = {(x.library, x.device) for x in views if x.device != "cpu"}
-        self._launcher: TorchStream | None = None
+        self._stream = self._torch_stream(views)
+        # Through IREE a kernel runs on IREE's own stream, so it must wait for the callers' first.
+        self._waits = {
+            (x.library, x.device) for x in views if x.device != "cpu" and not self._stream
+        }
+
+    def _torch_stream(self, views: Sequence[View]) -> TorchStream | None:
+        """PyTorch's own stream, if every operand is PyTorch's and the kernel can be put there."""
+        device, ds = self.device, range(2, self._input_count)
+        can_launch = device.launches_directly and self.artifact.description.launches
         is_all_torch = all(
-            (x.library, x.device) == ("torch", device.name)
-            or (2 <= index < self._input_count and _is_number(x))
+            (x.library, x.device) == ("torch", device.name) or (index in ds and _is_number(x))
             for index, x in enumerate(views)
         )
-        if (
-            is_all_torch
-            and device.launches_directly
-            and artifact.description.launches
-            and 0 not in arguments.result_shape
-        ):
-            self._launcher, self._streams = TorchStream(artifact, device, arguments.m), set()
+        if can_launch and is_all_torch and self._has_work:
+            return TorchStream(self.artifact, device, self._arguments.m)
+        return None
 
     def _new_output(self, matrix: Matrix) -> View:
         arguments = self._arguments
@@ -137,10 +140,10 @@ class Call:
         return output, other, x.low - y.high, x.high - y.low, may_coincide
 
     def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
-        queue: Any = self._launcher or self.device.queue(self._flop)
+        queue: Any = self._stream or self.device.queue(self._flop)
         if self._is_all_in_place and not aliased and not math.gcd(*addresses) % self._alignment:
-            if self._launcher:
-                self._launcher.run(self.artifact, addresses, self._arguments.m)
+            if self._stream:
+                self._stream.run(self.artifact, addresses, self._arguments.m)
             else:
                 self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
             return
@@ -159,7 +162,7 @@ class Call:
                 self._copy_out(queue, self._slots[index], stand_in, buffers[index], arrays[index])
 
     def _launch(self, queue: Any, buffers: Sequence[Buffer]) -> None:
-        for library, device in self._streams:
+        for library, device in self._waits:
             LIBRARIES[library].wait(device)
         queue.run(self.artifact, buffers, self._arguments.m)
 
@@ -172,13 +175,10 @@ class Call:
         library = LIBRARIES[home.library]
         if home.device == wanted.device and library.copies_on_device:
             array = library.empty(wanted)
-            if source is not None:
-                library.copy(
-                    array,
-                    source[(0,) * source.ndim + (...,)]
-                    if is_number
-                    else self._trimmed(slot, source),
-                )
+            if is_number:
+                library.copy(array, np.asarray(source.flat[0]))
+            elif source is not None:
+                library.copy(array, self._trimmed(slot, source))
             return array, queue.borrow(library.address(array), slot.size)
         if source is None and wanted.device != "cpu":
             return None, queue.allocate(slot.size)
@@ -195,10 +195,7 @@ class Call:
     def _copy_out(self, queue: Queue, slot: _Slot, result: Any, buffer: Buffer, out: Any) -> None:
         library, wanted = LIBRARIES[slot.given.library], slot.wanted
         if result is None:
-            strides = [stride * wanted.dtype.size for stride in wanted.strides]
-            result = np.ndarray(
-                wanted.shape, wanted.dtype.numpy, queue.download(buffer), 0, strides
-            )
+            result = array_over(queue.download(buffer), wanted)
         library.copy(out, result.reshape(self._arguments.result_shape))
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.runtime.arrays import host_copy, span_bytes
+from epigemm.runtime.arrays import array_over, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.cuda_streams import Launcher
 from epigemm.runtime.devices import Device
 from epigemm.runtime.queue import Buffer
 from epigemm.spec.limits import round_up
+from epigemm.spec.problem import Matrix
 from epigemm.spec.views import View
 
 Progress = Callable[[int], None]  # told how many more launches have ended
@@ -47,8 +48,7 @@ class ResidentProblem:
             # All ones is NaN in most float types, so an output that is not written cannot pass.
             content = np.full(round_up(matrix.byte_span or 1, _COPY_ALIGNMENT), 0xFF, np.uint8)
             if index < len(inputs):
-                view = View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
-                placed = host_copy(inputs[index], view)
+                placed = host_copy(inputs[index], _view(matrix))
                 content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
@@ -74,15 +74,7 @@ class ResidentProblem:
     def outputs(self) -> list[NDArray[Any]]:
         """Each as [batch, M, N]."""
         stored = zip(self._matrices[self._input_count :], self._first_outputs(), strict=True)
-        return [
-            np.ndarray(
-                matrix.shape,
-                matrix.dtype.numpy,
-                self._queue.download(buffer),
-                strides=[stride * matrix.dtype.size for stride in matrix.strides],
-            )
-            for matrix, buffer in stored
-        ]
+        return [array_over(self._queue.download(buffer), _view(x)) for x, buffer in stored]
 
     def seconds_per_launch(self, count: int, progress: Progress = lambda _: None) -> float:
         """The mean time of `count` launches. On a GPU, without the host's share."""
@@ -121,6 +113,10 @@ class ResidentProblem:
                 launcher.launch([first + copy * step for first, step in places], scratch, stream)
 
         return launcher.driver.graph_seconds(record)
+
+
+def _view(matrix: Matrix) -> View:
+    return View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
 
 
 def _batch_for(seconds: float) -> int:

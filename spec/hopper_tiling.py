@@ -114,10 +114,8 @@ class HopperTiling:
 
         With one tile for each block, starting a cluster costs more than multicast saves.
         """
-        down, across = (
-            ceil_div(self.most_rows, self.rows),
-            ceil_div(self.most_columns, self.columns),
-        )
+        down = ceil_div(self.most_rows, self.rows)
+        across = ceil_div(self.most_columns, self.columns)
 
         def rounds(pair: tuple[int, int]) -> int:
             tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count

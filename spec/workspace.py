@@ -1,6 +1,7 @@
 """Scratch memory, and the slices of K whose partial sums live there."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from epigemm.spec.limits import ceil_div, round_up
 
@@ -12,7 +13,8 @@ class Workspace:
     fixed: int = 0
     per_row: int = 0
 
-    def bytes_for(self, m: int) -> int:
+    def bytes_for(self, m: Any) -> Any:
+        """`m` is a number, or a kernel's value."""
         return self.fixed + self.per_row * m
 
 

@@ -56,10 +56,8 @@ class Nvidia(Backend):
         return None
 
     def _linalg(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
-        dtype, units = (
-            self.target.linalg_operand_type(problem.product_type),
-            self.target.compute_units,
-        )
+        dtype = self.target.linalg_operand_type(problem.product_type)
+        units = self.target.compute_units
         shapes = [instruction.shape for instruction in self.target.instructions_for(dtype)]
         tiles = [(128, 128, 64), (64, 64, 64)] if shapes else [(64, 64, 16), (32, 32, 16)]
         step = shapes[0] if shapes else (4, 8)

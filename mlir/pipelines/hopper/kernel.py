@@ -72,19 +72,16 @@ class _Scratch:
         self._start = m * (finish.workspace(tiling.problem, slices).per_row if slices > 1 else 0)
         size: Index = tiling.target.compute_units * len(tiling.mapped) * TENSOR_MAP_BYTES
         self.repackings: dict[int, tuple[repack.Repacking, Index]] = {}
-        for index, (feed, matrix) in enumerate(
-            zip(tiling.feeds, oriented(tiling.problem, m), strict=False)
-        ):
+        for index, feed in enumerate(tiling.feeds):
             if feed.repacked:
-                repacking = repack.Repacking(matrix, feed.dtype)
+                repacking = repack.Repacking(oriented(tiling.problem, m)[index], feed.dtype)
                 self.repackings[index] = repacking, size
                 size += repacking.byte_count
         self.end = self._start + size
 
     def address(self, frame: Frame, offset: Index) -> Value:
-        return (
-            (frame.workspace() + self._start + (TENSOR_MAP_BYTES - 1)) & -TENSOR_MAP_BYTES
-        ) + offset
+        unaligned = frame.workspace() + self._start
+        return ((unaligned + (TENSOR_MAP_BYTES - 1)) & -TENSOR_MAP_BYTES) + offset
 
 
 def _binding(tiling: HopperTiling, operand: int) -> int:
@@ -97,9 +94,8 @@ def _repack_dispatch(tiling: HopperTiling) -> Dispatch:
         thread = frame.workgroup().to("i64") * repack.THREADS + frame.thread()
         for index, (repacking, offset) in scratch.repackings.items():
             source = frame.bind(repacking.source, frame.address(_binding(tiling, index)))
-            repacking.copy(
-                source, frame.bind(repacking.destination, scratch.address(frame, offset)), thread
-            )
+            destination = frame.bind(repacking.destination, scratch.address(frame, offset))
+            repacking.copy(source, destination, thread)
             thread -= repacking.thread_count
 
     def grid(m: Index) -> Sequence[Index]:
@@ -133,9 +129,8 @@ class _ThreadBlock:
         frame, tiling, maps = self.frame, self.tiling, {}
         scratch = _Scratch(tiling, frame.m)
         for number, index in enumerate(tiling.mapped):
-            address = scratch.address(
-                frame, (self.block * len(tiling.mapped) + number) * TENSOR_MAP_BYTES
-            )
+            own = self.block * len(tiling.mapped) + number
+            address = scratch.address(frame, own * TENSOR_MAP_BYTES)
             matrix, base = self.matrices[index], frame.address(_binding(tiling, index))
             if index in scratch.repackings:
                 repacking, offset = scratch.repackings[index]
@@ -232,9 +227,8 @@ class _ThreadBlock:
         frame, tiling = self.frame, self.tiling
         if tiling.slices.count > 1:
             partials = finish.bound_partials(frame, tiling.slices.count)
-            return {}, {
-                frame.workspace_index: partials.transposed() if tiling.is_transposed else partials
-            }
+            partials = partials.transposed() if tiling.is_transposed else partials
+            return {}, {frame.workspace_index: partials}
         sides = [(i, frame.bind(x, frame.address(i))) for i, x in enumerate(self.matrices)][2:]
         return dict(sides[: len(tiling.problem.ds)]), dict(sides[len(tiling.problem.ds) :])
 

@@ -50,10 +50,8 @@ class Scheduler:
         patch = block // tiling.cluster_size + as_value(self._clusters) * number
         member, within = patch // (down * across), patch % (down * across)
         band_height = _BAND_HEIGHT * tiling.cluster_size
-        band_top, in_band = (
-            within // (across * band_height) * band_height,
-            within % (across * band_height),
-        )
+        band_top = within // (across * band_height) * band_height
+        in_band = within % (across * band_height)
         height = minimum(down - band_top, band_height)
         rank, batch_count = block % tiling.cluster_size, tiling.problem.batch_count
         row = (band_top + in_band % height) * tiling.cluster[0] + rank % tiling.cluster[0]
