@@ -35,7 +35,6 @@ class Schedule(NamedTuple):
     slices: int
     flops: float  # the rate at which its main loop can multiply
     loaded: float  # bytes of A and B that it takes in, for each element of K
-    fetched: float  # those that it asks the shared cache for; fewer, with multicast
     in_flight: float  # bytes that it can have asked for and not yet used
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
     epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
@@ -88,7 +87,7 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
     multiplying = 2 * rows * columns / schedule.flops
     feeding = max(
         schedule.loaded / rates.unit_bandwidth,
-        schedule.fetched * active / rates.cache_bandwidth,
+        schedule.loaded * active / rates.cache_bandwidth,
         schedule.loaded / schedule.in_flight * rates.latency,
     )
     loop = schedule.depth * (

@@ -24,7 +24,9 @@ PATIENCE_SECONDS = 30.0  # for a candidate, beyond what its arithmetic could tak
 _SLOWEST_FLOPS = 1e9
 _CHECKED_ELEMENTS = 2**19
 _TIMED_SECONDS = 0.1
-_MOST_LAUNCHES = 20
+_MOST_GPU_LAUNCHES, _MOST_CPU_LAUNCHES = 20, 1000
+# After the reference's product, BLAS's threads spin on the cores that a CPU candidate is timed on.
+_ONE_BLAS_THREAD = {f"{name}_NUM_THREADS": "1" for name in ("OPENBLAS", "MKL", "OMP")}
 _CHILD = "import sys; from epigemm._tuning.worker import serve; serve(int(sys.argv[1]))"
 
 
@@ -33,6 +35,8 @@ class Worker:
         self._setup = problem.to_json(), m, device, thread_count()
         flop = 2 * problem.batch_count * m * problem.n * (problem.k + 16)
         self._patience = PATIENCE_SECONDS + flop / _SLOWEST_FLOPS / (1 if device == "cpu" else 100)
+        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        self._environment |= _ONE_BLAS_THREAD if device == "cpu" else {}
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> Self:
@@ -53,11 +57,10 @@ class Worker:
 
     def _start(self) -> str | None:
         ours, theirs = Pipe()
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         with theirs:
             command = [sys.executable, "-P", "-c", _CHILD, str(theirs.fileno())]
             self._child = (
-                subprocess.Popen(command, pass_fds=[theirs.fileno()], env=environment),
+                subprocess.Popen(command, pass_fds=[theirs.fileno()], env=self._environment),
                 ours,
             )
         reason: str | None = self._ask(self._setup, 10 * self._patience)
@@ -119,8 +122,8 @@ class _Judge:
         if fault := self._fault(resident.outputs()):
             return fault
         first = resident.seconds_per_launch(1)
-        count = min(max(int(_TIMED_SECONDS / 3 / first), 1), _MOST_LAUNCHES)
-        count = max(count, resident.copies)
+        most = _MOST_CPU_LAUNCHES if self._device.name == "cpu" else _MOST_GPU_LAUNCHES
+        count = max(min(int(_TIMED_SECONDS / 3 / first), most), resident.copies)
         return min(self._rested(resident, count) for _ in range(3))
 
     def _rested(self, resident: ResidentProblem, count: int) -> float:

@@ -223,7 +223,6 @@ def _schedule(tiling: Tiling) -> Schedule:
         slices=slices.count,
         flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
         loaded=loaded,
-        fetched=loaded,
         in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),
         overlaps=resident > 1,
         epilogue_share=busy_simds * (1 if tiling.has_whole_tiles else _RAGGED_EPILOGUE_SPEED),

@@ -92,7 +92,6 @@ class Host(Backend):
             slices=slices.count,
             flops=self.target.vector_rate * 2 * multiplier.lanes * multiplier.depth * speed,
             loaded=packed,
-            fetched=packed,
             in_flight=math.inf,
             packs=True,
         )

@@ -89,7 +89,8 @@ def _proposals(problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[C
             if pipeline is Pipeline.WGMMA_PINGPONG and tiles <= target.compute_units and not fields:
                 continue  # with one tile for each block, there is nothing to take turns at
             for split_k in _splits(problem.k // tile[2], target.compute_units // tiles):
-                yield Config(**(default | {"split_k": split_k} | fields))
+                default["split_k"] = split_k
+                yield Config(**(default | fields))
 
 
 def _splits(steps: int, filling: int) -> list[int]:
@@ -146,8 +147,7 @@ def _schedule(tiling: HopperTiling) -> Schedule:
         depth=tiling.slices.length,
         slices=tiling.slices.count,
         flops=target.matrix_flops / target.compute_units * speed,
-        loaded=size * sum(lines),
-        fetched=size * sum(lines),  # multicast saves power, but measurably no bandwidth
+        loaded=size * sum(lines),  # multicast saves power, but measurably no bandwidth
         in_flight=(tiling.stages - 1) * tiling.stage_bytes,
         overlaps=tiling.takes_turns,
         waits=_waits(tiling),

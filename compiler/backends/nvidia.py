@@ -76,9 +76,7 @@ class Nvidia(Backend):
             loaded = (rows + columns) * dtype.size
             flops = self.target.matrix_flops / units * speed
             padded = round_up(slices.length, depth)
-            return Schedule(
-                (rows, columns), padded, slices.count, flops, loaded, loaded, loaded * depth
-            )
+            return Schedule((rows, columns), padded, slices.count, flops, loaded, loaded * depth)
 
         defaults = (
             Config(

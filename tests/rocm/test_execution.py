@@ -134,6 +134,14 @@ def test_types(dtype):
     check(a, b, make((33, 32), "bf16"), epilogue="acc + d0", split_k=1, device="hip")
 
 
+@on("gfx1100")
+def test_ds_that_end_within_a_dword_beside_plain_multiplies():
+    make = Operands(exact=True)
+    a, b = make((7, 24), "f32"), make((24, 45), "f32")
+    ds = make((45,)), make((7, 1), "bf16"), make((7, 45), "i8")
+    check(a, b, *ds, epilogue="acc + d0 * d1 + d2", exact=True, device="hip")
+
+
 @on("gfx942", "gfx1201")
 @pytest.mark.parametrize("k", [256, 250])
 def test_a_and_b_of_two_types(k):

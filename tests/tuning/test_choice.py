@@ -21,7 +21,7 @@ RATES = Rates(
     units=10, bandwidth=1e12, cache_bandwidth=1e15, unit_bandwidth=1e15, unit_operations=1e15,
     latency=0, launch=0,
 )  # fmt: skip
-SCHEDULE = Schedule((100, 100), 1000, 1, flops=1e9, loaded=1, fetched=1, in_flight=1)
+SCHEDULE = Schedule((100, 100), 1000, 1, flops=1e9, loaded=1, in_flight=1)
 
 
 def fused(m, n, k):

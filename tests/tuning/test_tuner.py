@@ -4,6 +4,8 @@ import json
 import logging
 import os
 import signal
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -47,6 +49,14 @@ def config_that_gemm_runs(monkeypatch, **options):
 
 def store(*trials, device=None):
     tunings.merge({device or open_device("cpu").identity: {PROBLEM: {x.config: x for x in trials}}})
+
+
+def test_no_blas_thread_competes_with_a_cpu_candidate(monkeypatch):
+    report = "import numpy, threadpoolctl\n"
+    report += "print({pool['num_threads'] for pool in threadpoolctl.threadpool_info()})"
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
+    environment = worker.Worker(PROBLEM, 200, "cpu")._environment
+    assert subprocess.check_output([sys.executable, "-c", report], env=environment) == b"{1}\n"
 
 
 def test_tune_stores_readable_trials_and_gemm_then_uses_the_fastest(tunings_path, monkeypatch):
