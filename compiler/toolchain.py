@@ -16,6 +16,7 @@ from pathlib import Path
 from epigemm.spec.errors import CompileError, UsageError
 
 _DEFAULT_TIMEOUT = 300.0
+_LINKER = "iree-lld"
 
 _FLAGS = (
     # The module is already in the `hal` dialect. The earlier phases would only demote its f64.
@@ -56,7 +57,16 @@ class Output:
 def compile_mlir(
     mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool = False
 ) -> Output:
-    folder = Path(tempfile.mkdtemp(prefix="epigemm-"))
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="epigemm-")).absolute()
+        return _compile_in(folder, mlir, flags, listing_suffix, keep_translated)
+    except OSError as error:
+        raise CompileError(f"cannot use the temporary folder ({error}); set TMPDIR") from error
+
+
+def _compile_in(
+    folder: Path, mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool
+) -> Output:
     source, output, dumps = folder / "kernel.mlir", folder / "kernel.vmfb", folder / "dumps"
     command = [str(executable()), str(source), "-o", str(output), *_FLAGS, *flags]
     dumping = [f"--iree-hal-dump-executable-{x}-to={dumps}" for x in ("intermediates", "binaries")]
@@ -82,11 +92,13 @@ def compile_mlir(
 def _run(command: Sequence[str], folder: Path) -> str | None:
     """Says how the command failed, if it did."""
     seconds = _timeout()
-    environment = os.environ | {"TMPDIR": str(folder)}  # for its linker's files
+    # IREE hands its linker's path and files to a shell, unquoted. Relative ones have no spaces.
+    (folder / _LINKER).symlink_to(executable().with_name(_LINKER))
+    environment = os.environ | {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"./{_LINKER}"}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds,
-            env=environment, stdin=subprocess.DEVNULL,
+            cwd=folder, env=environment, stdin=subprocess.DEVNULL,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
         return f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)"

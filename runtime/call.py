@@ -14,6 +14,7 @@ from epigemm.runtime.devices import Device
 from epigemm.runtime.queue import Buffer, Queue
 from epigemm.spec.arguments import Arguments
 from epigemm.spec.config import Pipeline
+from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.problem import Matrix
 from epigemm.spec.views import View, byte_bounds, locate, packed_strides, to_numpy
 
@@ -107,6 +108,13 @@ class Call:
 
     def __call__(self, arrays: list[Any], addresses: list[int]) -> Any:
         """`arrays` are the inputs, then the `out` arrays if there are any."""
+        try:
+            return self._call(arrays, addresses)
+        except MemoryError as error:
+            message = f"{self.artifact.problem} does not fit in memory: {error}"
+            raise OutOfMemoryError(message) from error
+
+    def _call(self, arrays: list[Any], addresses: list[int]) -> Any:
         count, library = self._input_count, self._library
         aliased: Sequence[int] = ()
         if len(arrays) > count:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from epigemm.runtime.artifact import Artifact
 from epigemm.spec import dlpack
-from epigemm.spec.errors import Error, UnavailableError
+from epigemm.spec.errors import Error, OutOfMemoryError, UnavailableError
 
 Buffer = Any  # IREE's HalBuffer
 
@@ -85,7 +85,7 @@ class Queue:
         try:
             return self.device.allocator.allocate_buffer(memory, usage, max(size, 1))
         except (RuntimeError, MemoryError) as error:
-            raise UnavailableError(f"{self.name} cannot allocate {size} bytes") from error
+            raise OutOfMemoryError(f"{self.name} cannot allocate {size} bytes") from error
 
     def workspace(self, size: int) -> Buffer:
         """Scratch that is kept between calls, and shared by all kernels."""

@@ -27,6 +27,10 @@ class UnavailableError(Error):
     """A device, or a kernel for it, cannot be had on this machine."""
 
 
+class OutOfMemoryError(UnavailableError, MemoryError):
+    """An array does not fit in the host's or the device's memory."""
+
+
 def brief(value: object) -> str:
     """`repr(value)`, cut to a length that suits a one-line message."""
     text = " ".join(repr(value).split())

@@ -49,7 +49,7 @@ def test_iree_run_module_runs_it(tmp_path, m):
 
 def test_any_flipped_bit_is_caught(artifact):
     content = bytes(artifact)
-    anywhere = random.Random(0).sample(range(len(content)), 400)
+    anywhere = random.Random(0).sample(range(len(content)), 500)
     for position in [*anywhere, *range(len(content) - 64, len(content))]:
         damaged = bytearray(content)
         damaged[position] ^= 1 << position % 8

@@ -1,0 +1,169 @@
+"""A machine that misbehaves: each fault ends in the right result or in an `eg.Error`."""
+
+import errno
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import epigemm as eg
+from epigemm.compiler import toolchain
+from epigemm.runtime import cache
+from tests.helpers import python
+
+PROBLEM = eg.Problem(8, 8, 8, a="f32")
+ONES = np.ones((8, 8), np.float32)
+CALL = "import numpy as np, epigemm as eg; x = np.ones((8, 8), 'f4'); print(eg.gemm(x, x).sum())"
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch, cold_cache):
+    """The temporary folder, of this process and of its children."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+def fake_compiler(folder, commands):
+    (path := folder / "iree-compile").write_text(f"#!/bin/sh\n{commands}\n")
+    path.chmod(0o755)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("commands", "message"),
+    [
+        ("kill -SEGV $$", "crashed with SIGSEGV"),
+        ("echo 'x.mlir:1: error: no such op' >&2; exit 1", "failed: no such op"),
+        ("exec sleep 60", "took more than 1 s"),
+    ],
+)
+def test_a_broken_compiler_leaves_the_ir_and_a_command_that_repeats_it(
+    scratch, tmp_path, monkeypatch, commands, message
+):
+    real, fake = toolchain.executable(), fake_compiler(tmp_path, commands)
+    monkeypatch.setattr(toolchain, "executable", lambda: fake)
+    monkeypatch.setenv("EPIGEMM_COMPILE_TIMEOUT", "1")
+    with pytest.raises(eg.CompileError, match=message) as caught:
+        eg.compile(PROBLEM, target="cpu")
+    program, *arguments = shlex.split(str(caught.value).partition("to repeat it, run ")[2])
+    assert program == str(fake)
+    subprocess.run([real, *arguments], check=True)
+    assert not cache.entries()
+
+
+def test_an_interrupt_leaves_no_child_and_no_file(scratch, cold_cache, tmp_path):
+    started = tmp_path / "pid"
+    fake = fake_compiler(tmp_path, f"echo $$ > {started}~; mv {started}~ {started}; exec sleep 60")
+    script = f"""
+import sys
+from epigemm.cli import main
+from epigemm.compiler import toolchain
+toolchain.executable = lambda: {str(fake)!r}
+sys.exit(main(["run", "-m=8", "-n=8", "-k=8", "-device=cpu"]))
+"""
+    child = subprocess.Popen(
+        [sys.executable, "-c", script], stderr=subprocess.PIPE, text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+    while not started.exists():
+        assert child.poll() is None, child.stderr.read()
+        time.sleep(0.02)
+    time.sleep(0.2)  # until Popen has returned to the child
+    child.send_signal(signal.SIGINT)
+    assert child.communicate(timeout=30)[1].endswith("interrupted\n")
+    assert child.returncode == 130
+    assert not Path("/proc", started.read_text().strip()).exists()
+    assert [*scratch.iterdir(), *cold_cache.iterdir()] == []
+
+
+def test_a_process_killed_while_writing_does_no_harm(scratch):
+    killed = python("-c", f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9); {CALL}")
+    assert killed.returncode == -signal.SIGKILL
+    assert not cache.entries()
+    assert (eg.gemm(ONES, ONES) == 8).all()
+    assert len(cache.entries()) == 1
+
+
+def no_space(*_, **__):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+def test_a_full_disk_under_the_cache_only_warns(scratch, cold_cache, monkeypatch, caplog):
+    monkeypatch.setattr(os, "fsync", no_space)
+    assert (eg.gemm(ONES, ONES) == 8).all()
+    assert "No space left" in caplog.text
+    assert not any(cold_cache.iterdir())
+
+
+def test_a_full_disk_under_the_compiler_is_named(scratch, monkeypatch):
+    monkeypatch.setattr(Path, "write_text", no_space)
+    with pytest.raises(eg.CompileError, match=r"No space left.*TMPDIR"):
+        eg.gemm(ONES, ONES)
+    assert not any(scratch.iterdir())
+
+
+def test_paths_with_spaces_and_accents_and_no_home(tmp_path):
+    (folder := tmp_path / "José's 空 folder").mkdir()
+    (no_folder := tmp_path / "file").touch()
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("EPIGEMM_", "XDG_"))}
+    homeless = kept | {"HOME": str(no_folder / "home"), "TMPDIR": str(folder)}
+    done = python("-c", CALL, env=homeless)
+    assert done.stdout == "512.0\n" and "EPIGEMM_CACHE_DIR" in done.stderr
+    done = python("-c", CALL, env=homeless | {"EPIGEMM_CACHE_DIR": str(folder)})
+    assert (done.stdout, done.stderr) == ("512.0\n", "")
+    assert [path.suffix for path in folder.iterdir()] == [".vmfb"]
+
+
+def test_a_compiler_installed_under_a_path_with_spaces(scratch, tmp_path, monkeypatch):
+    (home := tmp_path / "my project's venv").mkdir()
+    real = toolchain.executable()
+    for file in real.parent.iterdir():  # IREE finds its tools beside its library
+        if file.name.startswith(("iree-", "libIREECompiler")):
+            try:
+                (home / file.name).hardlink_to(file)
+            except OSError:
+                shutil.copy(file, home)
+        else:
+            (home / file.name).symlink_to(file)
+    monkeypatch.setattr(toolchain, "executable", lambda: home / real.name)
+    for target in ("cpu", "gfx942", "sm_90"):
+        assert eg.compile(PROBLEM, target=target).resources.dispatches == 1
+    shutil.rmtree(home)
+
+
+def test_a_result_too_large_for_memory_is_refused():
+    script = """
+import resource, numpy as np, epigemm as eg
+column = np.ones((2**18, 1), "f4")
+resource.setrlimit(resource.RLIMIT_AS, (2**37, 2**37))
+try:
+    eg.gemm(column, column.T)
+except eg.UnavailableError as error:
+    print(isinstance(error, MemoryError), error)
+"""
+    assert "True f32 262144x262144x1" in python("-c", script).stdout
+
+
+@pytest.mark.parametrize("size", [8, 168], ids=["inline", "on workers"])
+def test_memory_is_flat_over_many_calls(size):
+    script = f"""
+import resource, numpy as np, epigemm as eg
+x = np.ones(({size}, {size}), "f4")
+def peak_kib(calls):
+    for _ in range(calls):
+        eg.gemm(x, x, 2.0, epilogue=lambda acc, scale: acc * scale)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+warm = peak_kib(1000)
+print(peak_kib({50_000 if size == 8 else 10_000}) - warm)
+"""
+    assert int(python("-c", script).stdout) < 1024
