@@ -12,7 +12,7 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.runtime import cuda_streams
+from epigemm.runtime import cuda_driver
 from epigemm.runtime.devices import open_device
 from epigemm.spec import dlpack
 from epigemm.spec.dtypes import I8, DType
@@ -167,7 +167,7 @@ def synchronize_default_stream(device: str) -> None:
         hip.hipSetDevice(int(index))
         hip.hipStreamSynchronize(None)
     else:
-        cuda = cuda_streams.driver(int(index))
+        cuda = cuda_driver.driver(int(index))
         with cuda.current():
             cuda.call("cuStreamSynchronize", None)
 

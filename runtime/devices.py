@@ -10,12 +10,13 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
 import iree.runtime as rt
 
+from epigemm.runtime import cuda_driver
 from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
 from epigemm.runtime.queue import Queue
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
@@ -52,9 +53,13 @@ class Device(ABC):
         """The queue for a call with this much work."""
         key = self._queue_name(flop)
         if (queue := _queues.get(key)) is None:
-            with _lock:
-                queue = _queues[key] = _queues.get(key) or Queue(self.name, self._create(key))
+            with _lock, self._current():
+                queue = _queues.get(key) or Queue(self.name, self._create(key), self._current)
+                _queues[key] = queue
         return queue
+
+    def _current(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _queue_name(self, flop: float) -> str:
         return self.name
@@ -89,6 +94,11 @@ class _Gpu(Device):
         self._place, self.launches_directly = (driver, index), driver == "cuda"
         found = find_gpu(*self._place)
         self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
+
+    def _current(self) -> AbstractContextManager[None]:
+        """IREE's CUDA driver takes the thread's context for its own, and a new thread has none."""
+        driver, index = self._place
+        return cuda_driver.driver(index).current() if driver == "cuda" else nullcontext()
 
     def _create(self, queue_name: str) -> object:
         found = find_gpu(*self._place)

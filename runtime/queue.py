@@ -3,7 +3,8 @@
 import ctypes
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -40,10 +41,15 @@ class _AddressImporter:
 
 
 class Queue:
-    """Every method waits for its work. Any thread may call; they take turns."""
+    """Every method waits for its work. Any thread may call; they take turns.
 
-    def __init__(self, name: str, device: Any) -> None:
-        self.name, self.device = name, device
+    `current` makes the device the calling thread's for a while.
+    """
+
+    def __init__(
+        self, name: str, device: Any, current: Callable[[], AbstractContextManager[None]]
+    ) -> None:
+        self.name, self.device, self._current = name, device, current
         self._instance = rt.VmInstance()
         self._hal = rt.create_hal_module(self._instance, device)
         self._import = _AddressImporter()
@@ -70,7 +76,8 @@ class Queue:
         if (buffer := self._borrowed.get((address, size))) is None:
             if len(self._borrowed) >= _MOST_REMEMBERED_BUFFERS:
                 self._borrowed.clear()
-            buffer = self._borrowed[address, size] = self._import(self.device, address, size)
+            with self._current():
+                buffer = self._borrowed[address, size] = self._import(self.device, address, size)
         return buffer
 
     def address(self, buffer: Buffer) -> int:
@@ -83,7 +90,8 @@ class Queue:
         if memory != rt.MemoryType.DEVICE_LOCAL:
             usage |= rt.BufferUsage.MAPPING
         try:
-            return self.device.allocator.allocate_buffer(memory, usage, max(size, 1))
+            with self._current():
+                return self.device.allocator.allocate_buffer(memory, usage, max(size, 1))
         except (RuntimeError, MemoryError) as error:
             raise OutOfMemoryError(f"{self.name} cannot allocate {size} bytes") from error
 
@@ -113,7 +121,7 @@ class Queue:
         return self.allocate(size, host)
 
     def _copy(self, source: Buffer, destination: Buffer) -> None:
-        with self._lock:
+        with self._lock, self._current():
             self._time += 1
             self.device.queue_copy(source, destination, [], [(self._timeline, self._time)])
             self._wait()
@@ -124,7 +132,8 @@ class Queue:
             if (program := self._programs.get(artifact)) is None:
                 try:
                     module = rt.VmModule.copy_buffer(self._instance, artifact.vmfb)
-                    context = rt.VmContext(self._instance, modules=[self._hal, module])
+                    with self._current():
+                        context = rt.VmContext(self._instance, modules=[self._hal, module])
                 except (RuntimeError, ValueError) as error:
                     reason = " ".join(str(error).split())[:400]
                     raise UnavailableError(
@@ -149,7 +158,7 @@ class Queue:
         copies: int = 1,
     ) -> float:  # fmt: skip
         """Runs the kernel `repeats` times. Returns the seconds from submitting it to its end."""
-        with self._lock:
+        with self._lock, self._current():
             context, launch, _ = self.load(artifact)
             arguments = rt.VmVariantList(len(buffers) + 6)
             for buffer in buffers:

@@ -6,7 +6,6 @@ import re
 import pytest
 
 import epigemm as eg
-from epigemm.mlir.pipelines import data_tiled
 from epigemm.runtime import devices
 from epigemm.spec.cpus import host_cpu
 from epigemm.spec.targets import target_named
@@ -76,6 +75,8 @@ def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction,
 
 
 def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core():
+    from epigemm.mlir.pipelines import data_tiled  # not above: a GPU machine may have no compiler
+
     artifact = eg.compile(DEFAULT, target="cpu")
     [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.m)
     assert artifact.config.pipeline == "data_tiled"

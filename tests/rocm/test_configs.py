@@ -7,11 +7,13 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.choice import candidates
-from epigemm.mlir.pipelines import amd
-from epigemm.mlir.pipelines.amd_tiles import tile_of
 from epigemm.spec.config import satisfies
 from epigemm.spec.targets import target_named
 from tests.rocm.cases import PIPELINES, every_pipeline
+
+pytest.importorskip("iree.compiler", reason="a GPU machine may have only a library")
+from epigemm.mlir.pipelines import amd
+from epigemm.mlir.pipelines.amd_tiles import tile_of
 
 LARGE = eg.Problem(3840, 4096, 4096)
 

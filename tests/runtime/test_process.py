@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import epigemm as eg
+from epigemm.runtime.devices import open_device
 from tests.helpers import Operands, check, run_script
 
 
@@ -18,6 +19,14 @@ def test_threads_may_share_a_kernel_and_its_workspace(size):
 
     with ThreadPoolExecutor(6) as pool:
         assert all(pool.map(work, range(12)))
+
+
+def test_a_new_thread_may_load_and_run_a_kernel(device):
+    make = Operands(exact=True)
+    arrays = make((64, 96)), make((96, 72), layout="C"), make((72,))
+    open_device(device).queue()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(check, *arrays, epilogue="acc - d0", device=device, exact=True).result()
 
 
 def test_a_forked_child_computes_and_both_exit_quietly():
