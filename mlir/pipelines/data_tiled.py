@@ -17,7 +17,7 @@ from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.packing import Packer, Panel, full_or_masked
-from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_part
+from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_ahead, prefetch_part
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
 from epigemm.spec.config import Config
@@ -97,6 +97,9 @@ class _Workgroup:
 
         self.a = Packer(a, self.batch, self.multiplier)
         self.b = Packer(b.transposed(), self.batch, self.multiplier)
+        # Packing pays by reuse, and a tile that is one panel wide has none.
+        is_narrow = self.tile_columns == self.panel_columns
+        self.streams_a = is_narrow and self.a.is_packed_already(self.panel_rows, slices)
         local = LocalMemory.of(config, self.multiplier)
         self.a_panel = self._local_memory(local.words * self.multiplier.word_bytes)
         self.b_block = self.a_panel + local.a_panel
@@ -129,9 +132,7 @@ class _Workgroup:
                     self.store_panel(sums, row)
 
     def panel_of_a(self, first_row: Value, k: Value, depth: Value) -> Panel:
-        """Packing pays by reuse, and a tile that is one panel wide has none."""
-        is_narrow = self.tile_columns == self.panel_columns
-        if is_narrow and self.a.is_packed_already(self.panel_rows, self.slices):
+        if self.streams_a:
             return self.a.in_place(first_row, k)
         return self.a.pack(self.a_panel, first_row, self.panel_rows, k, depth, self.words)
 
@@ -179,6 +180,11 @@ class _Workgroup:
     def prefetch(self, k: Value, is_last: Value, row: Value, column: Value, group: Value) -> None:
         """One group's share of what comes next: A's panel, and B's block or the epilogue's rows."""
         if self.fits_in_cache:
+            return
+        if self.streams_a:
+            done = group * (self.lanes * self.multiplier.depth)
+            shape = self.panel_rows, self.block_depth
+            prefetch_ahead(self.a.source, (self.batch, self.top + row, k), shape, done)
             return
         groups = self.words // self.lanes
         steps = groups * (self.tile_columns // self.panel_columns)  # that a panel takes

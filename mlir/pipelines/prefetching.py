@@ -9,6 +9,7 @@ from epigemm.spec.limits import ceil_div
 CACHE_LINE = 64
 
 _MOST_AT_ONCE = 32  # more would only wait for the first ones
+_STREAM_LEAD_BYTES = 1024
 _READ, _KEEP_IN_L2, _DATA = 0, 2, 1
 
 
@@ -32,3 +33,15 @@ def prefetch_part(
         line = step.to("i32") * count + offset
         at = (batch, row + line // lines_per_row, column + line % lines_per_row * per_line)
         llvm.intr_prefetch(source.pointer(*at).ir, _READ, _KEEP_IN_L2, _DATA)
+
+
+def prefetch_ahead(
+    source: BoundMatrix, corner: tuple[Index, Index, Index], shape: tuple[int, int], done: Value
+) -> None:
+    """A little past column `done` in each row of a block, running on into the block below it."""
+    (batch, row, column), (rows, columns) = corner, shape
+    ahead = done + _STREAM_LEAD_BYTES // source.matrix.dtype.size
+    first = source.pointer(batch, row + ahead // columns * rows, column + ahead % columns)
+    for line in range(rows):
+        address = first + line * source.matrix.strides[1]
+        llvm.intr_prefetch(address.ir, _READ, _KEEP_IN_L2, _DATA)
