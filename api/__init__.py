@@ -6,6 +6,7 @@ import typing as _typing
 from epigemm import ops
 from epigemm._artifacts import build_library, compile, load
 from epigemm._gemm import gemm
+from epigemm._grouped import grouped_gemm
 from epigemm._tuning import tune
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import set_num_threads
@@ -29,6 +30,7 @@ __all__ = [
     "build_library",
     "compile",
     "gemm",
+    "grouped_gemm",
     "load",
     "ops",
     "reference",

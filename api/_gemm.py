@@ -19,6 +19,7 @@ from epigemm.spec.dtypes import accumulator_type
 from epigemm.spec.epilogue import Epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.grouped_arguments import GroupedArguments
 from epigemm.spec.problem import Problem
 from epigemm.spec.tracer import is_number
 from epigemm.spec.views import element_type, locate
@@ -29,6 +30,9 @@ M_RANGE_ENDS = (16, 128, 1024)
 
 _RECOMPILES_BEFORE_WARNING = 4
 _MOST_FAMILIES = 256
+
+# A call's epilogue, out_dtype, split_k, config and device.
+Options = tuple[EpilogueLike, Any, int | None, Config | None, Any]
 
 
 def gemm(
@@ -49,27 +53,39 @@ def gemm(
     if it returns a tuple, so does this. The result is `out`, or a new array of `a`'s kind.
     It runs where the arrays are, unless `device` says otherwise.
     """
+    return run([a, b, *ds], out, (epilogue, out_dtype, split_k, config, device))
+
+
+def run(
+    inputs: list[Any], out: Any, options: Options, offsets: Any = None, for_any_m: bool = False
+) -> Any:
+    """`inputs` are A, B and the Ds."""
+    (a, b, *ds), (epilogue, out_dtype, split_k, config, device) = inputs, options
     if epilogue is None and ds and (callable(ds[-1]) or isinstance(ds[-1], str)):
         raise UsageTypeError(f"d{len(ds) - 1} is {brief(ds[-1])}; give it as epilogue=...")
     graph = as_epilogue(epilogue, len(ds))
-    inputs = [a, b, *ds]
-    for index, d in enumerate(ds, 2):
+    for index, d in enumerate(ds):
         if not hasattr(d, "__dlpack__") and is_number(d):
             accumulator = accumulator_type(element_type(a, "a"), element_type(b, "b"))
-            inputs[index] = scalar_array(d, scalar_type(d, accumulator), INPUT_NAMES[index])
+            ds[index] = scalar_array(d, scalar_type(d, accumulator), f"d{index}")
     given = None if config is None and split_k is None else as_config(config, split_k)
 
     def bind() -> Call:
-        arguments = Arguments(a, b, inputs[2:], out)
-        place = open_device(_device_of(arguments, inputs) if device is None else device)
+        arguments = (
+            Arguments(a, b, ds, out, graph.reductions)
+            if offsets is None
+            else GroupedArguments(a, b, ds, offsets, out, graph.reductions)
+        )
+        place = open_device(_device_of(arguments, ds) if device is None else device)
         problem = arguments.problem(graph, out_dtype).on(place.target)
         stacked = arguments.stacked()  # unless a library has a kernel for the batch as it is
         if stacked.is_stacked and not matches(Request(problem, given or Config(), place.target)):
             arguments, problem = stacked, stacked.problem(graph, out_dtype).on(place.target)
-        return Call(_artifact_for(problem, given or Config(), place), place, arguments)
+        return Call(_artifact_for(problem, given or Config(), place, for_any_m), place, arguments)
 
     types = None if out_dtype is None else repr(out_dtype)
-    return _memo.run(inputs, out, (graph, types, given, str(device)), bind)
+    arrays = [a, b, *ds] if offsets is None else [a, b, *ds, offsets]
+    return _memo.run(arrays, out, (graph, types, given, str(device), len(ds), for_any_m), bind)
 
 
 def forget() -> None:
@@ -78,12 +94,13 @@ def forget() -> None:
     _families.clear()
 
 
-def _device_of(arguments: Arguments, inputs: Sequence[Any]) -> str:
-    views = [arguments.a, arguments.b, *arguments.ds, *arguments.outs]
-    names = [*INPUT_NAMES[: len(inputs)], *["out"] * len(arguments.outs)]
-    for index, (name, view) in enumerate(zip(names, views, strict=True)):
-        is_scalar = index < len(inputs) and not locate(inputs[index], name)[0].shape
-        if view.device != arguments.a.device and not is_scalar:
+def _device_of(arguments: Arguments, ds: Sequence[Any]) -> str:
+    """Numbers and offsets may be on the host, whatever the others are on."""
+    named = [("b", arguments.b), *(("out", view) for view in arguments.outs)]
+    for name, d, view in zip(INPUT_NAMES[2:], ds, arguments.ds, strict=False):
+        named += [(name, view)] if locate(d, name)[0].shape else []
+    for name, view in named:
+        if view.device != arguments.a.device:
             raise UsageError(
                 f"a is on {arguments.a.device} but {name} is on {view.device}; move it, or give "
                 "device= to have it copied"
@@ -104,7 +121,7 @@ _memo = CallMemo()
 _families: OrderedDict[Hashable, _Family] = OrderedDict()
 
 
-def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
+def _artifact_for(problem: Problem, given: Config, device: Device, for_any_m: bool) -> Artifact:
     request = _supply.tuned(Request(problem, given, device.target), device)
     family = _family_of(request)
     for known in family.artifacts:
@@ -116,11 +133,13 @@ def _artifact_for(problem: Problem, given: Config, device: Device) -> Artifact:
     for known in family.artifacts:
         if serves(known.description, request):
             return known
-    ranged = replace(request, problem=_with_m_range(problem))
+    general = replace(problem, m=None) if for_any_m else _with_m_range(problem)
+    ranged = replace(request, problem=general)
     if artifact := _supply.stored(ranged):  # an earlier process met many values of M
         return _adopt(family, artifact)
     family.exact_ms.add(problem.m)
-    if len(family.exact_ms) > EXACT_M_KERNELS and request.config == given:  # a tuning is for one M
+    has_many_ms = len(family.exact_ms) > EXACT_M_KERNELS
+    if for_any_m or (has_many_ms and request.config == given):  # a tuning is for one M
         request = ranged
     return _adopt(family, _supply.obtain_all([request])[0])
 
@@ -131,7 +150,8 @@ def _family_of(request: Request) -> _Family:
         node[:2] if node.op == "constant" else node for node in problem.epilogue.nodes
     )
     types = tuple(x.dtype for x in (problem.a, problem.b, *problem.ds, *problem.outputs))
-    key = (problem.n, problem.k, problem.batch, types, structure, request.config, request.target)
+    extents = (problem.n, problem.k, problem.batch, problem.groups)
+    key = (extents, types, structure, problem.epilogue.reductions, request.config, request.target)
     family = _families[key] = _families.pop(key, _Family())
     if len(_families) > _MOST_FAMILIES:
         _families.popitem(last=False)
@@ -147,7 +167,7 @@ def _adopt(family: _Family, artifact: Artifact) -> Artifact:
                 "a number in the epilogue keeps changing, and each value needs its own kernel; "
                 "pass it among the Ds, as in eg.gemm(a, b, s, epilogue=lambda acc, s: s * acc)",
                 RuntimeWarning,
-                stacklevel=6,
+                stacklevel=7,
             )
     return artifact
 

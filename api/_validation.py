@@ -9,8 +9,9 @@ from epigemm.runtime.requests import Request
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Matrix, Operand, Problem
+from epigemm.spec.reductions import IDENTITIES, UFUNCS
 from epigemm.spec.reference import Array, apply_epilogue, product
-from epigemm.spec.tolerance import accumulator_error, wrong_elements
+from epigemm.spec.tolerance import Interval, accumulator_error, allowed_values, outside
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache
 _ROWS_PER_PRODUCT = 512
@@ -33,7 +34,11 @@ def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
         return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
 
     a, b, *ds = problem.matrices(m)[: 2 + len(problem.ds)]
-    return [draw(a, 5), draw(b, 5), *(draw(d, 1) for d in ds)]
+    inputs = [draw(a, 5), draw(b, 5), *(draw(d, 1) for d in ds)]
+    if problem.groups:
+        sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
+        inputs.append(np.cumsum(sizes, dtype=np.int32)[:, None, None])
+    return inputs
 
 
 def checker_request(request: Request) -> Request:
@@ -66,49 +71,88 @@ def validate(
 
     The product is computed here in float64, unless a device has supplied it.
     """
-    verdict = Verdict()
-    batch, m, n = outputs[0].shape
+    checker = _Checker(problem, outputs)
     a, b, *ds = inputs
-    a, b = (np.broadcast_to(x, (batch, *x.shape[1:])) for x in (a, b))
-    ds = [np.broadcast_to(d, (batch, m, n)) for d in ds]
-    for member in range(batch):
+    m, members = a.shape[1], problem.groups or problem.batch_count
+    ends = [0, *ds.pop().ravel().tolist()] if problem.groups else None
+    a, b = (np.broadcast_to(x, (members, *x.shape[1:])) for x in (a, b))
+    ds = [np.broadcast_to(d, (members, m, problem.n)) for d in ds]
+    for member in range(members):
         columns = b[member] if problem.accumulator_type.is_integer else b[member].astype(np.float64)
-        for top in range(0, m, _ROWS_PER_PRODUCT):
-            rows = np.s_[member, top : top + _ROWS_PER_PRODUCT]
-            acc = product(a[rows], columns) if known_product is None else known_product[rows]
-            error = accumulator_error(problem, a[rows], columns, acc, target)
+        first, last, stored = (*ends[member : member + 2], 0) if ends else (0, m, member)
+        for top in range(first, last, _ROWS_PER_PRODUCT):
+            rows = slice(top, min(top + _ROWS_PER_PRODUCT, last))
+            lines = a[member, rows]
+            acc = product(lines, columns) if known_product is None else known_product[stored, rows]
+            error = accumulator_error(problem, lines, columns, acc, target)
             if known_product is not None:
                 error = 2 * error  # the device's product has its own
             error = np.broadcast_to(error, acc.shape)
-            height = max(_ELEMENTS_PER_BLOCK // max(n, 1), 1)
+            height = max(_ELEMENTS_PER_BLOCK // max(problem.n, 1), 1)
             for row in range(0, len(acc), height):
                 block = np.s_[row : row + height]
-                got, sides = ([x[rows][block] for x in arrays] for arrays in (outputs, ds))
-                origin = (member, top + row)
-                _check_block(verdict, problem, got, acc[block], error[block], sides, origin)
+                sides = [d[member, rows][block] for d in ds]
+                checker.check(acc[block], error[block], sides, stored, top + row)
             progress(len(acc))
-    return verdict
+    return checker.finish()
 
 
-def _check_block(
-    verdict: Verdict,
-    problem: Problem,
-    outputs: Sequence[Array],
-    acc: Array,
-    error: Array,
-    ds: Sequence[Array],
-    origin: tuple[int, int],
-) -> None:
-    masks = wrong_elements(problem, outputs, acc, error, ds)
-    expected = apply_epilogue(problem.epilogue, acc, ds)
-    for output, reference, mask in zip(outputs, expected, masks, strict=True):
-        largest = np.abs(reference).max(initial=0, where=np.isfinite(reference))
+def validate_rows(
+    problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], rows: Array, target: Target
+) -> Verdict:
+    """Only these rows, if the others have no bearing on them."""
+    if problem.groups or problem.reductions:
+        return validate(problem, inputs, outputs, target=target)
+    a, b, *ds = inputs
+    sampled = [a[:, rows], b, *(d[:, rows] if d.shape[1] > 1 else d for d in ds)]
+    return validate(problem, sampled, [output[:, rows] for output in outputs], target=target)
+
+
+class _Checker:
+    """A reduction is judged at the end, by what all the blocks together allow."""
+
+    def __init__(self, problem: Problem, outputs: Sequence[Array]) -> None:
+        self._problem, self._outputs, self._verdict = problem, outputs, Verdict()
+        self._totals: dict[int, Interval] = {}
+        for index, reduction in enumerate(problem.epilogue.reductions):
+            if reduction:
+                low, high = np.full((2, *outputs[index].shape), IDENTITIES[reduction.op])
+                self._totals[index] = Interval(low, high, np.zeros(low.shape, bool))
+
+    def check(self, acc: Array, error: Array, ds: Sequence[Array], member: int, top: int) -> None:
+        problem, rows = self._problem, slice(top, top + len(acc))
+        expected = apply_epilogue(problem.epilogue, acc, ds)
+        for index, allowed in enumerate(allowed_values(problem, acc, error, ds)):
+            if reduction := problem.epilogue.reduction(index):
+                kept = [x not in reduction.letters for x in "bm"]
+                place = member if kept[0] else 0, rows if kept[1] else slice(1)
+                combines = (UFUNCS[reduction.op], UFUNCS[reduction.op], np.logical_or)
+                for total, part, combine in zip(
+                    self._totals[index], allowed, combines, strict=True
+                ):
+                    total[place] = combine(total[place], part)
+            else:
+                output = self._outputs[index][member, rows]
+                self._judge(output, allowed, expected[index], member, top)
+
+    def finish(self) -> Verdict:
+        for index, total in self._totals.items():
+            for member, output in enumerate(self._outputs[index]):
+                low, high, unknown = (x[member] for x in total)
+                self._judge(output, Interval(low, high, unknown), (low + high) / 2, member, 0)
+        return self._verdict
+
+    def _judge(
+        self, output: Array, allowed: Interval, expected: Array, member: int, top: int
+    ) -> None:
+        verdict, mask = self._verdict, outside(self._problem, output, allowed)
+        largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
         verdict.largest_reference = max(verdict.largest_reference, float(largest))
         if mask.any() and verdict.passed:
             row, column = np.argwhere(mask)[0]
             verdict.first_wrong = (
-                f"row {origin[1] + row}, column {column}"
-                f"{f' of batch member {origin[0]}' if problem.batch else ''} is "
-                f"{float(output[row, column]):g}, not {reference[row, column]:g}"
+                f"row {top + row}, column {column}"
+                f"{f' of batch member {member}' if self._problem.batch else ''} is "
+                f"{float(output[row, column]):g}, not {expected[row, column]:g}"
             )
         verdict.wrong += int(mask.sum())

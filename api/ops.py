@@ -11,10 +11,11 @@ import numpy as np
 from epigemm.spec import tracer as _tracer
 from epigemm.spec.dtypes import dtype_of as _dtype_of
 from epigemm.spec.op_table import OPS as _OPS
+from epigemm.spec.reductions import IDENTITIES as _IDENTITIES
 
 __all__ = [
-    "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "relu", "sigmoid", "silu", "softplus",
-    "where",
+    "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "max", "relu", "sigmoid", "silu",
+    "softplus", "sum", "where",
 ]  # fmt: skip
 
 
@@ -88,3 +89,17 @@ def cast(x: Any, dtype: Any) -> Any:
     if _is_traced(x):
         return _tracer.cast(x, dtype)
     return _dtype_of(dtype).round(x).astype(np.float64)
+
+
+def sum(x: Any, axis: Any = None) -> Any:
+    """The sum of the unrounded `x` over the result's `axis`, as an f32 output. It must be final."""
+    if _is_traced(x):
+        return _tracer.reduce("sum", x, axis)
+    return np.sum(np.asarray(x, np.float64), axis)
+
+
+def max(x: Any, axis: Any = None) -> Any:
+    """As `sum`, but the greatest. It is NaN if any is, and -inf of nothing."""
+    if _is_traced(x):
+        return _tracer.reduce("max", x, axis)
+    return np.max(np.asarray(x, np.float64), axis, initial=_IDENTITIES["max"])

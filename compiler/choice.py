@@ -16,8 +16,8 @@ def candidates(problem: Problem, target: Target, given: Config) -> list[Config]:
         require_unset(given, "tile", "waves", "instruction", "stages")
         require(given.split_k in (None, 1), given, "that pipeline does not split K")
         return [replace(given, split_k=1)]
-    if given.batch_invariant and not given.split_k:
-        given = replace(given, split_k=1)  # a chosen split would depend on M
+    if (given.batch_invariant or problem.groups) and not given.split_k:
+        given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
     return backend_for(target).candidates(problem, given)
 
 

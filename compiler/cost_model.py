@@ -5,6 +5,7 @@ fast the target is (`Rates`). The prediction is good for ranking; it is not a me
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from epigemm.spec.op_table import OPS
 from epigemm.spec.problem import Problem
 from epigemm.spec.rates import Rates
 
-_TYPICAL_LARGE_M = 4096
+_TYPICAL_LARGE_M, _TYPICAL_GROUP = 4096, 512
 _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
@@ -24,7 +25,15 @@ _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth 
 def typical_m(problem: Problem) -> int:
     """The M that a config is chosen for."""
     rows = problem.m_range
-    return max(rows[0], min(rows[-1], _TYPICAL_LARGE_M), 1)
+    large = max(_TYPICAL_LARGE_M, _TYPICAL_GROUP * (problem.groups or 0))
+    return max(rows[0], min(rows[-1], large), 1)
+
+
+def tile_count(problem: Problem, tile: Sequence[int]) -> int:
+    """At the typical M. On average each further group adds half a tile of padding."""
+    m = typical_m(problem)
+    down = ceil_div(m, tile[0]) + min(problem.groups or 1, m) // 2
+    return max(down * ceil_div(problem.n, tile[1]) * problem.batch_count, 1)
 
 
 class Schedule(NamedTuple):
@@ -80,8 +89,7 @@ def _work(problem: Problem) -> _Work:
 def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
     work, (rows, columns) = _work(problem), schedule.tile
     elements = max(work.m * problem.n * problem.batch_count, 1)
-    tiles = ceil_div(work.m, rows) * ceil_div(problem.n, columns) * problem.batch_count
-    workgroups = max(tiles * schedule.slices, 1)
+    workgroups = max(tile_count(problem, schedule.tile) * schedule.slices, 1)
     active, rounds = min(workgroups, rates.units), ceil_div(workgroups, rates.units)
 
     multiplying = 2 * rows * columns / schedule.flops

@@ -21,7 +21,7 @@ class Bindings:
 
     def __init__(self, problem: Problem, target: Target, scratch: Workspace) -> None:
         self._problem, self._scratch = problem, scratch
-        self._inputs = 2 + len(problem.ds)
+        self._inputs = problem.input_count
         count = self._inputs + len(problem.outputs) + 1
         excess = max(count - _MOST_ON_A_GPU, 0) if isinstance(target, Gpu) else 0
         self.copied = range(self._inputs - excess, self._inputs)

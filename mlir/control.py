@@ -11,7 +11,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import scf
 
-from epigemm.mlir.values import Index, Value, unify
+from epigemm.mlir.values import Index, Value, constant, unify
 
 
 def loop(
@@ -25,6 +25,20 @@ def loop(
         yield Value(op.induction_variable)
         scf.YieldOp([x.ir for x in carry])
     carry[:] = map(Value, op.results)
+
+
+def unseen_loop(stop: int, *, carry: list[Value]) -> Iterator[Value]:
+    """From 0 to `stop`, as an `scf.while`. IREE prefetches only in a kernel's first `scf.for`."""
+    initial = [constant(0).ir, *(x.ir for x in carry)]
+    types = [x.type for x in initial]
+    op = scf.WhileOp(types, initial)
+    with ir.InsertionPoint(test := op.before.blocks.append(*types)):
+        scf.ConditionOp((Value(test.arguments[0]) < stop).ir, test.arguments)
+    with ir.InsertionPoint(body := op.after.blocks.append(*types)):
+        number, *carry[:] = map(Value, body.arguments)
+        yield number
+        scf.YieldOp([x.ir for x in (number + 1, *carry)])
+    _, *carry[:] = map(Value, op.results)
 
 
 class Branch:

@@ -21,18 +21,19 @@ class EpilogueEmitter:
     def __init__(self, problem: Problem, hardware_math: type[Math] = Math) -> None:
         self._problem = problem
         self._real = problem.real_type.mlir
-        self._outputs = [dtype_of(e.dtype) for e in problem.outputs]
+        self._outputs = [
+            dtype_of(e.dtype) if e.axes == "mn" else problem.real_type for e in problem.outputs
+        ]
         self._lanes: int | None = None
-        widest = max(dtype.size for dtype in self._outputs)
         if problem.real_type is F64:
             self._math, self._approximate_in = Math(_BITS_FOR_F64, F64), "f64"
-        elif widest >= 4:
+        elif problem.widest_output >= 4:
             self._math, self._approximate_in = Math(_BITS_FOR_F32, F32), "f64"
         else:
             self._math, self._approximate_in = hardware_math(_BITS_FOR_NARROW, F32), "f32"
 
     def __call__(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
-        """The outputs as they are stored, from the accumulator and the Ds as they are stored."""
+        """The outputs, or a reduction's terms, from the accumulator and the Ds. All as stored."""
         results = self.unrounded(acc, ds)
         return [narrow(x, dtype) for x, dtype in zip(results, self._outputs, strict=True)]
 

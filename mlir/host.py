@@ -10,6 +10,7 @@ They are written in the `hal` dialect, so that a call allocates nothing and copi
 hold several `copies` of it, which the repeats take in turn.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -62,7 +63,7 @@ def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> I
 class HostFunctions:
     def __init__(self, problem: Problem, plan: Plan, bindings: Bindings) -> None:
         self.problem, self.plan, self.bindings = problem, plan, bindings
-        self.input_count = 2 + len(problem.ds)
+        self.input_count = problem.input_count
 
     def build(self) -> None:
         self._launch()
@@ -150,11 +151,11 @@ class HostFunctions:
             m = problem.m if isinstance(problem.m, int) else Value(arguments.pop()).to("i64")
             device = self._device()
             outputs = problem.matrices(m)[self.input_count :]
-            shapes = [self._stored_shape(matrix) for matrix in outputs]
+            shapes = [self._stored_shape(*x) for x in enumerate(outputs, self.input_count)]
             buffers = [hal.buffer_view_buffer(_type("buffer"), view) for view in arguments]
-            for matrix, (*_, outer, inner) in zip(outputs, shapes, strict=True):
-                elements = as_value(outer, "i64") * inner * problem.batch_count
-                buffers.append(self._allocate(device, elements * matrix.dtype.size))
+            for matrix, shape in zip(outputs, shapes, strict=True):
+                size = math.prod(shape, start=constant(matrix.dtype.size, "i64"))
+                buffers.append(self._allocate(device, size))
             workspace = self._allocate(device, self.bindings.workspace.bytes_for(m) + 1)
             done, once = hal.fence_create(device, 0), constant(1).ir
             no_wait = util.null(_type("fence"))
@@ -164,7 +165,11 @@ class HostFunctions:
             stored = zip(buffers[self.input_count :], outputs, shapes, strict=True)
             util.ReturnOp([self._view(*output) for output in stored])
 
-    def _stored_shape(self, matrix: Matrix) -> list[Index]:
+    def _stored_shape(self, index: int, matrix: Matrix) -> list[Index]:
+        if reduction := self.problem.reductions.get(index):
+            extents = zip("bmn", matrix.shape, strict=True)
+            kept = [n for axis, n in extents if axis not in reduction.letters]
+            return kept[self.problem.batch is None and "b" not in reduction.letters :]
         batch, rows, _ = (matrix := matrix if matrix.layout == "R" else matrix.transposed()).shape
         return [*([] if self.problem.batch is None else [batch]), rows, matrix.strides[1]]
 

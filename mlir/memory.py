@@ -98,6 +98,12 @@ class BoundMatrix:
     def transposed(self) -> "BoundMatrix":
         return replace(self, matrix=self.matrix.transposed())
 
+    def above(self, row: Index | None) -> "BoundMatrix":
+        """Only its rows before `row`, if one is given."""
+        batch, rows, columns = self.matrix.shape
+        shape = (batch, rows if row is None else row, columns)
+        return replace(self, matrix=self.matrix._replace(shape=shape))
+
     def pointer(self, *position: Index) -> Pointer:
         """To the element at (batch, row, column)."""
         offset = constant(0, "i64")

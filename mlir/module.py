@@ -49,7 +49,7 @@ def _executable(dispatch: Dispatch, problem: Problem, target: Target, bindings: 
                 for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
                     function.attributes[name] = ir.Attribute.parse(text)
                 with ir.InsertionPoint(function.add_entry_block()):
-                    dispatch.body(Frame(problem, target, bindings))
+                    dispatch.body(Frame(problem, target, bindings, dispatch.stand_ins))
                     func.ReturnOp([])
             hal.ExecutableVariantEndOp()
         hal.ExecutableEndOp()

@@ -1,8 +1,8 @@
 """What a pipeline hands to the module builder, and what the builder hands to each kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import gpu, hal, memref, util
@@ -14,6 +14,13 @@ from epigemm.mlir.values import Index, Value, as_value, scalar_type
 from epigemm.spec.hardware import Gpu, Target
 from epigemm.spec.problem import Matrix, Problem
 from epigemm.spec.workspace import Workspace
+
+
+class StandIn(NamedTuple):
+    """A reduction's terms, which a kernel writes in place of that output."""
+
+    block: tuple[int, int]  # the rows and columns that it has reduced to each term
+    after: Workspace  # they follow this much of the workspace
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Dispatch:
     threads: int = 1
     shared_bytes: int = 0
     attributes: dict[str, str] = field(default_factory=dict)  # of its function, as MLIR spells them
+    stand_ins: Mapping[int, StandIn] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -38,16 +46,32 @@ class Plan:
 
     dispatches: Sequence[Dispatch]
     workspace: Workspace = field(default_factory=Workspace)
+    reduced_blocks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # see StandIn
+    clears_tail: bool = False  # whether they zero the rows that belong to no group
 
 
 class Frame:
     """A kernel's view of its arguments and of its place in the grid."""
 
-    def __init__(self, problem: Problem, target: Target, bindings: Bindings) -> None:
-        self.problem, self.target = problem, target
+    def __init__(
+        self, problem: Problem, target: Target, bindings: Bindings, stand_ins: Mapping[int, StandIn]
+    ) -> None:
+        self.problem, self.target, self._stand_ins = problem, target, stand_ins
         self._bindings, self._layout = bindings, bindings.layout()
         self.m: Index = problem.m if isinstance(problem.m, int) else self._load_m().to("i64")
-        self.matrices: list[Matrix] = problem.matrices(self.m)
+        self.matrices = self.matrices_at(self.m)
+
+    def matrices_at(self, m: Index) -> list[Matrix]:
+        matrices = self.problem.matrices(m)
+        for index, stand_in in self._stand_ins.items():
+            matrices[index] = self.problem.terms(m, stand_in.block)
+        return matrices
+
+    def _offset_in_workspace(self, index: int) -> Index | None:
+        if stand_in := self._stand_ins.get(index):
+            offset: Index = stand_in.after.bytes_for(self.m)
+            return offset
+        return self._bindings.offset(index, self.m) if index in self._bindings.copied else None
 
     def _load_m(self) -> Value:
         ordinal = ir.IntegerAttr.get(ir.IndexType.get(), 0)
@@ -62,13 +86,13 @@ class Frame:
 
     def binding(self, index: int, memref_type: Any, dynamic_sizes: Sequence[Any] = ()) -> Any:
         """An operand's buffer, or the workspace, as a flat memref."""
-        if index in self._bindings.copied:
+        if (offset := self._offset_in_workspace(index)) is not None:
             unknown, space = ir.ShapedType.get_dynamic_size(), memref_type.memory_space
             size = as_value(self._bindings.workspace.bytes_for(self.m), "index")
             raw = ir.MemRefType.get([unknown], scalar_type("i8"), memory_space=space)
             workspace = self.binding(self.workspace_index, raw, [size.ir])
-            offset = as_value(self._bindings.offset(index, self.m), "index")
-            return memref.ViewOp(memref_type, workspace, offset.ir, dynamic_sizes).result
+            start = as_value(offset, "index").ir
+            return memref.ViewOp(memref_type, workspace, start, dynamic_sizes).result
 
         def attribute(number: int) -> Any:
             return ir.IntegerAttr.get(ir.IndexType.get(), number)
@@ -82,8 +106,8 @@ class Frame:
         ).result
 
     def address(self, index: int) -> Value:
-        if index in self._bindings.copied:
-            return self.workspace() + self._bindings.offset(index, self.m)
+        if (offset := self._offset_in_workspace(index)) is not None:
+            return self.workspace() + offset
         return address_of(self.binding(index, ir.MemRefType.get([1], scalar_type("i8"))))
 
     @property
@@ -105,7 +129,7 @@ class Frame:
         a, b, *rest = (
             self.bind(matrix, self.address(index)) for index, matrix in enumerate(self.matrices)
         )
-        return a, b, rest[: len(self.problem.ds)], rest[len(self.problem.ds) :]
+        return a, b, rest[: len(self.problem.ds)], rest[-len(self.problem.outputs) :]
 
     @staticmethod
     def workgroup(axis: int = 0) -> Value:

@@ -11,12 +11,14 @@ from epigemm.runtime.arrays import LIBRARIES, array_over, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.cuda_streams import TorchStream
 from epigemm.runtime.devices import Device
+from epigemm.runtime.hip_streams import TorchHipStream
 from epigemm.runtime.queue import Buffer, Queue
 from epigemm.spec.arguments import Arguments
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.problem import Matrix
-from epigemm.spec.views import View, byte_bounds, locate, packed_strides, to_numpy
+from epigemm.spec.reductions import IDENTITIES
+from epigemm.spec.views import View, byte_bounds, locate, to_numpy
 
 # Our own pipelines read each element of a D once, before they store that element of the output.
 # IREE is free to keep its accumulator in the output.
@@ -43,14 +45,18 @@ class Call:
         problem = artifact.problem
         self._flop = 2 * problem.batch_count * arguments.m * problem.n * (problem.k + 16)
         self._library = LIBRARIES[arguments.a.library]
-        self._input_count = 2 + len(problem.ds)
+        self._input_count = problem.input_count
         matrices = problem.matrices(arguments.m)
-        self._new_outputs = [self._new_output(matrix) for matrix in matrices[self._input_count :]]
-        outs = arguments.outs or map(arguments.unsqueezed, self._new_outputs)
-        views = [arguments.a, arguments.b, *arguments.ds, *outs]
+        outputs = enumerate(matrices[self._input_count :])
+        self._new_outputs = [arguments.new_output(*output) for output in outputs]
+        outs = arguments.outs or [
+            arguments.unsqueezed(x, i) for i, x in enumerate(self._new_outputs)
+        ]
+        views = [*arguments.inputs, *outs]
         self._slots = [self._slot(*pair) for pair in zip(matrices, views, strict=True)]
         self._may_overwrite_d = (
-            len(problem.outputs) == 1 and artifact.config.pipeline in _READ_D_BEFORE_STORING
+            len(problem.outputs) - len(problem.reductions) == 1
+            and artifact.config.pipeline in _READ_D_BEFORE_STORING
         )
         self._hazards = [
             self._hazard(output, other)
@@ -70,26 +76,20 @@ class Call:
             (x.library, x.device) for x in views if x.device != "cpu" and not self._stream
         }
 
-    def _torch_stream(self, views: Sequence[View]) -> TorchStream | None:
+    def _torch_stream(self, views: Sequence[View]) -> TorchStream | TorchHipStream | None:
         """PyTorch's own stream, if every operand is PyTorch's and the kernel can be put there."""
-        device, ds = self.device, range(2, self._input_count)
-        can_launch = device.launches_directly and self.artifact.description.launches
+        device, ds = self.device, range(2, 2 + len(self.artifact.problem.ds))
         is_all_torch = all(
             (x.library, x.device) == ("torch", device.name) or (index in ds and _is_number(x))
             for index, x in enumerate(views)
         )
-        if can_launch and is_all_torch and self._has_work:
+        if not (is_all_torch and self._has_work):
+            return None
+        if device.takes_streams:
+            return TorchHipStream(self.artifact, device, self._arguments.m)
+        if device.launches_directly and self.artifact.description.launches:
             return TorchStream(self.artifact, device, self._arguments.m)
         return None
-
-    def _new_output(self, matrix: Matrix) -> View:
-        arguments = self._arguments
-        strides = arguments.squeezed(arguments.strides_of(matrix))
-        if arguments.a.library == "dlpack" or arguments.is_packed(matrix):
-            strides = packed_strides(arguments.result_shape)
-        return View(
-            arguments.a.library, arguments.a.device, matrix.dtype, arguments.result_shape, strides
-        )
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
         device, strides = self.device.name, self._arguments.strides_of(matrix)
@@ -129,6 +129,10 @@ class Call:
             results = None
         if self._has_work:
             self._run(arrays, addresses, aliased)
+        else:
+            for index, reduction in self.artifact.problem.reductions.items():
+                identity = np.array(IDENTITIES[reduction.op], self._slots[index].given.dtype.numpy)
+                LIBRARIES[self._slots[index].given.library].copy(arrays[index], identity)
         results = results or [library.finish(array, arrays[0]) for array in arrays[count:]]
         return tuple(results) if self._returns_tuple else results[0]
 
@@ -144,7 +148,8 @@ class Call:
     def _hazard(self, output: int, other: int) -> tuple[int, int, int, int, bool]:
         """The distances from an output's address to another operand's at which they overlap."""
         x, y = self._slots[output], self._slots[other]
-        may_coincide = self._may_overwrite_d and other >= 2 and x.given == y.given
+        is_d = y.name.startswith("d") and output not in self.artifact.problem.reductions
+        may_coincide = self._may_overwrite_d and is_d and x.given == y.given
         return output, other, x.low - y.high, x.high - y.low, may_coincide
 
     def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
@@ -167,7 +172,7 @@ class Call:
         self._launch(queue, buffers)
         for index, stand_in in stand_ins.items():
             if index >= self._input_count:
-                self._copy_out(queue, self._slots[index], stand_in, buffers[index], arrays[index])
+                self._copy_out(queue, index, stand_in, buffers[index], arrays[index])
 
     def _launch(self, queue: Any, buffers: Sequence[Buffer]) -> None:
         for library, device in self._waits:
@@ -200,11 +205,11 @@ class Call:
         """`array` as [*batch, rows, columns], without the repeats that the kernel does not need."""
         return self._arguments.as_matrix(slot.name, array)[tuple(map(slice, slot.wanted.shape))]
 
-    def _copy_out(self, queue: Queue, slot: _Slot, result: Any, buffer: Buffer, out: Any) -> None:
-        library, wanted = LIBRARIES[slot.given.library], slot.wanted
+    def _copy_out(self, queue: Queue, index: int, result: Any, buffer: Buffer, out: Any) -> None:
+        slot, shape = self._slots[index], self._new_outputs[index - self._input_count].shape
         if result is None:
-            result = array_over(queue.download(buffer), wanted)
-        library.copy(out, result.reshape(self._arguments.result_shape))
+            result = array_over(queue.download(buffer), slot.wanted)
+        LIBRARIES[slot.given.library].copy(out, result.reshape(shape))
 
 
 def _is_number(view: View) -> bool:

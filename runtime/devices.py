@@ -43,6 +43,7 @@ class Device(ABC):
     product: str
     target: Target
     launches_directly = False  # whether kernels can also be launched without IREE
+    takes_streams = False  # whether IREE can submit to a caller's stream
 
     @property
     def identity(self) -> str:
@@ -51,7 +52,13 @@ class Device(ABC):
 
     def queue(self, flop: float = float("inf")) -> Queue:
         """The queue for a call with this much work."""
-        key = self._queue_name(flop)
+        return self._queue_named(self._queue_name(flop))
+
+    def queue_on(self, stream: int) -> Queue:
+        """Each of the callers' streams is an IREE device of its own."""
+        return self._queue_named(f"{self.name}?hip_external_stream={stream}")
+
+    def _queue_named(self, key: str) -> Queue:
         if (queue := _queues.get(key)) is None:
             with _lock, self._current():
                 queue = _queues.get(key) or Queue(self.name, self._create(key), self._current)
@@ -91,7 +98,8 @@ class _Cpu(Device):
 
 class _Gpu(Device):
     def __init__(self, driver: str, index: int) -> None:
-        self._place, self.launches_directly = (driver, index), driver == "cuda"
+        self._place = driver, index
+        self.launches_directly, self.takes_streams = driver == "cuda", driver == "hip"
         found = find_gpu(*self._place)
         self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
 
@@ -102,6 +110,8 @@ class _Gpu(Device):
 
     def _create(self, queue_name: str) -> object:
         found = find_gpu(*self._place)
+        if queue_name != self.name:
+            return found.driver.create_device_by_uri(queue_name.replace(":", "://"))
         return found.driver.create_device(found.device_id)
 
 

@@ -10,12 +10,13 @@ from epigemm.runtime.devices import Device
 from epigemm.spec.arguments import Arguments, as_sequence, scalar_array
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
+from epigemm.spec.grouped_arguments import GroupedArguments, as_offsets
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.tracer import is_number
 from epigemm.spec.views import View, fingerprint
 
 _MOST_REMEMBERED_CALLS = 1024
-INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)))
+INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)), "offsets")
 
 
 class CallMemo:
@@ -58,9 +59,11 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<Kernel {self.artifact.problem} on {self.device}>"
 
-    def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None) -> Any:
+    def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None, offsets: Any = None) -> Any:
         """Arrays that do not lie as the problem says are copied. Shapes and types must match."""
-        declared = self.artifact.problem.ds
+        declared, groups = self.artifact.problem.ds, self.artifact.problem.groups
+        if (offsets is None) != (groups is None):
+            raise UsageTypeError(f"this kernel takes {'offsets=' if groups else 'no offsets'}")
         if len(ds) != len(declared):
             raise UsageTypeError(f"this kernel takes a, b and {len(declared)} D(s), not {len(ds)}")
         inputs = [a, b]
@@ -70,24 +73,30 @@ class Kernel:
             elif operand.axes == "m" and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
                 d = d[:, None]  # the problem says that it runs along M
             inputs.append(d)
+        if groups:
+            inputs.append(as_offsets(offsets, a))
         return self._memo.run(inputs, out, None, lambda: self._bind(inputs, out))
 
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
-        arguments = Arguments(inputs[0], inputs[1], inputs[2:], out)
-        problem = self.artifact.problem
-        arguments = arguments.stacked() if problem.batch is None else arguments
-        extents = (arguments.batch_count, arguments.n, arguments.k)
+        problem, (a, b, *ds) = self.artifact.problem, inputs
+        reductions = problem.epilogue.reductions
+        if problem.groups:
+            arguments: Arguments = GroupedArguments(a, b, ds[:-1], ds[-1], out, reductions)
+        else:
+            arguments = Arguments(a, b, ds, out, reductions)
+            arguments = arguments.stacked() if problem.batch is None else arguments
+        extents = (arguments.groups, arguments.batch_count, arguments.n, arguments.k)
         if (
-            extents != (problem.batch_count, problem.n, problem.k)
+            extents != (problem.groups, problem.batch_count, problem.n, problem.k)
             or arguments.m not in problem.m_range
         ):
             raise UsageError(
                 f"a and b make a product of {arguments.m}x{arguments.n}x{arguments.k} in a batch "
-                f"of {arguments.batch_count}, but this kernel is for {problem}"
+                f"of {arguments.groups or arguments.batch_count}, but this kernel is for {problem}"
             )
         if arguments.outs and len(arguments.outs) != len(problem.outputs):
             raise UsageError(f"out has {len(arguments.outs)} array(s), not {len(problem.outputs)}")
-        views = [arguments.a, arguments.b, *arguments.ds, *arguments.outs]
+        views = [*arguments.inputs, *arguments.outs]
         for matrix, view in zip(problem.matrices(arguments.m), views, strict=False):
             name = "out" if matrix.name.startswith("e") else matrix.name
             if view.dtype is not matrix.dtype:

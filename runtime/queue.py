@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,7 +41,7 @@ class _AddressImporter:
 
 
 class Queue:
-    """Every method waits for its work. Any thread may call; they take turns.
+    """Every method but `submit` waits for its work. Any thread may call; they take turns.
 
     `current` makes the device the calling thread's for a while.
     """
@@ -62,6 +62,8 @@ class Queue:
 
     def close(self) -> None:
         """Drops every IREE object, which otherwise reports leaks when Python exits."""
+        with suppress(Error), self._current():
+            self._wait()
         self._programs.clear()
         vars(self).clear()
 
@@ -159,29 +161,47 @@ class Queue:
     ) -> float:  # fmt: skip
         """Runs the kernel `repeats` times. Returns the seconds from submitting it to its end."""
         with self._lock, self._current():
-            context, launch, _ = self.load(artifact)
-            arguments = rt.VmVariantList(len(buffers) + 6)
-            for buffer in buffers:
-                arguments.push_ref(buffer.ref)
-            arguments.push_ref(self.workspace(artifact.description.workspace.bytes_for(m)).ref)
-            for number in (m, repeats, copies):
-                arguments.push_int(number)
-            self._time += 1
-            arguments.push_ref(self._now)
-            arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time).ref)
-            started = time.perf_counter()
-            try:
-                context.invoke(launch, arguments, rt.VmVariantList(0))
-            except (RuntimeError, ValueError) as error:
-                raise Error(f"{self.name} could not launch {artifact}: {error}") from None
-            finally:
-                submitted = time.perf_counter()
+            started = self._submit(artifact, buffers, m, repeats, copies)
+            started = started if self.name == "cpu" else time.perf_counter()
             self._wait()
-            return time.perf_counter() - (started if self.name == "cpu" else submitted)
+            return time.perf_counter() - started
+
+    def submit(self, artifact: Artifact, buffers: Sequence[Buffer], m: int) -> None:
+        """Does not wait. IREE keeps the code and the workspace alive until the kernel ends."""
+        with self._lock, self._current():
+            self._submit(artifact, buffers, m, 1, 1)
+            with self._reporting_failure():
+                self._timeline.query()  # this launch, or an earlier kernel, may have failed it
+
+    def _submit(
+        self, artifact: Artifact, buffers: Sequence[Buffer], m: int, repeats: int, copies: int
+    ) -> float:
+        """Returns the time at which it was handed to IREE."""
+        context, launch, _ = self.load(artifact)
+        arguments = rt.VmVariantList(len(buffers) + 6)
+        for buffer in buffers:
+            arguments.push_ref(buffer.ref)
+        arguments.push_ref(self.workspace(artifact.description.workspace.bytes_for(m)).ref)
+        for number in (m, repeats, copies):
+            arguments.push_int(number)
+        arguments.push_ref(self._now)
+        arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time + 1).ref)
+        started = time.perf_counter()
+        try:
+            context.invoke(launch, arguments, rt.VmVariantList(0))
+        except (RuntimeError, ValueError) as error:
+            raise Error(f"{self.name} could not launch {artifact}: {error}") from None
+        self._time += 1
+        return started
 
     def _wait(self) -> None:
-        try:
+        with self._reporting_failure():
             self._timeline.wait(self._time)
+
+    @contextmanager
+    def _reporting_failure(self) -> Iterator[None]:
+        try:
+            yield
         except (RuntimeError, ValueError) as error:
             self._timeline, self._time = self.device.create_semaphore(0), 0  # that one stays failed
             raise Error(f"{self.name} failed: {error}") from None

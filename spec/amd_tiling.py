@@ -62,7 +62,10 @@ class Tiling:
     def operands(self) -> list[tuple[str, Matrix]]:
         """What the product's kernel touches, at the greatest M, each with its axes' names."""
         problem, m = self.problem, self.problem.m_range[-1]
-        a, b, *sides = problem.matrices(m)
+        a, b, *sides = (
+            problem.terms(m) if index in problem.reductions else matrix
+            for index, matrix in enumerate(problem.matrices(m))
+        )
         if self.slices.count > 1:
             shape = (self.slices.count * problem.batch_count, m, problem.n)
             strides = (m * problem.n, problem.n, 1)
@@ -118,7 +121,8 @@ class Tiling:
         """Whether buffer instructions reach this of `operands`. Otherwise global ones do."""
         if self.has_whole_tiles:
             return self._tile_is_in_reach(index)
-        return bool(self.operands[index][1].byte_span <= self._reach(index))
+        is_in_reach: bool = self.operands[index][1].byte_span <= self._reach(index)
+        return is_in_reach and not self.problem.groups
 
     def needs_care_at_end(self, index: int) -> bool:
         """Whether a masked load of this of `operands` may cross its descriptor's end."""
@@ -142,7 +146,7 @@ class Tiling:
     def _is_multiple(self, axis: str, granule: int) -> bool:
         if axis == "k":
             return self.problem.k % granule == 0 and self.slices.length % granule == 0
-        extent = self.problem.m if axis == "m" else self.problem.n
+        extent = self.problem.n if axis == "n" else None if self.problem.groups else self.problem.m
         return granule == 1 or (isinstance(extent, int) and extent % granule == 0)
 
     def _tile_is_in_reach(self, index: int) -> bool:

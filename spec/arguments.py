@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,10 +19,12 @@ from epigemm.spec.dtypes import (
     dtype_of,
     type_name,
 )
+from epigemm.spec.epilogue import Epilogue
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.problem import Matrix, Operand, Problem
+from epigemm.spec.reductions import Reduction
 from epigemm.spec.tracer import is_number, python_number
 from epigemm.spec.views import View, locate, packed_strides
 
@@ -30,10 +33,16 @@ class Arguments:
     """The arrays of one call, each seen as [*batch, rows, columns].
 
     A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
-    neither, and the Ds broadcast against the result. `m` and `batch_count` are the kernel's.
+    neither, and the Ds broadcast against the result. An output is broadcast along the axes that it
+    lacks. `m` and `batch_count` are the kernel's.
     """
 
-    def __init__(self, a: Any, b: Any, ds: Sequence[Any], out: Any = None) -> None:
+    groups: int | None = None
+
+    def __init__(
+        self, a: Any, b: Any, ds: Sequence[Any], out: Any = None,
+        reductions: Sequence[Reduction | None] = (),
+    ) -> None:  # fmt: skip
         (a_view, _), (b_view, _) = locate(a, "a"), locate(b, "b")
         if not a_view.shape or not b_view.shape:
             raise UsageError(f"{'b' if a_view.shape else 'a'} has no dimensions; give a matrix")
@@ -49,13 +58,26 @@ class Arguments:
         except ValueError:
             raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
         self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
-        self.result_shape = self.squeezed((*self.batch_shape, self.m, self.n))
         self.accumulator_type = accumulator_type(a_view.dtype, b_view.dtype)
 
-        self.a = _broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
-        self.b = _broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
+        self._shape, self._axes = (*self.batch_shape, self.m, self.n), self._axis_letters()
+        self.result_axes = self._axes.replace("_", "")
+        self.result_shape = self.squeezed(self._shape)
+        self.reductions = [x and x.over(self.result_axes) for x in reductions]
+
+        self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
+        self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
-        self.outs = [self._out(array) for array in as_sequence(out)]
+        self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
+
+    def _axis_letters(self) -> str:
+        """One for each of [*batch, rows, columns], and _ for each that the result lacks."""
+        return "b" * len(self.batch_shape) + "_m"[self.has_rows] + "_n"[self.has_columns]
+
+    @property
+    def inputs(self) -> list[View]:
+        """In the order that a kernel takes them."""
+        return [self.a, self.b, *self.ds]
 
     def stacked(self) -> "Arguments":
         """These arguments with the batch as more rows of one product, if that needs no copy.
@@ -66,20 +88,38 @@ class Arguments:
         shares_b = self.batch_count > 1 and not any(self.b.strides[:-2])
         if not (shares_b and 0 < rows <= MAX_DIMENSION):
             return self
+        if any(x and x.letters in ("m", "mn") for x in self.reductions):  # one for each member
+            return self
         if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
             return self
         stacked = copy.copy(self)
         stacked.m, stacked.batch_count, stacked.is_stacked = rows, 1, True
         return stacked
 
-    def squeezed(self, per_axis: Sequence[int]) -> tuple[int, ...]:
-        """Extents or strides of [*batch, M, N], without the axes that the result lacks."""
-        *batch, row, column = per_axis
-        return (*batch, *[row] * self.has_rows, *[column] * self.has_columns)
+    def _lacks(self, output: int | None) -> list[bool]:
+        """For each of [*batch, rows, columns], whether this output, or the result, lacks it."""
+        reduction = None if output is None else self._reduction(output)
+        return [axis == "_" or bool(reduction and axis in reduction.letters) for axis in self._axes]
 
-    def unsqueezed(self, view: View) -> View:
-        view = view if self.has_columns else with_axis(view, -1)
-        return view if self.has_rows else with_axis(view, -2)
+    def _reduction(self, output: int) -> Reduction | None:
+        return self.reductions[output] if output < len(self.reductions) else None
+
+    def squeezed(self, per_axis: Sequence[int], output: int | None = None) -> tuple[int, ...]:
+        """Extents or strides of [*batch, M, N], without the axes that the output lacks."""
+        return tuple(x for x, lacks in zip(per_axis, self._lacks(output), strict=True) if not lacks)
+
+    def unsqueezed(self, view: View, output: int | None = None) -> View:
+        steps = iter(view.strides)
+        strides = tuple(0 if lacks else next(steps) for lacks in self._lacks(output))
+        return view._replace(shape=self._shape, strides=strides)
+
+    def new_output(self, output: int, matrix: Matrix) -> View:
+        """The array to make for an output: as the kernel writes it, if `a`'s library can."""
+        shape = self.squeezed(self._shape, output)
+        strides = self.squeezed(self.strides_of(matrix), output)
+        if self.a.library == "dlpack" or _same_steps(shape, strides, packed_strides(shape)):
+            strides = packed_strides(shape)
+        return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
 
     def as_matrix(self, name: str, array: Any) -> Any:
         """The NumPy or PyTorch array itself, with as many axes as [*batch, rows, columns]."""
@@ -100,20 +140,20 @@ class Arguments:
                 f"{name} has shape {view.shape}, which does not broadcast to the result's "
                 f"{self.result_shape}{hint}"
             )
-        return self.unsqueezed(_broadcast(view, self.result_shape))
+        return self.unsqueezed(broadcast(view, self.result_shape))
 
-    def _out(self, array: Any) -> View:
+    def _out(self, index: int, array: Any) -> View:
         view, _ = locate(array, "out")
-        if view.shape != self.result_shape:
-            raise UsageError(f"out has shape {view.shape}; the result's is {self.result_shape}")
+        if view.shape != (shape := self.squeezed(self._shape, index)):
+            raise UsageError(f"out has shape {view.shape}; the result's is {shape}")
         repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
         if repeats and 0 not in view.shape:
             raise UsageError("out is a broadcast view; give an array with room for each element")
-        return self.unsqueezed(view)
+        return self.unsqueezed(view, index)
 
     def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
         """The problem that takes as many of these arrays as possible where they lie."""
-        graph = as_epilogue(epilogue, len(self.ds))
+        graph = as_epilogue(epilogue, len(self.ds)).over(self.result_axes)
         return Problem(
             self.m,
             self.n,
@@ -121,36 +161,32 @@ class Arguments:
             a=self._operand(self._seen(self.a)),
             b=self._operand(self.b),
             ds=[self._d_operand(self._seen(d)) for d in self.ds],
-            e=self._outputs(len(graph.results), out_dtype),
+            e=self._outputs(graph, out_dtype),
             epilogue=graph,
-            batch=self.batch_count if self.batch_shape and not self.is_stacked else None,
+            batch=self.batch_count if "b" in self._axes and not self.is_stacked else None,
+            groups=self.groups,
         )
 
-    def _outputs(self, count: int, out_dtype: Any) -> list[Operand]:
-        types = as_sequence(out_dtype)
-        if not isinstance(out_dtype, tuple | list):
-            types = list(types) * count
-        for name, given in (("out", self.outs), ("out_dtype", types)):
-            if given and len(given) != count:
-                raise UsageError(
-                    f"the epilogue returns {count} value(s), but {name} has {len(given)}; "
-                    "give a tuple with one for each"
-                )
-        types = [type_name(wanted, "out_dtype") for wanted in types]
-        for view, wanted in zip(self.outs, types, strict=False):
-            if view.dtype not in FLAVOURED.get(wanted, [dtype_of(wanted)]):
-                raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
-        if self.outs:
-            return [self._operand(self._seen(view), may_share=False) for view in self.outs]
+    def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
         default = default_output_type(self.a.dtype, self.b.dtype)
-        return [Operand(dtype) for dtype in types or [default] * count]
+        types = graph.for_each_output(out_dtype, default, "out_dtype")
+        types = [type_name(wanted, "out_dtype") for wanted in types]
+        if not self.outs:
+            return [Operand(dtype) for dtype in types]
+        graph.for_each_output(self.outs, None, "out")
+        for view, wanted in zip(self.outs, types, strict=True):
+            if out_dtype is not None and view.dtype not in FLAVOURED.get(
+                wanted, [dtype_of(wanted)]
+            ):
+                raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
+        return [replace(self._operand(self._seen(view)), shared=False) for view in self.outs]
 
     def _seen(self, view: View) -> View:
         """A, a D or an output as the kernel sees it."""
         return (self.is_stacked and _as_one_matrix(view)) or view
 
-    def _operand(self, view: View, may_share: bool = True) -> Operand:
-        shared = may_share and not any(view.strides[:-2])
+    def _operand(self, view: View) -> Operand:
+        shared = not any(view.strides[:-2])
         (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
         if view.plain and (column_step == 1 or columns == 1):
             layout, stride, extent, count = "R", row_step, columns, rows
@@ -177,10 +213,6 @@ class Arguments:
         if self.is_stacked and matrix.name != "b":
             batch_step = self.a.shape[-2] * steps[0]
         return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
-
-    def is_packed(self, output: Matrix) -> bool:
-        shape = (*self.a.shape[:-1], self.n)
-        return _same_steps(shape, self.strides_of(output), packed_strides(shape))
 
     def lies_as(self, view: View, matrix: Matrix) -> bool:
         """Whether a kernel can take `view` as `matrix` without a copy."""
@@ -225,7 +257,7 @@ def _as_one_matrix(view: View) -> View | None:
     return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))
 
 
-def _broadcast(view: View, shape: tuple[int, ...]) -> View:
+def broadcast(view: View, shape: tuple[int, ...]) -> View:
     missing = len(shape) - len(view.shape)
     own = zip(view.shape, view.strides, strict=True)
     strides = (*[0] * missing, *(stride if extent != 1 else 0 for extent, stride in own))

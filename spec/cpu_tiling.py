@@ -19,6 +19,8 @@ def is_transposed(problem: Problem) -> bool:
     one can then stream from memory line by line, without being transposed.
     """
     m, n = problem.m_range[-1], problem.n
+    if problem.groups:
+        return False
     if m <= _SKINNY < n and problem.b.layout == "C":
         return True
     if n <= _SKINNY < m and problem.a.layout == "R":

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from epigemm.spec.dtypes import I32, DType, dtype_of
-from epigemm.spec.errors import UsageTypeError
+from epigemm.spec.dtypes import F32, I32, DType, dtype_of
+from epigemm.spec.errors import UsageError, UsageTypeError
 from epigemm.spec.op_table import OPS, Op
+from epigemm.spec.reductions import Reduction
 
 V = TypeVar("V")
 
@@ -69,9 +70,32 @@ class Epilogue:
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
     returns_tuple: bool = False
+    # What is then taken of each result, if anything is of any.
+    reductions: tuple[Reduction | None, ...] = ()
+
+    def reduction(self, result: int) -> Reduction | None:
+        return self.reductions[result] if self.reductions else None
+
+    def over(self, axes: str) -> "Epilogue":
+        """With the axes of its reductions settled, for a result whose own are `axes`."""
+        return replace(self, reductions=tuple(x and x.over(axes) for x in self.reductions))
+
+    def for_each_output(self, given: Any, default: Any, argument: str) -> list[Any]:
+        """Types or operands, from one for each result or one for all that are stored whole."""
+        if not isinstance(given, tuple | list):
+            is_mixed = not all(self.reductions)
+            given = [None if x and is_mixed else given for x in self.reductions or [None]]
+            given *= len(self.results) // len(given)
+        if len(given) != len(self.results):
+            raise UsageError(
+                f"the epilogue returns {len(self.results)} value(s), but {argument} has "
+                f"{len(given)}; give a tuple with one for each"
+            )
+        defaults = [F32.name if self.reduction(i) else default for i in range(len(given))]
+        return [y if x is None else x for x, y in zip(given, defaults, strict=True)]
 
     def evaluate(self, machine: Interpreter[V], inputs: Sequence[tuple[V, Kind]]) -> list[V]:
-        """The results, each an integer or a real, for the accumulator and the Ds in `inputs`."""
+        """The results before any reduction, as integers or reals, from `acc` and the Ds."""
         values: list[tuple[V, Kind]] = []
 
         def read(index: int, kind: Kind) -> V:
@@ -146,7 +170,10 @@ class Epilogue:
             elif node.op in INFIX or phrase.startswith("-"):
                 needs_brackets.add(index)
             phrases.append(phrase)
-        results = ", ".join(phrases[index] for index in self.results)
+        results = ", ".join(
+            reduction.spelled(phrases[node]) if (reduction := self.reduction(i)) else phrases[node]
+            for i, node in enumerate(self.results)
+        )
         comma = "," if self.returns_tuple and len(self.results) == 1 else ""
         return "; ".join([*statements, results + comma])
 

@@ -49,7 +49,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 # fmt: on
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 _MODULES = {"np", "numpy", "math", "ops", "eg.ops", "epigemm.ops"}
-_METHODS = {"astype", "clip"}
+_METHODS = {"astype", "clip", "sum", "max"}
 _SYNONYMS = {"fastgelu": "gelu_tanh"}
 _LARGEST_FOLDED = 1024  # keeps 9 ** 9 ** 9 and 1 << 10 ** 12 from being computed
 
@@ -166,8 +166,10 @@ class _Reader:
         return function(*map(self.argument, operands), **named)
 
     def argument(self, node: ast.expr) -> Any:
-        """A value, or what only a function can take: None, or a type as 'f16' or np.float16."""
+        """A value, or what only a function can take: None, axes, or a type such as 'f16'."""
         match node:
+            case ast.Tuple(axes):
+                return tuple(map(self.value, axes))
             case ast.Constant(None | str() as literal):
                 return literal
             case ast.Attribute(_, name) if name not in _CONSTANTS:

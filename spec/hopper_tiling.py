@@ -5,9 +5,9 @@ transpose, so "rows" are always those of a row-major output.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
 
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import DType
@@ -37,10 +37,14 @@ def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     return (problem.product_type,) * 2 if problem.product_type.size <= 2 else None
 
 
-def oriented(problem: Problem, m: Any) -> list[Matrix]:
-    """A as [rows, K], B as [columns, K], then the Ds and the outputs as [rows, columns]."""
-    a, b, *sides = problem.matrices(m)
-    if problem.outputs[0].layout == "R":
+def is_transposed(problem: Problem) -> bool:
+    return problem.outputs[0].layout == "C" and not problem.groups
+
+
+def oriented(problem: Problem, matrices: Sequence[Matrix]) -> list[Matrix]:
+    """A as [rows, K], B as [columns, K], then the others as [rows, columns]."""
+    a, b, *sides = matrices
+    if not is_transposed(problem):
         return [a, b.transposed(), *sides]
     return [b.transposed(), a, *(side.transposed() for side in sides)]
 
@@ -48,7 +52,7 @@ def oriented(problem: Problem, m: Any) -> list[Matrix]:
 @lru_cache(maxsize=64)
 def _samples(problem: Problem) -> list[list[Matrix]]:
     """What holds for two consecutive values of a run-time M holds for all."""
-    return [oriented(problem, m) for m in problem.m_range[-2:]]
+    return [oriented(problem, problem.matrices(m)) for m in problem.m_range[-2:]]
 
 
 @dataclass(frozen=True)
@@ -71,9 +75,9 @@ class Feed:
 class HopperTiling:
     def __init__(self, problem: Problem, config: Config, target: NvidiaGpu) -> None:
         assert config.tile and config.waves and config.split_k
-        self.problem, self.target = problem, target
+        self.problem, self.config, self.target = problem, config, target
         self.rows, self.columns, self.depth = config.tile
-        self.is_transposed = problem.outputs[0].layout == "C"
+        self.is_transposed = is_transposed(problem)
         self.takes_turns = config.pipeline is Pipeline.WGMMA_PINGPONG
         self.groups_per_tile = config.waves[0] // 4
         self.consumer_groups = 2 if self.takes_turns else self.groups_per_tile
@@ -121,6 +125,10 @@ class HopperTiling:
             tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count
             return ceil_div(tiles, self.target.compute_units)
 
+        if self.problem.groups:  # two tiles down may be of two groups
+            return (
+                (1, 2) if across % 2 == 0 and down * across > self.target.compute_units else (1, 1)
+            )
         alone, pairs = rounds((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
         free = (pair for pair in pairs if alone > 1 and rounds(pair) <= alone + alone // 32)
         return next(free, (1, 1))
@@ -171,7 +179,7 @@ class HopperTiling:
 
     @cached_property
     def staged_outputs(self) -> dict[int, DType]:
-        return self._staged(range(2 + len(self.problem.ds), len(self._samples[0])))
+        return self._staged(range(self.problem.input_count, len(self._samples[0])))
 
     def _staged(self, indices: range) -> dict[int, DType]:
         staged: dict[int, DType] = {}

@@ -9,6 +9,7 @@ MAX_DIMENSION = 2**31 - 2**16  # a dimension, rounded up to any tile, still fits
 MAX_OPERAND_BYTES = 2**40
 MAX_DS = 24  # with A, B, the outputs and the workspace, within IREE's 32 bindings
 MAX_OUTPUTS = 4
+MAX_GROUPS = 4096
 MAX_SPLIT_K = 4096
 MAX_EPILOGUE_NODES = 1000
 MAX_EPILOGUE_CHARACTERS = 50_000

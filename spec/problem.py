@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from epigemm.spec import dtypes
-from epigemm.spec.dtypes import F32, F64, FLAVOURED, DType, dtype_of, type_name
+from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
 from epigemm.spec.epilogue import Epilogue
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.hardware import Target
-from epigemm.spec.limits import MAX_DIMENSION, MAX_OPERAND_BYTES, whole_number
+from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
+from epigemm.spec.reductions import Reduction
 
 JSON_VERSION = 1
 AXES = ("mn", "m", "n", "")
@@ -23,7 +24,8 @@ class Operand:
     """How one of A, B, the Ds and the outputs lies in memory.
 
     `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
-    `axes` is what a D varies along. A `shared` operand is the same for every member of a batch.
+    `axes` is what a D varies along. A `shared` operand is the same for the whole batch, or for
+    every group.
     """
 
     dtype: Any
@@ -93,6 +95,8 @@ class Problem:
 
     `m=None` leaves M to run time, and a range does so within bounds. Without `a` and `b` the
     problem has CK's: f16, A row-major and B column-major. A type's name stands for its Operand.
+
+    With `groups` there are that many Bs, and each multiplies its own run of A's rows.
     """
 
     m: int | range | None
@@ -104,6 +108,7 @@ class Problem:
     e: Operand | tuple[Operand, ...]
     epilogue: Epilogue
     batch: int | None
+    groups: int | None
 
     def __init__(
         self,
@@ -117,23 +122,22 @@ class Problem:
         e: Operand | str | Sequence[Operand | str] | None = None,
         epilogue: EpilogueLike = None,
         batch: int | None = None,
+        groups: int | None = None,
     ) -> None:
         _assign(self, m=_read_m(m), n=whole_number("n", n), k=whole_number("k", k))
         _assign(self, batch=None if batch is None else whole_number("batch", batch))
+        groups = None if groups is None else whole_number("groups", groups, 1, MAX_GROUPS)
+        _assign(self, groups=groups)
+        if groups and batch is not None:
+            raise UsageError("a problem has a batch or groups, not both")
         if not isinstance(ds, tuple | list):
             raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
-        graph = as_epilogue(epilogue, len(ds))
+        graph = as_epilogue(epilogue, len(ds)).over("mn" if batch is None else "bmn")
         a = self._placed("a", a, "mk")
         b = self._placed("b", Operand(a.dtype, "C") if b is None else b, "kn")
-        if e is None:
-            e = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
-        given = list(e) if isinstance(e, tuple | list) else [e] * len(graph.results)
-        if len(given) != len(graph.results):
-            raise UsageError(
-                f"the epilogue returns {len(graph.results)} value(s), but {len(given)} outputs "
-                "are described; give one for each"
-            )
-        outputs = tuple(self._placed("e", operand, "mn") for operand in given)
+        default = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
+        given = graph.for_each_output(e, default, "e")
+        outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", d, "mn") for i, d in enumerate(ds)))
         graph.check_kinds([self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)])
@@ -163,8 +167,23 @@ class Problem:
         return replace(
             operand,
             stride=0 if operand.stride == extent else operand.stride,
-            shared=operand.shared and self.batch is not None,
+            shared=operand.shared and (self.batch is not None or self._is_per_group(name, operand)),
         )
+
+    def _output(self, operand: Any, reduction: Reduction | None) -> Operand:
+        """A reduction lies as a D would that varies along the axes which it keeps."""
+        if not reduction:
+            return self._placed("e", operand, "mn")
+        dtype = operand.dtype if isinstance(operand, Operand) else type_name(operand, "e")
+        if dtype not in (F32.name, F64.name):
+            raise UsageTypeError(f"the output for {reduction.op} is {dtype}; give f32 or f64")
+        kept = "".join(axis for axis in "mn" if axis not in reduction.letters)
+        return Operand(dtype, axes=kept, shared="b" in reduction.letters and self.batch is not None)
+
+    def _is_per_group(self, name: str, operand: Operand) -> bool:
+        """Whether each group may have its own. The others have rows, which the groups share out."""
+        has_no_rows = name == "b" or (not name.startswith("e") and "m" not in operand.axes)
+        return bool(self.groups) and has_no_rows
 
     @staticmethod
     def like(
@@ -174,7 +193,8 @@ class Problem:
         """The problem that `eg.gemm` solves for these arguments."""
         from epigemm.spec.arguments import Arguments  # which builds Problems
 
-        return Arguments(a, b, ds, out).stacked().problem(epilogue, out_dtype)
+        graph = as_epilogue(epilogue, len(ds))
+        return Arguments(a, b, ds, out, graph.reductions).stacked().problem(graph, out_dtype)
 
     @property
     def layouts(self) -> str:
@@ -193,7 +213,7 @@ class Problem:
             "a": asdict(self.a), "b": asdict(self.b), "ds": [asdict(d) for d in self.ds],
             "e": [asdict(e) for e in self.outputs], "epilogue": str(self.epilogue),
         }  # fmt: skip
-        return json.dumps(document)
+        return json.dumps(document | ({"groups": self.groups} if self.groups else {}))
 
     @staticmethod
     def from_json(text: str | bytes) -> "Problem":
@@ -220,7 +240,8 @@ class Problem:
         shape = [*([] if self.batch is None else [self.batch]), "*" if m is None else m]
         types = self.a.dtype if self.a.dtype == self.b.dtype else f"{self.a.dtype}*{self.b.dtype}"
         extents = "x".join(map(str, [*shape, self.n, self.k]))
-        return f"{types} {extents} {self.layouts} {brief(self.epilogue)}"
+        groups = f" in {self.groups} groups" if self.groups else ""
+        return f"{types} {extents}{groups} {self.layouts} {brief(self.epilogue)}"
 
     # The rest serves the other layers, and is not part of the public API.
 
@@ -242,6 +263,22 @@ class Problem:
         return 1 if self.batch is None else self.batch
 
     @property
+    def input_count(self) -> int:
+        """A, B, the Ds, and the offsets of any groups."""
+        return 2 + len(self.ds) + bool(self.groups)
+
+    @property
+    def reductions(self) -> dict[int, Reduction]:
+        """By the index of their outputs among the matrices."""
+        return {i: x for i, x in enumerate(self.epilogue.reductions, self.input_count) if x}
+
+    @property
+    def widest_output(self) -> int:
+        """The bytes of an element, among the outputs that are stored whole if there are any."""
+        whole = [e for e in self.outputs if e.axes == "mn"]
+        return max(dtype_of(e.dtype).size for e in whole or self.outputs)
+
+    @property
     def product_type(self) -> DType:
         return dtypes.product_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
 
@@ -258,28 +295,40 @@ class Problem:
     def _operands(self) -> Iterator[tuple[str, Operand]]:
         yield from (("a", self.a), ("b", self.b))
         yield from ((f"d{i}", d) for i, d in enumerate(self.ds))
+        yield from [("offsets", Operand(I32, axes=""))] if self.groups else []
         yield from ((f"e{i or ''}", e) for i, e in enumerate(self.outputs))
 
     def matrices(self, m: Any) -> list[Matrix]:
-        """A, B, the Ds and the outputs for this M, in the order that a kernel takes them."""
+        """The inputs and then the outputs for this M, in the order that a kernel takes them."""
         shapes = {"a": (m, self.k), "b": (self.k, self.n)}
-        return [
-            _place(name, operand, self.batch_count, *shapes.get(name, (m, self.n)))
-            for name, operand in self._operands()
-        ]
+
+        def place(name: str, operand: Operand) -> Matrix:
+            members = (self._is_per_group(name, operand) and self.groups) or self.batch_count
+            return _place(name, operand, members, *shapes.get(name, (m, self.n)))
+
+        return [place(*named) for named in self._operands()]
+
+    def terms(self, m: Any, block: tuple[int, int] = (1, 1)) -> Matrix:
+        """What a reduction is taken of, once each `block` of it has been reduced to one number."""
+        rows, columns = (
+            (x + (size - 1)) // size for x, size in zip((m, self.n), block, strict=True)
+        )
+        return _place("terms", Operand(self.real_type), self.batch_count, rows, columns)
 
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
 
         def takes(operand: Operand, own: Matrix, given: Matrix) -> bool:
             # Nothing ever steps along an extent of 1, so its stride cannot matter.
-            steps = zip(own.shape, own.strides, given.strides, strict=True)
+            steps = zip(map(max, own.shape, given.shape), own.strides, given.strides, strict=True)
             batch, rows, columns = (n <= 1 or x == y for n, x, y in steps)
             is_cheap_to_repeat = operand.axes != "mn" and not given.strides[0]
-            is_alike = (own.dtype, own.shape) == (given.dtype, given.shape)
-            return is_alike and rows and columns and (batch or is_cheap_to_repeat)
+            is_alike = (own.dtype, own.shape[1:]) == (given.dtype, given.shape[1:])
+            lies_alike = rows and columns and (batch or is_cheap_to_repeat)
+            return is_alike and (lies_alike or 0 in own.shape)
 
-        if self.epilogue != other.epilogue or len(self.ds) != len(other.ds):
+        alike = ("epilogue", "batch_count", "groups", "input_count")
+        if any(getattr(self, name) != getattr(other, name) for name in alike):
             return False
         operands = [operand for _, operand in self._operands()]
         ends = {other.m_range[0], other.m_range[-1], min(other.m_range[0] + 2, other.m_range[-1])}
@@ -307,7 +356,7 @@ class Problem:
             return operand
 
         a, b, *rest = (resolved(*named) for named in self._operands())
-        changes: Any = {"a": a, "b": b, "ds": rest[: len(self.ds)], "e": rest[len(self.ds) :]}
+        changes: Any = {"a": a, "b": b, "ds": rest[: len(self.ds)], "e": rest[-len(self.outputs) :]}
         return replace(self, **changes)
 
 

@@ -25,7 +25,8 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
     Operations on integers are done in i32, as the kernels do them.
     """
     graph = as_epilogue(epilogue, len(ds))
-    accumulator = Arguments(a, b, ds).accumulator_type
+    arguments = Arguments(a, b, ds, None, graph.reductions)
+    accumulator = arguments.accumulator_type
     sides = [
         np.array(d, _NUMPY_TYPES[Kind.of(scalar_type(d, accumulator))])
         if is_number(d)
@@ -33,6 +34,9 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
         for index, d in enumerate(ds)
     ]
     results = apply_epilogue(graph, product(to_numpy(a, "a"), to_numpy(b, "b")), sides)
+    for index, reduction in enumerate(arguments.reductions):
+        if reduction:
+            results[index] = reduction.apply(results[index], arguments.result_axes)
     return tuple(results) if graph.returns_tuple else results[0]
 
 
@@ -47,6 +51,7 @@ def product(a: Array, b: Array) -> Array:
 
 
 def apply_epilogue(graph: Epilogue, acc: Array, ds: Sequence[Array]) -> list[Array]:
+    """Each result in the accumulator's shape, before any reduction."""
     with np.errstate(all="ignore"):
         results = graph.evaluate(NumPyInterpreter(), [widened(x) for x in (acc, *ds)])
     return [np.broadcast_to(x, acc.shape).astype(np.float64) for x in results]

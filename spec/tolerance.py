@@ -27,6 +27,8 @@ APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 # `x * sigmoid(x)` the second factor underflows before the product would.
 APPROXIMATION_UNDERFLOW = 128
 
+# What a reduction may cost each term, in units of the last place. Its chains are that short.
+_ROUNDINGS = {"sum": 128, "max": 1}
 _SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
 _HAS_POLE_AT_ZERO = {
     "divide",
@@ -77,26 +79,7 @@ def cancellation_error(op: Op, result: Array) -> Array:
     return np.asarray(2.0**-50 * op.cancels * (1 + (result**2 if op.name == "tan" else 0)))
 
 
-def wrong_elements(
-    problem: Problem, outputs: Sequence[Array], acc: Array, error: Array, ds: Sequence[Array]
-) -> list[Array]:
-    """For each output, a mask of the elements that no allowed rounding explains."""
-    machine = _Intervals(problem)
-    with np.errstate(all="ignore"):
-        inputs = [(_Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
-        if error.any():
-            inputs[0] = _Interval(acc - error, acc + error), Kind.REAL
-        results = problem.epilogue.evaluate(machine, inputs)
-        masks = []
-        for output, operand, result in zip(outputs, problem.outputs, results, strict=True):
-            low, high, unknown = machine.cast(result, dtype_of(operand.dtype))
-            got = output.astype(np.float64)
-            is_right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)) | unknown
-            masks.append(~is_right)
-    return masks
-
-
-class _Interval(NamedTuple):
+class Interval(NamedTuple):
     low: Array
     high: Array
     unknown: Any = False  # where the value may be anything: at a pole, or at the edge of a domain
@@ -106,35 +89,75 @@ class _Interval(NamedTuple):
         return (self.low,) if self.low is self.high else (self.low, self.high)
 
 
+def allowed_values(
+    problem: Problem, acc: Array, error: Array, ds: Sequence[Array]
+) -> list[Interval]:
+    """Each output before its store. A reduction is over all of `acc`, and keeps its axes."""
+    axes = "b" * (acc.ndim - 2) + "mn"
+    with np.errstate(all="ignore"):
+        inputs = [(Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
+        if error.any():
+            inputs[0] = Interval(acc - error, acc + error), Kind.REAL
+        results = problem.epilogue.evaluate(_Intervals(problem), inputs)
+        for index, reduction in enumerate(problem.epilogue.reductions):
+            if reduction:
+                low, high, unknown = (np.broadcast_to(x, acc.shape) for x in results[index])
+                slack = float(problem.real_type.info.eps) * _ROUNDINGS[reduction.op]
+                low, high = _widened(low, high, slack)
+                low, high, unknown = (
+                    reduction.apply(x, axes, keepdims=True) for x in (low, high, unknown * 1.0)
+                )
+                results[index] = Interval(
+                    low, high, (unknown > 0) | (np.isnan(low) != np.isnan(high))
+                )
+    return results
+
+
+def outside(problem: Problem, output: Array, allowed: Interval) -> Array:
+    """A mask of the elements of an output that no allowed rounding explains."""
+    with np.errstate(all="ignore"):
+        low, high, unknown = _Intervals(problem).cast(allowed, dtype_of(output.dtype))
+        got = output.astype(np.float64)
+        is_right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)) | unknown
+    return np.asarray(~is_right)
+
+
+def _widened(low: Array, high: Array, relative: float) -> tuple[Array, Array]:
+    return (
+        np.minimum(low * (1 - relative), low * (1 + relative)),
+        np.maximum(high * (1 - relative), high * (1 + relative)),
+    )
+
+
 class _Intervals:
     """Evaluates each op at the corners of its operands, and at any peak between them."""
 
     def __init__(self, problem: Problem) -> None:
         self._exact = NumPyInterpreter()
         self._info = problem.real_type.info
-        widest = max(dtype_of(e.dtype).size for e in problem.outputs)
-        self._approximation = APPROXIMATION_ERROR[8 if problem.real_type is F64 else widest]
+        widest = 8 if problem.real_type is F64 else problem.widest_output
+        self._approximation = APPROXIMATION_ERROR[widest]
 
-    def _rounded(self, x: _Interval, relative: float, underflow: float = 1) -> _Interval:
+    def _rounded(self, x: Interval, relative: float, underflow: float = 1) -> Interval:
         # The CPU flushes subnormal results, and an f32 overflows where the reference does not.
         tiny, huge = underflow * float(self._info.smallest_normal), float(self._info.max)
-        low = np.minimum(x.low * (1 - relative), x.low * (1 + relative)) - tiny * (x.low != 0)
-        high = np.maximum(x.high * (1 - relative), x.high * (1 + relative)) + tiny * (x.high != 0)
+        low, high = _widened(x.low, x.high, relative)
+        low, high = low - tiny * (x.low != 0), high + tiny * (x.high != 0)
         low, high = np.where(low < -huge, -np.inf, low), np.where(high > huge, np.inf, high)
-        return _Interval(low, high, x.unknown)
+        return Interval(low, high, x.unknown)
 
-    def _stored(self, value: Array) -> _Interval:
+    def _stored(self, value: Array) -> Interval:
         """Between `value` and what the epilogue's own type makes of it."""
         stored = value.astype(self._info.dtype).astype(np.float64)
         if np.array_equal(stored, value, equal_nan=True):
-            return _Interval(value, value)
-        return _Interval(np.minimum(stored, value), np.maximum(stored, value))
+            return Interval(value, value)
+        return Interval(np.minimum(stored, value), np.maximum(stored, value))
 
-    def constant(self, value: float, kind: Kind) -> _Interval:
+    def constant(self, value: float, kind: Kind) -> Interval:
         exact = self._exact.constant(value, kind)
-        return self._stored(exact) if kind is Kind.REAL else _Interval(exact, exact)
+        return self._stored(exact) if kind is Kind.REAL else Interval(exact, exact)
 
-    def convert(self, value: _Interval, source: Kind, kind: Kind) -> _Interval:
+    def convert(self, value: Interval, source: Kind, kind: Kind) -> Interval:
         hull = _hull([self._exact.convert(end, source, kind) for end in value.ends], [value])
         if kind is Kind.REAL:
             return hull._replace(low=self._stored(hull.low).low, high=self._stored(hull.high).high)
@@ -142,20 +165,20 @@ class _Intervals:
             return hull._replace(low=hull.low & ~_holds_zero(value))
         return hull
 
-    def cast(self, value: _Interval, dtype: DType) -> _Interval:
+    def cast(self, value: Interval, dtype: DType) -> Interval:
         ends = list(value.ends)
         if self._info.bits == 64 and dtype in (F32, BF16):  # it may underflow on the way
             ends += [np.where(np.abs(end) < F32.info.smallest_normal, 0, end) for end in ends]
         return _hull([self._exact.cast(end, dtype) for end in ends], [value])
 
-    def where(self, condition: _Interval, if_true: _Interval, if_false: _Interval) -> _Interval:
+    def where(self, condition: Interval, if_true: Interval, if_false: Interval) -> Interval:
         choices = zip(if_true[:2], if_false[:2], strict=True)
         corners = [np.where(test, x, y) for x, y in choices for test in condition.ends]
         unknown = (if_true.unknown & condition.high) | (if_false.unknown & ~condition.low)
         hull = _hull(corners, [condition])
         return hull._replace(unknown=hull.unknown | unknown)
 
-    def apply(self, op: Op, kind: Kind, operands: Sequence[_Interval]) -> _Interval:
+    def apply(self, op: Op, kind: Kind, operands: Sequence[Interval]) -> Interval:
         points = list(itertools.product(*(x.ends for x in operands)))
         if len(points) > 1:  # most kinks and peaks are at zero, or where two operands meet
             peak = _LOWEST_AT.get(op.name, 0)
@@ -184,7 +207,7 @@ class _Intervals:
         return self._rounded(hull, float(self._info.eps))
 
 
-def _across_a_turning_point(op: Op, x: _Interval, corners: _Interval) -> _Interval:
+def _across_a_turning_point(op: Op, x: Interval, corners: Interval) -> Interval:
     """The circular functions have peaks and poles far from zero, where the corners miss them."""
     slope = np.sin if op.name == "cos" else np.cos
     turns = slope(x.low) * slope(x.high) < 0
@@ -196,18 +219,18 @@ def _across_a_turning_point(op: Op, x: _Interval, corners: _Interval) -> _Interv
     return corners._replace(low=low, high=high)
 
 
-def _holds_zero(x: _Interval) -> Array:
+def _holds_zero(x: Interval) -> Array:
     return np.asarray((x.low <= 0) & (x.high >= 0))
 
 
-def _hull(corners: Sequence[Array], operands: Sequence[_Interval]) -> _Interval:
+def _hull(corners: Sequence[Array], operands: Sequence[Interval]) -> Interval:
     unknown = reduce(np.logical_or, [x.unknown for x in operands])
     if len(corners) == 1:
-        return _Interval(corners[0], corners[0], unknown)
+        return Interval(corners[0], corners[0], unknown)
     low, high = reduce(np.minimum, corners), reduce(np.maximum, corners)
     if low.dtype.kind == "f" and np.isnan(low).any():
         unknown = unknown | (np.isnan(low) & ~np.isnan(reduce(np.fmin, corners)))
-    return _Interval(low, high, unknown)
+    return Interval(low, high, unknown)
 
 
 def _norms(rows: Array) -> Array:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from epigemm.spec.errors import UsageError, not_one_of
-from epigemm.spec.tracer import Traced, apply, cast, clip, lift, where
+from epigemm.spec.tracer import Traced, apply, cast, clip, lift, reduce, where
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -70,10 +70,16 @@ def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
     return lift(x) // other if rounding_mode else lift(x) / other
 
 
+def _reduction(op: str) -> Callable[..., Any]:
+    return lambda x, dim=None, *, axis=None: reduce(op, x, axis if dim is None else dim)
+
+
 def _extreme(name: str) -> Callable[..., Any]:
     def of_two(x: Any, other: Any = None, **options: Any) -> Any:
-        if options or not isinstance(other, Traced):  # a number here is an axis
-            raise UsageError(f"an epilogue is elementwise; write torch.{name}(x, y) or x.clamp()")
+        if name == "maximum" and other is None and options.keys() <= {"axis"}:
+            return reduce("max", x, **options)
+        if options or not isinstance(other, Traced):  # with a dim, PyTorch gives indices too
+            raise UsageError(f"write torch.{name}(x, y), x.clamp(), or x.amax(dim) to reduce")
         return apply(name, x, other)
 
     return of_two
@@ -150,6 +156,9 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min),
     "clamp_max": lambda x, max: _clamp(x, None, max),
+    # Reductions
+    "sum": _reduction("sum"),
+    "amax": _reduction("max"),
     # Activations
     "gelu": _gelu,
     "elu": _elu,

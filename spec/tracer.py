@@ -1,5 +1,6 @@
 """Turns a Python function into an `Epilogue`, by calling it on stand-in values."""
 
+import ast
 import inspect
 import numbers
 import operator
@@ -13,6 +14,7 @@ from epigemm.spec.epilogue import Epilogue, Node, input_name
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_NODES, MAX_OUTPUTS
 from epigemm.spec.op_table import OPS
+from epigemm.spec.reductions import UFUNCS, Reduction
 
 _Binary = Callable[["Traced", Any], "Traced"]
 _ML_SCALARS = tuple(dtype.numpy.type for dtype in DTYPES)
@@ -191,6 +193,17 @@ def clip(value: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max:
     return value
 
 
+def reduce(op: str, value: Any, axis: Any = None) -> Traced:
+    """Only a result may be one of these, so it never becomes a node."""
+    return Traced(op, (lift(value),), repr(Reduction.of(op, axis).axis))
+
+
+def _max(value: Any, *others: Any, axis: Any = None) -> Traced:
+    if others:  # max(acc, 0) reads as a ReLU
+        raise UsageError("max takes one value; write maximum(x, y), or max(x, axis=0) to reduce")
+    return reduce("max", value, axis)
+
+
 def _round(value: Any, decimals: int | None = 0) -> Any:
     if not decimals:
         return apply("rint", value)
@@ -212,6 +225,9 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "modf": _modf,
     "frexp": lambda x: (apply("frexp_mantissa", x), cast(apply("frexp_exponent", x), "i32")),
     "divmod": lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
+    "sum": lambda x, axis=None: reduce("sum", x, axis),
+    "max": _max,
+    "amax": _max,
     "round": _round,
     "around": _round,
     "zeros_like": lambda x: 0,
@@ -221,7 +237,6 @@ _NO_FIXED_TYPE = "its result depends on a float type, and an epilogue's values h
 _ADVICE = {
     "nextafter": _NO_FIXED_TYPE,
     "spacing": _NO_FIXED_TYPE,
-    "max": "write maximum(x, y)",
     "min": "write minimum(x, y)",
     "": "it may use operators, NumPy's elementwise ufuncs, where, clip, cast, relu, gelu, "
     "gelu_tanh, silu, sigmoid, hardswish, softplus and erf",
@@ -278,6 +293,13 @@ def graph_of(returned: Any) -> Epilogue:
     results = [lift(value) for value in (returned if returns_tuple else [returned])]
     if not 1 <= len(results) <= MAX_OUTPUTS:
         raise UsageError(f"the epilogue returns {len(results)} values; return 1 to {MAX_OUTPUTS}")
+    reductions: tuple[Reduction | None, ...] = ()
+    if any(x.op in UFUNCS for x in results):
+        reductions = tuple(
+            Reduction(x.op, ast.literal_eval(x.literal)) if x.op in UFUNCS else None
+            for x in results
+        )
+        results = [x.operands[0] if x.op in UFUNCS else x for x in results]
     index_of_node: dict[Node, int] = {}
     index_of_value: dict[int, int] = {}
     pending = results[::-1]
@@ -289,9 +311,14 @@ def graph_of(returned: Any) -> Epilogue:
                 break
             operands.append(index)
         else:
+            if value.op in UFUNCS:
+                raise UsageError(
+                    f"the epilogue goes on from a {value.op}, which is known only once the whole "
+                    f"product is; return it, as in (x, eg.ops.{value.op}(x)), and use it after"
+                )
             node = Node(value.op, tuple(operands), value.literal)
             index_of_value[id(pending.pop())] = index_of_node.setdefault(node, len(index_of_node))
             if len(index_of_node) > MAX_EPILOGUE_NODES:
                 raise UsageError(f"the epilogue has more than {MAX_EPILOGUE_NODES} operations")
     indices = tuple([index_of_value[id(value)] for value in results])
-    return Epilogue(tuple(index_of_node), indices, returns_tuple)
+    return Epilogue(tuple(index_of_node), indices, returns_tuple, reductions)

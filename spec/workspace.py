@@ -17,6 +17,13 @@ class Workspace:
         """`m` is a number, or a kernel's value."""
         return self.fixed + self.per_row * m
 
+    def __add__(self, other: "Workspace") -> "Workspace":
+        return Workspace(self.fixed + other.fixed, self.per_row + other.per_row)
+
+    def padded(self, alignment: int) -> "Workspace":
+        """So that what follows it is aligned, whatever M is."""
+        return Workspace(round_up(self.fixed, alignment), round_up(self.per_row, alignment))
+
 
 @dataclass(frozen=True)
 class Slices:
@@ -31,6 +38,9 @@ class Slices:
         finest = Slices(k, max(ceil_div(k, split_k), 1))
         rounded = (Slices(k, round_up(finest.length, granule)) for granule in granules)
         return next((slices for slices in rounded if slices.count == finest.count), finest)
+
+    def length_of(self, number: int) -> int:
+        return min(self.length, self.k - number * self.length)
 
     @property
     def count(self) -> int:

@@ -11,8 +11,9 @@ import epigemm as eg
 from epigemm.runtime.devices import open_device
 from epigemm.spec.arguments import Arguments, as_sequence, scalar_array, scalar_type
 from epigemm.spec.dtypes import FLAVOURED, dtype_of
+from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.reference import product
-from epigemm.spec.tolerance import accumulator_error, wrong_elements
+from epigemm.spec.tolerance import accumulator_error, allowed_values, outside
 from epigemm.spec.tracer import is_number
 from epigemm.spec.views import locate, to_numpy
 
@@ -74,21 +75,17 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
             rounded = dtype_of(got.dtype).round(wanted)
             np.testing.assert_array_equal(got.astype(np.float64), rounded.astype(np.float64))
         return
-    arguments = Arguments(a, b, ds)
+    arguments = Arguments(a, b, ds, results, as_epilogue(epilogue, len(ds)).reductions)
     problem = arguments.problem(epilogue, [x.dtype for x in results])
     wide = problem.accumulator_type
     ds = [scalar_array(d, scalar_type(d, wide), "d") if is_number(d) else d for d in ds]
     a, b = arguments.as_matrix("a", a), arguments.as_matrix("b", b)
     acc = product(a, b)
-    masks = wrong_elements(
-        problem,
-        [arguments.as_matrix("e", x) for x in results],
-        acc,
-        accumulator_error(problem, a, b, acc, target),
-        [arguments.as_matrix("d", d) for d in ds],
-    )
-    for got, wanted, mask in zip(results, expected, masks, strict=True):
-        mask = mask.reshape(got.shape)
+    error = accumulator_error(problem, a, b, acc, target)
+    allowed = allowed_values(problem, acc, error, [arguments.as_matrix("d", d) for d in ds])
+    for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
+        shape = allowed[index].low.shape if problem.epilogue.reduction(index) else acc.shape
+        mask = outside(problem, got.reshape(shape), allowed[index]).reshape(got.shape)
         assert not mask.any(), (
             f"{mask.sum()} of {mask.size} wrong, from {np.argwhere(mask)[0]}: "
             f"{got[mask][:4]} are not {wanted[mask][:4]}"
@@ -130,3 +127,25 @@ def python(*arguments, **options):
     """Runs this interpreter as a child."""
     command = [sys.executable, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def check_groups(a, b, *ds, offsets, epilogue=None, exact=False, **options):
+    """Runs `eg.grouped_gemm`, compares each group with the reference, and returns its result."""
+    result = eg.grouped_gemm(a, b, *ds, offsets=offsets, epilogue=epilogue, **options)
+    device = options.get("device") or locate(a, "a")[0].device
+    a, b, *ds = (x if is_number(x) else to_numpy(x, "x") for x in (a, b, *ds))
+    outputs, ends = [to_numpy(x, "e") for x in as_sequence(result)], [int(x) for x in offsets]
+
+    def own(d, group, rows):
+        if np.ndim(d) == 3:
+            return d[group]
+        return d[rows] if np.ndim(d) == 2 and len(d) == len(a) else d
+
+    for group, rows in enumerate(map(slice, [0, *ends], ends)):
+        sides = [own(d, group, rows) for d in ds]
+        parts = [x[rows] for x in outputs]
+        assert_right(
+            parts, a[rows], b[group], *sides, epilogue=epilogue, exact=exact, device=device
+        )
+    assert not any(x[ends[-1] :].astype(np.float32).any() for x in outputs), "the tail is not zero"
+    return result

@@ -9,6 +9,7 @@ import hashlib
 import numpy as np
 
 from epigemm.runtime import devices
+from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.reference import apply_epilogue, product
 
 
@@ -55,10 +56,22 @@ class StandIn(devices.Device):
             else np.empty(x.shape, x.dtype.numpy)
             for x, buffer in zip(problem.matrices(m), buffers, strict=True)
         )
-        ds, outputs = rest[: len(problem.ds)], rest[len(problem.ds) :]
-        results = apply_epilogue(problem.epilogue, product(a, b), ds)
-        for matrix, output, result in zip(
-            problem.matrices(m)[::-1], outputs[::-1], results[::-1], strict=False
-        ):
-            output[...] = matrix.dtype.round(result)
+        ds, outputs = rest[: len(problem.ds)], rest[-len(problem.outputs) :]
+        if problem.groups:
+            results = _grouped(problem, a, b, ds, rest[len(ds)][:, 0, 0])
+        else:
+            results = apply_epilogue(problem.epilogue, product(a, b), ds)
+        for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
+            if reduction := problem.epilogue.reduction(index):
+                result = reduction.apply(result, "bmn", keepdims=True)
+            output[...] = dtype_of(output.dtype).round(result)
         return 1e-3 * repeats
+
+
+def _grouped(problem, a, b, ds, ends):
+    results, top = np.zeros((len(problem.outputs), 1, a.shape[1], problem.n)), 0
+    for group, end in enumerate(ends):
+        rows = slice(top, top := max(top, end))
+        sides = [d[group % len(d), rows] for d in ds]
+        results[:, 0, rows] = apply_epilogue(problem.epilogue, product(a[0, rows], b[group]), sides)
+    return results

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from epigemm._bench.results import OURS, CaseResult
-from epigemm._validation import validate
+from epigemm._validation import validate_rows
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
 from epigemm.spec.problem import Matrix, Problem
@@ -62,10 +62,8 @@ def check_ours(
     """Our own result must also pass the check of each element, on rows spread over the output."""
     m = outputs[0].shape[-2]
     rows = np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS).astype(int))
-    a, b, *ds = inputs
-    sampled = [a[:, rows], b, *(d[:, rows] if d.shape[1] > 1 else d for d in ds)]
-    shaped = [x.reshape(problem.batch_count, m, problem.n)[:, rows] for x in outputs]
-    verdict = validate(problem, sampled, shaped, target=target)
+    shaped = [x.reshape(problem.batch_count, m, problem.n) for x in outputs]
+    verdict = validate_rows(problem, inputs, shaped, rows, target)
     if not verdict.passed:
         raise Error(
             f"{result.name}: our result is wrong; among the rows checked, {verdict.first_wrong}"

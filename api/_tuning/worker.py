@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from epigemm._validation import random_inputs, validate
+from epigemm._validation import random_inputs, validate_rows
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import open_device, set_num_threads, thread_count
 from epigemm.runtime.timing import ResidentProblem
@@ -135,16 +135,13 @@ class _Judge:
 
     def _fault(self, outputs: list[Any]) -> str | None:
         """Some rows are checked against float64, and all of them for having been written."""
-        a, b, *ds = self._inputs
-        sampled = [a[:, self._rows], b, *(d[:, self._rows] if d.shape[1] > 1 else d for d in ds)]
-        rows = [output[:, self._rows] for output in outputs]
+        rows = [output[:, self._rows] if output.shape[1] > 1 else output for output in outputs]
         bits = b"".join(x.tobytes() for x in rows)
         if bits not in self._verified:  # most candidates give the same ones
-            verdict = validate(self._problem, sampled, rows, target=self._device.target)
+            target = self._device.target
+            verdict = validate_rows(self._problem, self._inputs, outputs, self._rows, target)
             if not verdict.passed:
-                return (
-                    f"is wrong in {verdict.wrong} of {sum(x.size for x in rows)} elements checked"
-                )
+                return f"is wrong in {verdict.wrong} of the elements checked"
             self._verified.add(bits)
         # Outputs start as all ones. In a wide float that is a NaN which arithmetic never makes.
         floats = (x for x in outputs if x.dtype.kind != "i" and x.itemsize > 1)

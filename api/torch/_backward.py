@@ -6,6 +6,7 @@ Ds, element by element. Further products take those to A and B, and sum them ove
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
@@ -19,19 +20,23 @@ from epigemm.spec.errors import UsageError
 from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
 from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
-from epigemm.torch._operator import operator, torch_type
+from epigemm.torch._operator import operator, result_of, torch_type
 
 
 def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     a, b, ds, ctx.epilogue, *_ = inputs
     ctx.save_for_backward(a, b, *ds)
+    ctx.set_materialize_grads(False)  # an output that the loss ignores then costs nothing
 
 
 def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     a, b, *ds = ctx.saved_tensors
     needs_a, needs_b, needs_ds = ctx.needs_input_grad[:3]
     grads = [g if g is not None and g.is_floating_point() else None for g in grads]
+    epilogue, grads = _before_reductions(a, b, ds, ctx.epilogue, grads)
     given = [g for g in grads if g is not None]
+    if not given:
+        return None, None, [None] * len(ds), None, None, None
     shape = given[0].shape
 
     # The gradient of acc is rounded to the operands' type, as PyTorch's would be.
@@ -40,11 +45,41 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     types = [narrow if needs_a or needs_b else None]
     for d, needed in zip(ds, needs_ds or [], strict=True):
         types.append((d.dtype if d.shape == shape else summed) if needed else None)
-    of_acc, *of_ds = _per_element(a, b, ds, ctx.epilogue, grads, types)
+    of_acc, *of_ds = _per_element(a, b, ds, epilogue, grads, types)
 
     of_a, of_b = _through_product(a, b, of_acc, needs_a, needs_b)
     of_ds = [None if x is None else _sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
     return of_a, of_b, of_ds, None, None, None
+
+
+def _before_reductions(
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any]
+) -> tuple[str, Sequence[Any]]:
+    """The epilogue without its reductions, and the gradients of what they were taken of."""
+    graph, (shape, axes) = as_epilogue(epilogue, len(ds)), result_of(a, b)
+    if not graph.reductions:
+        return epilogue, grads
+    graph, spread = graph.over(axes), list(grads)
+    for index, (reduction, g) in enumerate(zip(graph.reductions, grads, strict=True)):
+        if reduction is None or g is None:
+            continue
+        kept = [1 if x in reduction.letters else n for n, x in zip(shape, axes, strict=True)]
+        spread[index] = g.reshape(kept).expand(shape)
+        if reduction.op == "max":
+            both = Epilogue(graph.nodes, (graph.results[index],) * 2, True, (None, reduction))
+            spread[index] = _to_maxima(a, b, ds, both, g.reshape(kept))
+    return str(replace(graph, reductions=())), spread
+
+
+def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
+    """Ties share `g`, as in torch.amax. One kernel gives the values and their maxima, alike."""
+    wide, axis = torch.promote_types(_wide(a), g.dtype), both.reductions[1].axis  # type: ignore[union-attr]
+    with torch.no_grad():
+        x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "")
+        sides = [x, top.reshape(g.shape)]
+        [ties] = operator(*_without_k(a, b), sides, f"sum(d0 == d1, axis={axis!r})", "", "")
+    sides += [g, ties.reshape(g.shape)]
+    return operator(*_without_k(a, b), sides, "where(d0 == d1, d2 / d3, 0.0)", str(wide), "")[0]
 
 
 def _float_type(a: Tensor, b: Tensor) -> Any:

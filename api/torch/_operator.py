@@ -26,9 +26,14 @@ def _run(
 ) -> list[Tensor]:
     """`out_dtypes` is names with spaces between, and `config` is JSON. Either may be empty."""
     results = _gemm.gemm(
-        a, b, *ds, epilogue=epilogue, out_dtype=out_dtypes.split() or None, config=_config(config)
+        a, b, *ds, epilogue=epilogue, out_dtype=_types(out_dtypes), config=_config(config)
     )
     return list(as_sequence(results))
+
+
+def _types(text: str) -> Any:
+    names = text.split()
+    return names if len(names) > 1 else text or None
 
 
 @lru_cache(maxsize=256)
@@ -45,13 +50,22 @@ def _shapes_only(
             f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}; a must be [M, K] and "
             "b [K, N] (for weights, pass w.T)"
         )
+    shape, axes = result_of(a, b)
+    graph = as_epilogue(epilogue, len(ds)).over(axes)
+    default = default_output_type(dtype_of(a.dtype, "a"), dtype_of(b.dtype, "b")).name
+    outputs = []
+    for index, name in enumerate(graph.for_each_output(_types(out_dtypes), default, "out_dtype")):
+        gone = reduction.letters if (reduction := graph.reduction(index)) else ""
+        kept = [extent for extent, axis in zip(shape, axes, strict=True) if axis not in gone]
+        outputs.append(a.new_empty(kept, dtype=torch_type(_type_on(a.device, name))))
+    return outputs
+
+
+def result_of(a: Tensor, b: Tensor) -> tuple[tuple[Any, ...], str]:
+    """The shape of `a @ b`, and a letter for each of its axes."""
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
-    types = [_type_on(a.device, name) for name in out_dtypes.split()]
-    if not types:
-        default = default_output_type(dtype_of(a.dtype, "a"), dtype_of(b.dtype, "b"))
-        types = [default] * len(as_epilogue(epilogue, len(ds)).results)
-    return [a.new_empty(shape, dtype=torch_type(dtype)) for dtype in types]
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    return (*batch, *rows, *columns), "b" * len(batch) + "m" * len(rows) + "n" * len(columns)
 
 
 def _type_on(device: Any, name: str) -> DType:

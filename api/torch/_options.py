@@ -73,9 +73,7 @@ def _spell_rows(rows: tuple[_Row, ...], results: tuple[int, ...], is_tuple: bool
 
 def _types_text(out_dtype: Any, count: int) -> str:
     names = [type_name(dtype, "out_dtype") for dtype in as_sequence(out_dtype)]
-    if not isinstance(out_dtype, tuple | list):
-        names *= count
-    if names and len(names) != count:
+    if isinstance(out_dtype, tuple | list) and len(names) != count:
         raise UsageError(
             f"the epilogue returns {count} value(s), but out_dtype has {len(names)}; "
             "give a tuple with one for each"

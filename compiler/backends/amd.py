@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 
 from epigemm.compiler.backends import amd_limits, amd_listing
-from epigemm.compiler.backends.base import Backend, tile_count
-from epigemm.compiler.cost_model import Schedule, predict, typical_m
+from epigemm.compiler.backends.base import Backend
+from epigemm.compiler.cost_model import Schedule, predict, tile_count, typical_m
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.amd_chips import AmdGpu
 from epigemm.spec.amd_tiling import Tiling

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from epigemm.compiler.cost_model import Schedule, predict, typical_m
+from epigemm.compiler.cost_model import Schedule, predict, tile_count
 from epigemm.runtime.artifact import Resources
 from epigemm.spec.config import Config, Pipeline, given_fields
 from epigemm.spec.errors import UsageError
 from epigemm.spec.hardware import Gpu, Target
-from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
 
 
@@ -80,11 +79,6 @@ def valid_ones(configs: Iterable[Config], check: Any) -> list[Config]:
     if not passed:
         raise refusals[0]
     return passed
-
-
-def tile_count(problem: Problem, tile: Sequence[int]) -> int:
-    per_member = ceil_div(typical_m(problem), tile[0]) * ceil_div(problem.n, tile[1])
-    return max(per_member * problem.batch_count, 1)
 
 
 def filling_split(problem: Problem, tile: Sequence[int], workers: int, least_k: int) -> int:

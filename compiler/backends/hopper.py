@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from epigemm.compiler.backends.base import require, tile_count
-from epigemm.compiler.cost_model import Schedule
+from epigemm.compiler.backends.base import require
+from epigemm.compiler.cost_model import Schedule, tile_count
 from epigemm.spec.config import Config, Pipeline, given_fields
 from epigemm.spec.errors import UsageError
 from epigemm.spec.hopper_tiling import (
@@ -13,6 +13,7 @@ from epigemm.spec.hopper_tiling import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
+    is_transposed,
     operand_types,
 )
 from epigemm.spec.problem import Problem
@@ -64,7 +65,7 @@ def _proposals(problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[C
     assert types
     size, fields = types[0].size, given_fields(given)
     m, n = max(problem.m_range[-1], 1), max(problem.n, 1)
-    most_rows, most_columns = (m, n) if problem.outputs[0].layout == "R" else (n, m)
+    most_rows, most_columns = (n, m) if is_transposed(problem) else (m, n)
     for pipeline in [Pipeline(given.pipeline)] if given.pipeline else PIPELINES:
         for rows, columns in _TILES[pipeline]:
             is_wasteful = rows >= 2 * max(most_rows, WGMMA_ROWS) or columns >= 2 * max(

@@ -8,6 +8,7 @@ linalg       the plain loop: load, wait, multiply
 """
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -17,8 +18,13 @@ from iree.compiler.dialects import math as math_dialect
 
 from epigemm.mlir.devices import describe
 from epigemm.mlir.elementary import Math
-from epigemm.mlir.pipelines import finish, linalg_form
-from epigemm.mlir.pipelines.amd_tiles import TileKernel, with_descriptor, workgroup_count
+from epigemm.mlir.pipelines import linalg_form, linalg_groups
+from epigemm.mlir.pipelines.amd_tiles import (
+    TileKernel,
+    leave_unless,
+    with_descriptor,
+    workgroup_count,
+)
 from epigemm.mlir.pipelines.linalg_form import View
 from epigemm.mlir.pipelines.tile_and_fuse import TileAndFuse
 from epigemm.mlir.plan import Dispatch, Plan
@@ -51,6 +57,8 @@ def plan(problem: Problem, config: Config, target: AmdGpu) -> Plan:
     tiling = Tiling(problem, config, target)
     lowering = (_PingPong if config.pipeline is Pipeline.PINGPONG else _Lowering)(tiling)
     slices = tiling.slices
+    if problem.groups and not tiling.has_whole_tiles:
+        return linalg_groups.plan(problem, target, slices, lowering, lowering.tile)
     if not tiling.has_whole_tiles:
         return linalg_form.plan(problem, target, slices, lowering)
 
@@ -62,14 +70,7 @@ def plan(problem: Problem, config: Config, target: AmdGpu) -> Plan:
             attributes={"translation_info": lowering.translation()},
         )
 
-    if slices.count == 1:
-        return Plan([dispatch("gemm", range(1))])
-    whole = slices.k // slices.length
-    dispatches = [dispatch("gemm_slices", range(whole))]
-    if whole < slices.count:
-        dispatches.append(dispatch("gemm_last_slice", range(whole, slices.count)))
-    dispatches.append(finish.dispatch(problem, target, slices.count))
-    return Plan(dispatches, finish.workspace(problem, slices.count))
+    return linalg_form.sliced_plan(problem, target, slices, dispatch)
 
 
 class _HardwareMath(Math):
@@ -89,15 +90,15 @@ class _Lowering(TileAndFuse):
     math = _HardwareMath
 
     def __init__(self, tiling: Tiling) -> None:
-        super().__init__(tiling.config, tiling.target, tiling.problem.product_type)
+        is_one_tile = tiling.has_whole_tiles or bool(tiling.problem.groups)
+        super().__init__(tiling.config, tiling.target, tiling.problem.product_type, is_one_tile)
         self.scheme, self.size = tiling, tiling.problem.product_type.size
         self.is_direct = tiling.config.pipeline is Pipeline.COMPUTE_V4
         self.turned = {factor for factor in (0, 1) if self._can_turn(factor)}
 
-    def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
-        if not self.scheme.has_whole_tiles:
-            return super().pin(loops, extents)
-        return {"lowering_config": ir.Attribute.parse(self.lowering_config(loops))}
+    def only_if(self, has_tile: Value) -> AbstractContextManager[None]:
+        leave_unless(has_tile)
+        return nullcontext()
 
     def prepare(self, buffer: Any, view: View) -> Any:
         if not self.scheme.has_descriptor(self._operand(view)):
@@ -122,8 +123,6 @@ class _Lowering(TileAndFuse):
 
     def tiling(self, loops: str) -> dict[str, Any]:
         entries = super().tiling(loops)
-        if self.scheme.has_whole_tiles:
-            entries["workgroup"] = [0] * len(loops)  # the contraction is one tile already
         routes = (self._route_to_lds(factor, rank=len(loops) - 1) for factor in (0, 1))
         return entries | {"promotion_types": f"[{', '.join(routes)}]"}
 

@@ -11,12 +11,22 @@ from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, iree_codegen, rocdl, tensor
+from iree.compiler.dialects import amdgpu, iree_codegen, llvm, rocdl, tensor
 
+from epigemm.mlir import groups
+from epigemm.mlir.control import when
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.linalg_form import Kernel, Lowering, Operand, View, static_and_dynamic
 from epigemm.mlir.plan import Frame
-from epigemm.mlir.values import Index, Value, as_value, ceil_div, constant, minimum, scalar_type
+from epigemm.mlir.values import (
+    Index,
+    Value,
+    as_value,
+    ceil_div,
+    constant,
+    minimum,
+    scalar_type,
+)
 from epigemm.spec.amd_chips import AmdGpu
 from epigemm.spec.amd_tiling import DESCRIPTOR_BYTES, Tiling
 from epigemm.spec.config import Pipeline
@@ -25,7 +35,7 @@ from epigemm.spec.problem import Matrix
 
 def workgroup_count(tiling: Tiling, m: Index, slice_count: int) -> Index:
     columns = ceil_div(tiling.problem.n, tiling.tile["n"])
-    count: Index = ceil_div(m, tiling.tile["m"]) * columns
+    count: Index = groups.most_tiles_down(tiling.problem, m, tiling.tile["m"]) * columns
     return count * (tiling.problem.batch_count * slice_count)
 
 
@@ -52,6 +62,12 @@ def _in_a_scalar_register(value: Value) -> Value:
     return Value(rocdl.readfirstlane(value.ir.type, value.ir))
 
 
+def leave_unless(has_tile: Value) -> None:
+    """Ends the wave. IREE would not prefetch in a loop that is under a branch."""
+    with when(~has_tile):
+        llvm.call_intrinsic(None, "llvm.amdgcn.endpgm", [], [], [])
+
+
 def with_descriptor(buffer: Any, elements: Index) -> Any:
     """`buffer`, reached by buffer instructions that drop whatever lies past `elements`."""
     size = scalar_type(str(buffer.type.element_type)).width // 8
@@ -70,15 +86,18 @@ class TileKernel(Kernel):
         self.frame, self.lowering, self.problem = frame, lowering, frame.problem
         self.tiling, self.turned, self.matrices = tiling, turned, frame.matrices
         tile, batch, length = tiling.tile, self.problem.batch_count, tiling.slices.length
-        self.extents = {**tile, "b": 1, "k": min(length, self.problem.k - slices[0] * length)}
+        self.extents = {**tile, "b": 1, "k": tiling.slices.length_of(slices[0])}
         # IREE's ping-pong loop for fp8 takes only a batch of one tile.
         is_batched = tiling.config.pipeline is Pipeline.PINGPONG and tile["k"] == 128
         self.batch = "b" * is_batched
 
         m = frame.m if isinstance(frame.m, int) else frame.m.to("i32")
-        count = workgroup_count(tiling, m, len(slices))
-        shape = ceil_div(m, tile["m"]), ceil_div(self.problem.n, tile["n"])
-        place = tile_of(frame.workgroup(), count, *shape, tiling.target)
+        down, across = ceil_div(m, tile["m"]), ceil_div(self.problem.n, tile["n"])
+        down = groups.tiles_down(frame, tile["m"]) if self.problem.groups else down
+        count = down * (across * batch * len(slices))
+        if self.problem.groups:  # the grid allows for the worst of sizes
+            leave_unless(frame.workgroup() < count)
+        place = tile_of(frame.workgroup(), count, down, across, tiling.target)
         product, row, column = (_in_a_scalar_register(value).to("i64") for value in place)
         self.slice = product // batch + slices[0]
         self.origin = {
@@ -87,6 +106,11 @@ class TileKernel(Kernel):
             "n": column * tile["n"],
             "k": self.slice * length,
         }
+        self._bottom = frame.m  # of the outputs
+        if self.problem.groups:
+            rows = groups.rows_of_tile(frame, row, tile["m"])
+            group, top, self._bottom = (_in_a_scalar_register(x).to("i64") for x in rows)
+            self.origin |= {"b": group, "m": top}
 
     def build(self) -> None:
         count = self.tiling.slices.count
@@ -94,20 +118,22 @@ class TileKernel(Kernel):
             self.fused()
             return
         a, b = self.view(0, "mk"), self.view(1, "kn")
-        self.origin["b"] += self.slice * self.problem.batch_count
+        batch = self.problem.batch_count
+        self.origin["b"] = self.slice * batch + self.origin["b"] % batch
         partials = finish.partials(self.problem, self.frame.m, count)
         sums = self.view(self.frame.workspace_index, "mn", partials)
         destination = self.memref(sums)
         iree_codegen.store_to_buffer(self.contract(a, b, sums.axes).tensor, destination)
 
     def view(self, binding: int, axes: str, matrix: Matrix | None = None) -> View:
-        """This workgroup's tile. Its span ends with its member of the batch."""
+        """This workgroup's tile. Its span ends with its member of the batch, or its group."""
         matrix = matrix or self.matrices[binding]
         view = super().view(binding, axes, matrix)
         steps = {axis: step for axis, step in view.strides.items() if axis != "b"}
         member = self.origin["b"] * matrix.strides[0]
         offset = sum((self.origin[axis] * step for axis, step in steps.items()), member)
-        end = member + matrix._replace(shape=(1, *matrix.shape[1:])).span
+        rows = self._bottom if binding >= self.problem.input_count else matrix.shape[1]
+        end = member + matrix._replace(shape=(1, rows, matrix.shape[2])).span
         if (unit := self.tiling.unit_axis) and axes == "mn":
             # Along that axis a D is broadcast, and an output steps past its descriptor's end.
             other = axes.replace(unit, "")

@@ -12,11 +12,12 @@ from functools import partial
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, memref
 
+from epigemm.mlir import groups
 from epigemm.mlir.control import Branch, loop, when
-from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
-from epigemm.mlir.pipelines.packing import Packer, Panel, full_or_masked
+from epigemm.mlir.pipelines.packing import Packer, Panel
+from epigemm.mlir.pipelines.panel_epilogue import PanelEpilogue, reduced_blocks
 from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_ahead, prefetch_part
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
@@ -40,17 +41,17 @@ def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
 
     def grid(m: Index) -> Sequence[Index]:
         rows, columns = (problem.n, m) if is_transposed(problem) else (m, problem.n)
-        tiles = ceil_div(rows, tile_rows) * ceil_div(columns, tile_columns)
+        tiles = groups.most_tiles_down(problem, rows, tile_rows) * ceil_div(columns, tile_columns)
         return [tiles * problem.batch_count * slices.count * _RESERVATION]
 
     def body(frame: Frame) -> None:
         workgroup = _Workgroup(frame, config, target, slices)
-        with when(frame.workgroup() % _RESERVATION == 0):
+        with when((frame.workgroup() % _RESERVATION == 0) & (workgroup.height > 0)):
             workgroup.run()
 
     gemm = Dispatch("gemm", body, grid)
     if slices.count == 1:
-        return Plan([gemm])
+        return Plan([gemm], reduced_blocks=reduced_blocks(problem, config))
     summed = finish.dispatch(problem, target, slices.count)
     return Plan([gemm, summed], finish.workspace(problem, slices.count))
 
@@ -75,30 +76,32 @@ class _Workgroup:
         largest = self.problem.matrices(self.problem.m_range[-1])
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
-        a, b, self.ds, self.outputs = frame.operands()
-        if slices.count > 1:
-            self.ds, self.outputs = [], [finish.bound_partials(frame, slices.count)]
+        a, b, _, _ = frame.operands()
         if is_transposed(self.problem):
             a, b = b.transposed(), a.transposed()
-            self.ds = [d.transposed() for d in self.ds]
-            self.outputs = [output.transposed() for output in self.outputs]
+        self.epilogue = PanelEpilogue(frame, config, slices.count, self.lanes)
         self.m, self.n = a.matrix.shape[1], b.matrix.shape[2]
 
         # Consecutive workgroups go down a column of tiles, and find B's part in the shared cache.
         number = frame.workgroup().to("i64") // _RESERVATION
-        tiles_down = ceil_div(self.m, self.tile_rows)
+        tiles_down = groups.most_tiles_down(self.problem, self.m, self.tile_rows)
         tiles = tiles_down * ceil_div(self.n, self.tile_columns)
         self.member = number // tiles  # of the batch, or with split-K of the partial sums
         self.batch = self.member % self.problem.batch_count
-        self.top = number % tiles_down * self.tile_rows
+        self.top, bottom = number % tiles_down * self.tile_rows, self.m
+        self.first_k = self.member // self.problem.batch_count * slices.length
+        if self.problem.groups:
+            rows = groups.rows_of_tile(frame, number % tiles_down, self.tile_rows)
+            self.batch, self.top, bottom = (x.to("i64") for x in rows)
+            self.member = self.batch if slices.count == 1 else self.member
         self.left = number % tiles // tiles_down * self.tile_columns
-        self.height = minimum(self.m - self.top, self.tile_rows)
+        self.height = minimum(bottom - self.top, self.tile_rows)
         self.width = minimum(self.n - self.left, self.tile_columns)
 
         self.a = Packer(a, self.batch, self.multiplier)
         self.b = Packer(b.transposed(), self.batch, self.multiplier)
         # Packing pays by reuse, and a tile that is one panel wide has none.
-        is_narrow = self.tile_columns == self.panel_columns
+        is_narrow = self.tile_columns == self.panel_columns and not self.problem.groups
         self.streams_a = is_narrow and self.a.is_packed_already(self.panel_rows, slices)
         local = LocalMemory.of(config, self.multiplier)
         self.a_panel = self._local_memory(local.words * self.multiplier.word_bytes)
@@ -112,10 +115,9 @@ class _Workgroup:
         return Pointer.at(aligned, self.multiplier.word)
 
     def run(self) -> None:
-        k_first = self.member // self.problem.batch_count * self.slices.length
-        k_end = minimum(k_first + self.slices.length, self.problem.k)
+        k_end = minimum(self.first_k + self.slices.length, self.problem.k)
         is_only_block = self.slices.length <= self.block_depth
-        for k in loop(k_first, k_end, self.block_depth):
+        for k in loop(self.first_k, k_end, self.block_depth):
             depth = minimum(k_end - k, self.block_depth)
             is_last = k + depth == k_end
             for column in loop(0, self.width, self.panel_columns):
@@ -127,7 +129,7 @@ class _Workgroup:
                 sums = self.sums + (0 if is_only_block else row * self.tile_columns)
                 for column in loop(0, self.width, self.panel_columns):
                     prefetch = partial(self.prefetch, k, is_last, row, column)
-                    self.multiply(sums + column, a, column, depth, k == k_first, prefetch)
+                    self.multiply(sums + column, a, column, depth, k == self.first_k, prefetch)
                 with when(is_last):
                     self.store_panel(sums, row)
 
@@ -186,9 +188,9 @@ class _Workgroup:
             shape = self.panel_rows, self.block_depth
             prefetch_ahead(self.a.source, (self.batch, self.top + row, k), shape, done)
             return
-        groups = self.words // self.lanes
-        steps = groups * (self.tile_columns // self.panel_columns)  # that a panel takes
-        step, top = column // self.panel_columns * groups + group, self.top + row
+        per_panel = self.words // self.lanes
+        steps = per_panel * (self.tile_columns // self.panel_columns)  # that a panel takes
+        step, top = column // self.panel_columns * per_panel + group, self.top + row
         next_k, is_bottom = k + self.block_depth, row + self.panel_rows >= self.height
         corner = where(is_bottom, self.top, top + self.panel_rows), where(is_bottom, next_k, k)
         shape = self.panel_rows, self.block_depth
@@ -196,7 +198,7 @@ class _Workgroup:
         ending = Branch(is_last)
         with ending.taken():
             shape = self.panel_rows, self.tile_columns
-            for side in (*self.ds, *self.outputs):
+            for side in self.epilogue.whole_operands:
                 prefetch_part(side, (self.member, top, self.left), shape, step, steps)
         with ending.otherwise():
             step = step + row // self.panel_rows * steps
@@ -205,13 +207,6 @@ class _Workgroup:
             prefetch_part(self.b.source, (self.batch, self.left, next_k), shape, step, steps)
 
     def store_panel(self, sums: Pointer, first_row: Value) -> None:
-        emit = EpilogueEmitter(self.problem)
         for row in loop(0, minimum(self.height - first_row, self.panel_rows)):
-            for column in loop(0, self.width, self.lanes):
-                acc = (sums + (row * self.tile_columns + column)).load(self.lanes)
-                at = (self.member, self.top + first_row + row, self.left + column)
-                for mask in full_or_masked(self.width - column, self.lanes, self.n):
-                    sides = [d.load(*at, lanes=self.lanes, mask=mask) for d in self.ds]
-                    results = emit(acc, sides) if self.slices.count == 1 else [acc]
-                    for output, result in zip(self.outputs, results, strict=True):
-                        output.store(result, *at, mask=mask)
+            at = (self.member, self.top + first_row + row, self.left)
+            self.epilogue.store_row(sums + row * self.tile_columns, at, self.width)

@@ -23,26 +23,36 @@ class Run:
     mask: Value | None
 
 
+Body = Callable[[Frame, Run], None]
+
+
 def over_outputs(
-    name: str,
-    problem: Problem,
-    target: Target,
-    body: Callable[[Frame, Run], None],
-    *,
-    gpu_lanes: int = 1,
+    name: str, problem: Problem, target: Target, body: Body, *, gpu_lanes: int = 1
 ) -> Dispatch:
     """A kernel that calls `body` on every run of the output."""
+    return over_matrix(name, target, lambda m: (problem.batch_count, m, problem.n), body, gpu_lanes)
+
+
+def over_matrix(
+    name: str,
+    target: Target,
+    shape_at: Callable[[Index], tuple[int, Index, int]],
+    body: Body,
+    gpu_lanes: int = 1,
+) -> Dispatch:
+    """The same for any batch of matrices whose rows are a function of M."""
     lanes = target.level.vector_bytes // 4 if isinstance(target, Cpu) else gpu_lanes
     per_workgroup = _RUNS_PER_CPU_TASK if isinstance(target, Cpu) else _GPU_THREADS
-    per_row: int = ceil_div(problem.n, lanes)
+    members, _, columns = shape_at(1)
+    per_row: int = ceil_div(columns, lanes)
 
     def run_count(m: Index) -> Index:
-        return m * (per_row * problem.batch_count)
+        return shape_at(m)[1] * (per_row * members)
 
     def visit(frame: Frame, number: Value) -> None:
-        line, column = number // per_row, number % per_row * lanes
-        mask = lane_numbers(lanes) < (problem.n - column).to("i32") if problem.n % lanes else None
-        position = (line // frame.m if problem.batch_count > 1 else 0, line % frame.m, column)
+        line, column, rows = number // per_row, number % per_row * lanes, shape_at(frame.m)[1]
+        mask = lane_numbers(lanes) < (columns - column).to("i32") if columns % lanes else None
+        position = (line // rows if members > 1 else 0, line % rows, column)
         body(frame, Run(position, lanes if lanes > 1 else None, mask))
 
     def kernel(frame: Frame) -> None:

@@ -1,5 +1,6 @@
 """The second half of split-K: sums the partial products in order, then runs the epilogue once."""
 
+from epigemm.mlir import groups
 from epigemm.mlir.control import loop
 from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import BoundMatrix
@@ -43,7 +44,8 @@ def dispatch(problem: Problem, target: Target, slice_count: int) -> Dispatch:
                 member = (first + offset) * problem.batch_count + batch
                 acc[0] += stored.load(member, row, column, lanes=run.lanes, mask=run.mask)
 
-        sides = [d.load(*run.position, lanes=run.lanes, mask=run.mask) for d in ds]
+        own = groups.rows_of_tile(frame, row, 1).group if problem.groups else batch
+        sides = [d.load(own, row, column, lanes=run.lanes, mask=run.mask) for d in ds]
         left_over = slice_count % _LOADS_IN_FLIGHT
         for first in loop(0, slice_count - left_over, _LOADS_IN_FLIGHT, carry=acc):
             add_slices(first, _LOADS_IN_FLIGHT)

@@ -5,12 +5,14 @@ formation, strided outputs and split-K would be copied, and unit dimensions woul
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen, iree_tensor_ext, linalg, memref, tensor
 
+from epigemm.mlir.control import when
 from epigemm.mlir.conversions import storage_type, widen
 from epigemm.mlir.elementary import Math
 from epigemm.mlir.epilogue import EpilogueEmitter
@@ -60,6 +62,14 @@ class Lowering:
         """The attributes that fix the tiling of a contraction over `loops`."""
         return {}
 
+    def translation(self) -> str:
+        """IREE's pipeline for a kernel that is one tile, as MLIR spells it."""
+        raise NotImplementedError
+
+    def only_if(self, has_tile: Value) -> AbstractContextManager[None]:
+        """A `with` block for the rest of a kernel, which a spare workgroup skips."""
+        return when(has_tile)
+
     def prepare(self, buffer: Any, view: View) -> Any:
         """A view's memref, as the kernel should access it."""
         return buffer
@@ -70,19 +80,24 @@ class Lowering:
 
 
 def plan(problem: Problem, target: Target, slices: Slices, lowering: Lowering) -> Plan:
+    def dispatch(name: str, numbers: range) -> Dispatch:
+        if slices.count == 1:
+            return Dispatch(name, lambda frame: Kernel(frame, lowering).fused())
+        return Dispatch(name, lambda frame: Kernel(frame, lowering).partial(slices, numbers))
+
+    return sliced_plan(problem, target, slices, dispatch)
+
+
+def sliced_plan(
+    problem: Problem, target: Target, slices: Slices, dispatch: Callable[[str, range], Dispatch]
+) -> Plan:
+    """`dispatch` makes a kernel for some slices of one length. A shorter last one has its own."""
     if slices.count == 1:
-        return Plan([Dispatch("gemm", lambda frame: Kernel(frame, lowering).fused())])
-
-    def partial(name: str, first: int, count: int, length: int) -> Dispatch:
-        def body(frame: Frame) -> None:
-            Kernel(frame, lowering).partial(slices, first, count, length)
-
-        return Dispatch(name, body)
-
-    whole, left_over = divmod(slices.k, slices.length)
-    dispatches = [partial("gemm_slices", 0, whole, slices.length)]
-    if left_over:
-        dispatches.append(partial("gemm_last_slice", whole, 1, left_over))
+        return Plan([dispatch("gemm", range(1))])
+    whole = slices.k // slices.length
+    dispatches = [dispatch("gemm_slices", range(whole))]
+    if whole < slices.count:
+        dispatches.append(dispatch("gemm_last_slice", range(whole, slices.count)))
     dispatches.append(finish.dispatch(problem, target, slices.count))
     return Plan(dispatches, finish.workspace(problem, slices.count))
 
@@ -96,7 +111,7 @@ class Kernel:
         if self.problem.has_runtime_m:
             ordinal = ir.IntegerAttr.get(ir.IndexType.get(), 0)
             m = Value(iree_tensor_ext.dispatch_workload_ordinal(frame.bounded_m().ir, ordinal))
-        self.matrices = self.problem.matrices(m)
+        self.matrices = frame.matrices_at(m)
         self.extents: dict[str, Index] = {
             "b": self.problem.batch_count, "m": m, "n": self.problem.n, "k": self.problem.k,
         }  # fmt: skip
@@ -105,7 +120,7 @@ class Kernel:
     def fused(self) -> None:
         a, b = self.view(0, "mk"), self.view(1, "kn")
         sides = [self.view(index, "mn") for index in range(2, len(self.matrices))]
-        ds, outputs = sides[: len(self.problem.ds)], sides[len(self.problem.ds) :]
+        ds, outputs = sides[: len(self.problem.ds)], sides[-len(self.problem.outputs) :]
         destinations = [self.memref(view) for view in outputs]
         inputs = [self.load(_without_broadcasts(d)) for d in ds]
         acc = self.contract(a, b, self.batch + "mn")
@@ -119,9 +134,10 @@ class Kernel:
         for result, destination in zip(results, destinations, strict=True):
             iree_codegen.store_to_buffer(result, destination)
 
-    def partial(self, slices: Slices, first: int, count: int, length: int) -> None:
-        """Multiplies `count` slices of K, from `first` on, into the workspace."""
-        self.extents |= {"s": count, "k": length}
+    def partial(self, slices: Slices, numbers: range) -> None:
+        """Multiplies these slices of K into the workspace."""
+        first, count = numbers[0], len(numbers)
+        self.extents |= {"s": count, "k": slices.length_of(first)}
 
         def sliced(view: View, step: Index) -> View:
             outer = {"s": step} if count > 1 else {}

@@ -1,8 +1,13 @@
 """The `linalg` form on NVIDIA GPUs: `mma.sync` for 16-bit floats, plain FMAs for the rest."""
 
-from epigemm.mlir.pipelines import finish, linalg_form
+from contextlib import AbstractContextManager, nullcontext
+
+from epigemm.mlir.control import when
+from epigemm.mlir.pipelines import finish, linalg_form, linalg_groups
+from epigemm.mlir.pipelines.hopper import ptx
 from epigemm.mlir.pipelines.tile_and_fuse import TileAndFuse
 from epigemm.mlir.plan import Dispatch, Frame, Plan
+from epigemm.mlir.values import Value
 from epigemm.spec.config import Config
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets import NvidiaGpu
@@ -12,15 +17,26 @@ from epigemm.spec.workspace import Slices
 def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
     assert config.tile and config.split_k
     slices = Slices.of(problem.k, config.split_k, config.tile[2], 16)
-    lowering = TileAndFuse(config, target, target.linalg_operand_type(problem.product_type))
+    operand_type = target.linalg_operand_type(problem.product_type)
+    lowering = _Lowering(config, target, operand_type, is_one_tile=bool(problem.groups))
+    if problem.groups:
+        return linalg_groups.plan(problem, target, slices, lowering, config.tile)
     if slices.count > 1 or not _has_strided_vector(problem):
         return linalg_form.plan(problem, target, slices, lowering)
 
     def product(frame: Frame) -> None:
-        linalg_form.Kernel(frame, lowering).partial(slices, 0, 1, problem.k)
+        linalg_form.Kernel(frame, lowering).partial(slices, range(1))
 
     dispatches = [Dispatch("gemm", product), finish.dispatch(problem, target, 1)]
     return Plan(dispatches, finish.workspace(problem, 1))
+
+
+class _Lowering(TileAndFuse):
+    def only_if(self, has_tile: Value) -> AbstractContextManager[None]:
+        """The threads end here. Under a branch, IREE fails on a product with no epilogue."""
+        with when(~has_tile):
+            ptx.asm("exit;")
+        return nullcontext()
 
 
 def _has_strided_vector(problem: Problem) -> bool:

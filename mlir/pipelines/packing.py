@@ -12,7 +12,9 @@ from epigemm.spec.limits import round_up
 from epigemm.spec.workspace import Slices
 
 
-def full_or_masked(left: Value, lanes: int, extent: Index | None = None) -> Iterator[Value | None]:
+def full_or_masked(
+    left: Value, lanes: int, extent: Index | None = None, carry: list[Value] | None = None
+) -> Iterator[Value | None]:
     """Runs its body without a mask where `left` elements fill a vector, else with one.
 
     Masked accesses are slow before AVX-512. If `extent` is whole vectors, none is emitted.
@@ -20,7 +22,7 @@ def full_or_masked(left: Value, lanes: int, extent: Index | None = None) -> Iter
     if isinstance(extent, int) and extent % lanes == 0:
         yield None
         return
-    branch = Branch(left >= lanes)
+    branch = Branch(left >= lanes, carry=carry)
     with branch.taken():
         yield None
     with branch.otherwise():

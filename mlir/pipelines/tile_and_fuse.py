@@ -13,16 +13,22 @@ from epigemm.spec.hardware import Gpu
 
 
 class TileAndFuse(Lowering):
-    """With `config.instruction` the product runs on that matrix instruction, else on plain FMAs."""
+    """With `config.instruction` the product runs on that matrix instruction, else on plain FMAs.
 
-    def __init__(self, config: Config, target: Gpu, operand_type: DType) -> None:
+    IREE deals the tiles to the workgroups, unless the contraction `is_one_tile` already.
+    """
+
+    def __init__(self, config: Config, target: Gpu, operand_type: DType, is_one_tile: bool) -> None:
         super().__init__(operand_type)
+        self.is_one_tile = is_one_tile
         assert config.tile and config.waves
         self.config, self.target, self.tile, self.waves = config, target, config.tile, config.waves
         offered = target.instructions_for(operand_type)
         self.instruction = next((x for x in offered if x.shape == config.instruction), None)
 
     def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
+        if self.is_one_tile:
+            return {"lowering_config": ir.Attribute.parse(self.lowering_config(loops))}
         attribute = f"""#iree_codegen.compilation_info<
             lowering_config = {self.lowering_config(loops)},
             translation_info = {self.translation()}>"""
@@ -43,7 +49,7 @@ class TileAndFuse(Lowering):
 
         m, n, k = self.tile
         entries: dict[str, Any] = {
-            "workgroup": per_loop(1, (m, n, 0)),
+            "workgroup": [0] * len(loops) if self.is_one_tile else per_loop(1, (m, n, 0)),
             "padding": per_loop(1, self.tile),  # without it, ragged shapes fail to bufferize
             "promote_operands": [0, 1],
         }

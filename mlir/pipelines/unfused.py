@@ -3,6 +3,7 @@
 It has no tiles, no shared memory and no matrix instructions, and does not go through `linalg`.
 """
 
+from epigemm.mlir import groups
 from epigemm.mlir.control import loop
 from epigemm.mlir.conversions import widen
 from epigemm.mlir.pipelines import finish
@@ -20,6 +21,7 @@ def plan(problem: Problem, config: Config, target: Target) -> Plan:
     def dot_products(frame: Frame, run: Run) -> None:
         a, b, _, _ = frame.operands()
         batch, row, column = run.position
+        batch = groups.rows_of_tile(frame, row, 1).group if problem.groups else batch
         acc = [constant(0, wide, run.lanes)]
         for k in loop(0, problem.k, carry=acc):
             x = widen(a.load(batch, row, k), a.matrix.dtype, wide)

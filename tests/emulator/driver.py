@@ -50,7 +50,7 @@ class _Device(ctypes.Structure):
 
 _Load = CFUNCTYPE(c_ssize_t, c_int, c_void_p, c_size_t)
 _Find = CFUNCTYPE(c_ssize_t, c_ssize_t, c_char_p)
-_Launch = CFUNCTYPE(None, c_ssize_t, POINTER(c_uint), POINTER(c_uint), POINTER(c_void_p))
+_Launch = CFUNCTYPE(None, c_ssize_t, POINTER(c_uint), POINTER(c_uint), c_size_t, POINTER(c_void_p))
 
 
 class _Hooks(ctypes.Structure):
@@ -66,6 +66,7 @@ class Emulator:
     def __init__(self, library, chips=None):
         self.chips = list(CHIPS.values() if chips is None else chips)
         self.launches = []
+        self.streams = []  # that of each launch
         self.step_limit = STEP_LIMIT
         self._faults = []
         self._listings = {}  # a module's bytes -> its assembly
@@ -128,7 +129,7 @@ class Emulator:
         listing, chip = self._handles[module]
         return self._handle(Program(parse_kernel(listing, name.decode()), chip))
 
-    def _launch(self, function, grid, block, pointers):
+    def _launch(self, function, grid, block, stream, pointers):
         program = self._handles[function]
         values, allocations = [], {}
         for i, argument in enumerate(program.arguments):
@@ -139,6 +140,7 @@ class Emulator:
             tuple(grid[:3]), tuple(block[:3]), values, allocations, self.step_limit
         )
         self.launches.append(launch)
+        self.streams.append(stream)
 
     def _allocation(self, address):
         start = c_void_p()

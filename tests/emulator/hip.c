@@ -29,7 +29,8 @@ typedef struct {
 typedef struct {  // `load` and `find` return a handle, or 0 for a refusal
   intptr_t (*load)(int device, const void *code_object, size_t size);
   intptr_t (*find)(intptr_t module, const char *name);
-  void (*launch)(intptr_t function, const unsigned *grid, const unsigned *block, void **arguments);
+  void (*launch)(intptr_t function, const unsigned *grid, const unsigned *block, void *stream,
+                 void **arguments);
 } Hooks;
 
 static const Device *devices;
@@ -231,7 +232,7 @@ int hipModuleLaunchKernel(intptr_t function, unsigned grid_x, unsigned grid_y, u
                           unsigned block_x, unsigned block_y, unsigned block_z,
                           unsigned dynamic_lds, void *stream, void **arguments) {
   unsigned grid[] = {grid_x, grid_y, grid_z}, block[] = {block_x, block_y, block_z};
-  hooks.launch(function, grid, block, arguments);
+  hooks.launch(function, grid, block, stream, arguments);
   return SUCCESS;
 }
 

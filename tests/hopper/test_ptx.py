@@ -126,3 +126,18 @@ def test_sm_80_has_pinned_tensor_core_tilings(dtype):
 def test_an_impossible_config_names_its_limit(config, limit):
     with pytest.raises(ValueError, match=limit):
         compiled(eg.Problem(1024, 1024, 1024), pipeline="wgmma", **config)
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_groups_are_one_launch(pipeline):
+    problem = eg.Problem(None, 1024, 512, a="bf16", ds=["bf16"], epilogue="AddSilu", groups=64)
+    [ptx] = kernels(compiled(problem, pipeline=pipeline, tile=(128, 64, 64))).values()
+    assert "wgmma.mma_async" in ptx
+    assert "cp.async.bulk.tensor.2d.global.shared::cta" in ptx
+
+
+def test_reductions_start_in_registers():
+    problem = eg.Problem(4096, 4096, 512, epilogue="acc, max(abs(acc)), sum(acc * acc, axis=1)")
+    artifact = compiled(problem, tile=(128, 128, 64))
+    assert "max.NaN.f32" in kernels(artifact)["gemm"]
+    assert artifact.description.workspace.bytes_for(4096) < 4096 * 4096 // 16

@@ -110,3 +110,23 @@ def test_a_call_can_be_captured_in_a_graph(operands, place):
     static.copy_(x)
     graph.replay()
     assert torch.equal(got, wanted)
+
+
+@on_cuda
+def test_a_captured_grouped_product_reads_its_offsets_at_each_replay(place, device):
+    a, w = (torch.randint(-3, 4, x).to(place, torch.bfloat16) for x in [(300, 64), (4, 96, 64)])
+    offsets = torch.tensor([10, 10, 200, 300], device=place)
+    options = {"offsets": offsets, "out_dtype": "f32", "device": device}
+    eg.grouped_gemm(a, w.mT, **options)
+    if place == "cpu":
+        pytest.skip("its kernels are built")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        got = eg.grouped_gemm(a, w.mT, **options)
+    # Offsets that nobody has checked are each held between the one before and the rows.
+    for given, meant in [([0, 1, 1, 290],) * 2, ([-5, 150, 20, 10**6], [0, 150, 150, 300])]:
+        offsets.copy_(torch.tensor(given))
+        graph.replay()
+        wanted = torch.zeros_like(got)
+        for weights, rows in zip(w, map(slice, [0, *meant], meant), strict=True):
+            wanted[rows] = a[rows].float() @ weights.T.float()
+        assert torch.equal(got, wanted)

@@ -127,3 +127,30 @@ def test_forward_mode_is_refused():
     a, b = torch.randn(M, K), torch.randn(K, N)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(eg.Error, match="forward-mode"):
         eg.torch.gemm(torch.autograd.forward_ad.make_dual(a, a), b)
+
+
+def test_reductions_pass_gradients_and_ties_share_them():
+    def epilogue(acc, bias):
+        x = (acc + bias).clamp(max=0.5)
+        return x, (x * x).sum(dim=-1), (x * bias).amax(dim=0), (acc - acc + bias).amax(dim=(0, 1))
+
+    a, b, bias = tensors = leaves((M, K), (K, N), N)
+    ours = eg.torch.gemm(*tensors, epilogue=epilogue, out_dtype=["f64"] * 4)
+    theirs = epilogue(a @ b, bias)
+    torch.testing.assert_close(ours, theirs)
+    seeds = [torch.randn_like(x) for x in ours]
+    got, wanted = (torch.autograd.grad(y, tensors, seeds) for y in (ours, theirs))
+    torch.testing.assert_close(got, wanted, rtol=1e-11, atol=1e-11)
+
+
+def test_a_reduction_that_the_loss_ignores_under_compile():
+    def layer(a, b):
+        y, largest = eg.torch.gemm(a, b, epilogue=lambda acc: (acc, acc.abs().max()))
+        return y.sum(), largest.detach()
+
+    a, b = leaves((2, M, K), (K, N))
+    for function in (layer, torch.compile(layer, fullgraph=True, backend="aot_eager")):
+        loss, largest = function(a, b)
+        torch.testing.assert_close(largest, (a @ b).abs().max().float())
+        got, wanted = (torch.autograd.grad(y, (a, b)) for y in (loss, (a @ b).sum()))
+        torch.testing.assert_close(got, wanted)

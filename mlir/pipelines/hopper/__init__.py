@@ -10,6 +10,7 @@ IREE has no lowering for Hopper, so we schedule these ourselves and IREE compile
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory
     fragments   those that do not
+    reduction   sums and maxima of a warp's part of a tile
     repack      a first kernel, for operands that TMA or wgmma cannot take as they lie
     tensor_map  TMA descriptors, built on the device
     ptx         the instructions

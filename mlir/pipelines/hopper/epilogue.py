@@ -7,6 +7,7 @@ from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import BoundMatrix
 from epigemm.mlir.pipelines.hopper import ptx
 from epigemm.mlir.pipelines.hopper.fragments import HeldVector, load_piece, store_piece
+from epigemm.mlir.pipelines.hopper.reduction import WarpReduction
 from epigemm.mlir.pipelines.hopper.scheduler import Tile
 from epigemm.mlir.pipelines.hopper.staging import PIECE_COLUMNS, Position, Staging
 from epigemm.mlir.values import Index, Value, pack
@@ -35,6 +36,7 @@ class TileEpilogue:
     ) -> None:
         self.tiling, self._ds, self._outputs, self._staging = tiling, ds, outputs, staging
         self._corner, self._lane = (tile.member, tile.top + first_row, tile.left), lane
+        self._bottom = tile.bottom
         vectors = [index for index, d in ds.items() if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
         self._held = {i: HeldVector(ds[i], tiling, self._corner, lane) for i in vectors}
         staging.fetch_by_warp(self._position)
@@ -42,7 +44,9 @@ class TileEpilogue:
     def request_ds(self, prefetch_rest: bool) -> None:
         self._staging.request_by_tma(self._position, prefetch_rest)
 
-    def store(self, acc: Sequence[Value], tiles_done: Index) -> None:
+    def store(
+        self, acc: Sequence[Value], tiles_done: Index, reductions: Mapping[int, WarpReduction]
+    ) -> None:
         pieces = iter(pack(acc[i : i + 8]) for i in range(0, len(acc), 8))
         columns = range(0, self.tiling.chunk_columns, PIECE_COLUMNS)
         for chunk in range(self.tiling.chunks):
@@ -52,8 +56,11 @@ class TileEpilogue:
             results = [self._results(next(pieces), ds) for ds in sides]
             for column, values in zip(columns, results, strict=True):
                 for index, value in zip(self._outputs, values, strict=True):
-                    self._write(index, chunk, column, value)
-            self._staging.end(chunk, self._position)
+                    if index in reductions:
+                        reductions[index].take(self._position(chunk, column), value)
+                    else:
+                        self._write(index, chunk, column, value)
+            self._staging.end(chunk, self._position, self._bottom)
 
     def _position(self, chunk: int, column: int = 0) -> Position:
         member, top, left = self._corner
@@ -72,7 +79,8 @@ class TileEpilogue:
         if index in self._staging:
             self._staging.write(index, chunk, column, piece)
         else:
-            store_piece(self._outputs[index], self._position(chunk, column), self._lane, piece)
+            output = self._outputs[index].above(self._bottom)
+            store_piece(output, self._position(chunk, column), self._lane, piece)
 
     def _results(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
         if self.tiling.slices.count > 1:

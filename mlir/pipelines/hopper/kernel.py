@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 from iree.compiler.dialects import memref
 
+from epigemm.mlir import groups
 from epigemm.mlir.control import Branch, when
 from epigemm.mlir.memory import BoundMatrix, address_of
 from epigemm.mlir.pipelines import finish
@@ -16,6 +17,7 @@ from epigemm.mlir.pipelines.hopper import ptx, repack
 from epigemm.mlir.pipelines.hopper.epilogue import TileEpilogue
 from epigemm.mlir.pipelines.hopper.loader import Loader, operand_map
 from epigemm.mlir.pipelines.hopper.main_loop import MainLoop
+from epigemm.mlir.pipelines.hopper.reduction import WarpReduction, reduced_blocks
 from epigemm.mlir.pipelines.hopper.ring import Ring
 from epigemm.mlir.pipelines.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.pipelines.hopper.staging import Staging
@@ -35,7 +37,8 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.targets import NvidiaGpu
 from epigemm.spec.workspace import Workspace
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+# Of a producer's and a consumer's threads. Walking through groups takes the producer more.
+_REGISTERS, _REGISTERS_WITH_GROUPS = (24, 240), (40, 232)
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
 _D_LEAD_STEPS = 8
 
@@ -61,7 +64,9 @@ def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
         dispatches.append(finish.dispatch(problem, target, tiling.slices.count))
     none, one = (_Scratch(tiling, m).end for m in (0, 1))
     assert isinstance(none, int) and isinstance(one, int)
-    return Plan(dispatches, Workspace(none + TENSOR_MAP_BYTES, one - none))
+    workspace = Workspace(none + TENSOR_MAP_BYTES, one - none)
+    blocks = {i: x[::-1] if tiling.is_transposed else x for i, x in reduced_blocks(tiling).items()}
+    return Plan(dispatches, workspace, blocks, clears_tail=tiling.slices.count == 1)
 
 
 class _Scratch:
@@ -74,7 +79,8 @@ class _Scratch:
         self.repackings: dict[int, tuple[repack.Repacking, Index]] = {}
         for index, feed in enumerate(tiling.feeds):
             if feed.repacked:
-                repacking = repack.Repacking(oriented(tiling.problem, m)[index], feed.dtype)
+                source = oriented(tiling.problem, tiling.problem.matrices(m))[index]
+                repacking = repack.Repacking(source, feed.dtype)
                 self.repackings[index] = repacking, size
                 size += repacking.byte_count
         self.end = self._start + size
@@ -109,7 +115,8 @@ class _ThreadBlock:
     def __init__(self, frame: Frame, tiling: HopperTiling) -> None:
         self.frame, self.tiling, self.block = frame, tiling, frame.workgroup()
         self.scheduler = Scheduler(tiling, frame.m)
-        self.matrices = oriented(tiling.problem, frame.m)
+        self.matrices = oriented(tiling.problem, frame.matrices)
+        self.registers = _REGISTERS_WITH_GROUPS if tiling.problem.groups else _REGISTERS
         # Taken from one lane, so that the assembler knows that the whole warp agrees.
         self.warp, self.lane = ptx.from_lane(frame.thread() // 32, 0), frame.thread() % 32
 
@@ -161,9 +168,10 @@ class _ThreadBlock:
             ptx.publish_barriers()
         if tiling.cluster_size > 1:
             ptx.arrive_in_cluster()
-        with when(self.warp >= warps - 2):
-            first_tile = self.scheduler.tile(self.block, 0)
-            self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
+        if not tiling.problem.groups:
+            with when(self.warp >= warps - 2):
+                first_tile = self.scheduler.tile(self.block, 0)
+                self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
         for number, tensor_map in enumerate(self.maps.values()):
             with when(self.warp == number % (warps - 2)):
                 tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
@@ -174,16 +182,20 @@ class _ThreadBlock:
 
     def produce(self) -> None:
         if self.tiling.consumer_groups > 1:
-            ptx.resize_registers("dec", _PRODUCER_REGISTERS)
+            ptx.resize_registers("dec", self.registers[0])
         with when(self.warp == 0), ptx.one_lane():
-            for tile in self.scheduler.tiles(self.block):
+            for tile in self.scheduler.tiles(self.frame):
                 self.loader.load(tile)
+        if self.tiling.problem.groups and self.tiling.slices.count == 1:
+            with when(self.warp > 0):  # these three have nothing else to do
+                blocks, thread = self.scheduler.blocks, self.frame.thread() - 32
+                groups.clear_tail(self.frame, self.block, blocks, thread, 96)
         self.leave()
 
     def consume(self) -> None:
         tiling = self.tiling
         if tiling.consumer_groups > 1:
-            ptx.resize_registers("inc", _CONSUMER_REGISTERS)
+            ptx.resize_registers("inc", self.registers[1])
         group = self.warp // 4 - 1
         group_row = group % tiling.groups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
         warp_row = group_row + self.warp % 4 * WARP_ROWS
@@ -193,11 +205,15 @@ class _ThreadBlock:
         staging = Staging(
             tiling, ds | outputs, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane
         )
+        reductions = {
+            index: WarpReduction(tiling, index, outputs[index], self.frame.m, self.lane)
+            for index in reduced_blocks(tiling)
+        }
         first, step = (group, 2) if tiling.takes_turns else (0, 1)
-        for tile in self.scheduler.tiles(self.block, first, step):
+        for tile in self.scheduler.tiles(self.frame, first, step):
             epilogue = TileEpilogue(tiling, ds, outputs, staging, tile, warp_row, self.lane)
             acc = self._multiply(main_loop, epilogue, tile, group)
-            epilogue.store(acc, tile.number // step)
+            epilogue.store(acc, tile.number // step, reductions)
         staging.drain()
         self.leave()
 
@@ -230,7 +246,7 @@ class _ThreadBlock:
             partials = partials.transposed() if tiling.is_transposed else partials
             return {}, {frame.workspace_index: partials}
         sides = [(i, frame.bind(x, frame.address(i))) for i, x in enumerate(self.matrices)][2:]
-        return dict(sides[: len(tiling.problem.ds)]), dict(sides[len(tiling.problem.ds) :])
+        return dict(sides[: len(tiling.problem.ds)]), dict(sides[-len(tiling.problem.outputs) :])
 
     def leave(self) -> None:
         """A block's barriers must stay while its neighbour may still arrive at them."""

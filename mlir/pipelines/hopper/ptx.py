@@ -216,6 +216,11 @@ def _each_lane(instruction: str) -> Callable[[Value], Value]:
     return apply
 
 
+def maximum(x: Value, y: Value) -> Value:
+    """Of two f32s. NaN wins."""
+    return asm("max.NaN.f32 {out}, {0}, {1};", x, y, results=["f32"], pure=True)[0]
+
+
 class HardwareMath(Math):
     """The special function unit's exponential and reciprocal, good to about 22 bits.
 

@@ -1,10 +1,12 @@
 """Deals the output's tiles to a persistent grid."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from epigemm.mlir import groups
 from epigemm.mlir.control import loop
-from epigemm.mlir.values import Index, Value, as_value, ceil_div, minimum
+from epigemm.mlir.plan import Frame
+from epigemm.mlir.values import Index, Value, as_value, ceil_div, constant, minimum
 from epigemm.spec.hopper_tiling import HopperTiling, oriented
 
 # Patches are dealt down a band of this height for each block of a cluster, so that the ones in
@@ -15,20 +17,22 @@ _BAND_HEIGHT = 4
 @dataclass(frozen=True)
 class Tile:
     number: Value  # among this thread block's own
-    member: Value  # of the batch, or with split-K of the partial sums
-    batch: Value
+    member: Value  # of the Ds and the outputs, or with split-K of the partial sums
+    batch: Value  # of A and B
     top: Value
     left: Value
     first_k: Value
+    bottom: Value | None = None  # where its group ends
 
 
 class Scheduler:
     """A cluster takes a patch of tiles, one for each of its blocks."""
 
     def __init__(self, tiling: HopperTiling, m: Index) -> None:
-        self.tiling = tiling
-        batch, rows, columns = oriented(tiling.problem, m)[-1].shape
-        self._down = ceil_div(rows, tiling.rows * tiling.cluster[0])
+        self.tiling, problem = tiling, tiling.problem
+        batch, rows, columns = oriented(problem, problem.matrices(m))[-1].shape
+        self._height = tiling.rows * tiling.cluster[0]
+        self._down = groups.most_tiles_down(problem, rows, self._height)
         self._across = ceil_div(columns, tiling.columns * tiling.cluster[1])
         self._patches = self._down * self._across * (batch * tiling.slices.count)
         most_clusters = tiling.target.compute_units // tiling.cluster_size
@@ -38,16 +42,38 @@ class Scheduler:
     def blocks(self) -> Index:
         return self._clusters * self.tiling.cluster_size  # type: ignore[no-any-return]
 
-    def tiles(self, block: Value, first: Index = 0, step: int = 1) -> Iterator[Tile]:
+    def tiles(self, frame: Frame, first: Index = 0, step: int = 1) -> Iterator[Tile]:
         """Every `step`th of the block's tiles, from its `first` on."""
+        if self.tiling.problem.groups:
+            yield from self._tiles_of_groups(frame, first, step)
+            return
+        block = frame.workgroup()
         cluster, clusters = block // self.tiling.cluster_size, as_value(self._clusters)
         count = (as_value(self._patches) - cluster + clusters - 1) // clusters
         for number in loop(first, count, step):
             yield self.tile(block, number)
 
     def tile(self, block: Value, number: Index) -> Tile:
-        tiling, down, across = self.tiling, as_value(self._down), as_value(self._across)
-        patch = block // tiling.cluster_size + as_value(self._clusters) * number
+        patch = block // self.tiling.cluster_size + as_value(self._clusters) * number
+        return self._placed(block, as_value(number), patch, as_value(self._down))
+
+    def _tiles_of_groups(self, frame: Frame, first: Index, step: int) -> Iterator[Tile]:
+        """The groups' patches are numbered on from one another, so a block never searches."""
+        tiling, block, clusters = self.tiling, frame.workgroup(), as_value(self._clusters)
+        # The block's next tile, and the number of its patch counted from this group's first.
+        upcoming = [constant(0) + first, block // tiling.cluster_size + clusters * first]
+        for group, top, bottom in groups.each_group(frame, carry=upcoming):
+            down = ceil_div(bottom - top, self._height)
+            patches = down * (self._across * tiling.slices.count)
+            for patch in loop(upcoming[1], patches, clusters * step, carry=upcoming):
+                tile = self._placed(block, upcoming[0], patch, down)
+                member = group if tiling.slices.count == 1 else tile.member
+                yield replace(tile, member=member, batch=group, top=top + tile.top, bottom=bottom)
+                upcoming[:] = [upcoming[0] + step, patch + clusters * step]
+            upcoming[1] -= patches
+
+    def _placed(self, block: Value, number: Value, patch: Value, down: Value) -> Tile:
+        tiling, across = self.tiling, as_value(self._across)
         member, within = patch // (down * across), patch % (down * across)
         band_height = _BAND_HEIGHT * tiling.cluster_size
         band_top = within // (across * band_height) * band_height
@@ -57,7 +83,5 @@ class Scheduler:
         row = (band_top + in_band % height) * tiling.cluster[0] + rank % tiling.cluster[0]
         column = in_band // height * tiling.cluster[1] + rank // tiling.cluster[0]
         first_k = member // batch_count * tiling.slices.length
-        return Tile(
-            as_value(number), member, member % batch_count, row * tiling.rows,
-            column * tiling.columns, first_k,
-        )  # fmt: skip
+        top, left = row * tiling.rows, column * tiling.columns
+        return Tile(number, member, member % batch_count, top, left, first_k)

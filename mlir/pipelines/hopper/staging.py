@@ -4,9 +4,9 @@ A slot holds one chunk: the warp's 16 rows by 32 or 64 columns. TMA moves the op
 are aligned, and the warp itself moves the others. No warp waits for another.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from epigemm.mlir.control import loop
+from epigemm.mlir.control import loop, when
 from epigemm.mlir.conversions import storage_type
 from epigemm.mlir.memory import BoundMatrix, Pointer
 from epigemm.mlir.pipelines.hopper import ptx
@@ -90,20 +90,29 @@ class Staging:
             rounds = tiles_done * (self.tiling.chunks // self._d_slots) + chunk // self._d_slots
             self._loaded[chunk % self._d_slots].wait(rounds)
 
-    def end(self, chunk: int, position: ChunkPosition) -> None:
-        """Sends the chunk's outputs, and reuses its slot for a later chunk's Ds."""
-        later = chunk + self._d_slots
+    def end(self, chunk: int, position: ChunkPosition, bottom: Value | None) -> None:
+        """Sends the chunk's outputs, and reuses its slot for a later chunk's Ds.
+
+        Rows from `bottom` on are another group's. TMA would not stop there, so the warp sends a
+        chunk that straddles it.
+        """
+        later, corner = chunk + self._d_slots, position(chunk)
+        is_whole = True if bottom is None else corner[1] + WARP_ROWS <= bottom
         if self._tma_outputs:
             ptx.publish_to_tma()
         ptx.sync_warp()
         with ptx.one_lane():
             if self._tma_ds and later < self.tiling.chunks:
                 self._request(later, position(later))
-            for index in self._tma_outputs:
-                self._maps[index].store(self._box(index, chunk), position(chunk))
+            with when(is_whole):
+                for index in self._tma_outputs:
+                    self._maps[index].store(self._box(index, chunk), corner)
             if self._tma_outputs:
                 ptx.commit_stores()
-        self._send(chunk, position(chunk))
+        self._send(self.tiling.staged_outputs.keys() - self._maps, chunk, corner, bottom)
+        if bottom is not None:
+            with when((corner[1] < bottom) & (corner[1] + WARP_ROWS > bottom)):
+                self._send(self._tma_outputs, chunk, corner, bottom)
         if later < self.tiling.chunks:
             self._fetch(later, position(later))
 
@@ -135,10 +144,12 @@ class Staging:
                 for place, value in zip(places, values, strict=True):
                     self._pointer(index, chunk, *place).store(value)
 
-    def _send(self, chunk: int, corner: Position) -> None:
+    def _send(
+        self, outputs: Iterable[int], chunk: int, corner: Position, bottom: Value | None
+    ) -> None:
         member, top, left = corner
-        for index in self.tiling.staged_outputs.keys() - self._maps:
-            output = self._operands[index]
+        for index in outputs:
+            output = self._operands[index].above(bottom)
             _, height, width = map(as_value, output.matrix.shape)
             for places in self._sweep(index):
                 values = [self._pointer(index, chunk, *place).load() for place in places]

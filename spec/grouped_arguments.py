@@ -1,0 +1,82 @@
+"""The arrays of a grouped product: stacked weights, and the row at which each group ends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from epigemm.spec.arguments import Arguments, broadcast
+from epigemm.spec.dtypes import I32
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
+from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS
+from epigemm.spec.reductions import Reduction
+from epigemm.spec.views import View, locate, to_numpy
+
+
+class GroupedArguments(Arguments):
+    """The groups are a batch whose members share A, the outputs, and each D that has rows."""
+
+    def __init__(
+        self, a: Any, b: Any, ds: Sequence[Any], offsets: Any, out: Any = None,
+        reductions: Sequence[Reduction | None] = (),
+    ) -> None:  # fmt: skip
+        a_shape, b_shape = locate(a, "a")[0].shape, locate(b, "b")[0].shape
+        if (len(a_shape), len(b_shape)) != (2, 3) or not 1 <= b_shape[0] <= MAX_GROUPS:
+            raise UsageError(
+                f"a has shape {a_shape} and b has shape {b_shape}; with offsets, a must be "
+                f"[rows, K] and b [groups, K, N], with 1 to {MAX_GROUPS} groups"
+            )
+        self.groups = b_shape[0]
+        super().__init__(a, b, ds, out, reductions)
+        self.batch_count = 1
+        ends, _ = locate(offsets, "offsets")
+        if ends.shape != (self.groups,):
+            raise UsageError(
+                f"offsets has shape {ends.shape}; give the end of each of b's {self.groups} "
+                "groups, with no 0 before them"
+            )
+        per_group = ends._replace(shape=(self.groups, 1, 1), strides=(*ends.strides, 0, 0))
+        self._offsets = broadcast(per_group, self._shape)
+
+    def _axis_letters(self) -> str:
+        return "_mn"
+
+    @property
+    def inputs(self) -> list[View]:
+        return [*super().inputs, self._offsets]
+
+    def as_matrix(self, name: str, array: Any) -> Any:
+        return array[:, None, None] if name == "offsets" else super().as_matrix(name, array)
+
+    def _d(self, name: str, d: Any) -> View:
+        view, _ = locate(d, name)
+        if view.shape in ((self.groups, 1, self.n), (self.groups, 1, 1)):
+            return broadcast(view, self._shape)
+        try:
+            return super()._d(name, d)
+        except UsageError as refusal:
+            raise UsageError(f"{refusal}; a D for each group is [groups, 1, N or 1]") from None
+
+
+def as_offsets(offsets: Any, a: Any) -> Any:
+    """As an i32 array. Those on the host are checked, and those on a GPU left to the kernel."""
+    if isinstance(offsets, list | tuple | range):
+        offsets = np.array(offsets)
+    name = str(getattr(offsets, "dtype", "int32")).removeprefix("torch.")
+    if not name.lstrip("u<>").startswith("i"):
+        raise UsageTypeError(f"offsets holds {name}; give integers")
+    if isinstance(offsets, np.ndarray):
+        offsets = np.clip(offsets.astype(np.int64), -1, MAX_DIMENSION + 1).astype(np.int32)
+    elif name != "int32":
+        offsets = offsets.int() if hasattr(offsets, "int") else offsets.astype("int32")
+    view, _ = locate(offsets, "offsets")
+    if view.dtype is not I32:
+        raise UsageTypeError(f"offsets holds {view.dtype}; give integers")
+    if view.device == "cpu":
+        ends, rows = to_numpy(offsets, "offsets").ravel().tolist(), (*locate(a, "a")[0].shape, 0)[0]
+        if [0, *ends, rows] != sorted([0, *ends, rows]):
+            raise UsageError(
+                f"offsets is {brief(ends)}; give each group's end, as cumsum(sizes) does: they "
+                f"never fall, and go from 0 to a's {rows} rows"
+            )
+    return offsets

@@ -1,0 +1,77 @@
+"""A final sum or maximum of an epilogue's value, and the axes that it may run over."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
+
+UFUNCS = {"sum": np.add, "max": np.maximum}
+IDENTITIES = {"sum": 0.0, "max": -math.inf}
+
+_LETTERS = ("n", "m", "mn", "bm", "bmn")  # b is the batch, however many axes it has
+
+
+class Reduction(NamedTuple):
+    """`axis` is NumPy's until the result's rank is known. In a problem it is letters."""
+
+    op: str
+    axis: tuple[int, ...] | str | None
+
+    @staticmethod
+    def of(op: str, axis: Any) -> "Reduction":
+        if axis is None or (isinstance(axis, str) and axis in _LETTERS):
+            return Reduction(op, axis)
+        try:
+            given = axis if isinstance(axis, tuple | list) else [axis]
+            return Reduction(op, tuple([operator.index(number) for number in given]))
+        except TypeError:
+            raise UsageTypeError(
+                f"the axis of {op} is {brief(axis)}; give a number, a tuple of them, or None"
+            ) from None
+
+    def over(self, axes: str) -> "Reduction":
+        """With its axis as letters, for a result whose axes are `axes`, such as "bbmn"."""
+        if isinstance(self.axis, str):
+            chosen = self.axis
+        elif self.axis is None:
+            chosen = "bmn"
+        else:
+            numbers = {
+                number % len(axes) for number in self.axis if -len(axes) <= number < len(axes)
+            }
+            chosen = "".join(axes[number] for number in numbers)
+            if len(numbers) != len(self.axis) or chosen.count("b") not in (0, axes.count("b")):
+                raise self._refusal(axes)
+        letters = "".join(x for x in "mn" if x in chosen or x not in axes)
+        letters = "b" * ("b" in chosen if "b" in axes else "m" in letters) + letters
+        if letters not in _LETTERS:
+            raise self._refusal(axes)
+        return self._replace(axis=letters)
+
+    def _refusal(self, axes: str) -> UsageError:
+        return UsageError(
+            f"{self.spelled('x')} cannot be taken of a result with {len(axes)} axes; it may run "
+            "over the last, the one before, both, all but the last, or all"
+        )
+
+    @property
+    def letters(self) -> str:
+        assert isinstance(self.axis, str)
+        return self.axis
+
+    def spelled(self, operand: str) -> str:
+        axis = self.axis[0] if isinstance(self.axis, tuple) and len(self.axis) == 1 else self.axis
+        return f"{self.op}({operand}{'' if axis is None else f', axis={axis!r}'})"
+
+    def apply(self, terms: NDArray[Any], axes: str, keepdims: bool = False) -> NDArray[Any]:
+        """The reference."""
+        numbers = tuple(i for i, axis in enumerate(axes) if axis in self.over(axes).letters)
+        with np.errstate(all="ignore"):
+            reduce = UFUNCS[self.op].reduce
+            return np.asarray(
+                reduce(terms, numbers, keepdims=keepdims, initial=IDENTITIES[self.op])
+            )
