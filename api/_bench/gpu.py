@@ -79,7 +79,7 @@ class Bench:
                 admitted[name] = contender, error
 
         rounds = [
-            {x: _device_seconds(f, sets) for x, (f, _) in admitted.items()} for _ in range(_ROUNDS)
+            {x: device_seconds(f, sets) for x, (f, _) in admitted.items()} for _ in range(_ROUNDS)
         ]
         for name, (contender, error) in admitted.items():
             seconds = statistics.median(one[name] for one in rounds)
@@ -91,9 +91,7 @@ class Bench:
         def triton(problem: Problem, operands: Sequence[Any]) -> Contender:
             from epigemm._bench import triton_peer
 
-            return triton_peer.triton(
-                problem, operands, partial(_device_seconds, sets=sets, rest=0)
-            )
+            return triton_peer.triton(problem, operands, partial(device_seconds, sets=sets, rest=0))
 
         makers = [torch_peers.eager, torch_peers.compiled, triton, torch_peers.vendor_library]
         return {name: make for name, make in zip(PEERS, makers, strict=True) if name in self._peers}
@@ -109,7 +107,7 @@ def _error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(float((x.double().reshape(y.shape) - y).norm() / y.norm()) for x, y in pairs)
 
 
-def _device_seconds(
+def device_seconds(
     contender: Contender, sets: Sequence[Sequence[Any]], rest: float = _REST_SECONDS
 ) -> float:
     for operands in sets:  # which also leaves the first ones out of the cache
@@ -141,6 +139,6 @@ def _ceilings() -> dict[str, float]:
     x, y = torch.randn((2, size, size), device="cuda", dtype=torch.bfloat16)
     source, destination = torch.empty((2, 2**30), device="cuda", dtype=torch.uint8)
     return {
-        "matrix": 2 * size**3 / _device_seconds(torch.matmul, [[x, y.T]]),
-        "bytes": 2 * source.numel() / _device_seconds(destination.copy_, [[source]]),
+        "matrix": 2 * size**3 / device_seconds(torch.matmul, [[x, y.T]]),
+        "bytes": 2 * source.numel() / device_seconds(destination.copy_, [[source]]),
     }

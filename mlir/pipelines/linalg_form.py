@@ -129,7 +129,7 @@ class Kernel:
             acc.axes,
             [acc, *inputs],
             [self.empty(view.axes, view.element) for view in outputs],
-            lambda acc, *rest: emit(acc, rest[: len(ds)]),
+            lambda acc, *rest: _told_apart(emit(acc, rest[: len(ds)]), acc),
         ).results
         for result, destination in zip(results, destinations, strict=True):
             iree_codegen.store_to_buffer(result, destination)
@@ -244,6 +244,20 @@ class Kernel:
         buffer = self.lowering.prepare(_shaped(flat, wide, [*sizes[:-1], sizes[-1] + margin]), wide)
         [offset, *strides], _ = static_and_dynamic([margin, *view.strides.values()])
         return _window(buffer, sizes, margin, ir.StridedLayoutAttr.get(offset, strides))
+
+
+def _told_apart(results: Sequence[Value], acc: Value) -> list[Value]:
+    """IREE merges two equal results, and then fails to compile the copy from one to the other.
+
+    So each that might be equal to an earlier one is XORed with a zero that only LLVM sees through.
+    """
+    distinct = list(results)
+    for index, result in enumerate(results):
+        if result.type in [earlier.type for earlier in results[:index]]:
+            bits, integer = acc.bitcast(f"i{acc.bits}"), f"i{result.bits}"
+            zero = ((bits & index) | (bits & ~index)) ^ bits
+            distinct[index] = (result.bitcast(integer) ^ zero.to(integer)).bitcast(result.type)
+    return distinct
 
 
 def _shaped(flat: Any, view: View, extents: Sequence[Index]) -> Any:

@@ -173,3 +173,9 @@ def test_nan_and_infinity_pass_through(device, config):
     assert np.isnan(e[1]).all() and np.isposinf(e[2]).all()
     assert np.isnan(e[3, 3]) and np.isnan(e[4, 4]) and np.isnan(e).sum() == N + 2
     assert_right(e, a, b, d, epilogue="relu(acc) + 0 * d0", exact=True)
+
+
+def test_outputs_may_be_equal(device):
+    draw, config = Operands(), eg.Config(pipeline="linalg")
+    options = {"epilogue": "acc, acc * 1.0, 2.0, 2.0", "config": config, "device": device}
+    check(draw((33, 16)), draw((16, 40)), **options)

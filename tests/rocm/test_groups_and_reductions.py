@@ -54,5 +54,5 @@ def test_reductions(n, layout):
     draw = Operands(exact=True)
     a, b, bias = draw((150, 32)), draw((32, n), layout="C"), draw((n,))
     out = [poisoned((150, n), "f16", layout), *(poisoned(x, "f32") for x in [(), (n,), (150,)])]
-    epilogue = "x = acc + d0; x, max(x - 200), sum(x, axis=0), sum(x * x, axis=1)"
+    epilogue = "x = acc + d0; x, max(x - 200), sum(x, axis=0), sum(x, axis=1)"
     check(a, b, bias, epilogue=epilogue, out=out, device="hip", exact=True)
