@@ -11,7 +11,8 @@ from typing import Any
 from epigemm.spec.epilogue import Epilogue, input_index, input_name
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_CHARACTERS
-from epigemm.spec.tracer import INPUTS, Traced, function_named, graph_of, lift, trace, where
+from epigemm.spec.retracing import current_graph
+from epigemm.spec.tracer import INPUTS, Traced, function_named, graph_of, lift, where
 
 EpilogueLike = Epilogue | Callable[..., Any] | str | None
 
@@ -59,7 +60,7 @@ def as_epilogue(epilogue: EpilogueLike, d_count: int) -> Epilogue:
     if d_count > MAX_DS:
         raise UsageError(f"there are {d_count} Ds; the limit is {MAX_DS}")
     if callable(epilogue):
-        return trace(epilogue, d_count)
+        return current_graph(epilogue, d_count)
     if epilogue is None and d_count:
         raise UsageError("there are Ds but no epilogue; give one, such as epilogue='acc + d0'")
     if not isinstance(epilogue, Epilogue | str | None):

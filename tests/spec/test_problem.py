@@ -81,7 +81,7 @@ def test_what_is_not_a_problem_is_refused(text):
         ({"m": range(99), "e": eg.Operand("f16", "C", 64)}, "at least M = 98"),
         ({"a": eg.Operand("f16", axes="m")}, "only a D can be broadcast"),
         ({"ds": eg.Operand("f16")}, "give a list"),
-        ({"e": ["f16", "f16"]}, "returns 1 value(s), but 2 outputs"),
+        ({"e": ["f16", "f16"]}, "returns 1 value(s), but e has 2"),
     ],
 )
 def test_a_bad_argument_is_named(changes, message):
