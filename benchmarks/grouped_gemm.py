@@ -84,7 +84,7 @@ def error_of(result, epilogue, a, b, d, offsets):
 
 
 def measure(case, compiles):
-    """Microseconds on the device, by contender. They take turns, so that all meet the same clocks."""
+    """Each contender's microseconds on the device. They take turns, to meet the same clocks."""
     operands, epilogue = case.operands(), case.epilogue
     contenders = {"epigemm": partial(ours, epilogue), "eager": partial(theirs, epilogue)}
     if compiles:

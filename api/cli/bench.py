@@ -69,8 +69,8 @@ def _cases(path: Path) -> list[Case]:
         problem = case.problem
         if problem.has_runtime_m or 0 in (problem.m, problem.n, problem.k, problem.batch):
             raise UsageError(f"{case.name} cannot be timed; give M, N and K as positive numbers")
-        if problem.reductions:
-            raise UsageError(f"{case.name} has a reduction, which no peer fuses; use epigemm run")
+        if problem.reductions or problem.groups:
+            raise UsageError(f"{case.name} has groups or a reduction; time it with epigemm run")
     return cases
 
 

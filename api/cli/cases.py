@@ -27,6 +27,7 @@ FIELDS = {
     "stride_e": "(0)",
     "kbatch": "split-K factor",
     "batch": "number of independent problems",
+    "groups": "number of Bs, each for its own run of A's rows",
     "dtype": "type of A: f16, bf16, f32, f64, fp8, bf8, i8, ... (f16)",
     "b_dtype": "type of B (A's)",
     "e_dtype": "type of each output (A's; i32 for integers, bf16 for fp8)",
@@ -77,6 +78,7 @@ class Case:
             e=outputs if len(outputs) > 1 else outputs[0],
             epilogue=epilogue,
             batch=field("batch", read_number),
+            groups=field("groups", read_number),
         )
         tiling: Any = {
             name: fields.get(name) for name in ("pipeline", "tile", "waves", "instruction")

@@ -61,7 +61,8 @@ class Trial:
         seconds = _time(resident, options.warmup, options.repeat)
         verdict, product = None, None
         if checker:
-            unfused = ResidentProblem(checker[0], device, inputs[:2])
+            without_ds = inputs[:2] + inputs[2 + len(problem.ds) :]
+            unfused = ResidentProblem(checker[0], device, without_ds)
             unfused.launch(1)
             [product] = unfused.outputs()
         if options.v:
@@ -74,7 +75,8 @@ class Trial:
     @property
     def strides(self) -> dict[str, int]:
         """The leading strides, by the names that CK prints."""
-        matrices = self.problem.matrices(self.problem.m)[: 3 + len(self.problem.ds)]
+        matrices = self.problem.matrices(self.problem.m)[: self.problem.input_count + 1]
+        matrices = [x for x in matrices if x.name != "offsets"]
         return {f"Stride{x.name.upper()}": x.strides[1 if x.layout == "R" else 2] for x in matrices}
 
     @property

@@ -17,7 +17,8 @@ _GROUP_TILE, _REGISTER_TILE = (64, 64), (4, 16)
 
 def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
     assert config.split_k
-    slices = Slices.of(problem.k, config.split_k, 16)
+    # IREE fails on a strided operand whose slices are one element long.
+    slices = Slices.of(problem.k, min(config.split_k, max(problem.k // 2, 1)), 16)
     if problem.groups:
         return linalg_groups.plan(problem, target, slices, _OneTile(None), _GROUP_TILE)
     return linalg_form.plan(problem, target, slices, linalg_form.Lowering(None))

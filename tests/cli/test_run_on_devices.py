@@ -25,3 +25,14 @@ def test_run_validates(device, capsys, problem, v):
 def test_cks_program_validates(device, capsys):
     assert ck_program.main([*PROBLEMS["ck"].split(), f"-device={device}"]) == 0
     assert capsys.readouterr().out.endswith("The CPU veification result is: correct\n")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["-groups=5", "-ds=n mn"], ["-epilogue=x = acc * d0; x, sum(x, axis=0), max(x)"]],
+    ids=["groups", "reductions"],
+)
+def test_groups_and_reductions_are_validated(device, flags, capsys):
+    shape = ["-m=300", "-n=64", "-k=64", "-warmup=0", "-repeat=1"]
+    assert main(["run", *shape, f"-device={device}", *flags]) == 0
+    assert "correct" in capsys.readouterr().out

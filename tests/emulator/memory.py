@@ -24,6 +24,9 @@ class GlobalMemory:
         data[offsets] = values
         self.bytes_stored += offsets.size
 
+    def holds(self, address):
+        return any(0 <= address - start < data.size for start, data in self.allocations.items())
+
     def _locate(self, addresses):
         if not addresses.size:
             return np.empty(0, np.uint8), addresses

@@ -161,7 +161,12 @@ def scalar_load(wave, instruction, width):
     target, base, offset = instruction.operands
     start = wave.scalar(base) + instruction.modifiers.get("offset", 0)
     start += offset.value if offset.file == "constant" else wave.scalar(offset)
-    data = wave.memory.read(start + np.arange(_SIZES[width]))
+    size = _SIZES[width]
+    # LLVM loads three aligned dwords as four, which cannot cross a page. The fourth is poison.
+    unused = 4 * (size == 16 and start % 16 == 0 and not wave.memory.holds(start + 12))
+    data = np.append(
+        wave.memory.read(start + np.arange(size - unused)), np.full(unused, 0xFF, "u1")
+    )
     wave.set_scalar(target, int.from_bytes(data.tobytes(), "little", signed=width in _SIGNED))
 
 

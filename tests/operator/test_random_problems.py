@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import pytest
 from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
@@ -12,6 +13,8 @@ from tests.helpers import (
     Operands,
     assert_gaps_untouched,
     assert_right,
+    check,
+    check_groups,
     on_gpus,
     poisoned,
     target_of,
@@ -99,3 +102,37 @@ def test_many_more_on_the_cpu(data):
 def test_on_a_gpu(device, seed):
     """Its kernels may be built elsewhere, where Hypothesis might draw other problems."""
     check_a_drawn_problem(random.Random(seed).choice, device)
+
+
+def run_random_groups_or_reductions(seed, device, extents=(*EXTENTS, 300, 700)):
+    pick, draw = random.Random(seed).choice, Operands(seed, exact=True)
+    (m, n), k = (pick(extents), pick(extents)), pick(EXTENTS)
+    dtype, groups = pick(["f16", "f16", "bf16", "f32", "i8"]), pick([None, None, 1, 3, 9])
+
+    def operand(shape, dtype):
+        return draw(shape, dtype, pick("RRC"), pick(GAPS))
+
+    batch = () if groups else pick([(), (), (2,)])
+    a, b = operand((*batch, m, k), dtype), operand((*batch, *[groups] * bool(groups), k, n), dtype)
+    d = operand(pick([(m, n), (m, 1), (1, n), (groups, 1, n) if groups else (1, 1)]), "f16")
+    config = eg.Config(pipeline=pick([None, None, "linalg"]), split_k=pick([None, None, 3]))
+    options = {"epilogue": draw_expression(pick, 1, exact=True), "config": config, "device": device}
+    out = poisoned((*batch, m, n), "f32", pick("RRC"), pick(GAPS))
+    if groups:
+        offsets = sorted(pick(range(m + 1)) for _ in range(groups))
+        check_groups(a, b, d, offsets=offsets, out=out, exact=True, **options)
+    else:
+        axes = [pick([None, -1, -2, (-2, -1)]) for _ in range(2)]
+        options["epilogue"] = (
+            f"x = {options['epilogue']}; x, sum(x, {axes[0]}), max(x, axis={axes[1]})"
+        )
+        totals = [poisoned(np.sum(out, axis).shape, "f32") for axis in axes]
+        check(a, b, d, out=[out, *totals], **options)
+    assert_gaps_untouched(out)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 80))]
+)
+def test_random_groups_and_reductions(device, seed):
+    run_random_groups_or_reductions(seed, device)

@@ -38,3 +38,8 @@ def test_a_row_does_not_depend_on_its_batch_when_asked(device):
     for m in (1, 20):
         part = eg.gemm(a[:m], b, out_dtype="f32", device=device, config=config)
         assert part.tobytes() == whole[:m].tobytes()
+
+
+def test_more_slices_than_k_has_elements(device, config):
+    draw, split = Operands(exact=True), eg.Config(pipeline=config and config.pipeline, split_k=3)
+    check(draw((130, 2), gap=1), draw((2, 33)), config=split, device=device, exact=True)

@@ -4,6 +4,7 @@ import pytest
 
 import epigemm as eg
 from tests.helpers import Operands, assert_gaps_untouched, check, check_groups, poisoned
+from tests.operator.test_random_problems import EXTENTS, run_random_groups_or_reductions
 from tests.rocm.cases import PIPELINES, on, slow_unless
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -56,3 +57,11 @@ def test_reductions(n, layout):
     out = [poisoned((150, n), "f16", layout), *(poisoned(x, "f32") for x in [(), (n,), (150,)])]
     epilogue = "x = acc + d0; x, max(x - 200), sum(x, axis=0), sum(x, axis=1)"
     check(a, b, bias, epilogue=epilogue, out=out, device="hip", exact=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("target", "seed"), [(x, 100 + 8 * i + j) for i, x in enumerate(PIPELINES) for j in range(8)]
+)
+def test_random_groups_and_reductions(seed):
+    run_random_groups_or_reductions(seed, "hip", EXTENTS)

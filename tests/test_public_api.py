@@ -1,0 +1,87 @@
+"""The promise. Each line may gain an optional argument, and nothing here may go."""
+
+import dataclasses
+import inspect
+from functools import reduce
+
+import pytest
+
+import epigemm as eg
+from epigemm.cli import COMMANDS
+from epigemm.cli.cases import FIELDS
+
+OPTIONS = "epilogue=None, out=None, out_dtype=None, split_k=None, config=None, device=None"
+SIGNATURES = {
+    "gemm": f"(a, b, *ds, {OPTIONS})",
+    "grouped_gemm": f"(a, b, *ds, offsets=None, {OPTIONS})",
+    "reference": "(a, b, *ds, epilogue=None)",
+    "compile": "(problem, *, target=None, config=None)",
+    "load": "(artifact, *, device=None)",
+    "tune": "(problem, *, device=None, seconds=60, executor=None)",
+    "build_library": "(problems, *, targets, folder, executor=None)",
+    "set_num_threads": "(n)",
+    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False)",
+    "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
+    "groups=None)",
+    "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
+    "Problem.to_json": "(self)",
+    "Problem.from_json": "(text)",
+    "Config": "(*, pipeline=None, tile=None, waves=None, instruction=None, stages=None, "
+    "split_k=None, batch_invariant=False)",
+    "Artifact.save": "(self, path)",
+    "Kernel.__call__": "(self, a, b, *ds, out=None, offsets=None)",
+    **{
+        f"ops.{name}": "(x)"
+        for name in ["relu", "gelu", "gelu_tanh", "silu", "sigmoid", "hardswish", "softplus", "erf"]
+    },
+    "ops.clip": "(x, min=None, max=None)",
+    "ops.where": "(condition, if_true, if_false)",
+    "ops.cast": "(x, dtype)",
+    "ops.sum": "(x, axis=None)",
+    "ops.max": "(x, axis=None)",
+    "torch.gemm": "(a, b, *ds, epilogue=None, out_dtype=None, split_k=None, config=None)",
+    "torch.Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, "
+    "epilogue=None, out_dtype=None)",
+}
+ERRORS = {"Error", "ArtifactError", "CompileError", "UnavailableError"}
+
+
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_signatures(name):
+    if name.startswith("torch"):
+        pytest.importorskip("torch", reason="needs PyTorch")
+    signature = inspect.signature(reduce(getattr, name.split("."), eg))
+    bare = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
+    assert str(inspect.Signature(bare)) == SIGNATURES[name]
+
+
+def test_every_exported_name_is_pinned():
+    pinned = {name.partition(".")[0] for name in SIGNATURES} - {"torch"}
+    assert set(eg.__all__) == pinned | ERRORS | {"Pipeline"}
+    assert {f"ops.{name}" for name in eg.ops.__all__} == {x for x in SIGNATURES if "ops." in x}
+    assert all(issubclass(getattr(eg, name), eg.Error) for name in ERRORS)
+
+
+def test_attributes():
+    kernel = eg.load(eg.compile(eg.Problem(8, 8, 8), target="cpu"))
+    artifact = kernel.artifact
+    promised = [
+        (kernel, "artifact device"),
+        (artifact, "problem config target resources mlir assembly"),
+        (artifact.problem, "m n k a b ds e epilogue batch groups layouts"),
+    ]
+    assert [x for owner, names in promised for x in names.split() if not hasattr(owner, x)] == []
+    assert " ".join(dataclasses.asdict(artifact.resources)) == (
+        "dispatches instruction registers shared_bytes scratch_bytes occupancy"
+    )
+
+
+def test_pipelines_commands_and_the_fields_of_a_problem():
+    assert " ".join(eg.Pipeline) == (
+        "compute_v3 compute_v4 memory pingpong wgmma wgmma_pingpong data_tiled linalg unfused"
+    )
+    assert " ".join(COMMANDS) == "run compile explain tune bench devices cache"
+    assert " ".join(FIELDS) == (
+        "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e kbatch "
+        "batch groups dtype b_dtype e_dtype ds epilogue pipeline tile waves instruction stages"
+    )
