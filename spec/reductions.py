@@ -71,7 +71,7 @@ class Reduction(NamedTuple):
         """The reference."""
         numbers = tuple(i for i, axis in enumerate(axes) if axis in self.over(axes).letters)
         with np.errstate(all="ignore"):
-            reduce = UFUNCS[self.op].reduce
+            reduce: Any = UFUNCS[self.op].reduce
             return np.asarray(
                 reduce(terms, numbers, keepdims=keepdims, initial=IDENTITIES[self.op])
             )
