@@ -68,29 +68,31 @@ def _compile_in(
     folder: Path, mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool
 ) -> Output:
     source, output, dumps = folder / "kernel.mlir", folder / "kernel.vmfb", folder / "dumps"
-    command = [str(executable()), str(source), "-o", str(output), *_FLAGS, *flags]
+    program, options = str(executable()), ["-o", str(output), *_FLAGS, *flags]
     dumping = [f"--iree-hal-dump-executable-{x}-to={dumps}" for x in ("intermediates", "binaries")]
     dumping += [f"--dump-compilation-phases-to={dumps}"] * keep_translated
 
     def dumped(pattern: str) -> list[str]:
         return [path.read_text(encoding="utf-8") for path in sorted(dumps.glob(pattern))]
 
-    failure = None
+    has_failed = False
     try:
         source.write_text(mlir, encoding="utf-8")
-        if failure := _run([*command, *dumping], folder):
-            raise (TimedOutError if failure.startswith("took") else CompileError)(
-                f"iree-compile {failure}; the IR is kept; to repeat it, run {shlex.join(command)}"
-            )
+        # By its bare name, since IREE writes the source's path into the module.
+        _run([program, source.name, *options, *dumping], folder)
         translated = "".join(dumped("*.executable-targets.mlir"))
         return Output(output.read_bytes(), dumped(f"*{listing_suffix}"), translated)
+    except CompileError as failure:
+        has_failed, command = True, shlex.join([program, str(source), *options])
+        raise type(failure)(
+            f"iree-compile {failure}; the IR is kept; to repeat it, run {command}"
+        ) from None
     finally:
-        if not failure:
+        if not has_failed:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _run(command: Sequence[str], folder: Path) -> str | None:
-    """Says how the command failed, if it did."""
+def _run(command: Sequence[str], folder: Path) -> None:
     seconds = _timeout()
     # IREE hands its linker's path and files to a shell, unquoted. Relative ones have no spaces.
     (folder / _LINKER).symlink_to(executable().with_name(_LINKER))
@@ -101,16 +103,19 @@ def _run(command: Sequence[str], folder: Path) -> str | None:
             cwd=folder, env=environment, stdin=subprocess.DEVNULL,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
-        return f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)"
+        raise TimedOutError(f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)") from None
     except OSError as error:
-        return f"could not start ({error})"
+        raise CompileError(f"could not start ({error})") from None
+    if done.returncode == -signal.SIGINT:
+        # Ctrl-C reaches every compiler, but only Python's main thread. Any other thread would
+        # take this for a crash, keep the IR, and go on to its next config.
+        raise KeyboardInterrupt
     if done.returncode < 0:
-        return f"crashed with {signal.Signals(-done.returncode).name}"
+        raise CompileError(f"crashed with {signal.Signals(-done.returncode).name}")
     if done.returncode:
         lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
         reason = next((line for line in lines if "error" in line.lower()), lines[0])
-        return f"failed: {reason.rpartition('error: ')[2][:300]}"
-    return None
+        raise CompileError(f"failed: {reason.rpartition('error: ')[2][:300]}")
 
 
 def _timeout() -> float:
