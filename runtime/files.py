@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,15 @@ def user_path(text: str) -> Path:
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    path = Path(os.path.realpath(path))  # write through a link, not over it
     if path.exists() and not path.is_file():
-        path.write_bytes(content)  # a pipe or a device, such as /dev/null
+        path.write_bytes(content)  # a pipe or a device, such as /dev/stdout
         return
+    path = Path(os.path.realpath(path))  # write through a link, not over it
     partial = path.with_name(f".epigemm-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
+            with suppress(OSError):
+                shutil.copymode(path, partial)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -41,7 +42,9 @@ Tunings = dict[str, dict[Problem, dict[Config, Trial]]]  # by device first
 def tunings_file() -> Path:
     """EPIGEMM_TUNINGS names the file, or a folder for it."""
     chosen = user_path(os.environ.get("EPIGEMM_TUNINGS") or platformdirs.user_data_dir("epigemm"))
-    return chosen if chosen.suffix == ".json" or chosen.is_file() else chosen / "tunings.json"
+    # Path.is_file and Path.exists raise behind a folder that may not be entered.
+    is_file = chosen.suffix == ".json" or os.path.isfile(chosen)  # noqa: PTH113
+    return chosen if is_file else chosen / "tunings.json"
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
@@ -68,14 +71,14 @@ def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
 def _read_once(path: Path, *stamp: int) -> Tunings:
     try:
         return read(path)
-    except (UsageError, OSError) as error:
+    except UsageError as error:
         log.warning("ignoring the tunings: %s", error)
         return {}
 
 
 def stored() -> Tunings:
     path = tunings_file()
-    return read(path) if path.exists() else {}
+    return read(path) if os.path.exists(path) else {}  # noqa: PTH110
 
 
 def read(path: Path) -> Tunings:
@@ -88,6 +91,8 @@ def read(path: Path) -> Tunings:
             for entry in entries:
                 problem = Problem.from_json(json.dumps(entry["problem"]))
                 _add(tunings, device, problem, map(_trial, entry["trials"]))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         reason = f"{error} is missing" if isinstance(error, KeyError) else error
         raise UsageError(f"{path} is not a sound tunings file: {reason}") from None
@@ -96,9 +101,9 @@ def read(path: Path) -> Tunings:
 
 def _trial(entry: Any) -> Trial:
     if "failure" in entry:
-        return Trial(Config(**entry["config"]), failure=str(entry["failure"]))
-    if not 0 < (microseconds := entry["microseconds"]) < math.inf:
-        raise ValueError(f"a time is {microseconds}")
+        return Trial(Config(**entry["config"]), failure=str(entry["failure"]) or "it failed")
+    if not 0 < (microseconds := entry["microseconds"]) <= sys.float_info.max:
+        raise ValueError(f"a time is {brief(microseconds)}")
     return Trial(Config(**entry["config"]), float(microseconds))
 
 
@@ -115,15 +120,18 @@ def merge(new: Tunings, forget: Iterable[tuple[str, Problem]] = ()) -> None:
     from filelock import FileLock  # slow to import, and reading never needs it
 
     path = tunings_file()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name(f".{path.name}.lock")):
-        tunings = stored()
-        for device, problem in forget:
-            tunings.get(device, {}).pop(problem, None)
-        for device, problems in new.items():
-            for problem, trials in problems.items():
-                _add(tunings, device, problem, trials.values())
-        write_atomically(path, _to_json(tunings).encode())
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            tunings = stored()
+            for device, problem in forget:
+                tunings.get(device, {}).pop(problem, None)
+            for device, problems in new.items():
+                for problem, trials in problems.items():
+                    _add(tunings, device, problem, trials.values())
+            write_atomically(path, _to_json(tunings).encode())
+    except OSError as error:
+        raise UsageError(f"cannot store the tunings ({error}); set EPIGEMM_TUNINGS") from None
 
 
 def _to_json(tunings: Tunings) -> str:
