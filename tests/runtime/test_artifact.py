@@ -1,7 +1,10 @@
 """The artifact file."""
 
+import os
 import random
+import re
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,13 +12,32 @@ import numpy as np
 import pytest
 
 import epigemm as eg
-from epigemm.runtime.artifact import FORMAT_VERSION
+from epigemm.compiler.build import build
+from epigemm.runtime.devices import open_device
 from epigemm.spec.cpus import host_cpu
+from epigemm.spec.targets import target_named
 from tests.helpers import Operands, assert_right
 
 PROBLEM = eg.Problem(6, 8, 4, a="f32", ds=[eg.Operand("f32", axes="n")], epilogue="AddRelu")
 make = Operands()
 A, B, BIAS = make((6, 4), "f32"), make((4, 8), "f32", "C"), make((8,), "f32")
+
+
+def flipped(content, position, bits=1):
+    damaged = bytearray(content)
+    damaged[position] ^= bits
+    return bytes(damaged)
+
+
+DAMAGES = {  # what happens to an artifact, and what its reader then says
+    "empty": (lambda x: b"", "cut short"),
+    "no last byte": (lambda x: bytes(x)[:-1], "cut short"),
+    "no first byte": (lambda x: bytes(x)[1:], "checksum"),
+    "only the end": (lambda x: bytes(x)[-100:], "lengths"),
+    "a flipped bit": (lambda x: flipped(bytes(x), 1000), "checksum"),
+    "a foreign module": (lambda x: x.vmfb, "not an epigemm artifact"),
+    "a later version": (lambda x: flipped(bytes(x), -44, 64), "newer epigemm"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +54,13 @@ def test_a_saved_artifact_describes_itself_and_runs(artifact, tmp_path):
     assert "hal.executable" in loaded.mlir and loaded.assembly == artifact.assembly != ""
     assert_right(kernel(A, B, BIAS), A, B, BIAS, epilogue="AddRelu")
     assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90"])
+def test_building_it_again_gives_the_same_bytes(target):
+    """So it holds no temporary path of the machine that built it."""
+    first, second = (build(PROBLEM, target_named(target), eg.Config()) for _ in range(2))
+    assert bytes(first) == bytes(second)
 
 
 @pytest.mark.parametrize("m", [6, None])
@@ -51,24 +80,13 @@ def test_any_flipped_bit_is_caught(artifact):
     content = bytes(artifact)
     anywhere = random.Random(0).sample(range(len(content)), 500)
     for position in [*anywhere, *range(len(content) - 64, len(content))]:
-        damaged = bytearray(content)
-        damaged[position] ^= 1 << position % 8
         with pytest.raises(eg.ArtifactError):
-            eg.Artifact(bytes(damaged))
+            eg.Artifact(flipped(content, position, 1 << position % 8))
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda x: b"", "cut short"),
-        (lambda x: bytes(x)[:-1], "cut short"),
-        (lambda x: x.vmfb, "not an epigemm artifact"),
-        (lambda x: bytes(x)[1:], "checksum"),
-        (lambda x: bytes(x)[-100:], "lengths"),
-        (lambda x: bytes(x)[:-44] + bytes([FORMAT_VERSION + 1]) + bytes(x)[-43:], "newer epigemm"),
-    ],
-)
-def test_a_damaged_file_is_named(artifact, tmp_path, change, message):
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_file_is_named(artifact, tmp_path, damage):
+    change, message = DAMAGES[damage]
     (path := tmp_path / "k.vmfb").write_bytes(change(artifact))
     with pytest.raises(eg.ArtifactError, match=rf"k\.vmfb .*{message}"):
         eg.load(path)
@@ -86,6 +104,38 @@ def test_code_for_another_machine_is_refused_before_it_runs():
     other = "cpu:aarch64" if host_cpu().level.architecture == "x86_64" else "cpu:x86-64-v3"
     with pytest.raises(eg.UnavailableError, match=f"is for {other}, but cpu is"):
         eg.load(eg.compile(PROBLEM, target=other))
+
+
+@pytest.mark.parametrize(
+    ("built_for", "host"),
+    [("cpu:x86-64-v3", "cpu:x86-64-v2"), ("cpu:x86-64-v4+avx512bf16", "cpu:x86-64-v4+avx512vnni")],
+)
+def test_so_is_code_for_features_that_the_cpu_lacks(
+    built_for, host, tmp_path, monkeypatch, remove_compiler, cold_cache
+):
+    [path] = eg.build_library([PROBLEM], targets=[built_for], folder=tmp_path)
+    monkeypatch.setattr(open_device("cpu"), "target", target_named(host))
+    with pytest.raises(eg.UnavailableError, match=re.escape(f"{built_for}, but cpu is {host}")):
+        eg.load(path)
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path))
+    remove_compiler()
+    with pytest.raises(eg.UnavailableError, match="no library has a kernel"):
+        eg.gemm(A, B, BIAS, epilogue="AddRelu")
+
+
+def test_saving_to_a_pipe(artifact):
+    reader, writer = os.pipe()
+    with ThreadPoolExecutor(1) as pool, os.fdopen(reader, "rb") as pipe:
+        received = pool.submit(pipe.read)
+        with os.fdopen(writer, "wb"):
+            artifact.save(f"/dev/fd/{writer}")
+        assert received.result() == bytes(artifact)
+
+
+def test_saving_keeps_a_files_permissions(artifact, tmp_path):
+    (path := tmp_path / "private.vmfb").touch(0o600)
+    artifact.save(path)
+    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_saving_replaces_the_file_behind_a_link(artifact, tmp_path):

@@ -8,8 +8,10 @@ import pytest
 
 import epigemm as eg
 from epigemm import _supply
-from epigemm.runtime import cache
+from epigemm.cli import main
+from epigemm.runtime import cache, tunings
 from tests.helpers import run_script
+from tests.runtime.test_artifact import DAMAGES
 
 PROBLEM = eg.Problem(64, 64, 128, ds=["f16"], epilogue="acc + d0")
 
@@ -33,9 +35,11 @@ def store(artifact, number, last_used=None):
     return key
 
 
-def test_one_process_compiles_and_the_others_never_import_the_compiler(cold_cache):
-    with ThreadPoolExecutor() as pool:
-        assert sorted(pool.map(run_script, [CALL] * 3)) == ["compiled\n", "found\n", "found\n"]
+@pytest.mark.parametrize("count", [3, pytest.param(8, marks=pytest.mark.slow)])
+def test_one_process_compiles_and_the_others_never_import_the_compiler(cold_cache, count):
+    with ThreadPoolExecutor(count) as pool:
+        printed = sorted(pool.map(run_script, [CALL] * count))
+    assert printed == ["compiled\n", *["found\n"] * (count - 1)]
     assert run_script(CALL) == "found\n"
     assert [path.suffix for path in cold_cache.iterdir()] == [".vmfb"]
 
@@ -58,12 +62,15 @@ def test_what_shapes_the_code_is_in_the_key(cold_cache, compiles, monkeypatch):
     assert is_compiled()
 
 
-def test_a_damaged_entry_is_rebuilt(cold_cache, compiles, caplog):
-    sound = bytes(eg.compile(PROBLEM, target="cpu"))
+@pytest.mark.parametrize("damage", DAMAGES)
+def test_a_damaged_entry_is_rebuilt(damage, artifact, cold_cache, monkeypatch, caplog):
+    builds = []
+    monkeypatch.setattr(_supply, "build", lambda *request: builds.append(request) or artifact)
+    eg.compile(PROBLEM, target="cpu")
     [entry] = cache.entries()
-    entry.path.write_bytes(sound[:1000] + b"?" + sound[1001:])
-    assert bytes(eg.compile(PROBLEM, target="cpu")) == entry.path.read_bytes()
-    assert len(compiles) == 2 and caplog.text.count("is damaged") == 1
+    entry.path.write_bytes(DAMAGES[damage][0](artifact))
+    assert bytes(eg.compile(PROBLEM, target="cpu")) == entry.path.read_bytes() == bytes(artifact)
+    assert len(builds) == 2 and caplog.text.count("ignoring a cache entry") == 1
 
 
 def test_nothing_fails_for_want_of_a_cache(artifact, cold_cache, caplog):
@@ -97,6 +104,20 @@ def test_only_our_own_files_are_removed(artifact, cold_cache):
     (link := cold_cache / f"epigemm-{'e' * 32}.vmfb").symlink_to("mine.vmfb")
     assert len(cache.prune(0)) == 1
     assert {path.name for path in cold_cache.iterdir()} == {*others, being_written.name, link.name}
+
+
+@pytest.mark.parametrize("words", [["clear"], ["prune", "-size=0"]])
+def test_the_command_spares_tunings_in_the_same_folder(words, artifact, cold_cache, monkeypatch):
+    monkeypatch.setenv("EPIGEMM_TUNINGS", str(cold_cache))
+    tunings.merge({"a GPU": {PROBLEM: {artifact.config: tunings.Trial(artifact.config, 1.0)}}})
+    (cold_cache / "library").mkdir()
+    artifact.save(cold_cache / "library" / f"epigemm-{'a' * 32}.vmfb")
+    theirs = {*cold_cache.rglob("*")}
+    for path in theirs:
+        os.utime(path, (1, 1))
+    store(artifact, 0)
+    assert main(["cache", *words]) == 0
+    assert {*cold_cache.rglob("*")} == theirs
 
 
 def test_sizes_as_people_write_them():

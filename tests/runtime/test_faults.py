@@ -1,5 +1,6 @@
 """A machine that misbehaves: each fault ends in the right result or in an `eg.Error`."""
 
+import ctypes
 import errno
 import os
 import shlex
@@ -65,10 +66,10 @@ def test_an_interrupt_leaves_no_child_and_no_file(scratch, cold_cache, tmp_path)
     started = tmp_path / "pid"
     fake = fake_compiler(tmp_path, f"echo $$ > {started}~; mv {started}~ {started}; exec sleep 60")
     script = f"""
-import sys
+import pathlib, sys
 from epigemm.cli import main
 from epigemm.compiler import toolchain
-toolchain.executable = lambda: {str(fake)!r}
+toolchain.executable = lambda: pathlib.Path({str(fake)!r})
 sys.exit(main(["run", "-m=8", "-n=8", "-k=8", "-device=cpu"]))
 """
     child = subprocess.Popen(
@@ -84,6 +85,31 @@ sys.exit(main(["run", "-m=8", "-n=8", "-k=8", "-device=cpu"]))
     assert child.returncode == 130
     assert not Path("/proc", started.read_text().strip()).exists()
     assert [*scratch.iterdir(), *cold_cache.iterdir()] == []
+
+
+def test_ctrl_c_stops_the_threads_that_build_a_library(scratch, cold_cache, tmp_path):
+    """A terminal sends it to the whole process group."""
+    started = tmp_path / "pids"
+    fake = fake_compiler(tmp_path, f"echo $$ >> {started}; exec sleep 5")
+    script = f"""
+import pathlib, sys
+from epigemm.cli import main
+from epigemm.compiler import toolchain
+toolchain.executable = lambda: pathlib.Path({str(fake)!r})
+sys.exit(main(["compile", "-m=512", "-n=512", "-k=512", "-target=cpu", "-o={tmp_path}/kernels"]))
+"""
+    child = subprocess.Popen(
+        [sys.executable, "-c", script], stderr=subprocess.PIPE, text=True, process_group=0,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+    while not (started.exists() and started.read_text()):
+        assert child.poll() is None, child.stderr.read()
+        time.sleep(0.02)
+    os.killpg(child.pid, signal.SIGINT)
+    assert child.communicate(timeout=60)[1].endswith("interrupted\n")
+    [pid] = started.read_text().split()
+    assert not Path("/proc", pid).exists()
+    assert [*scratch.iterdir(), *cold_cache.iterdir(), *(tmp_path / "kernels").iterdir()] == []
 
 
 def test_a_process_killed_while_writing_does_no_harm(scratch):
@@ -105,11 +131,56 @@ def test_a_full_disk_under_the_cache_only_warns(scratch, cold_cache, monkeypatch
     assert not any(cold_cache.iterdir())
 
 
+def test_a_full_disk_leaves_the_file_that_was_there(tmp_path, monkeypatch):
+    artifact = eg.compile(PROBLEM, target="cpu")
+    (path := tmp_path / "kernel.vmfb").write_text("old")
+    monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(OSError, match=r"No space left.*kernel\.vmfb"):
+        artifact.save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
 def test_a_full_disk_under_the_compiler_is_named(scratch, monkeypatch):
     monkeypatch.setattr(Path, "write_text", no_space)
     with pytest.raises(eg.CompileError, match=r"No space left.*TMPDIR"):
         eg.gemm(ONES, ONES)
     assert not any(scratch.iterdir())
+
+
+def obey_permissions():
+    """Root gives up, for the program that it starts next, its right to ignore them."""
+    pr_capbset_drop, cap_dac_override, cap_dac_read_search = 24, 1, 2
+    for capability in (cap_dac_override, cap_dac_read_search):
+        ctypes.CDLL(None).prctl(pr_capbset_drop, capability, 0, 0, 0)
+
+
+def test_a_read_only_cache_and_tunings_out_of_reach(cold_cache, tmp_path, monkeypatch):
+    eg.gemm(ONES, ONES)
+    [entry] = cache.entries()
+    entry.path.chmod(0o444)
+    cold_cache.chmod(0o555)
+    (locked := tmp_path / "locked").mkdir(0)
+    monkeypatch.setenv("EPIGEMM_TUNINGS", str(locked / "tunings"))
+    if subprocess.run(["test", "-w", cold_cache], preexec_fn=obey_permissions).returncode == 0:
+        pytest.skip("this account cannot give up its right to write")
+    script = f"""
+{CALL}
+import sys
+from epigemm.cli import main
+print("iree.compiler" in sys.modules, eg.gemm(x[:4], x).sum())
+print(main(["cache", "clear"]))
+try:
+    eg.runtime.tunings.merge(eg.runtime.tunings.stored())
+except eg.Error as error:
+    print(error)
+"""
+    done = python("-c", script, preexec_fn=obey_permissions)
+    cold_cache.chmod(0o755), locked.chmod(0o755)
+    hit, miss, _, code, refusal = done.stdout.splitlines()
+    assert (hit, miss, code) == ("512.0", "False 256.0", "3")
+    assert "Permission denied" in refusal and "set EPIGEMM_TUNINGS" in refusal
+    assert "set EPIGEMM_CACHE_DIR" in done.stderr and "check its permissions" in done.stderr
+    assert [*cold_cache.iterdir()] == [entry.path]
 
 
 def test_paths_with_spaces_and_accents_and_no_home(tmp_path):
@@ -154,16 +225,25 @@ except eg.UnavailableError as error:
     assert "True f32 262144x262144x1" in python("-c", script).stdout
 
 
-@pytest.mark.parametrize("size", [8, 168], ids=["inline", "on workers"])
-def test_memory_is_flat_over_many_calls(size):
-    script = f"""
-import resource, numpy as np, epigemm as eg
-x = np.ones(({size}, {size}), "f4")
-def peak_kib(calls):
-    for _ in range(calls):
-        eg.gemm(x, x, 2.0, epilogue=lambda acc, scale: acc * scale)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-warm = peak_kib(1000)
-print(peak_kib({50_000 if size == 8 else 10_000}) - warm)
-"""
-    assert int(python("-c", script).stdout) < 1024
+def repeated(*shape):
+    """An array of any size that takes no memory."""
+    return np.broadcast_to(np.float32(1), shape)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "options", "message"),
+    [
+        ([repeated(2**31, 8), ONES], {}, "m is 2147483648"),
+        ([repeated(8, 2**31), repeated(2**31, 8)], {}, "k is 2147483648"),
+        ([repeated(2**20, 8), repeated(8, 2**20)], {}, "the limit is 1 TiB"),
+        ([ONES] * 27, {"epilogue": "MultiDAdd"}, "the limit is 24"),
+        ([ONES] * 2, {"epilogue": "acc, " * 5}, "return 1 to 4"),
+        ([ONES] * 2, {"epilogue": "acc = acc + 1; " * 1000 + "acc"}, "more than 1000 operations"),
+        ([ONES] * 2, {"epilogue": "acc" + " " * 50_000}, "longer than 50000 characters"),
+        ([ONES] * 2, {"split_k": 4097}, "from 1 to 4096"),
+    ],
+)
+def test_a_limit_is_refused_before_any_work(arrays, options, message, cold_cache, compiles):
+    with pytest.raises(eg.Error, match=message):
+        eg.gemm(*arrays, **options)
+    assert not compiles and not cold_cache.exists()

@@ -1,0 +1,88 @@
+"""A long-lived process: nothing that epigemm remembers grows without bound."""
+
+import pytest
+
+from tests.helpers import run_script
+
+# Not ru_maxrss: it starts at the parent's, and compiling raises it, so it would hide a leak.
+MEASURE = """
+    import mmap, pathlib
+
+    def peak_kib(numbers):
+        pages = 0
+        for number in numbers:
+            step(number)
+            if number % 50 == 0:
+                pages = max(pages, int(pathlib.Path("/proc/self/statm").read_text().split()[1]))
+        return pages * mmap.PAGESIZE // 1024
+
+    first, second = (peak_kib(range(start, start + half)) for start in (0, half))
+    print(second - first)
+"""
+
+
+def growth_kib(script, count):
+    """What the second half of `count` calls of the script's `step` adds to the memory in use.
+
+    The first half must be long enough to fill every memo.
+    """
+    return int(run_script(f"{script}\n    half = {count // 2}\n{MEASURE}"))
+
+
+@pytest.mark.parametrize("size", [8, pytest.param(168, marks=pytest.mark.slow)])
+def test_many_calls(size):
+    """The larger product runs on worker threads."""
+    script = f"""
+    x = np.ones(({size}, {size}), "f4")
+    eg.set_num_threads(2)
+
+    def step(_):
+        eg.gemm(x, x, 2.0, epilogue=lambda acc, scale: acc * scale)
+    """
+    assert growth_kib(script, 50_000) < 512
+
+
+@pytest.mark.slow
+def test_many_values_of_m():
+    script = """
+    a, b, out = np.ones((10_000, 4), "f4"), np.ones((4, 4), "f4"), np.ones((10_000, 4), "f4")
+
+    def step(number):
+        assert eg.gemm(a[: number + 1], b, out=out[: number + 1])[-1, -1] == 4
+    """
+    assert growth_kib(script, 10_000) < 1024
+
+
+@pytest.mark.slow
+def test_many_strides_and_addresses():
+    script = """
+    memory, b = np.ones(100_000, "f4"), np.ones((4, 4), "f4")
+    kernel = eg.load(eg.compile(eg.Problem.like(b, b), target="cpu"))
+
+    def step(number):
+        a = np.lib.stride_tricks.as_strided(memory[number:], (4, 4), (16 + 4 * number, 4))
+        assert (kernel(a, memory[number : number + 16].reshape(4, 4)) == 4).all()
+    """
+    assert growth_kib(script, 10_000) < 1024
+
+
+@pytest.mark.slow
+def test_many_kernels(cold_cache, monkeypatch):
+    """Each epilogue is another way to write `acc`, so one module can stand for them all."""
+    monkeypatch.setenv("EPIGEMM_CACHE_SIZE", "1M")
+    script = """
+    from dataclasses import replace
+    from epigemm import _supply
+
+    x = np.ones((4, 4), "f4")
+    built = eg.compile(eg.Problem.like(x, x), target="cpu")
+    _supply.build = lambda problem, *_: eg.Artifact.assemble(
+        built.vmfb, replace(built.description, problem=problem), "", ""
+    )
+
+    def step(number):
+        steps = [f"acc = {['minimum', 'maximum'][int(bit)]}(acc, acc)" for bit in f"{number:013b}"]
+        assert (eg.gemm(x, x, epilogue="; ".join([*steps, "acc"])) == 4).all()
+    """
+    assert growth_kib(script, 4400) < 2048
+    assert sum(path.stat().st_size for path in cold_cache.iterdir()) <= 2**20
