@@ -10,14 +10,14 @@ import json
 import os
 import struct
 import zlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 from epigemm.runtime.files import write_atomically
 from epigemm.spec.config import Config, given_fields
-from epigemm.spec.errors import ArtifactError
+from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets import target_named
@@ -55,6 +55,9 @@ class Launch:
     stop: int
 
 
+_Record = TypeVar("_Record", Resources, Workspace, Launch)
+
+
 @dataclass(frozen=True)
 class Description:
     problem: Problem
@@ -78,21 +81,21 @@ class Description:
         return json.dumps(document).encode()
 
     @staticmethod
-    def from_json(text: bytes, source: object) -> "Description":
+    def from_json(text: bytes, origin: object) -> "Description":
         try:
             document = json.loads(text)
             return Description(
                 Problem.from_json(json.dumps(document["problem"])),
                 Config(**document["config"]),
                 target_named(document["target"]),
-                Resources(**document["resources"]),
-                Workspace(**document["workspace"]),
+                _checked(Resources(**document["resources"])),
+                _checked(Workspace(**document["workspace"])),
                 dict(document["versions"]),
-                tuple(Launch(**launch) for launch in document["launches"]),
+                tuple(_checked(Launch(**launch)) for launch in document["launches"]),
             )
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise ArtifactError(
-                f"{source} has a description that cannot be read: {error}"
+                f"{origin} has a description that cannot be read: {error}"
             ) from None
 
     @staticmethod
@@ -109,12 +112,12 @@ class Description:
 class Artifact:
     """A compiled kernel, and all that is known about it. `eg.compile` makes one."""
 
-    def __init__(self, content: bytes, source: object = "the artifact") -> None:
-        self._sources, description = _sections(content[-_FOOTER_SIZE:], len(content), source)
+    def __init__(self, content: bytes, origin: object = "the artifact") -> None:
+        self._sources, description = _sections(content[-_FOOTER_SIZE:], len(content), origin)
         if content[-_SEAL_SIZE:] != _seal(content[:-_SEAL_SIZE]):
-            raise ArtifactError(f"{source} is damaged (its checksum is wrong); build it again")
-        self._content = content
-        self.description = Description.from_json(content[description], source)
+            raise ArtifactError(f"{origin} is damaged (its checksum is wrong); build it again")
+        self._content, self._origin = content, origin
+        self.description = Description.from_json(content[description], origin)
 
     @staticmethod
     def assemble(vmfb: bytes, description: Description, mlir: str, assembly: str) -> "Artifact":
@@ -159,40 +162,58 @@ class Artifact:
     @property
     def mlir(self) -> str:
         """What was given to iree-compile."""
-        return str(self._texts["mlir"])
+        return self._texts[0]
 
     @property
     def assembly(self) -> str:
         """The listing of each kernel: AMDGPU assembly, PTX, or the CPU's."""
-        return str(self._texts["assembly"])
+        return self._texts[1]
 
     @property
     def vmfb(self) -> bytes:
         return self._content[: self._sources.start]
 
     @cached_property
-    def _texts(self) -> Any:
-        return json.loads(zlib.decompress(self._content[self._sources]))
+    def _texts(self) -> tuple[str, str]:
+        try:
+            packed = self._content[self._sources]
+            document = json.loads(zlib.decompressobj().decompress(packed, _MAX_BYTES))
+            mlir, assembly = document["mlir"], document["assembly"]
+            str.encode(mlir + assembly)  # JSON also has other types, and halves of characters
+        except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ArtifactError(
+                f"{self._origin} has sources that cannot be read: {error}"
+            ) from None
+        return mlir, assembly
+
+
+def _checked(record: _Record) -> _Record:
+    """Each of its fields has the declared type, and each number can be a size."""
+    for field in fields(record):
+        value, kind = getattr(record, field.name), cast(type, field.type)
+        if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 2**63):
+            raise ValueError(f"{field.name} is {brief(value)}")
+    return record
 
 
 def _seal(body: bytes) -> bytes:
     return hashlib.sha256(body).digest() + _MAGIC
 
 
-def _sections(footer: bytes, size: int, source: object) -> tuple[slice, slice]:
+def _sections(footer: bytes, size: int, origin: object) -> tuple[slice, slice]:
     """Where the sources and the description lie in a file of `size` bytes."""
     if len(footer) < _FOOTER_SIZE or not footer.endswith(_MAGIC):
         raise ArtifactError(
-            f"{source} is cut short, or is not an epigemm artifact; build one with epigemm compile"
+            f"{origin} is cut short, or is not an epigemm artifact; build one with epigemm compile"
         )
     sources_length, description_length, version = _LENGTHS.unpack_from(footer)
     if version != FORMAT_VERSION:
         raise ArtifactError(
-            f"{source} has format version {version} and this epigemm reads {FORMAT_VERSION}; "
+            f"{origin} has format version {version} and this epigemm reads {FORMAT_VERSION}; "
             "it is damaged, or needs a newer epigemm"
         )
     end = size - _FOOTER_SIZE
     middle = end - description_length
     if middle - sources_length <= 0 or description_length > _MAX_BYTES:
-        raise ArtifactError(f"{source} is damaged (its lengths are wrong); build it again")
+        raise ArtifactError(f"{origin} is damaged (its lengths are wrong); build it again")
     return slice(middle - sources_length, middle), slice(middle, end)

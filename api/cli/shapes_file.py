@@ -75,7 +75,8 @@ def _read_text(path: Path) -> str:
         text = content.decode(next(marked, unmarked))
     except UnicodeDecodeError:
         text = content.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n|\r", "\n", text).rstrip("\x1a\0")
+    # Without the look-behind, a long run of carriage returns takes quadratic time.
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text).rstrip("\x1a\0")
 
 
 def parse_shapes(text: str) -> list[Case]:

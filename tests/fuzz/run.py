@@ -1,0 +1,153 @@
+"""Fuzzes one of the readers. Each may raise `eg.Error` and nothing else, and must end quickly.
+
+pip install atheris
+python tests/fuzz/run.py expression -max_total_time=180    # any of libFuzzer's flags may follow
+"""
+
+import gc
+import random
+import re
+import sys
+import tempfile
+import zlib
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from types import FunctionType
+
+import epigemm as eg
+from epigemm.cli.cases import FIELDS
+from epigemm.cli.shapes_file import read_problems, read_shapes
+from epigemm.runtime import artifact, tunings
+from epigemm.spec.expressions import CK_EPILOGUES, as_epilogue
+from epigemm.spec.op_table import OPS
+
+DATA = Path(__file__).parents[1] / "data"
+SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()
+SOURCES = b'{"mlir": "module {}", "assembly": "s_endpgm"}'
+TOKEN = re.compile(rb""""[^"]*"|'\w*'|[\w.]+|\S""")
+NAMES = [*OPS, *FIELDS, "where", "cast", "clip", "round", "modf", "frexp", "divmod", "zeros_like"]
+ODDITIES = [
+    "-1", "0", "-0.0", "0.5", "1e999", "2147483648", "9" * 30, "9" * 400, "9" * 5000, "acc", "nan",
+    "True", "None", "null", "true", "NaN", "[]", "{}", '""', '"x"', '"\\ud800"', '"\\u0000"', "**",
+    "<<", "(" * 99, "[" * 2000, "\N{SUPERSCRIPT TWO}", "\N{ARABIC-INDIC DIGIT THREE}",
+]  # fmt: skip
+
+
+def expression(path):
+    graph = as_epilogue(path.read_bytes().decode(errors="surrogateescape"), 2)
+    assert_same(lambda: as_epilogue(str(graph), 2), graph)
+
+
+def shapes(path):
+    for case in read_shapes(path):
+        assert_same(partial(eg.Problem.from_json, case.problem.to_json()), case.problem)
+        f"{case.name} {case.problem} {case.config}".encode()
+
+
+def misses(path):
+    for problem, _, _ in read_problems(path):
+        assert_same(partial(eg.Problem.from_json, problem.to_json()), problem)
+
+
+def tuned(path):
+    known = tunings.read(path)
+    path.write_text(tunings._to_json(known))
+    assert_same(partial(tunings.read, path), known)
+
+
+def trailer(path):
+    """It is only opened: IREE is never given a byte of it."""
+    with suppress(eg.Error):
+        artifact.Description.read(path)
+    opened = eg.Artifact.read(path)
+    (repr(opened) + opened.mlir + opened.assembly).encode()
+    assert opened.description.workspace.bytes_for(3) >= 0
+    assert all(opened.assembly[x.start : x.stop] is not None for x in opened.description.launches)
+
+
+def description(path):
+    path.write_bytes(sealed(zlib.compress(SOURCES), path.read_bytes()))
+    trailer(path)
+
+
+def sources(path):
+    content = path.read_bytes()
+    path.write_bytes(sealed(zlib.compress(content) if content[:1] in b"{[" else content, SAMPLE))
+    trailer(path)
+
+
+def sealed(sources, description):
+    """An artifact with a right checksum, whatever is in it."""
+    lengths = artifact._LENGTHS.pack(len(sources), len(description), artifact.FORMAT_VERSION)
+    body = b"module" + sources + description + lengths
+    return body + artifact._seal(body)
+
+
+def replaced(token, word):
+    return token.string[: token.start()] + word.encode() + token.string[token.end() :]
+
+
+def assert_same(read_again, value):
+    try:
+        assert read_again() == value, value
+    except eg.Error as error:
+        raise AssertionError(f"what was written cannot be read: {error}") from error
+
+
+_LAUNCH = b'[{"name": "gemm", "threads": 128, "shared_bytes": 0, "start": 0, "stop": 8}]'
+SEEDS = {
+    expression: [
+        *(text.encode() for text in CK_EPILOGUES.values()),
+        b"t = np.clip(acc, -1, max=2.5); round(t, 2), frexp(d0)[1] << 2 ** 3, t if d1 > 0 else -1",
+        b"cast(-acc, 'f16') % where(~(1 < 2), d0.astype(np.int8), ldexp(1, 2) // modf(0.5)[0]),",
+        b"power(2, 3) * acc",
+        b"exp(1) + acc",
+        b"divmod(7, 2)[0]",
+        b"frexp(3)[1]",
+        b"round(2, 1)",
+    ],
+    shapes: [
+        b"".join((DATA / "ck_cases.csv").read_bytes().splitlines(keepends=True)[:3]),
+        b'name;m;n;k;ds;tile;epilogue\n# x\nup;1..64;4.096,0;1E+0;n:f32 mn:f16:C;8x8x8;"acc, d1"',
+        "m\tn\tk\tbatch\n*\t4'096\t8\t2\r\n".encode("utf-16"),
+    ],
+    misses: [(DATA / "v1" / name).read_bytes() for name in ("misses.jsonl", "problem.json")],
+    tuned: [(DATA / "v1" / "tunings.json").read_bytes()],
+    trailer: [sealed(zlib.compress(SOURCES), SAMPLE)],
+    description: [SAMPLE, SAMPLE.replace(b'"launches": []', b'"launches": ' + _LAUNCH)],
+    sources: [SOURCES, zlib.compress(SOURCES)],
+}
+
+
+def main(name, *flags):
+    import atheris
+
+    def mutate(content, most_bytes, seed):
+        """Half of the time it replaces a whole token, which keeps the syntax sound."""
+        generator, tokens = random.Random(seed), [*TOKEN.finditer(content)]
+        if seed % 2 or not tokens:
+            return atheris.Mutate(content, most_bytes)
+        token = generator.choice(tokens)
+        word = generator.choice(NAMES if token[0].isalpha() and seed % 4 else ODDITIES)
+        return replaced(token, word)[:most_bytes]
+
+    def attempt(content):
+        (path := folder / "input").write_bytes(content)
+        with suppress(eg.Error):
+            reader(path)
+
+    reader = {x.__name__: x for x in SEEDS}[name]
+    for function in gc.get_objects():
+        if type(function) is FunctionType and str(function.__module__).startswith("epigemm"):
+            atheris.instrument_func(function)
+    (corpus := (folder := Path(tempfile.mkdtemp(prefix="epigemm-fuzz-"))) / "corpus").mkdir()
+    for number, seed in enumerate(SEEDS[reader]):
+        (corpus / str(number)).write_bytes(seed)
+    defaults = [f"-artifact_prefix={folder}/", "-timeout=5", "-max_len=8192"]
+    atheris.Setup([name, str(corpus), *defaults, *flags], attempt, custom_mutator=mutate)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

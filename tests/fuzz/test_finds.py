@@ -1,0 +1,73 @@
+"""Inputs that once broke a reader, through the checks that `run.py` fuzzes with."""
+
+import zlib
+
+import pytest
+
+import epigemm as eg
+from epigemm.runtime import artifact
+from tests.fuzz import run
+
+TUNINGS, [_, LAUNCHED] = run.SEEDS[run.tuned][0], run.SEEDS[run.description]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(reader, content):
+        (path := tmp_path / "input").write_bytes(content)
+        reader(path)
+
+    return read
+
+
+@pytest.mark.parametrize("reader", run.SEEDS, ids=lambda reader: reader.__name__)
+def test_the_seeds_are_sound(read, reader):
+    for seed in run.SEEDS[reader]:
+        assert not refusal(read, reader, seed)
+
+
+def refusal(read, reader, content):
+    try:
+        read(reader, content)
+    except eg.Error as error:
+        return str(error)
+    return ""
+
+
+@pytest.mark.parametrize(
+    ("reader", "content", "message"),
+    [
+        (run.description, LAUNCHED.replace(b'"fixed": 0', b'"fixed": []'), "fixed is []"),
+        (run.description, LAUNCHED.replace(b'"per_row": 0', b'"per_row": -1'), "per_row is -1"),
+        (run.description, LAUNCHED.replace(b'"stop": 8', b'"stop": 0.5'), "stop is 0.5"),
+        (run.sources, b"", "sources that cannot be read"),
+        (run.sources, b"not zlib", "sources that cannot be read"),
+        (run.sources, b'{"mlir": ""}', "sources that cannot be read"),
+        (run.sources, b'{"mlir": [], "assembly": []}', "sources that cannot be read"),
+        (run.sources, b'{"mlir": "\\ud800", "assembly": ""}', "sources that cannot be read"),
+        (run.sources, b"[" * 100_000, "sources that cannot be read"),
+        (run.tuned, TUNINGS.replace(b"12.5", b"9" * 400), "a time is 999"),
+        (run.shapes, b"\r" * 2**19, "no header"),  # this took minutes
+    ],
+    ids=lambda x: x.__name__ if callable(x) else "",
+)
+def test_it_is_refused(read, reader, content, message):
+    assert message in refusal(read, reader, content)
+
+
+def test_a_failure_without_a_reason_can_be_written_and_read_again(read):
+    assert not refusal(read, run.tuned, TUNINGS.replace(b"it crashed with SIGSEGV", b""))
+
+
+def test_sources_are_not_unpacked_past_the_limit(read, monkeypatch):
+    monkeypatch.setattr(artifact, "_MAX_BYTES", 2**16)
+    packed = zlib.compress(run.SOURCES.replace(b"module", b" " * 2**17))
+    assert "sources that cannot be read" in refusal(read, run.sources, packed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("reader", run.SEEDS, ids=lambda reader: reader.__name__)
+def test_any_one_token_may_be_odd(read, reader):
+    tokens = [token for seed in run.SEEDS[reader] for token in run.TOKEN.finditer(seed)]
+    changed = (run.replaced(token, word) for token in tokens for word in run.ODDITIES)
+    assert sum(bool(refusal(read, reader, content)) for content in changed) > len(tokens)
