@@ -4,12 +4,15 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+from epigemm.spec.errors import brief
+
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
 # Pinned host memory (3, 11) is the CPU's to read, and managed memory (13) the GPU's.
 DRIVERS = {code: name for name, code in DEVICE_TYPES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
 
 _CAPSULE_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
-_READ_ONLY = 1
+_MAJOR_VERSION = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _Extents = ctypes.POINTER(ctypes.c_int64)
 
 
@@ -51,7 +54,7 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
 _pointer_of = _python_api(
     "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
 )
-_name_of = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
+_is_capsule = _python_api("PyCapsule_IsValid", ctypes.c_int, ctypes.py_object, ctypes.c_char_p)
 _new_capsule = _python_api(
     "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
 )
@@ -59,24 +62,36 @@ _new_capsule = _python_api(
 
 def export(array: Any) -> object:
     """A capsule over the array's own memory. The default stream then waits for its producer."""
-    try:
-        return array.__dlpack__(max_version=(1, 0), copy=False)  # which a read-only array needs
+    try:  # only a versioned capsule can hold a read-only array
+        capsule = array.__dlpack__(max_version=(_MAJOR_VERSION, 0), copy=False)
     except TypeError:
-        return array.__dlpack__()
+        capsule = array.__dlpack__()
+    if _flags(capsule) & _IS_COPIED:  # its address would be good only while the capsule lives
+        raise BufferError("it gave a copy, though it was asked for its own memory")
+    return capsule
 
 
 def tensor_in(capsule: object) -> ManagedTensor:
     """The capsule's tensor, valid while the capsule lives. Use the fields up to `byte_offset`."""
-    name = _name_of(capsule)
+    name = _VERSIONED_NAME if _is_capsule(capsule, _VERSIONED_NAME) else _CAPSULE_NAME
     header = ctypes.sizeof(_VersionedHeader) if name == _VERSIONED_NAME else 0
     return ManagedTensor.from_address(_pointer_of(capsule, name) + header)
 
 
 def is_read_only(capsule: object) -> bool:
-    if _name_of(capsule) != _VERSIONED_NAME:
-        return False
+    return bool(_flags(capsule) & _READ_ONLY)
+
+
+def _flags(capsule: object) -> int:
+    """Also refuses whatever is not laid out as the structures above."""
+    if _is_capsule(capsule, _CAPSULE_NAME):
+        return 0
+    if not _is_capsule(capsule, _VERSIONED_NAME):
+        raise BufferError(f"it gave {brief(capsule)}, not an unused DLPack capsule")
     header = _VersionedHeader.from_address(_pointer_of(capsule, _VERSIONED_NAME))
-    return bool(header.flags & _READ_ONLY)
+    if (major := header.version[0]) != _MAJOR_VERSION:
+        raise BufferError(f"it gave version {major}, and epigemm reads {_MAJOR_VERSION}")
+    return int(header.flags)
 
 
 def capsule_of(tensor: ManagedTensor) -> object:
