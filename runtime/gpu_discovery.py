@@ -34,6 +34,8 @@ class _Stack:
 
 
 _HIP_PATH = "IREE_HIP_DYLIB_PATH"
+# IREE's status, UNAVAILABLE, would not tell: it gives that to some of the drivers' errors too.
+_NOT_LOADED = "in dynamic library search path"
 _STACKS = {
     "hip": _Stack("AMD", "ROCm", "libamdhip64.so", "/dev/kfd"),
     "cuda": _Stack("NVIDIA", "the NVIDIA driver", "libcuda.so", "/dev/nvidiactl"),
@@ -46,7 +48,7 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
         driver = _driver(driver_name)
         devices = driver.query_available_devices()
     except (RuntimeError, ValueError, NotImplementedError, IndexError) as error:
-        raise _explain(driver_name, stack, " ".join(str(error).split())) from None
+        raise _explain(driver_name, " ".join(str(error).split())) from None
     if index >= len(devices):
         raise NoSuchDeviceError(
             f"{driver_name}:{index} is unavailable: {stack.software} sees {len(devices)} GPU(s)"
@@ -63,7 +65,7 @@ def _driver(name: str) -> Any:
     except RuntimeError as error:
         folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
         is_installed = name == "hip" and (folder / _STACKS[name].library).exists()
-        if not is_installed or "UNAVAILABLE" not in str(error) or _HIP_PATH in os.environ:
+        if not is_installed or _NOT_LOADED not in str(error) or _HIP_PATH in os.environ:
             raise
     os.environ[_HIP_PATH] = str(folder)
     try:
@@ -72,20 +74,22 @@ def _driver(name: str) -> Any:
         del os.environ[_HIP_PATH]
 
 
-def _explain(name: str, stack: _Stack, error: str) -> UnavailableError:
+def _explain(name: str, error: str) -> UnavailableError:
+    stack, kind = _STACKS[name], UnavailableError
     if re.search("NoDevice|NO_DEVICE", error):
-        return NoSuchDeviceError(
-            f"{name} is unavailable: {stack.software} finds no {stack.vendor} GPU"
-        )
-    if symbol := re.search(r"symbol '(\w+)'", error):
-        return UnavailableError(
-            f"{name} is unavailable: {stack.software} is too old "
-            f"({stack.library} lacks {symbol[1]})"
-        )
-    if "UNAVAILABLE" not in error:
-        return UnavailableError(f"{name} is unavailable: {error[:300]}")
-    kind = UnavailableError if Path(stack.device_file).exists() else NoSuchDeviceError
-    return kind(f"{name} is unavailable: {stack.software} is not installed (no {stack.library})")
+        kind, reason = NoSuchDeviceError, f"{stack.software} finds no {stack.vendor} GPU"
+    elif symbol := re.search(r"symbol '(\w+)'", error):
+        reason = f"{stack.software} is too old ({stack.library} lacks {symbol[1]})"
+    elif _NOT_LOADED in error:
+        kind = UnavailableError if Path(stack.device_file).exists() else NoSuchDeviceError
+        reason = f"{stack.software} is not installed (no {stack.library})"
+        # For HIP, IREE ends with the loader's own words, which may name another library.
+        _, found, cause = error.rpartition("on any search path): ")
+        if found and f"{stack.library}: cannot open" not in cause:
+            reason = f"{stack.library} cannot be loaded ({cause[:300]})"
+    else:
+        reason = error[:300]
+    return kind(f"{name} is unavailable: {reason}")
 
 
 def _target(driver_name: str, report: str) -> Target:
