@@ -13,7 +13,7 @@ from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
-from epigemm.spec.errors import CompileError, UsageError
+from epigemm.spec.errors import CompileError, UnavailableError, UsageError
 
 _DEFAULT_TIMEOUT = 300.0
 _LINKER = "iree-lld"
@@ -60,8 +60,8 @@ def compile_mlir(
     try:
         folder = Path(tempfile.mkdtemp(prefix="epigemm-")).absolute()
         return _compile_in(folder, mlir, flags, listing_suffix, keep_translated)
-    except OSError as error:
-        raise CompileError(f"cannot use the temporary folder ({error}); set TMPDIR") from error
+    except OSError as error:  # no CompileError, which the tuner would hold against the config
+        raise UnavailableError(f"cannot use the temporary folder ({error}); set TMPDIR") from error
 
 
 def _compile_in(
@@ -105,7 +105,7 @@ def _run(command: Sequence[str], folder: Path) -> None:
     except subprocess.TimeoutExpired:
         raise TimedOutError(f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)") from None
     except OSError as error:
-        raise CompileError(f"could not start ({error})") from None
+        raise UnavailableError(f"iree-compile could not start ({error})") from None
     if done.returncode == -signal.SIGINT:
         # Ctrl-C reaches every compiler, but only Python's main thread. Any other thread would
         # take this for a crash, keep the IR, and go on to its next config.

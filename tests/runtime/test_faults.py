@@ -17,7 +17,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler import toolchain
-from epigemm.runtime import cache
+from epigemm.runtime import cache, tunings
 from tests.helpers import python
 
 PROBLEM = eg.Problem(8, 8, 8, a="f32")
@@ -140,11 +140,14 @@ def test_a_full_disk_leaves_the_file_that_was_there(tmp_path, monkeypatch):
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
-def test_a_full_disk_under_the_compiler_is_named(scratch, monkeypatch):
+def test_a_full_disk_under_the_compiler_is_named(scratch, tmp_path, monkeypatch):
+    monkeypatch.setenv("EPIGEMM_TUNINGS", str(tmp_path))
     monkeypatch.setattr(Path, "write_text", no_space)
-    with pytest.raises(eg.CompileError, match=r"No space left.*TMPDIR"):
-        eg.gemm(ONES, ONES)
+    for work in (lambda: eg.gemm(ONES, ONES), lambda: eg.tune(PROBLEM, device="cpu")):
+        with pytest.raises(eg.UnavailableError, match=r"No space left.*TMPDIR"):
+            work()
     assert not any(scratch.iterdir())
+    assert not tunings.stored()  # or no later search would try those configs
 
 
 def obey_permissions():
