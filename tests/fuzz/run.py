@@ -26,7 +26,7 @@ DATA = Path(__file__).parents[1] / "data"
 SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()
 SOURCES = b'{"mlir": "module {}", "assembly": "s_endpgm"}'
 TOKEN = re.compile(rb""""[^"]*"|'\w*'|[\w.]+|\S""")
-NAMES = [*OPS, *FIELDS, "where", "cast", "clip", "round", "modf", "frexp", "divmod", "zeros_like"]
+NAMES = [*OPS, *FIELDS, "where", "cast", "clip", "round", "modf", "frexp", "divmod", "sum", "max"]
 ODDITIES = [
     "-1", "0", "-0.0", "0.5", "1e999", "2147483648", "9" * 30, "9" * 400, "9" * 5000, "acc", "nan",
     "True", "None", "null", "true", "NaN", "[]", "{}", '""', '"x"', '"\\ud800"', '"\\u0000"', "**",
@@ -106,6 +106,7 @@ SEEDS = {
         b"divmod(7, 2)[0]",
         b"frexp(3)[1]",
         b"round(2, 1)",
+        b"x = acc * d0; x, x.sum(axis=-1), max(abs(x), axis=(0, 1)), sum(2)",
     ],
     shapes: [
         b"".join((DATA / "ck_cases.csv").read_bytes().splitlines(keepends=True)[:3]),
