@@ -29,8 +29,9 @@ def growth_kib(script, count):
     return int(run_script(f"{script}\n    half = {count // 2}\n{MEASURE}"))
 
 
+@pytest.mark.parametrize("calls", [10_000, pytest.param(50_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("size", [8, pytest.param(168, marks=pytest.mark.slow)])
-def test_many_calls(size):
+def test_many_calls(size, calls):
     """The larger product runs on worker threads."""
     script = f"""
     x = np.ones(({size}, {size}), "f4")
@@ -39,7 +40,7 @@ def test_many_calls(size):
     def step(_):
         eg.gemm(x, x, 2.0, epilogue=lambda acc, scale: acc * scale)
     """
-    assert growth_kib(script, 50_000) < 512
+    assert growth_kib(script, calls) < 256
 
 
 @pytest.mark.slow

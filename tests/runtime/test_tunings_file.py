@@ -58,6 +58,7 @@ def test_a_process_killed_while_writing(path):
     assert not any(tunings.stored().values())
 
 
+@pytest.mark.slow
 def test_processes_that_write_at_once_lose_nothing(path):
     script = """
         import os
