@@ -24,7 +24,14 @@ MAX_BYTES = 2**24
 
 _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
-_NUMERIC = {*_REQUIRED, "batch", "kbatch", "stages", *(x for x in FIELDS if x.startswith("stride"))}
+_NUMERIC = {
+    *_REQUIRED,
+    "batch",
+    "groups",
+    "kbatch",
+    "stages",
+    *(x for x in FIELDS if "stride" in x),
+}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )
