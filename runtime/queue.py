@@ -161,9 +161,14 @@ class Queue:
     ) -> float:  # fmt: skip
         """Runs the kernel `repeats` times. Returns the seconds from submitting it to its end."""
         with self._lock, self._current():
-            started = self._submit(artifact, buffers, m, repeats, copies)
-            started = started if self.name == "cpu" else time.perf_counter()
-            self._wait()
+            try:
+                started = self._submit(artifact, buffers, m, repeats, copies)
+                started = started if self.name == "cpu" else time.perf_counter()
+                self._wait()
+            except BaseException:  # after Ctrl-C, the caller frees the arrays that it still uses
+                with suppress(Error):
+                    self._wait()
+                raise
             return time.perf_counter() - started
 
     def submit(self, artifact: Artifact, buffers: Sequence[Buffer], m: int) -> None:
@@ -186,12 +191,13 @@ class Queue:
             arguments.push_int(number)
         arguments.push_ref(self._now)
         arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time + 1).ref)
-        started = time.perf_counter()
+        results, started = rt.VmVariantList(0), time.perf_counter()
+        self._time += 1  # just here: a signal's handler runs, and may raise, as any call returns
         try:
-            context.invoke(launch, arguments, rt.VmVariantList(0))
+            context.invoke(launch, arguments, results)
         except (RuntimeError, ValueError) as error:
+            self._time -= 1
             raise Error(f"{self.name} could not launch {artifact}: {error}") from None
-        self._time += 1
         return started
 
     def _wait(self) -> None:

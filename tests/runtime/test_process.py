@@ -60,6 +60,25 @@ def test_exit_is_quiet_while_a_thread_is_in_a_call():
     assert printed == "True\n"
 
 
+def test_an_interrupted_call_ends_before_its_arrays_are_freed():
+    printed = run_script("""
+        import signal
+        eg.set_num_threads(2)
+        a = np.ones((3072, 4), np.float32)  # a result this large is unmapped when it is freed
+        eg.gemm(a, a.T)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        for seconds in np.linspace(2e-5, 8e-4, 60):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, seconds)
+                while True:
+                    eg.gemm(a, a.T)
+            except KeyboardInterrupt:
+                pass
+        print(eg.gemm(a, a.T).min())
+    """)
+    assert printed == "4.0\n"
+
+
 def test_the_thread_count_may_change_at_any_time():
     printed = run_script("""
         from pathlib import Path
