@@ -93,7 +93,14 @@ def _parse(text: str, d_count: int) -> Epilogue:
         raise
     except (RecursionError, MemoryError):
         raise UsageError(f"the epilogue {brief(text)} is nested too deeply") from None
-    except (SyntaxError, ArithmeticError, ValueError, TypeError) as error:
+    except (
+        SyntaxError,
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        ValueError,
+        TypeError,
+    ) as error:
         reason = str(error.msg if isinstance(error, SyntaxError) else error)[:120]
         raise UsageError(
             f"cannot read the epilogue {brief(text)}: {reason}; write one like 'relu(acc + d0)'"
@@ -139,7 +146,7 @@ class _Reader:
             case ast.IfExp(test, if_true, if_false):
                 return where(self.value(test), self.value(if_true), self.value(if_false))
             case ast.Call(ast.Attribute(owner, name), operands, options) if (
-                name in _METHODS and ast.unparse(owner) not in _MODULES
+                name in _METHODS and _dotted(owner) not in _MODULES
             ):
                 return self.call(name, [owner, *operands], options)
             case ast.Call(function, operands, options):
@@ -188,10 +195,17 @@ class _Reader:
         return folded
 
 
+def _dotted(node: ast.expr) -> str:
+    """`eg.ops`, say. Unparsing the owner of each method in a chain would take quadratic time."""
+    if isinstance(node, ast.Attribute):
+        return f"{_dotted(node.value)}.{node.attr}"
+    return node.id if isinstance(node, ast.Name) else ""
+
+
 def _unqualified(node: ast.expr) -> str:
     match node:
         case ast.Name(name):
             return name
-        case ast.Attribute(module, name) if ast.unparse(module) in _MODULES:
+        case ast.Attribute(module, name) if _dotted(module) in _MODULES:
             return name
     raise SyntaxError(f"{brief(ast.unparse(node))} is not allowed")

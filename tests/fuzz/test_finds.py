@@ -46,6 +46,9 @@ def refusal(read, reader, content):
         (run.sources, b'{"mlir": [], "assembly": []}', "sources that cannot be read"),
         (run.sources, b'{"mlir": "\\ud800", "assembly": ""}', "sources that cannot be read"),
         (run.sources, b"[" * 100_000, "sources that cannot be read"),
+        (run.expression, b"clip('')[0]", "cannot read the epilogue"),
+        (run.expression, b"sum(acc, clip(())[0])", "cannot read the epilogue"),
+        (run.expression, b"bitwise_count(2**64)", "cannot read the epilogue"),
         (run.tuned, TUNINGS.replace(b"12.5", b"9" * 400), "a time is 999"),
         (run.shapes, b"\r" * 2**19, "no header"),  # this took minutes
     ],
