@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -117,13 +118,13 @@ def _locate_dlpack(array: Any, name: str) -> tuple[View, int]:
 
 def _locate_capsule(capsule: object, name: str) -> tuple[View, int]:
     tensor = dlpack.tensor_in(capsule)
-    dtype = _BY_DLPACK_TYPE.get((tensor.code, tensor.bits * tensor.lanes))
+    dtype = _BY_DLPACK_TYPE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
     driver = dlpack.DRIVERS.get(tensor.device_type)
     if not dtype or not driver:
         raise UsageTypeError(
-            f"{name} has DLPack type code {tensor.code} of {tensor.bits} bits, on device type "
-            f"{tensor.device_type}; give one of {', '.join(map(str, DTYPES))} on the CPU, "
-            "ROCm or CUDA"
+            f"{name} has DLPack type code {tensor.code} of {tensor.lanes} x {tensor.bits} bits, "
+            f"on device type {tensor.device_type}; give one of {', '.join(map(str, DTYPES))} "
+            "on the CPU, ROCm or CUDA"
         )
     shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
@@ -166,7 +167,9 @@ def to_numpy(array: Any, name: str) -> NDArray[Any]:
         array = array.detach().resolve_neg().cpu()
         view, address = locate(array, name)
     elif view.device != "cpu":
-        host = (dlpack.DEVICE_TYPES["cpu"], 0)
-        array = array.__dlpack__(dl_device=host, copy=True)
-        view, address = _locate_capsule(array, name)
+        with suppress(BufferError, TypeError):  # older producers refuse these, or ignore them
+            array = array.__dlpack__(dl_device=(dlpack.DEVICE_TYPES["cpu"], 0), copy=True)
+            view, address = _locate_capsule(array, name)
+        if view.device != "cpu":
+            raise UsageError(f"{name} is on {view.device}, and DLPack cannot copy it to the host")
     return host_array(view, address, array)
