@@ -1,6 +1,5 @@
 """Making and filling arrays of the caller's own kind."""
 
-import ctypes
 import math
 import sys
 from abc import ABC, abstractmethod
@@ -12,7 +11,6 @@ import iree.runtime as rt
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.runtime import cuda_driver
 from epigemm.runtime.devices import open_device
 from epigemm.spec import dlpack
 from epigemm.spec.dtypes import I8, DType
@@ -156,20 +154,8 @@ class _Dlpack(ArrayLibrary):
         return to_numpy(array, "the result") if locate(like, "a")[0].device == "cpu" else array
 
     def wait(self, device: str) -> None:
-        synchronize_default_stream(device)
-
-
-def synchronize_default_stream(device: str) -> None:
-    """`__dlpack__` has made the default stream wait for each array's producer."""
-    name, _, index = device.partition(":")
-    if name == "hip":
-        hip = ctypes.CDLL("libamdhip64.so")
-        hip.hipSetDevice(int(index))
-        hip.hipStreamSynchronize(None)
-    else:
-        cuda = cuda_driver.driver(int(index))
-        with cuda.current():
-            cuda.call("cuStreamSynchronize", None)
+        """`__dlpack__` has made the default stream wait for each array's producer."""
+        open_device(device).wait_for_default_stream()
 
 
 def array_over(memory: NDArray[np.uint8], view: View) -> NDArray[Any]:

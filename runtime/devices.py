@@ -21,7 +21,7 @@ from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
 from epigemm.runtime.queue import Queue
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
 from epigemm.spec.cpus import host_cpu, usable_cpus
-from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.errors import Error, UsageError, brief
 from epigemm.spec.hardware import Target
 from epigemm.spec.limits import whole_number
 
@@ -65,6 +65,9 @@ class Device(ABC):
                 _queues[key] = queue
         return queue
 
+    def wait_for_default_stream(self) -> None:  # noqa: B027
+        """Waits for what other libraries have queued there."""
+
     def _current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
@@ -102,6 +105,20 @@ class _Gpu(Device):
         self.launches_directly, self.takes_streams = driver == "cuda", driver == "hip"
         found = find_gpu(*self._place)
         self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
+        self._library = found.library
+
+    def wait_for_default_stream(self) -> None:
+        driver, index = self._place
+        if driver == "cuda":
+            with self._current():
+                cuda_driver.driver(index).call("cuStreamSynchronize", None)
+            return
+        hip, callers = ctypes.CDLL(self._library), ctypes.c_int()
+        hip.hipGetDevice(ctypes.byref(callers))
+        code = hip.hipSetDevice(index) or hip.hipStreamSynchronize(None)
+        hip.hipSetDevice(callers)
+        if code:
+            raise Error(f"waiting for {self.name} failed with HIP error {code}")
 
     def _current(self) -> AbstractContextManager[None]:
         """IREE's CUDA driver takes the thread's context for its own, and a new thread has none."""

@@ -23,6 +23,7 @@ class FoundGpu:
     device_id: int
     product: str
     target: Target
+    library: str  # the one that IREE loaded, which its bare name may not find
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
         )
     device = devices[index]
     report = driver.dump_device_info(device["device_id"])
-    return FoundGpu(driver, device["device_id"], device["name"], _target(driver_name, report))
+    path = re.search(r"dylib_path: (.+)", report)
+    target, library = _target(driver_name, report), path[1] if path else stack.library
+    return FoundGpu(driver, device["device_id"], device["name"], target, library)
 
 
 def _driver(name: str) -> Any:

@@ -157,6 +157,7 @@ static _Thread_local int depth;
 int hipDevicePrimaryCtxRetain(intptr_t *context, int device) {
   return *context = device + 1, SUCCESS;
 }
+int hipGetDevice(int *device) { return *device = contexts[depth] ? contexts[depth] - 1 : 0, SUCCESS; }
 int hipSetDevice(int device) { return contexts[depth] = device + 1, SUCCESS; }
 int hipCtxSetCurrent(intptr_t context) { return contexts[depth] = context, SUCCESS; }
 int hipCtxGetCurrent(intptr_t *context) { return *context = contexts[depth], SUCCESS; }

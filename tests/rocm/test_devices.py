@@ -1,10 +1,12 @@
 """What the runtime makes of each state that ROCm and the GPU can be in."""
 
+import ctypes
 from dataclasses import replace
 
 import pytest
 
 import epigemm as eg
+from epigemm.runtime.arrays import LIBRARIES
 from epigemm.runtime.devices import best_device, open_device
 from epigemm.spec.targets import target_named
 from tests.emulator import CHIPS, build_library
@@ -54,6 +56,17 @@ def test_a_gpu_that_we_have_no_target_for_is_an_error_even_by_default(stand_in):
     unknown = replace(CHIPS["gfx1100"], name="gfx1030")
     with emulating(stand_in, [unknown]), pytest.raises(eg.UnavailableError, match=message):
         best_device()
+
+
+def test_waiting_uses_irees_library_and_keeps_the_callers_device(stand_in):
+    hip, current = ctypes.CDLL(str(stand_in)), ctypes.c_int()
+    with emulating(stand_in, CHIPS.values()):
+        device = open_device("hip:0")
+        hip.hipSetDevice(1)
+        LIBRARIES["dlpack"].wait(device.name)
+        hip.hipGetDevice(ctypes.byref(current))
+        hip.hipSetDevice(0)
+    assert current.value == 1
 
 
 def test_no_rocm(tmp_path, monkeypatch):
