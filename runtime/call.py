@@ -43,7 +43,7 @@ class Call:
     def __init__(self, artifact: Artifact, device: Device, arguments: Arguments) -> None:
         self.artifact, self.device, self._arguments = artifact, device, arguments
         problem = artifact.problem
-        self._flop = 2 * problem.batch_count * arguments.m * problem.n * (problem.k + 16)
+        self._flop = problem.work(arguments.m)
         self._library = LIBRARIES[arguments.a.library]
         self._input_count = problem.input_count
         matrices = problem.matrices(arguments.m)

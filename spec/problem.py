@@ -298,6 +298,10 @@ class Problem:
         yield from [("offsets", Operand(I32, axes=""))] if self.groups else []
         yield from ((f"e{i or ''}", e) for i, e in enumerate(self.outputs))
 
+    def work(self, m: int) -> int:
+        """In floating-point operations, with the epilogue counted as 16 more steps of K."""
+        return 2 * self.batch_count * m * self.n * (self.k + 16)
+
     def matrices(self, m: Any) -> list[Matrix]:
         """The inputs and then the outputs for this M, in the order that a kernel takes them."""
         shapes = {"a": (m, self.k), "b": (self.k, self.n)}

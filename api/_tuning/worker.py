@@ -33,7 +33,7 @@ _CHILD = "import sys; from epigemm._tuning.worker import serve; serve(int(sys.ar
 class Worker:
     def __init__(self, problem: Problem, m: int, device: str) -> None:
         self._setup = problem.to_json(), m, device, thread_count()
-        flop = 2 * problem.batch_count * m * problem.n * (problem.k + 16)
+        flop = problem.work(m)
         self._patience = PATIENCE_SECONDS + flop / _SLOWEST_FLOPS / (1 if device == "cpu" else 100)
         self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._environment |= _ONE_BLAS_THREAD if device == "cpu" else {}

@@ -13,15 +13,13 @@ from epigemm.cli.cases import Case
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.cli.shell import chosen_device, progress
-from epigemm.runtime.files import write_atomically
+from epigemm.runtime.files import user_path, write_atomically
 from epigemm.spec.errors import UnavailableError, UsageError, not_one_of
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm bench", "Checks and times our kernels and the installed peers.")
-    flags.flag(
-        "device", "hip, cuda or cpu, with an optional :index (EPIGEMM_DEVICE, else the best)"
-    )
+    flags.device_flag()
     flags.flag("shapes", "a CSV file of problems (the built-in suite)")
     flags.flag("cases", "only the cases with these names, separated by commas")
     flags.flag("peers", "only these peers, separated by commas, or none")
@@ -30,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     options = flags.read(arguments)
     json_path = options.json and writable_file("json", options.json)
     plot_path = options.plot and _plot_file(options.plot)
-    cases = _cases(Path(options.shapes or SUITE))
+    cases = _cases(user_path(options.shapes) if options.shapes else SUITE)
 
     device = chosen_device(options.device)
     if device.name != "cpu" and not find_spec("torch"):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from epigemm.cli.flags import Flags, case_of
 from epigemm.cli.shell import guarded
-from epigemm.cli.trial import Trial, trial_flags
+from epigemm.cli.timed_run import TimedRun, run_flags
 
 _PROGRAM = "tile_example_gemm_multi_d_fp16"
 _OPERANDS = ("a", "b", "ds", "e")
@@ -20,23 +20,23 @@ def _run(arguments: Sequence[str]) -> int:
     flags = Flags(_PROGRAM, "E = (A @ B) * D0 * D1 in f16, accumulating in f32.")
     layouts, strides = [f"{x}_layout" for x in _OPERANDS], [f"stride_{x}" for x in _OPERANDS]
     flags.problem_flags(["m", "n", "k", *layouts, *strides, "kbatch"])
-    trial_flags(flags, warmup=50, repeat=100)
+    run_flags(flags, warmup=50, repeat=100)
     flags.set_defaults(kbatch="1")
     options = flags.read(arguments)
-    trial = Trial.run(case_of(options), options)
+    result = TimedRun.run(case_of(options), options)
 
     # Scripts parse these lines, so they keep CK's spelling and spacing.
-    problem = trial.problem
+    problem = result.problem
     print("Run Gemm Multiple-D kernel with:")
     print(f"M ={problem.m} N ={problem.n} K ={problem.k}")
-    print("StrideA = {StrideA} StrideB = {StrideB} StrideE = {StrideE}".format(**trial.strides))
-    print(f"{trial.perf_line}, ")
-    if verdict := trial.verdict:
+    print("StrideA = {StrideA} StrideB = {StrideB} StrideE = {StrideE}".format(**result.strides))
+    print(f"{result.perf_line}, ")
+    if verdict := result.verdict:
         relative, absolute = thresholds(problem.k, verdict.largest_reference)
         print(f"Relative error threshold: {relative:g}")
         print(f"Absolute error threshold: {absolute:g}")
         print(f"The CPU veification result is: {'correct' if verdict.passed else 'fail'}")
-    return trial.finish()
+    return result.finish()
 
 
 def thresholds(k: int, largest_reference: float) -> tuple[float, float]:

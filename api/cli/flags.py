@@ -41,6 +41,10 @@ class Flags(argparse.ArgumentParser):
 
         self.flag(name, meaning, action=Read, default=default)
 
+    def device_flag(self) -> None:
+        meaning = "hip, cuda or cpu, with an optional :index (EPIGEMM_DEVICE, else the best)"
+        self.flag("device", meaning)
+
     def problem_flags(self, names: Sequence[str] = tuple(FIELDS)) -> None:
         for name in names:
             self.flag(name, FIELDS[name], *_ALIASES.get(name, []))

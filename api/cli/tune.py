@@ -3,7 +3,6 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from epigemm._artifacts import request_for, write_library
 from epigemm._tuning import MOST_CANDIDATES, Search
@@ -14,14 +13,13 @@ from epigemm.cli.shell import chosen_device, progress
 from epigemm.compiler.choice import candidates
 from epigemm.runtime import tunings
 from epigemm.runtime.devices import Device
+from epigemm.runtime.files import user_path
 from epigemm.spec.errors import UsageError
 
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm tune", "Verifies and times the best candidates, and stores the results.")
-    flags.flag(
-        "device", "hip, cuda or cpu, with an optional :index (EPIGEMM_DEVICE, else the best)"
-    )
+    flags.device_flag()
     flags.number("seconds", "the time to spend on each problem (60)", 1, 10**7, 60)
     flags.number(
         "candidates", f"how many to try, at the most ({MOST_CANDIDATES})", 1, 10**4, MOST_CANDIDATES
@@ -43,10 +41,10 @@ def main(arguments: Sequence[str]) -> int:
     if bool(options.target) != bool(options.o):
         raise UsageError("-target and -o go together; without them, tuning runs on -device")
     if options.merge:
-        for others in [tunings.read(Path(name)) for name in options.merge]:
+        for others in [tunings.read(user_path(name)) for name in options.merge]:
             tunings.merge(others)
     else:
-        cases = read_shapes(Path(options.shapes)) if options.shapes else [case_of(options)]
+        cases = read_shapes(user_path(options.shapes)) if options.shapes else [case_of(options)]
         if options.o:
             return _build_candidates(cases, options)
         device = chosen_device(options.device)
@@ -65,7 +63,7 @@ def _build_candidates(cases: Sequence[Case], options: argparse.Namespace) -> int
         ]
     ]
     with progress("Compiling", len(requests)) as advance:
-        paths = write_library(requests, Path(options.o).expanduser(), progress=advance)
+        paths = write_library(requests, user_path(options.o), progress=advance)
     print(f"{len(paths)} candidate(s) in {options.o}; tune with that in EPIGEMM_LIBRARY_PATH")
     return 0
 

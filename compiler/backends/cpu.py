@@ -29,7 +29,7 @@ _MOST_WORDS = 768  # of K in a block, so that a panel of A stays in L1
 _LOAD_COST = 0.2  # against a multiply-add
 
 
-class Host(Backend):
+class CpuBackend(Backend):
     listing_suffix = ".s"
     target: Cpu
 

@@ -23,20 +23,18 @@ _WARMUP_SECONDS, _TIMED_SECONDS = 0.5, 2.0
 _MOST_WARMUPS, _MOST_REPEATS = 50, 100  # CK's defaults
 
 
-def trial_flags(flags: Flags, warmup: int | None = None, repeat: int | None = None) -> None:
+def run_flags(flags: Flags, warmup: int | None = None, repeat: int | None = None) -> None:
     fitted = "what fits in a few seconds"
     flags.number("v", "validation: 0 none, 1 on the device, 2 on the host (1)", 0, 2, 1)
     flags.number("warmup", f"untimed launches ({warmup or fitted})", 0, 10**9, warmup)
     flags.number("repeat", f"timed launches ({repeat or fitted})", 1, 10**9, repeat)
     flags.number("json", "1 writes the result to -jsonfile (0)", 0, 1, 0)
     flags.flag("jsonfile", "(%(default)s)", default="cktile_gemm_multi_d_fp16.json")
-    flags.flag(
-        "device", "hip, cuda or cpu, with an optional :index (EPIGEMM_DEVICE, else the best)"
-    )
+    flags.device_flag()
 
 
 @dataclass(frozen=True)
-class Trial:
+class TimedRun:
     problem: Problem
     config: Config
     milliseconds: float
@@ -45,7 +43,7 @@ class Trial:
     json_path: Path | None
 
     @staticmethod
-    def run(case: Case, options: argparse.Namespace) -> "Trial":
+    def run(case: Case, options: argparse.Namespace) -> "TimedRun":
         m = case.problem.m
         if not isinstance(m, int):
             raise UsageError("m must be a number here; * and ranges are for compiling")
@@ -70,7 +68,7 @@ class Trial:
                 verdict = validate(
                     problem, inputs, resident.outputs(), product, advance, device.target
                 )
-        return Trial(problem, artifact.config, seconds * 1e3, verdict, on_device, json_path)
+        return TimedRun(problem, artifact.config, seconds * 1e3, verdict, on_device, json_path)
 
     @property
     def strides(self) -> dict[str, int]:
