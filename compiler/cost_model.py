@@ -117,8 +117,9 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
     )
     epilogue = epilogue / schedule.epilogue_share + schedule.waits * rates.latency
 
-    # The last round may leave units idle, and then the others run faster.
-    full_rounds = rounds - rates.boost * (rounds - workgroups / active)
+    # The last round may leave units idle, and then the others run faster. With groups, how full it
+    # is depends on their sizes, so it must not decide between tiles.
+    full_rounds = rounds - (1 if problem.groups else rates.boost) * (rounds - workgroups / active)
     compute = full_rounds * (loop + epilogue)
     if schedule.overlaps:
         compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)

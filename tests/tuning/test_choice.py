@@ -8,11 +8,11 @@ import pytest
 import epigemm as eg
 from epigemm.cli import main
 from epigemm.compiler.backends import backend_for
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.choice import candidates, prediction
 from epigemm.compiler.cost_model import Schedule, predict
 from epigemm.spec.config import given_fields
 from epigemm.spec.rates import Rates
-from epigemm.spec.targets import GPUS, target_named
+from epigemm.spec.targets import GPUS, SM_90, target_named
 from tests.helpers import Operands, check
 
 TARGETS = [*(gpu.name for gpu in GPUS), "cpu:x86-64-v3", "cpu:x86-64-v4+avx512bf16", "cpu:aarch64"]
@@ -106,3 +106,12 @@ def test_a_batch_invariant_row_depends_on_neither_m_nor_its_neighbours(device, d
     for rows in (np.s_[5:6], np.s_[100:117], np.s_[200:500], np.s_[::-1]):
         part = eg.gemm(a[rows], b, d[rows], **options)
         assert part.tobytes() == whole[rows].tobytes()
+
+
+def test_groups_are_not_charged_for_a_last_round_that_nobody_knows():
+    def seconds(n):
+        problem = eg.Problem(None, n, 8192, a="bf16", groups=8)
+        config = candidates(problem, SM_90, eg.Config(pipeline="wgmma", tile=(128, 256, 64)))[0]
+        return prediction(problem, SM_90, config).compute
+
+    assert seconds(15 * 256) / seconds(16 * 256) == pytest.approx(15 / 16, rel=0.01)
