@@ -1,6 +1,9 @@
 """Options and fixtures for all the tests."""
 
+import math
 import os
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -35,12 +38,27 @@ def pytest_configure(config):
         raise pytest.UsageError("--prebuild and --library go together")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
+    _leave_only_samples_quick(items)
     if target := config.getoption("prebuild"):
         driver = target_named(target).driver
         wanted = [item for item in items if _device_of(item) == driver]
         config.hook.pytest_deselected(items=[item for item in items if item not in wanted])
         items[:] = wanted
+
+
+def _leave_only_samples_quick(items):
+    """Each case costs a compile. Those on a real GPU are prebuilt, so they all stay."""
+    sweeps = defaultdict(list)
+    for item in items:
+        sampled, is_slow = (item.get_closest_marker(name) for name in ("one_in", "slow"))
+        if sampled and not is_slow and _device_of(item) in (None, "cpu"):
+            sweeps[item.function, *sampled.args].append(item)
+    for (_, step), cases in sweeps.items():
+        cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        for item in cases[math.ceil(len(cases) / step) :]:
+            item.add_marker(pytest.mark.slow)
 
 
 def _device_of(item):

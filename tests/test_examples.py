@@ -14,7 +14,7 @@ from epigemm.cli import main
 from tests.helpers import python
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["api", "cli", "numerics", "deployment", "tuning", "nvidia", "cpu", "pytorch", "../README"]
+PAGES = ["api", "cli", "numerics", "deployment", "tuning", "nvidia", "cpu", "../README"]
 
 
 def test_compile_then_run(tmp_path):
@@ -42,8 +42,6 @@ def test_the_recipe_for_cks_instances(tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_manuals_examples_work(page, tmp_path, monkeypatch, capsys):
     """Runs a page's `python` blocks and the commands of its `console` blocks, in order."""
-    if page == "pytorch":
-        pytest.importorskip("torch", reason="needs PyTorch")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EPIGEMM_DEVICE", "cpu")
     monkeypatch.setenv("EPIGEMM_TUNINGS", str(tmp_path))

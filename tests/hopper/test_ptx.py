@@ -35,6 +35,7 @@ def kernels(artifact):
         ("i8", "i8", "k32.s32.s8.s8"),
     ],
 )
+@pytest.mark.one_in(3)
 def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
     problem = eg.Problem(4096, 4096, 1024, a=a, b=eg.Operand(b, "C"), ds=["f16"], epilogue="Add")
     artifact = compiled(problem, pipeline=pipeline)
@@ -50,6 +51,7 @@ def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.one_in(3)
 def test_the_suite_assembles_without_spills_or_serialised_wgmma(name, tmp_path):
     artifact = compiled(CASES[name])
     assert artifact.resources.instruction.startswith("wgmma")

@@ -43,6 +43,7 @@ def test_every_code_loads_exactly(device, name):
 
 
 @pytest.mark.parametrize("name", FP8)
+@pytest.mark.one_in(2)
 def test_every_fp8_code_multiplies_exactly(device, config, name):
     require_type(name, device)
     a = np.zeros((256, 32), dtype_of(name).numpy)
@@ -54,6 +55,7 @@ def test_every_fp8_code_multiplies_exactly(device, config, name):
 
 @pytest.mark.parametrize("source", ["f32", "f64"])
 @pytest.mark.parametrize("name", [*FP8, "f16", "bf16"])
+@pytest.mark.one_in(2)
 def test_ties_and_their_neighbours(device, name, source):
     require_type(name, device)
     source = dtype_of(source).numpy.type

@@ -21,6 +21,7 @@ def plain(*arrays):
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, 16])
+@pytest.mark.one_in(2)
 def test_any_number_of_ds(device, config, count):
     make = Operands(exact=True)
     a, b = factors(make)
@@ -67,6 +68,7 @@ CK_FORMULAS = {
 
 
 @pytest.mark.parametrize("name", [*CK_EPILOGUES, *CK_FOLDS])
+@pytest.mark.one_in(4)
 def test_ck_names(device, name):
     make, formula = Operands(), CK_FORMULAS[name]
     a, b = factors(make)
@@ -147,6 +149,7 @@ def test_a_tuple_of_one_stays_a_tuple(device):
 @pytest.mark.parametrize(
     ("real", "types"), [("f32", ["bf16", "f16", "f8e4m3fn", "i8"]), ("f64", ["f32", "f16", "bf16"])]
 )
+@pytest.mark.one_in(2)
 def test_casts_round_inside_the_epilogue(device, config, real, types):
     a, b, d = *factors(Operands(exact=True)), Operands()((M, N), "f16" if real == "f32" else real)
 

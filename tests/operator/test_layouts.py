@@ -18,6 +18,7 @@ def packed_operands():
 
 
 @pytest.mark.parametrize("layouts", [*map("".join, itertools.product("RC", repeat=3))])
+@pytest.mark.one_in(3)
 def test_every_layout(device, config, layouts):
     """Gaps of 8 keep rows aligned for the pipelines that need it."""
     make = Operands(exact=True)
@@ -41,6 +42,7 @@ def test_odd_extents_and_strides(device, config, layouts):
 
 
 @pytest.mark.parametrize("e_layout", "RC")
+@pytest.mark.one_in(2)
 def test_ds_broadcast_as_in_numpy(device, config, e_layout):
     make = Operands(exact=True)
     a, b, *_ = packed_operands()

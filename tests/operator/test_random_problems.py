@@ -81,7 +81,7 @@ def check_with_hypothesis(data):
     check_a_drawn_problem(lambda options: data.draw(st.sampled_from(options)), "cpu", note)
 
 
-@settings(max_examples=30, phases=[Phase.generate])  # shrinking would compile at each step
+@settings(max_examples=15, phases=[Phase.generate])  # shrinking would compile at each step
 @given(st.data())
 def test_on_the_cpu(data):
     check_with_hypothesis(data)

@@ -16,6 +16,7 @@ EVERY_MAX = "x = acc - 200; x + d0, max(x), max(x, axis=-2), max(x, axis=-1)"  #
 
 @pytest.mark.parametrize("epilogue", [EVERY_SUM, EVERY_MAX], ids=["sum", "max"])
 @pytest.mark.parametrize("layout", "RC")
+@pytest.mark.one_in(3)
 def test_along_rows_columns_and_everything(device, config, epilogue, layout):
     draw, (m, n, k) = Operands(exact=True), (531, 277, 16)
     out = [poisoned((m, n), "f16", layout, gap=3), *(poisoned(x, "f32") for x in [(), (n,), (m,)])]

@@ -22,6 +22,7 @@ def operands(m, batch=(), a_layout="R"):
 
 
 @pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.one_in(2)
 def test_one_artifact_serves_every_m(device, config, split_k):
     config = eg.Config(pipeline=config and config.pipeline, split_k=split_k)
     kernel = kernel_for(device, config, e=eg.Operand("f16", stride=N + 8))

@@ -13,6 +13,7 @@ EPILOGUE = "acc + d0 - 2 * d1"
     ("m", "n", "k"),
     [(1, 1, 1), (1, 72, 48), (40, 1, 48), (40, 72, 1), (1, 1, 300), (2, 3, 5), (385, 264, 520)],
 )
+@pytest.mark.one_in(3)
 def test_unit_and_ragged_extents(device, config, m, n, k):
     make = Operands(exact=True)
     a, b = make((m, k), gap=8), make((k, n), layout="C", gap=8)
@@ -42,6 +43,7 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("case", BATCHES)
+@pytest.mark.one_in(3)
 def test_batches(device, config, case):
     arrays = [*map(Operands(exact=True), BATCHES[case])]
     e = eg.gemm(*arrays, epilogue=EPILOGUE, device=device, config=config)

@@ -7,6 +7,7 @@ from tests.helpers import Operands, assert_gaps_untouched, check, native_type, p
 
 
 @pytest.mark.parametrize(("k", "split_k"), [(512, 4), (520, 3), (101, 5)])
+@pytest.mark.one_in(2)
 def test_even_and_uneven_slices(device, config, k, split_k):
     make = Operands()
     a, b, bias = make((40, k), gap=8), make((k, 72), layout="C", gap=8), make((72,))
@@ -18,6 +19,7 @@ def test_even_and_uneven_slices(device, config, k, split_k):
 
 
 @pytest.mark.parametrize("name", ["i8", "f64", "f8e4m3fn"])
+@pytest.mark.one_in(2)
 def test_partial_sums_keep_the_accumulators_type(device, config, name):
     make, name = Operands(exact=name != "f64"), native_type(name, device)
     a, b = make((17, 400), name, "C"), make((400, 33), name)

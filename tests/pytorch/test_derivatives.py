@@ -121,7 +121,7 @@ def test_a_torch_spelling_shares_the_kernel_of_its_text():
     ("epilogue", "message"),
     [
         (lambda x: F.softmax(x, -1), "cannot use PyTorch's softmax"),
-        (lambda x: x.max(0), "elementwise"),
+        (lambda x: x.max(0), r"x.amax\(dim\) to reduce"),
         (lambda x: x.relu_(), "no attribute 'relu_'"),
         (lambda x: torch.ones(3) * x, "pass it as a D"),
         (lambda x: F.gelu(x, approximate="fast"), "approximate is 'fast'"),

@@ -78,6 +78,7 @@ def steps_of(lines):
         if "fp8" not in name or target in WITH_FP8
     ],
 )
+@pytest.mark.one_in(5)
 def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
     problem = (SUITE | OTHERS)[name]
     if "fp8" in name:
@@ -137,6 +138,7 @@ def loop_of(target, pipeline, **options):
     return artifact, product_kernel(artifact).main_loop
 
 
+@pytest.mark.one_in(3)
 def test_the_register_pipelines_differ_in_when_they_load(target):
     plain, compute, memory = (
         steps_of(loop_of(target, pipeline)[1]) for pipeline in ("linalg", "compute_v3", "memory")
@@ -180,6 +182,7 @@ def test_lds_is_swizzled_instead_of_padded(target):
         ("gfx1201", "compute_v3", (128, 128, 64), (2, 2), (16, 16, 16)),
     ],
 )
+@pytest.mark.one_in(2)
 def test_cks_own_set_ups(target, pipeline, tile, waves, instruction):
     config = eg.Config(pipeline=pipeline, tile=tile, waves=waves, instruction=instruction)
     resources = eg.compile(CK_DEFAULT, target=target, config=config).resources
@@ -235,6 +238,7 @@ LAYOUTS = [a + b + d + e for a in "RC" for b in "RC" for d in "RC" for e in "RC"
 @pytest.mark.parametrize(
     "layouts", [slow_unless(x in ("RRCR", "CCRC", "CRCC"), x) for x in LAYOUTS]
 )
+@pytest.mark.one_in(3)
 def test_every_layout_stride_and_broadcast_is_one_dispatch(layouts, stride):
     a, b, d, e = (eg.Operand("f16", layout, stride) for layout in layouts)
     ds = [d, *(eg.Operand("f32", axes=axes) for axes in ("m", "n", ""))]
@@ -248,6 +252,7 @@ def test_every_layout_stride_and_broadcast_is_one_dispatch(layouts, stride):
 @pytest.mark.parametrize(
     "case", [slow_unless(case in CK_SPREAD, case, id=str(row)) for row, case in enumerate(CK_CASES)]
 )
+@pytest.mark.one_in(3)
 def test_cks_cases_compile_for_gfx942(case):
     fnuz = {"f8e4m3fn": "fp8", "f8e5m2": "bf8"}
     text = re.sub(r'"(f8e4m3fn|f8e5m2)"', lambda x: f'"{fnuz[x[1]]}"', case.problem.to_json())

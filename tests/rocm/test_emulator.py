@@ -39,6 +39,7 @@ def artifact(emulator, target):
     return eg.compile(PROBLEM, target=target, config=CONFIG)
 
 
+@pytest.mark.one_in(4)
 def test_the_kernel_passes_as_it_is(emulator, artifact):
     run_and_compare(artifact)
     (launch,) = emulator.launches
@@ -49,6 +50,7 @@ def test_the_kernel_passes_as_it_is(emulator, artifact):
 
 @pytest.mark.parametrize("pattern", ["v_mfma|v_wmma", "buffer_store"], ids=["product", "store"])
 @pytest.mark.parametrize("occurrence", [0, -1])
+@pytest.mark.one_in(5)
 def test_without_a_matrix_instruction_or_a_store_it_is_wrong(artifact, pattern, occurrence):
     with pytest.raises(AssertionError, match="wrong"):
         run_and_compare(edited(artifact, pattern, "s_nop 0", occurrence))
@@ -88,6 +90,7 @@ def test_a_fault_reaches_the_caller_and_spares_the_device(
 
 
 @pytest.mark.parametrize("config", [CONFIG, eg.Config(pipeline="memory", split_k=1)], ids=str)
+@pytest.mark.one_in(4)
 def test_consecutive_lanes_read_lds_without_bank_conflicts(emulator, target, config, monkeypatch):
     artifact = eg.compile(PROBLEM, target=target, config=config)
     reads, read = [], Lds.read
@@ -160,6 +163,7 @@ def disassembled(objdump, code_object, target):
     [(PROBLEM, CONFIG), (eg.Problem(37, 45, 203, a="bf16"), eg.Config(split_k=2))],
     ids=["fused", "ragged and split"],
 )
+@pytest.mark.one_in(3)
 def test_the_listing_is_the_code_objects_disassembly(objdump, tmp_path, target, problem, config):
     artifact = eg.compile(problem, target=target, config=config)
     found = {}

@@ -71,6 +71,7 @@ strided_and_ragged = pytest.mark.parametrize(
 
 
 @strided_and_ragged
+@pytest.mark.one_in(4)
 def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap):
     multi_d(*shape, layouts=layouts, gap=gap, split_k=1)
 
@@ -95,10 +96,12 @@ def test_every_layout(layouts, shape):
     [((37, 1, 75), "RRR"), slow_unless(False, (1, 45, 75), "CCC")],
     ids=["matrix-vector", "vector-matrix"],
 )
+@pytest.mark.one_in(3)
 def test_a_strided_vector_output(shape, layouts):
     multi_d(*shape, layouts=layouts, gap=2, batch=(2,))
 
 
+@pytest.mark.one_in(3)
 def test_split_k_with_an_uneven_last_slice():
     multi_d(20, 32, 333, batch=(2,), split_k=3, epilogue="relu(acc * d0) + d1")
 
@@ -108,6 +111,7 @@ def test_split_k_of_a_batch_whose_columns_end_within_a_dword():
     multi_d(7, 45, 200, layouts="CCC", batch=(2,), split_k=3)
 
 
+@pytest.mark.one_in(3)
 def test_one_artifact_serves_every_m(gpu):
     ds = [eg.Operand("f16", axes="m"), "f16"]
     problem = eg.Problem(None, 64, 192, ds=ds, epilogue="acc * d0 + d1")
@@ -128,6 +132,7 @@ def test_one_artifact_serves_every_m(gpu):
         for dtype in ["bf16", "i8", "f32", "f64", *["fp8", "bf8"] * (target in WITH_FP8)]
     ],
 )
+@pytest.mark.one_in(4)
 def test_types(dtype):
     make, dtype = Operands(), native_type(dtype, "hip")
     a, b = make((33, 384), dtype), make((384, 32), dtype, "C")
@@ -144,12 +149,14 @@ def test_ds_that_end_within_a_dword_beside_plain_multiplies():
 
 @on("gfx942", "gfx1201")
 @pytest.mark.parametrize("k", [256, 250])
+@pytest.mark.one_in(3)
 def test_a_and_b_of_two_types(k):
     make = Operands(exact=True)
     check(make((32, k)), make((k, 64), "i8", "C"), exact=True, device="hip")
 
 
 @pytest.mark.parametrize("out_dtype", ["f16", slow_unless(False, "f32")])
+@pytest.mark.one_in(3)
 def test_a_transcendental_epilogue(out_dtype):
     def epilogue(acc, bias, gate):
         return eg.ops.gelu(acc / 4 + bias) * eg.ops.sigmoid(gate) + np.tanh(gate)
@@ -182,6 +189,7 @@ def test_sixteen_ds():
     check(make((20, 64)), make((64, 32)), *ds, epilogue=epilogue, exact=True, device="hip")
 
 
+@pytest.mark.one_in(3)
 def test_nan_and_infinity_pass_through_relu_and_maximum():
     make = Operands(exact=True)
     d0, d1 = make((16, 16)), make((16, 16))
@@ -195,6 +203,7 @@ def test_nan_and_infinity_pass_through_relu_and_maximum():
     ("target", "split_k"),
     [slow_unless(x == "gfx942", x, split_k) for x in PIPELINES for split_k in (None, 3)],
 )
+@pytest.mark.one_in(3)
 def test_a_batch_invariant_row_has_the_same_bits_for_any_m_and_tile(split_k):
     make = Operands()
     a, b = make((70, 840)), make((840, 64), layout="C")
@@ -220,6 +229,7 @@ def test_a_library_serves_gemm_without_the_compiler(
         check(*operands, epilogue="acc + d0", exact=True, device="hip")
 
 
+@pytest.mark.one_in(5)
 def test_cks_program(gpu, request):
     program = ["-m", "tests.emulator", gpu, "tile_example_gemm_multi_d_fp16"]
     if request.config.getoption("rocm"):
@@ -234,17 +244,20 @@ def test_cks_program(gpu, request):
 # Faults that users of other libraries met on AMD GPUs, at reduced size.
 
 
+@pytest.mark.one_in(3)
 def test_a_ragged_shape_with_an_epilogue():
     make = Operands()
     operands = make((48, 256)), make((256, 196), layout="C"), make((48, 196))
     check(*operands, epilogue="relu(acc + d0)", device="hip")
 
 
+@pytest.mark.one_in(3)
 def test_a_skinny_shape():
     make = Operands()
     check(make((8, 1024)), make((1024, 128), layout="C"), device="hip")
 
 
+@pytest.mark.one_in(3)
 def test_every_candidate_tiling_is_right(gpu):
     a, b = np.ones((64, 64), np.float32), np.ones((64, 16), np.float32)
     configs = candidates(eg.Problem.like(a, b), target_named(gpu), eg.Config())

@@ -30,6 +30,7 @@ def experts(n, k, layouts="RCR", **options):
         for pipeline in pipelines
     ],
 )
+@pytest.mark.one_in(2)
 def test_groups_on_every_pipeline(pipeline):
     experts(256 if pipeline == "pingpong" else 64, 384, config=eg.Config(pipeline=pipeline))
 
@@ -51,6 +52,7 @@ def test_ragged_and_split_groups(n, k, layouts, split_k):
 
 @on("gfx942", "gfx1100", *(slow_unless(False, x) for x in ("gfx90a", "gfx950", "gfx1201")))
 @pytest.mark.parametrize(("n", "layout"), [(64, "R"), slow_unless(False, 37, "C")])
+@pytest.mark.one_in(2)
 def test_reductions(n, layout):
     draw = Operands(exact=True)
     a, b, bias = draw((150, 32)), draw((32, n), layout="C"), draw((n,))

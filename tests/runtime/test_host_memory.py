@@ -33,6 +33,7 @@ def beside_a_guard_page(array, at_end):
     ("dtype", "layouts", "m", "n"),
     [("f16", "RCR", 13, 19), ("bf16", "CRR", 13, 19), ("i8", "RRC", 13, 19), ("f32", "CRC", 1, 5)],
 )
+@pytest.mark.one_in(2)
 def test_the_last_row_may_end_where_memory_does(config, dtype, layouts, m, n):
     make = Operands(exact=True)
     shapes = [(m, 35), (35, n), (m, n)]
