@@ -17,6 +17,8 @@ from epigemm.spec.errors import CompileError, UnavailableError, UsageError
 
 _DEFAULT_TIMEOUT = 300.0
 _LINKER = "iree-lld"
+# IREE hands its linker's path and files to a shell, unquoted. Relative ones have no spaces.
+_ENVIRONMENT = {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"./{_LINKER}"}
 
 _FLAGS = (
     # The module is already in the `hal` dialect. The earlier phases would only demote its f64.
@@ -83,7 +85,8 @@ def _compile_in(
         translated = "".join(dumped("*.executable-targets.mlir"))
         return Output(output.read_bytes(), dumped(f"*{listing_suffix}"), translated)
     except CompileError as failure:
-        has_failed, command = True, shlex.join([program, str(source), *options])
+        setting = ["env", "-C", str(folder), *map("=".join, _ENVIRONMENT.items())]
+        has_failed, command = True, shlex.join([*setting, program, str(source), *options])
         raise type(failure)(
             f"iree-compile {failure}; the IR is kept; to repeat it, run {command}"
         ) from None
@@ -94,13 +97,11 @@ def _compile_in(
 
 def _run(command: Sequence[str], folder: Path) -> None:
     seconds = _timeout()
-    # IREE hands its linker's path and files to a shell, unquoted. Relative ones have no spaces.
     (folder / _LINKER).symlink_to(executable().with_name(_LINKER))
-    environment = os.environ | {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"./{_LINKER}"}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=seconds,
-            cwd=folder, env=environment, stdin=subprocess.DEVNULL,
+            cwd=folder, env=os.environ | _ENVIRONMENT, stdin=subprocess.DEVNULL,
         )  # fmt: skip
     except subprocess.TimeoutExpired:
         raise TimedOutError(f"took more than {seconds:g} s (EPIGEMM_COMPILE_TIMEOUT)") from None

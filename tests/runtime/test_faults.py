@@ -56,9 +56,9 @@ def test_a_broken_compiler_leaves_the_ir_and_a_command_that_repeats_it(
     monkeypatch.setenv("EPIGEMM_COMPILE_TIMEOUT", "1")
     with pytest.raises(eg.CompileError, match=message) as caught:
         eg.compile(PROBLEM, target="cpu")
-    program, *arguments = shlex.split(str(caught.value).partition("to repeat it, run ")[2])
-    assert program == str(fake)
-    subprocess.run([real, *arguments], check=True)
+    fake_compiler(tmp_path, f'exec {shlex.quote(str(real))} "$@"')  # now it is mended
+    fake.with_name("iree-lld").symlink_to(real.with_name("iree-lld"))
+    subprocess.run(shlex.split(str(caught.value).partition("to repeat it, run ")[2]), check=True)
     assert not cache.entries()
 
 
