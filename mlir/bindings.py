@@ -24,7 +24,7 @@ class Bindings:
         self._inputs = problem.input_count
         count = self._inputs + len(problem.outputs) + 1
         excess = max(count - _MOST_ON_A_GPU, 0) if isinstance(target, Gpu) else 0
-        self.copied = range(self._inputs - excess, self._inputs)
+        self.copied = range(2 + len(problem.ds) - excess, 2 + len(problem.ds))
         self.bound = [index for index in range(count) if index not in self.copied]
 
     def offset(self, copied: int, m: Index) -> Index:

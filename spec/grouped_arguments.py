@@ -62,12 +62,12 @@ def as_offsets(offsets: Any, a: Any) -> Any:
     """As an i32 array. Those on the host are checked, and those on a GPU left to the kernel."""
     if isinstance(offsets, list | tuple | range):
         offsets = np.array(offsets)
-    name = str(getattr(offsets, "dtype", "int32")).removeprefix("torch.")
-    if not name.lstrip("u<>").startswith("i"):
-        raise UsageTypeError(f"offsets holds {name}; give integers")
-    if isinstance(offsets, np.ndarray):
+    if isinstance(offsets, np.ndarray) and offsets.dtype.kind in "iu":
         offsets = np.clip(offsets.astype(np.int64), -1, MAX_DIMENSION + 1).astype(np.int32)
-    elif name != "int32":
+    name = str(getattr(offsets, "dtype", "int32")).removeprefix("torch.")
+    if not name.startswith(("int", "uint")):
+        raise UsageTypeError(f"offsets holds {name}; give integers")
+    if name != "int32":
         offsets = offsets.int() if hasattr(offsets, "int") else offsets.astype("int32")
     view, _ = locate(offsets, "offsets")
     if view.dtype is not I32:

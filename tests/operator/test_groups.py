@@ -71,6 +71,12 @@ def test_types_several_outputs_and_a_scale_for_each_group(device, dtype):
     check_groups(a, b, scales, 2.0**-8, offsets=[20, 20, 70], device=device, **options)
 
 
+@pytest.mark.parametrize("dtype", ["i4", "i8", "u1", ">i4"])
+def test_offsets_may_be_any_view_of_integers(dtype):
+    offsets = np.array([3, 99, 3, 99, 53, 99, 60], dtype)[::2]
+    check_groups(*experts([3, 0, 50, 7], 48, 32), offsets=offsets, epilogue=EXPERT, exact=True)
+
+
 def test_in_place_and_one_group(device):
     a, b, bias, weight, residual = experts([150], 64, 32)
     wanted = eg.reference(a, b[0], bias[0], weight, residual, epilogue=EXPERT)

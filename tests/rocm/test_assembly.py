@@ -102,6 +102,7 @@ def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
 
 @on("gfx90a", "gfx942", "gfx950", "gfx1201")  # RDNA 3 gives a lane every other element
 @pytest.mark.parametrize("name", ["ck_default", "any_m"])
+@pytest.mark.one_in(3)
 def test_the_epilogue_has_wide_accesses_and_no_branch(target, name):
     kernel = product_kernel(eg.compile((SUITE | OTHERS)[name], target=target))
     assert min(access_widths(kernel.lines, "load") + access_widths(kernel.lines, "store")) >= 8

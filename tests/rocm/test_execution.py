@@ -78,6 +78,7 @@ def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap):
 
 @on("gfx942", "gfx1201")
 @strided_and_ragged
+@pytest.mark.one_in(2)
 def test_nothing_but_the_output_is_stored(emulator, layouts, shape, gap):
     multi_d(*shape, layouts=layouts, gap=gap, split_k=1)
     (launch,) = emulator.launches

@@ -67,3 +67,10 @@ def test_reductions(n, layout):
 )
 def test_random_groups_and_reductions(seed):
     run_random_groups_or_reductions(seed, "hip", EXTENTS)
+
+
+@on("gfx942")
+def test_groups_with_more_ds_than_bindings():
+    draw = Operands(exact=True)
+    operands = draw((20, 16)), draw((3, 16, 16)), *(draw((20, 16)) for _ in range(15))
+    check_groups(*operands, offsets=[4, 4, 19], epilogue="MultiDAdd", device="hip", exact=True)
