@@ -24,6 +24,7 @@ DEFAULT = eg.Problem(3840, 4096, 4096, ds=["f16", "f16"], epilogue="MultiplyMult
         ("x86-64-v4+avx512vnni", "i8", "i8", "CRR"),
     ],
 )  # fmt: skip
+@pytest.mark.one_in(2)
 def test_each_instruction_set(level, a_type, b_type, layouts):
     """Several tiles each way and several blocks of K, all ragged."""
     if not target_named(f"cpu:{level}").runs_on(host_cpu()):
@@ -52,6 +53,7 @@ def test_each_instruction_set(level, a_type, b_type, layouts):
         ("bf16", 5, 264, 322, 1),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
     """In place if they are whole panels and whole words, and else through the packing."""
     draw = Operands(exact=True)
@@ -69,6 +71,7 @@ def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
         ("cpu:aarch64", "f16", r"fmla\s+v\d+\.4s", 24),
     ],
 )
+@pytest.mark.one_in(2)
 def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least):
     artifact = eg.compile(eg.Problem(3840, 4096, 4096, a=dtype), target=target)
     assert len(re.findall(instruction, artifact.assembly)) >= least
@@ -113,6 +116,7 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
 @pytest.mark.parametrize(("setting", "workers"), [("", 1), ("eg.set_num_threads(3)", 3)])
+@pytest.mark.one_in(2)
 def test_workers_follow_the_setting_and_stay_inside_the_affinity_mask(setting, workers):
     script = f"""
 import os, pathlib

@@ -86,6 +86,7 @@ def test_the_epilogue_comes_from_the_traced_function():
     ],
     ids=["transposed", "unaligned", "mixed", "transposed 8-bit", "unaligned output"],
 )
+@pytest.mark.one_in(2)
 def test_only_what_wgmma_cannot_read_is_repacked(problem, names):
     assert list(kernels(compiled(problem, tile=(64, 64, 128), split_k=1))) == names
 

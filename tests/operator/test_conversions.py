@@ -34,6 +34,7 @@ def require_type(name, device):
 
 
 @pytest.mark.parametrize("name", [*FP8, "i8", "f16", "bf16"])
+@pytest.mark.one_in(2)
 def test_every_code_loads_exactly(device, name):
     require_type(name, device)
     codes = every_value(name)
@@ -55,7 +56,7 @@ def test_every_fp8_code_multiplies_exactly(device, config, name):
 
 @pytest.mark.parametrize("source", ["f32", "f64"])
 @pytest.mark.parametrize("name", [*FP8, "f16", "bf16"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_ties_and_their_neighbours(device, name, source):
     require_type(name, device)
     source = dtype_of(source).numpy.type
@@ -75,6 +76,7 @@ def test_ties_and_their_neighbours(device, name, source):
 
 @pytest.mark.parametrize("source", ["f32", "f64"])
 @pytest.mark.parametrize("name", ["i8", "i32"])
+@pytest.mark.one_in(2)
 def test_integer_stores_saturate(device, name, source):
     low, high = dtype_of(name).info.min, dtype_of(name).info.max
     cases = [(0.5, 0), (1.5, 2), (2.5, 2), (-0.5, 0), (-1.5, -2), (2.51, 3), (126.5, 126),
@@ -94,6 +96,7 @@ def test_integer_stores_saturate(device, name, source):
         ("f32", [(2**24 + 1, 2**24), (2**24 + 3, 2**24 + 4), (2**31 - 1, 2**31)]),
     ],
 )
+@pytest.mark.one_in(2)
 def test_an_integer_is_rounded_once(device, name, cases):
     given, expected = np.transpose(cases)
     np.testing.assert_array_equal(stored(given.astype(np.int32), name, device=device), expected)

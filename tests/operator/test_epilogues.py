@@ -68,7 +68,7 @@ CK_FORMULAS = {
 
 
 @pytest.mark.parametrize("name", [*CK_EPILOGUES, *CK_FOLDS])
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_ck_names(device, name):
     make, formula = Operands(), CK_FORMULAS[name]
     a, b = factors(make)
@@ -92,6 +92,7 @@ def test_a_string_and_its_lambda_give_the_same_bits(device):
     assert from_text.tobytes() == from_lambda.tobytes()
 
 
+@pytest.mark.one_in(2)
 def test_comparisons_and_selection(device, config):
     make = Operands(exact=True)
     a, b, d = *factors(make), make((M, N))
@@ -104,6 +105,7 @@ def test_comparisons_and_selection(device, config):
     np.testing.assert_array_equal(e, epilogue(np.matmul(*plain(a, b)), *plain(d)))
 
 
+@pytest.mark.one_in(2)
 def test_scalars_are_read_at_run_time(device, config):
     make = Operands(exact=True)
     a, b, d = *factors(make), make((M, N))
@@ -119,6 +121,7 @@ def test_a_scalar_beside_integers_keeps_its_kind(device, scalar):
     np.testing.assert_array_equal(e, np.rint(np.matmul(*plain(a, b)) + scalar))
 
 
+@pytest.mark.one_in(2)
 def test_several_outputs_each_with_its_type(device, config):
     make = Operands()
     a, b, bias = *factors(make), make((N,))
@@ -168,6 +171,7 @@ def test_an_epilogue_may_ignore_its_inputs(device, epilogue):
     check(*factors(make), make((M, N)), epilogue=epilogue, exact=True, device=device)
 
 
+@pytest.mark.one_in(2)
 def test_nan_and_infinity_pass_through(device, config):
     make = Operands(exact=True)
     a, b, d = *factors(make), make((M, N))

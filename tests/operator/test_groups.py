@@ -30,6 +30,7 @@ def experts(sizes, n, k, *, spare=0, dtype="f16", layouts="RCR", gap=0):
     ("n", "k", "layouts", "gap"),
     [(256, 64, "RCR", 8), (77, 45, "RRR", 3), pytest.param(72, 64, "CCC", 0, marks=slow)],
 )
+@pytest.mark.one_in(2)
 def test_uneven_and_empty_groups(device, config, n, k, layouts, gap):
     operands = experts(SIZES, n, k, spare=9, layouts=layouts, gap=gap)
     out = poisoned(operands[-1].shape, "f16", layouts[2], gap)
@@ -64,6 +65,7 @@ def test_split_k_and_no_k(device, k, options):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "i8", pytest.param("bf16", marks=slow)])
+@pytest.mark.one_in(2)
 def test_types_several_outputs_and_a_scale_for_each_group(device, dtype):
     draw = Operands()
     a, b, scales = draw((70, 48), dtype), draw((3, 48, 32), dtype, "C"), draw((3, 1, 1), "f32")

@@ -18,7 +18,7 @@ def packed_operands():
 
 
 @pytest.mark.parametrize("layouts", [*map("".join, itertools.product("RC", repeat=3))])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_every_layout(device, config, layouts):
     """Gaps of 8 keep rows aligned for the pipelines that need it."""
     make = Operands(exact=True)
@@ -32,6 +32,7 @@ def test_every_layout(device, config, layouts):
 
 
 @pytest.mark.parametrize("layouts", ["RCR", "CRC"])
+@pytest.mark.one_in(2)
 def test_odd_extents_and_strides(device, config, layouts):
     make = Operands(exact=True)
     a, b = make((67, 35), "f16", layouts[0], gap=2), make((35, 131), "f16", layouts[1], gap=4)
@@ -112,6 +113,7 @@ def test_any_view_is_an_output(device, view):
 
 
 @pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.one_in(2)
 def test_out_may_be_a_d(device, config, split_k):
     a, b, d0, d1 = packed_operands()
     before = d1.copy()

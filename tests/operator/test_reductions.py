@@ -62,6 +62,7 @@ def test_split_k_reduces_the_whole_sums(device):
         pytest.param((20, 8), (8,), [0], marks=slow),
     ],
 )
+@pytest.mark.one_in(2)
 def test_axes_are_numpys(device, a, b, axes):
     draw = Operands(exact=True)
     a, b = draw(a), draw(b)

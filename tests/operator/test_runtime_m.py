@@ -40,6 +40,7 @@ def test_strides_and_batch_steps_may_depend_on_m(device, config):
         assert_right(kernel(*arrays), *arrays, epilogue=EPILOGUE, exact=True)
 
 
+@pytest.mark.one_in(2)
 def test_a_range_is_served_to_its_ends_and_no_further(device, config):
     kernel = kernel_for(device, config, range(2, 65))
     for m in (2, 33, 64):

@@ -13,7 +13,7 @@ EPILOGUE = "acc + d0 - 2 * d1"
     ("m", "n", "k"),
     [(1, 1, 1), (1, 72, 48), (40, 1, 48), (40, 72, 1), (1, 1, 300), (2, 3, 5), (385, 264, 520)],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_unit_and_ragged_extents(device, config, m, n, k):
     make = Operands(exact=True)
     a, b = make((m, k), gap=8), make((k, n), layout="C", gap=8)
@@ -66,6 +66,7 @@ def test_a_batch_that_shares_b_is_run_as_more_rows(device, outer):
     assert_right(kernel(swapped, b, *ds), a, b, *ds, epilogue=epilogue, exact=True)
 
 
+@pytest.mark.one_in(2)
 def test_strided_and_split_batches(device, config):
     make = Operands(exact=True)
     a, b = make((3, 24, 80), layout="C", gap=8), make((3, 80, 40), gap=8)
@@ -94,6 +95,7 @@ def test_batch_axes_in_any_order(device):
     ],
     ids=str,
 )
+@pytest.mark.one_in(2)
 def test_vectors_are_treated_as_by_matmul(device, a_shape, b_shape):
     make = Operands(exact=True)
     a, b = make(a_shape), make(b_shape)

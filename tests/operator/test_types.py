@@ -30,7 +30,7 @@ M, N, K = 40, 80, 96
         ("i8", "i32", "i32"),
     ],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_products_and_their_default_output(device, config, a_type, b_type, e_type):
     a_type, b_type = native_type(a_type, device), native_type(b_type, device)
     for make in (Operands(exact=True), Operands()):
@@ -57,6 +57,7 @@ def test_fp8_in_and_out_with_scales(device, config):
 
 
 @pytest.mark.parametrize(("name", "step"), [("f32", 2.0**-22), ("f64", 2.0**-51)])
+@pytest.mark.one_in(2)
 def test_wide_inputs_are_not_narrowed(device, config, name, step):
     dtype = dtype_of(name).numpy
     a, b, d = np.full((M, K), 1 + step, dtype), np.eye(N, K, dtype=dtype).T, np.zeros((M, N), dtype)

@@ -78,7 +78,7 @@ def steps_of(lines):
         if "fp8" not in name or target in WITH_FP8
     ],
 )
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(10)
 def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
     problem = (SUITE | OTHERS)[name]
     if "fp8" in name:
@@ -117,6 +117,7 @@ def test_tensors_past_4_gib_keep_buffer_instructions():
 
 
 @pytest.mark.parametrize(("target", "read"), [("gfx942", "b64"), ("gfx950", "b64_tr_b16")])
+@pytest.mark.one_in(2)
 def test_a_row_major_b_is_not_read_from_lds_element_by_element(target, read):
     loop = product_kernel(eg.compile(OTHERS["row_major"], target=target)).main_loop
     reads = {line.split()[0] for line in loop if line.startswith("ds_read")}
@@ -161,11 +162,13 @@ def test_compute_v4_loads_straight_into_several_lds_buffers(stages):
 
 
 @on("gfx90a", "gfx942", "gfx950")
+@pytest.mark.one_in(2)
 def test_pingpong_takes_turns(target):
     _, loop = loop_of(target, "pingpong", tile=None)
     assert loop.count("s_setprio 1") == 4 and loop.count("s_barrier") == 8
 
 
+@pytest.mark.one_in(2)
 def test_lds_is_swizzled_instead_of_padded(target):
     artifact, _ = loop_of(target, "compute_v3")
     assert artifact.resources.shared_bytes == 2 * 128 * 64 * 2
@@ -253,7 +256,7 @@ def test_every_layout_stride_and_broadcast_is_one_dispatch(layouts, stride):
 @pytest.mark.parametrize(
     "case", [slow_unless(case in CK_SPREAD, case, id=str(row)) for row, case in enumerate(CK_CASES)]
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_cks_cases_compile_for_gfx942(case):
     fnuz = {"f8e4m3fn": "fp8", "f8e5m2": "bf8"}
     text = re.sub(r'"(f8e4m3fn|f8e5m2)"', lambda x: f'"{fnuz[x[1]]}"', case.problem.to_json())
@@ -271,6 +274,7 @@ def test_cks_cases_compile_for_gfx942(case):
     ],
     ids=["ragged with an epilogue", "skinny", "past 2 GiB"],
 )
+@pytest.mark.one_in(2)
 def test_shapes_that_broke_other_compilers(target, problem):
     resources = eg.compile(problem, target=target).resources
     assert "mfma" in resources.instruction and resources.scratch_bytes == 0

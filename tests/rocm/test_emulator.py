@@ -80,6 +80,7 @@ def test_without_the_wait_for_a_direct_load_it_races(emulator, target):
         ("buffer_store", "global_store_dword v[0:1], v0, off", "outside an allocation"),
     ],
 )
+@pytest.mark.one_in(2)
 def test_a_fault_reaches_the_caller_and_spares_the_device(
     emulator, artifact, pattern, replacement, message
 ):

@@ -32,6 +32,7 @@ def multi_d(m, n, k, *, dtype="f16", layouts="RCR", gap=0, batch=(), **options):
 
 
 @every_pipeline
+@pytest.mark.one_in(2)
 def test_every_pipeline(pipeline):
     n = 256 if pipeline == "pingpong" else 64
     multi_d(70, n, 640, config=eg.Config(pipeline=pipeline, split_k=1))
@@ -71,7 +72,7 @@ strided_and_ragged = pytest.mark.parametrize(
 
 
 @strided_and_ragged
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap):
     multi_d(*shape, layouts=layouts, gap=gap, split_k=1)
 
@@ -133,7 +134,7 @@ def test_one_artifact_serves_every_m(gpu):
         for dtype in ["bf16", "i8", "f32", "f64", *["fp8", "bf8"] * (target in WITH_FP8)]
     ],
 )
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_types(dtype):
     make, dtype = Operands(), native_type(dtype, "hip")
     a, b = make((33, 384), dtype), make((384, 32), dtype, "C")

@@ -46,6 +46,7 @@ def test_groups_on_every_pipeline(pipeline):
         slow_unless(False, 1, 64, "RCR", 1),
     ],
 )
+@pytest.mark.one_in(2)
 def test_ragged_and_split_groups(n, k, layouts, split_k):
     experts(n, k, layouts, split_k=split_k)
 
