@@ -46,10 +46,10 @@ def grouped_gemm(
         raise UsageTypeError(f"a is {brief(a)}; give a list of arrays, or give offsets=")
     if not isinstance(out, list | tuple | None):
         raise UsageTypeError(f"out is {brief(out)}; give a list, with an entry for each group")
-    named = {"a": a, "b": b, **{f"d{index}": d for index, d in enumerate(ds)}, "out": out}
+    named = {"a": a, "b": b, **{f"d{index}": d for index, d in enumerate(ds)}}
     columns = [_for_each_group(name, value, len(a)) for name, value in named.items()]
-    groups = [list(group) for group in zip(*columns, strict=True)]
-    return _run_each([group[:-1] for group in groups], columns[-1], options)
+    inputs = [list(group) for group in zip(*columns, strict=True)]
+    return _run_each(inputs, _for_each_group("out", out, len(a)), options)
 
 
 def _for_each_group(name: str, value: Any, count: int) -> Sequence[Any]:

@@ -56,9 +56,10 @@ def _before_reductions(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any]
 ) -> tuple[str, Sequence[Any]]:
     """The epilogue without its reductions, and the gradients of what they were taken of."""
-    graph, (shape, axes) = as_epilogue(epilogue, len(ds)), result_of(a, b)
+    graph = as_epilogue(epilogue, len(ds))
     if not graph.reductions:
         return epilogue, grads
+    shape, axes = result_of(a, b)
     graph, spread = graph.over(axes), list(grads)
     for index, (reduction, g) in enumerate(zip(graph.reductions, grads, strict=True)):
         if reduction is None or g is None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, iree_codegen, llvm, rocdl, tensor
+from iree.compiler.dialects import amdgpu, llvm, rocdl, tensor
 
 from epigemm.mlir import groups
 from epigemm.mlir.control import when
@@ -122,8 +122,7 @@ class TileKernel(Kernel):
         self.origin["b"] = self.slice * batch + self.origin["b"] % batch
         partials = finish.partials(self.problem, self.frame.m, count)
         sums = self.view(self.frame.workspace_index, "mn", partials)
-        destination = self.memref(sums)
-        iree_codegen.store_to_buffer(self.contract(a, b, sums.axes).tensor, destination)
+        self.store_product(a, b, sums)
 
     def view(self, binding: int, axes: str, matrix: Matrix | None = None) -> View:
         """This workgroup's tile. Its span ends with its member of the batch, or its group."""

@@ -148,6 +148,9 @@ class Kernel:
         stored = finish.partials(self.problem, self.extents["m"], slices.count)
         sums = self.view(self.frame.workspace_index, "mn", stored)
         sums = sliced(sums, stored.strides[0] * self.problem.batch_count)
+        self.store_product(a, b, sums)
+
+    def store_product(self, a: View, b: View, sums: View) -> None:
         destination = self.memref(sums)
         iree_codegen.store_to_buffer(self.contract(a, b, sums.axes).tensor, destination)
 

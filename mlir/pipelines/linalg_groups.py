@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import affine, iree_codegen
+from iree.compiler.dialects import affine
 
 from epigemm.mlir import groups
 from epigemm.mlir.pipelines import finish
@@ -70,9 +70,7 @@ class _TileKernel(Kernel):
     def _partial(self) -> None:
         partials = finish.partials(self.problem, self.frame.m, self._slices.count)
         sums = self.view(self.frame.workspace_index, "mn", partials)
-        destination = self.memref(sums)
-        product = self.contract(self.view(0, "mk"), self.view(1, "kn"), sums.axes)
-        iree_codegen.store_to_buffer(product.tensor, destination)
+        self.store_product(self.view(0, "mk"), self.view(1, "kn"), sums)
 
     def view(self, binding: int, axes: str, matrix: Matrix | None = None) -> View:
         member = self._slice if matrix else self._rows.group
