@@ -21,6 +21,7 @@ class Level:
     features: tuple[str, ...]  # as LLVM and iree-cpuinfo both name them
     vector_bytes: int
     vector_registers: int
+    l2_bytes: int  # of one core, on most such CPUs
     extensions: tuple[str, ...] = ()  # further features that our kernels can use
 
     @property
@@ -34,10 +35,10 @@ _V3 = (*_V2, "avx", "avx2", "fma", "f16c")
 _V4 = (*_V3, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
 
 CPU_LEVELS = {  # best first
-    "x86-64-v4": Level("x86_64", "x86-64-v4", _V4, 64, 32, ("avx512bf16", "avx512vnni")),
-    "x86-64-v3": Level("x86_64", "x86-64-v3", _V3, 32, 16),
-    "x86-64-v2": Level("x86_64", "x86-64-v2", _V2, 16, 16),
-    "aarch64": Level("aarch64", "generic", (), 16, 32),
+    "x86-64-v4": Level("x86_64", "x86-64-v4", _V4, 64, 32, 2**20, ("avx512bf16", "avx512vnni")),
+    "x86-64-v3": Level("x86_64", "x86-64-v3", _V3, 32, 16, 2**19),
+    "x86-64-v2": Level("x86_64", "x86-64-v2", _V2, 16, 16, 2**19),
+    "aarch64": Level("aarch64", "generic", (), 16, 32, 2**19),
 }
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 

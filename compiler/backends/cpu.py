@@ -22,11 +22,16 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
-_TILES = ((504, 512), (504, 256), (384, 256), (192, 256), (192, 128), (96, 128), (48, 64))
-_B_BLOCK_BYTES = 2**18  # with the tile's sums, it stays in L2
+_TILES = (
+    (960, 384), (960, 192), (512, 512), (512, 384), (512, 256), (384, 192), (192, 256), (192, 128),
+    (96, 128), (48, 64),
+)  # fmt: skip
+_B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
 _MOST_PANEL_ROWS, _STREAMED_ROWS = 12, 8
-_MOST_WORDS = 768  # of K in a block, so that a panel of A stays in L1
-_LOAD_COST = 0.2  # against a multiply-add
+_MOST_WORDS = 512  # of K in a block, so that a panel of A stays in L1
+
+# Against a multiply-add: loading a word from L1, a vector from L2, and a vector of sums both ways.
+_WORD_COST, _VECTOR_COST, _SUMS_COST = 0.4, 1.3, 10.0
 
 
 class CpuBackend(Backend):
@@ -40,7 +45,7 @@ class CpuBackend(Backend):
         if given.pipeline is Pipeline.LINALG:
             require_unset(given, "tile", "instruction")
             config = overridden(Config(split_k=1), given)
-            like = replace(config, tile=(64, 64, 1), instruction=(1, multiplier.lanes, 1))
+            like = replace(config, tile=(64, 64, 64), instruction=(1, multiplier.lanes, 1))
             return {config: self._schedule(problem, like, multiplier)}
         proposals = (overridden(x, given) for x in self._proposals(problem, given, multiplier))
         configs = valid_ones(proposals, lambda config: self._check(config, multiplier))
@@ -53,7 +58,7 @@ class CpuBackend(Backend):
         if is_transposed(problem):
             m, n = n, m
         lanes, registers = multiplier.lanes, self.target.level.vector_registers
-        widths = [4, 2] if registers > 16 and n > 2 * lanes else [2] if n > lanes else [1]
+        widths = [4, 3, 2] if registers > 16 and n > 2 * lanes else [2] if n > lanes else [1]
         if given.tile:  # if not even one vector divides it, the check says so
             widths = [x for x in widths if given.tile[1] % (x * lanes) == 0] or [1]
         for vectors in widths:
@@ -69,7 +74,7 @@ class CpuBackend(Backend):
             for most_down, most_across in _TILES:
                 height = _even_part(m, most_down, panel[0])
                 width = _even_part(n, most_across, panel[1])
-                depth = _block_depth(k, width, multiplier, streams)
+                depth = self._block_depth(k, width, multiplier, streams)
                 tiles = ceil_div(m, height) * ceil_div(n, width) * max(problem.batch_count, 1)
                 filling = min(self.target.rates.units // tiles, k // depth)
                 for split_k in {1, max(filling, 1)}:
@@ -78,12 +83,22 @@ class CpuBackend(Backend):
                         instruction=panel, split_k=split_k,
                     )  # fmt: skip
 
+    def _block_depth(self, k: int, columns: int, multiplier: Multiplier, streams: bool) -> int:
+        """As deep as the caches allow, since each block reloads the tile's sums."""
+        room = int(_B_SHARE_OF_L2 * self.target.level.l2_bytes)
+        words = max(room // multiplier.word_bytes // columns, 1)
+        words = words if streams else min(words, _MOST_WORDS)
+        return _even_part(k, words * multiplier.depth, multiplier.lanes * multiplier.depth)
+
     def _schedule(self, problem: Problem, config: Config, multiplier: Multiplier) -> Schedule:
         assert config.tile and config.instruction and config.split_k
-        (rows, columns, _), (panel_rows, panel_columns, _) = config.tile, config.instruction
-        vectors = panel_columns // multiplier.lanes
+        (rows, columns, depth), (panel_rows, panel_columns, _) = config.tile, config.instruction
+        vectors, words = panel_columns // multiplier.lanes, ceil_div(depth, multiplier.depth)
         # Each step loads a word of each row and a vector for each column of the register tile.
-        speed = panel_rows * vectors / (panel_rows * vectors + _LOAD_COST * (panel_rows + vectors))
+        speed = 1 / (1 + _WORD_COST / vectors + _VECTOR_COST / panel_rows + _SUMS_COST / words)
+        # The last tile across stops at its last panel, where the model expects padding.
+        width = max(typical_m(problem) if is_transposed(problem) else problem.n, 1)
+        speed *= round_up(width, columns) / round_up(width, panel_columns)
         slices = Slices.of(max(problem.k, 1), config.split_k, 64, 2)
         packed = (rows + columns) * multiplier.word_bytes / multiplier.depth
         return Schedule(
@@ -120,14 +135,6 @@ class CpuBackend(Backend):
         pattern = r"\b(vdpbf16ps|vpdpwssd|vfmadd\d+p[sd]|fmla|v?pmulld|v?mulp[sd])\b"
         found = re.findall(pattern, "\n".join(listings))
         return Resources(len(listings), max(found, key=found.count, default=None))
-
-
-def _block_depth(k: int, columns: int, multiplier: Multiplier, streams: bool) -> int:
-    """A short K is worth taking in one block, since the sums then never leave L1."""
-    fitting = max(_B_BLOCK_BYTES // multiplier.word_bytes // columns, 1)
-    words = 2 * fitting if k <= 2 * fitting * multiplier.depth else fitting
-    words = words if streams else min(words, _MOST_WORDS)
-    return _even_part(k, words * multiplier.depth, multiplier.lanes * multiplier.depth)
 
 
 def _even_part(extent: int, most: int, granule: int) -> int:

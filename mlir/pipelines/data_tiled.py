@@ -7,7 +7,6 @@ never reaches memory. Some problems are computed as their transpose.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, memref
@@ -18,7 +17,7 @@ from epigemm.mlir.memory import Pointer, address_of
 from epigemm.mlir.pipelines import finish
 from epigemm.mlir.pipelines.packing import Packer, Panel
 from epigemm.mlir.pipelines.panel_epilogue import PanelEpilogue, reduced_blocks
-from epigemm.mlir.pipelines.prefetching import CACHE_LINE, prefetch_ahead, prefetch_part
+from epigemm.mlir.pipelines.prefetching import CACHE_LINE, L1, prefetch, prefetch_ahead, walk
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import Index, Value, ceil_div, constant, fma, minimum, where
 from epigemm.spec.config import Config
@@ -28,10 +27,13 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
 _UNROLL = 2
+_LEAD_WORDS = 8  # B's panel is fetched from L2 this far ahead
 # IREE's workers take this many workgroups at a time, which leaves cores idle at the end. So only
 # one of each such run has a tile.
 _RESERVATION = 8
 _CACHED_BYTES = 2**20  # a problem this small needs no prefetching
+
+Prefetcher = Callable[[Value], None]
 
 
 def plan(problem: Problem, config: Config, target: Cpu) -> Plan:
@@ -72,6 +74,7 @@ class _Workgroup:
         self.multiplier = Multiplier.of(self.problem, target)
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
         self.words = self.block_depth // self.multiplier.depth
+        self.is_only_block = slices.length <= self.block_depth
 
         largest = self.problem.matrices(self.problem.m_range[-1])
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
@@ -116,7 +119,6 @@ class _Workgroup:
 
     def run(self) -> None:
         k_end = minimum(self.first_k + self.slices.length, self.problem.k)
-        is_only_block = self.slices.length <= self.block_depth
         for k in loop(self.first_k, k_end, self.block_depth):
             depth = minimum(k_end - k, self.block_depth)
             is_last = k + depth == k_end
@@ -126,10 +128,10 @@ class _Workgroup:
             for row in loop(0, self.height, self.panel_rows):
                 a = self.panel_of_a(self.top + row, k, depth)
                 # With one block of K every panel can use the same sums, which then stay in L1.
-                sums = self.sums + (0 if is_only_block else row * self.tile_columns)
+                sums = self.sums + (0 if self.is_only_block else row * self.tile_columns)
                 for column in loop(0, self.width, self.panel_columns):
-                    prefetch = partial(self.prefetch, k, is_last, row, column)
-                    self.multiply(sums + column, a, column, depth, k == self.first_k, prefetch)
+                    fetch = self.prefetcher(k, is_last, row, column)
+                    self.multiply(sums + column, a, column, depth, k == self.first_k, fetch)
                 with when(is_last):
                     self.store_panel(sums, row)
 
@@ -145,7 +147,7 @@ class _Workgroup:
         column: Value,
         depth: Value,
         is_first: Value,
-        prefetch: Callable[[Value], None],
+        fetch: Prefetcher,
     ) -> None:
         """Adds the A panel times one panel of B to a register tile."""
         vectors = self.panel_columns // self.lanes
@@ -157,9 +159,14 @@ class _Workgroup:
         acc = [constant(0, self.wide, self.lanes)] * len(places)
         with when(~is_first, carry=acc):
             acc[:] = [place.load(self.lanes) for place in places]
-        b_panel = self.b_block + column * self.words
+        b_panel, last_row = self.b_block + column * self.words, self.panel_rows - 1
+        is_rightmost = column + self.panel_columns >= self.width
+        below = self.panel_rows * self.tile_columns - column
+        upcoming = sums + where(is_rightmost, below, self.panel_columns)  # the next register tile
         for group in loop(0, ceil_div(depth, self.lanes * self.multiplier.depth), carry=acc):
-            prefetch(group)
+            fetch(group)
+            if not self.is_only_block:
+                self.prefetch_row(upcoming + minimum(group, last_row) * self.tile_columns)
             for first in loop(group * self.lanes, (group + 1) * self.lanes, _UNROLL, carry=acc):
                 a_words = a.start + first * a.word_step
                 b_words = b_panel + first * self.panel_columns
@@ -168,6 +175,7 @@ class _Workgroup:
                     ys = [
                         (b_row + vector * self.lanes).load(self.lanes) for vector in range(vectors)
                     ]
+                    self.prefetch_row(b_row + _LEAD_WORDS * self.panel_columns)
                     for row in range(self.panel_rows):
                         x = (
                             (a_words + (word * a.word_step + row * a.line_step))
@@ -179,32 +187,41 @@ class _Workgroup:
         for place, total in zip(places, acc, strict=True):
             place.store(total)
 
-    def prefetch(self, k: Value, is_last: Value, row: Value, column: Value, group: Value) -> None:
-        """One group's share of what comes next: A's panel, and B's block or the epilogue's rows."""
+    def prefetch_row(self, start: Pointer) -> None:
+        """As wide as a register tile, into L1."""
+        for word in range(0, self.panel_columns, CACHE_LINE // self.multiplier.word_bytes):
+            prefetch(start + word, L1)
+
+    def prefetcher(self, k: Value, is_last: Value, row: Value, column: Value) -> Prefetcher:
+        """One register tile's share of what comes next: A's panel, and B's block or the Ds."""
         if self.fits_in_cache:
-            return
+            return lambda group: None
+        top, a_shape = self.top + row, (self.panel_rows, self.block_depth)
         if self.streams_a:
-            done = group * (self.lanes * self.multiplier.depth)
-            shape = self.panel_rows, self.block_depth
-            prefetch_ahead(self.a.source, (self.batch, self.top + row, k), shape, done)
-            return
-        per_panel = self.words // self.lanes
-        steps = per_panel * (self.tile_columns // self.panel_columns)  # that a panel takes
-        step, top = column // self.panel_columns * per_panel + group, self.top + row
-        next_k, is_bottom = k + self.block_depth, row + self.panel_rows >= self.height
-        corner = where(is_bottom, self.top, top + self.panel_rows), where(is_bottom, next_k, k)
-        shape = self.panel_rows, self.block_depth
-        prefetch_part(self.a.source, (self.batch, *corner), shape, step, steps)
-        ending = Branch(is_last)
-        with ending.taken():
-            shape = self.panel_rows, self.tile_columns
-            for side in self.epilogue.whole_operands:
-                prefetch_part(side, (self.member, top, self.left), shape, step, steps)
-        with ending.otherwise():
-            step = step + row // self.panel_rows * steps
-            steps = steps * (self.tile_rows // self.panel_rows)
-            shape = self.tile_columns, self.block_depth
-            prefetch_part(self.b.source, (self.batch, self.left, next_k), shape, step, steps)
+            corner, pace = (self.batch, top, k), self.lanes * self.multiplier.depth
+            return lambda group: prefetch_ahead(self.a.source, corner, a_shape, group * pace)
+        part, parts = column // self.panel_columns, self.tile_columns // self.panel_columns
+        steps, next_k = self.words // self.lanes, k + self.block_depth
+        is_bottom = row + self.panel_rows >= self.height
+        below = where(is_bottom, self.top, top + self.panel_rows), where(is_bottom, next_k, k)
+        a = walk(self.a.source, (self.batch, *below), a_shape, part, parts, steps)
+        corner, shape = (self.member, top, self.left), (self.panel_rows, self.tile_columns)
+        sides = [walk(x, corner, shape, part, parts, steps) for x in self.epilogue.whole_operands]
+        part = part + row // self.panel_rows * parts
+        parts = parts * (self.tile_rows // self.panel_rows)
+        corner, shape = (self.batch, self.left, next_k), (self.tile_columns, self.block_depth)
+        b = walk(self.b.source, corner, shape, part, parts, steps)
+
+        def fetch(group: Value) -> None:
+            a.fetch(group)
+            ending = Branch(is_last)
+            with ending.taken():
+                for side in sides:
+                    side.fetch(group)
+            with ending.otherwise():
+                b.fetch(group)
+
+        return fetch
 
     def store_panel(self, sums: Pointer, first_row: Value) -> None:
         for row in loop(0, minimum(self.height - first_row, self.panel_rows)):

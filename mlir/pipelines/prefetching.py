@@ -1,47 +1,73 @@
-"""Software prefetch for the CPU: a block is fetched a little at a time, under other work."""
+"""Software prefetch for the CPU: a block is fetched a little at a time, under other work.
+
+Addresses outside a matrix do no harm.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from iree.compiler.dialects import llvm
 
-from epigemm.mlir.memory import BoundMatrix, is_known
-from epigemm.mlir.values import Index, Value
+from epigemm.mlir.memory import BoundMatrix, Pointer, is_known
+from epigemm.mlir.values import Index, Value, minimum
 from epigemm.spec.limits import ceil_div
 
 CACHE_LINE = 64
+L1, L2 = 3, 2  # as LLVM numbers them
 
 _MOST_AT_ONCE = 32  # more would only wait for the first ones
 _STREAM_LEAD_BYTES = 1024
-_READ, _KEEP_IN_L2, _DATA = 0, 2, 1
+_READ, _DATA = 0, 1
+
+Corner = tuple[Index, Index, Index]  # batch, row, column
 
 
-def prefetch_part(
-    source: BoundMatrix,
-    corner: tuple[Index, Index, Index],
-    shape: tuple[int, int],
-    step: Value,
-    steps: int,
-) -> None:
-    """One of `steps` parts of the block at `corner`. Addresses outside the matrix do no harm."""
+def prefetch(pointer: Pointer, cache: int) -> None:
+    llvm.intr_prefetch(pointer.ir, _READ, cache, _DATA)
+
+
+class Walk(NamedTuple):
+    """Lines to fetch at each step of a loop. They move evenly, so a step costs one addition."""
+
+    start: Pointer
+    pace: Index = 0
+    offsets: Sequence[Index] = ()
+
+    def fetch(self, step: Value) -> None:
+        for offset in self.offsets:
+            prefetch(self.start + step * self.pace + offset, L2)
+
+
+def walk(
+    source: BoundMatrix, corner: Corner, shape: tuple[int, int], part: Value, parts: int, steps: int
+) -> Walk:
+    """Over one of `parts` bands of the block at `corner`."""
     (batch, row, column), (rows, columns) = corner, shape
     if any(is_known(stride, 0) for stride in source.matrix.strides[1:]):
-        return  # a vector stays in the cache by itself
+        return Walk(source.base)  # a vector stays in the cache by itself
     if source.matrix.layout == "C":
         source, row, column, rows, columns = source.transposed(), column, row, columns, rows
-    per_line = CACHE_LINE // source.matrix.dtype.size
-    lines_per_row = ceil_div(columns, per_line) + 1  # a row rarely starts on a line
-    count = ceil_div(rows * lines_per_row, steps)
-    for offset in range(min(count, _MOST_AT_ONCE)):
-        line = step.to("i32") * count + offset
-        at = (batch, row + line // lines_per_row, column + line % lines_per_row * per_line)
-        llvm.intr_prefetch(source.pointer(*at).ir, _READ, _KEEP_IN_L2, _DATA)
+    stride, per_line = source.matrix.strides[1], CACHE_LINE // source.matrix.dtype.size
+    band, length = ceil_div(rows, parts), columns + per_line  # a row rarely starts on a line
+    pieces = max(parts // rows, 1)  # of each row, if there are parts to spare
+    length = ceil_div(length, pieces)
+    row = row + minimum(part // pieces * band, rows - band)
+    start = source.pointer(batch, row, column + part % pieces * length)
+    if band > ceil_div(length, per_line):  # down the band, in whole rows
+        band = ceil_div(band, steps)
+        pace = band * stride
+    else:
+        pace = length = ceil_div(length, steps)
+    places = [(down, along) for down in range(band) for along in range(0, length, per_line)]
+    return Walk(start, pace, [down * stride + along for down, along in places[:_MOST_AT_ONCE]])
 
 
 def prefetch_ahead(
-    source: BoundMatrix, corner: tuple[Index, Index, Index], shape: tuple[int, int], done: Value
+    source: BoundMatrix, corner: Corner, shape: tuple[int, int], done: Value
 ) -> None:
     """A little past column `done` in each row of a block, running on into the block below it."""
     (batch, row, column), (rows, columns) = corner, shape
     ahead = done + _STREAM_LEAD_BYTES // source.matrix.dtype.size
     first = source.pointer(batch, row + ahead // columns * rows, column + ahead % columns)
     for line in range(rows):
-        address = first + line * source.matrix.strides[1]
-        llvm.intr_prefetch(address.ir, _READ, _KEEP_IN_L2, _DATA)
+        prefetch(first + line * source.matrix.strides[1], L2)
