@@ -64,6 +64,7 @@ class Feed:
     k_major: bool
     lines: int  # rows or columns of the tile that are loaded
     shared_by: int  # thread blocks, which each load a part and multicast it
+    box: tuple[int, int]  # what TMA moves at once: a block's part of the lines, one atom wide
     used_once: bool  # the output is only one tile wide in the other direction
 
     @property
@@ -116,8 +117,11 @@ class HopperTiling:
     def cluster(self) -> tuple[int, int]:
         """Tiles down and across. A pair shares its larger operand, if padding to pairs is free.
 
-        With one tile for each block, starting a cluster costs more than multicast saves.
+        With one tile for each block, starting a cluster costs more than multicast saves. With
+        groups, a tile that is partly empty would wait for a neighbour that is full.
         """
+        if self.problem.groups:
+            return 1, 1
         down = ceil_div(self.most_rows, self.rows)
         across = ceil_div(self.most_columns, self.columns)
 
@@ -125,10 +129,6 @@ class HopperTiling:
             tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count
             return ceil_div(tiles, self.target.compute_units)
 
-        if self.problem.groups:  # two tiles down may be of two groups
-            return (
-                (1, 2) if across % 2 == 0 and down * across > self.target.compute_units else (1, 1)
-            )
         alone, pairs = rounds((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
         free = (pair for pair in pairs if alone > 1 and rounds(pair) <= alone + alone // 32)
         return next(free, (1, 1))
@@ -147,9 +147,15 @@ class HopperTiling:
             readable = matrix.layout == "R" or (dtype.size == 2 and lines % self.atom_depth == 0)
             repacked = not (matrix.dtype is dtype and readable and self._is_aligned(index))
             k_major = repacked or matrix.layout == "R"
+            height = self.atom_depth // shared_by
             if k_major:  # lines past the operand's end only make results that are thrown away
                 lines = min(lines, round_up(max(most_lines, 1), 8 * shared_by))
-            return Feed(dtype, repacked, k_major, lines, shared_by, used_once)
+                height = lines // shared_by
+            if k_major and index == 0 and self.problem.groups:  # as do those past a group's end
+                height = min(lines, WGMMA_ROWS)
+                lines = round_up(lines, height)
+            box = (height, self.atom_depth)
+            return Feed(dtype, repacked, k_major, lines, shared_by, box, used_once)
 
         down, across = self.cluster
         return (

@@ -30,6 +30,24 @@ def test_many_uneven_groups(device, pipeline, tile, n):
     assert_gaps_untouched(out)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layouts", "pipeline", "tile", "split_k"),
+    [
+        ("f16", "CR", "wgmma", "256x128x64", 1), ("bf16", "RR", "wgmma_pingpong", "128x128x128", 1),
+        ("f16", "CC", "wgmma", "128x64x64", 3), ("f8e4m3fn", "RC", "wgmma", "256x64x128", 1),
+        ("f8e4m3fn", "RR", "wgmma_pingpong", "128x96x128", 2),
+    ],
+)  # fmt: skip
+def test_tiles_that_are_partly_empty(device, dtype, layouts, pipeline, tile, split_k):
+    """Each number of blocks of 64 rows, and groups from none to several bands high."""
+    draw, (m, n, k) = Operands(exact=True), (4800, 1096, 640)
+    a, b = draw((m, k), dtype, layouts[0]), draw((4, k, n), dtype, layouts[1])
+    config = eg.Config(pipeline=pipeline, tile=tile, split_k=split_k)
+    options = {"epilogue": "acc + d0", "out_dtype": "f32", "config": config, "device": device}
+    for sizes in [(0, 0, 0, 0), (1, 0, 0, 0), (0, 0, 0, 65), (64, 129, 193, 0), (4400, 1, 0, 300)]:
+        check_groups(a, b, draw((m, n)), offsets=np.cumsum(sizes), exact=True, **options)
+
+
 @some_tilings
 @pytest.mark.parametrize("layout", "RC")
 def test_reductions(device, pipeline, tile, layout):

@@ -1,29 +1,25 @@
 """The producer: one thread that keeps the ring full of A and B."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from epigemm.mlir.control import loop, when
 from epigemm.mlir.pipelines.hopper import ptx
 from epigemm.mlir.pipelines.hopper.ring import Ring
 from epigemm.mlir.pipelines.hopper.scheduler import Tile
 from epigemm.mlir.pipelines.hopper.tensor_map import TensorMap
-from epigemm.mlir.values import Value, as_value
-from epigemm.spec.hopper_tiling import ATOM_BYTES, Feed, HopperTiling
+from epigemm.mlir.values import Value, as_value, ceil_div
+from epigemm.spec.hopper_tiling import ATOM_BYTES, WGMMA_ROWS, Feed, HopperTiling
 from epigemm.spec.problem import Matrix
 
 _WARM_BYTES = 3 * 2**14  # about what arrives while a tensor map is built
 
+_Box = tuple[Value, Value, tuple[Value, Value]]  # first line, offset in the stage, TMA's position
+
 
 def operand_map(feed: Feed, matrix: Matrix, base: Value, address: Value) -> TensorMap:
-    """A box is one atom wide. Blocks that share the operand each load a part of its lines."""
-    atom = ATOM_BYTES // feed.dtype.size
-    if feed.k_major:
-        return TensorMap(
-            matrix, base, (feed.lines // feed.shared_by, atom), address, feed.used_once
-        )
-    return TensorMap(
-        matrix.transposed(), base, (atom // feed.shared_by, atom), address, feed.used_once
-    )
+    matrix = matrix if feed.k_major else matrix.transposed()
+    return TensorMap(matrix, base, feed.box, address, feed.used_once)
 
 
 class Loader:
@@ -33,33 +29,34 @@ class Loader:
         self.tiling, self.ring, self.maps, self._rank = tiling, ring, maps, rank
 
     def load(self, tile: Tile) -> None:
-        tiling = self.tiling
+        """Blocks of A's rows that start past the group's end are left out."""
+        tiling, (a_map, b_map), lines = self.tiling, self.maps, self.tiling.feeds[0].lines
+        blocks = ceil_div(lines, WGMMA_ROWS)
+        left_out = (blocks - tile.live_blocks(0, blocks)) * min(lines, WGMMA_ROWS)
+        byte_count = tiling.stage_bytes - left_out * (tiling.atoms * ATOM_BYTES)
+        if tile.uses_b_once is not None:
+            b_map = replace(b_map, used_once=tile.uses_b_once)
         for k_step in loop(0, as_value(tiling.k_steps)):
-            stage, full = self.ring.fill(tile.number * tiling.k_steps + k_step)
+            stage, full = self.ring.fill(tile.number * tiling.k_steps + k_step, byte_count)
             for atom in range(tiling.atoms):
                 k = tile.first_k + k_step * tiling.depth + atom * tiling.atom_depth
-                for operand, line in enumerate((tile.top, tile.left)):
-                    destination = stage + self.ring.offset(operand, atom)
-                    self._load_atom(operand, destination, tile.batch, line, k, full)
+                a, b = (stage + self.ring.offset(operand, atom) for operand in (0, 1))
+                for line, offset, at in self._boxes(tiling.feeds[0], tile.top, k):
+                    with when(True if tile.bottom is None else line < tile.bottom):
+                        a_map.load(a + offset, (tile.batch, *at), full, tiling.feeds[0].shared_by)
+                for _, offset, at in self._boxes(tiling.feeds[1], tile.left, k):
+                    b_map.load(b + offset, (tile.batch, *at), full, tiling.feeds[1].shared_by)
 
-    def _load_atom(
-        self,
-        operand: int,
-        destination: Value,
-        batch: Value,
-        line: Value,
-        k: Value,
-        full: ptx.Barrier,
-    ) -> None:
-        feed, tensor_map = self.tiling.feeds[operand], self.maps[operand]
-        own = self._rank % feed.shared_by * tensor_map.box[0]
-        destination += own * ATOM_BYTES
-        if feed.k_major:
-            tensor_map.load(destination, (batch, line + own, k), full, feed.shared_by)
-            return
-        for offset in range(0, feed.lines, self.tiling.atom_depth):
-            at = (batch, k + own, line + offset)
-            tensor_map.load(destination + offset * ATOM_BYTES, at, full, feed.shared_by)
+    def _boxes(self, feed: Feed, first: Value, k: Value) -> Iterator[_Box]:
+        """This block's part of one atom of K."""
+        (height, width), own = feed.box, self._rank % feed.shared_by * feed.box[0]
+        lines, step = (
+            (feed.lines // feed.shared_by, height) if feed.k_major else (feed.lines, width)
+        )
+        for skipped in range(0, lines, step):
+            line = first + skipped
+            at = (line + own, k) if feed.k_major else (k + own, line)
+            yield line, (own + skipped) * ATOM_BYTES, at
 
     def warm_l2(self, tile: Tile, thread: Value, threads: int) -> None:
         """Starts reading an operand that streams from memory, while the tensor maps are built."""

@@ -6,7 +6,7 @@ from epigemm.mlir.control import loop, when
 from epigemm.mlir.pipelines.hopper import ptx
 from epigemm.mlir.pipelines.hopper.ring import Ring
 from epigemm.mlir.pipelines.hopper.scheduler import Tile
-from epigemm.mlir.values import Value, as_value, constant
+from epigemm.mlir.values import Value, as_value, constant, where
 from epigemm.spec.hopper_tiling import (
     ATOM_ALIGNMENT,
     ATOM_BYTES,
@@ -32,33 +32,47 @@ class MainLoop:
         tiling, first = self.tiling, tile.number * self.tiling.k_steps
         zero = constant(0, tiling.problem.accumulator_type.mlir)
         acc = ptx.settled([zero] * (tiling.row_blocks * tiling.columns // 2))
-        for k_step in loop(0, as_value(tiling.k_steps), carry=acc):
-            stage = self.ring.read(first + k_step)
-            if tiling.promotes:
-                self._step_with_promotion(acc, stage, first + k_step)
-            else:
-                self._step(acc, stage)
-                ptx.await_wgmmas(1)  # the step before has now been read
-                with when(k_step > 0):
-                    self.ring.release(first + k_step - 1, self._lane)
-            each_step(k_step)
+        for blocks, k_steps in self._loops(tile):
+            for k_step in loop(0, k_steps, carry=acc):
+                stage = self.ring.read(first + k_step)
+                if tiling.promotes:
+                    self._step_with_promotion(acc, blocks, stage, first + k_step)
+                else:
+                    self._step(acc, blocks, stage)
+                    ptx.await_wgmmas(1)  # the step before has now been read
+                    with when(k_step > 0):
+                        self.ring.release(first + k_step - 1, self._lane)
+                each_step(k_step)
         all_issued()
         if not tiling.promotes:
             acc = ptx.await_wgmmas(0, acc)
             self.ring.release(first + (tiling.k_steps - 1), self._lane)
         return acc
 
-    def _step(self, acc: list[Value], stage: Value) -> None:
+    def _loops(self, tile: Tile) -> list[tuple[int, Value]]:
+        """There is a loop for each number of blocks that may have rows, and only one has steps."""
+        most, k_steps = self.tiling.row_blocks, as_value(self.tiling.k_steps)
+        if isinstance(live := tile.live_blocks(self._first_row, most), int):
+            return [(live, k_steps)]
+        return [(blocks, where(live == blocks, k_steps, 0)) for blocks in range(most + 1)]
+
+    def _step(self, acc: list[Value], blocks: int, stage: Value) -> None:
         ptx.begin_wgmmas()
         for atom in range(self.tiling.atoms):
             for part in range(_WGMMAS_PER_ATOM):
-                for block, own in self._blocks():
+                for block, own in self._blocks(blocks):
                     acc[own] = self._wgmma(acc[own], *self._descriptors(stage, atom, part, block))
         ptx.commit_wgmmas()
 
-    def _step_with_promotion(self, acc: list[Value], stage: Value, step: Value) -> None:
+    def _step_with_promotion(
+        self, acc: list[Value], blocks: int, stage: Value, step: Value
+    ) -> None:
         """fp8 instructions keep about 14 bits, so each sums only one atom; the rest is in f32."""
-        work = [(atom, *block) for atom in range(self.tiling.atoms) for block in self._blocks()]
+        work = [
+            (atom, *block) for atom in range(self.tiling.atoms) for block in self._blocks(blocks)
+        ]
+        if not work:
+            self.ring.release(step, self._lane)
         for atom, block, own in work:
             ptx.begin_wgmmas()
             partial = None
@@ -71,10 +85,10 @@ class MainLoop:
                 self.ring.release(step, self._lane)
             acc[own] = ptx.settled([x + y for x, y in zip(acc[own], partial, strict=True)])
 
-    def _blocks(self) -> list[tuple[int, slice]]:
+    def _blocks(self, blocks: int) -> list[tuple[int, slice]]:
         """Each block of rows, and its part of the accumulators."""
         count = self.tiling.columns // 2
-        return [(i, slice(i * count, (i + 1) * count)) for i in range(self.tiling.row_blocks)]
+        return [(i, slice(i * count, (i + 1) * count)) for i in range(blocks)]
 
     def _descriptors(self, stage: Value, atom: int, part: int, block: int) -> list[Value]:
         """Where wgmma finds A and B: an address and two strides, each in units of 16 bytes."""

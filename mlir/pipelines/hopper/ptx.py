@@ -114,9 +114,10 @@ class Barrier:
         )
         asm("{{ .reg .b32 at; " + remote + " }}", self.address, rank)
 
-    def expect(self, byte_count: int) -> None:
+    def expect(self, byte_count: Index) -> None:
         """Arrives, and makes the phase also wait for this many bytes from TMA."""
-        asm(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [{{0}}], {byte_count};", self.address)
+        arrival = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};"
+        asm(arrival, self.address, as_value(byte_count))
 
     def wait(self, completion: Index) -> None:
         """Waits for the barrier's nth completion, counted from 0. The -1st needs no waiting."""

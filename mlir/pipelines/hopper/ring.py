@@ -5,7 +5,7 @@ Steps of K are numbered through all of a block's tiles, and step n uses stage n 
 
 from epigemm.mlir.control import when
 from epigemm.mlir.pipelines.hopper.ptx import Barrier
-from epigemm.mlir.values import Value
+from epigemm.mlir.values import Index, Value
 from epigemm.spec.hopper_tiling import HopperTiling
 
 
@@ -27,11 +27,11 @@ class Ring:
         a, b = self.tiling.feeds
         return atom * (a.atom_bytes + b.atom_bytes) + operand * a.atom_bytes
 
-    def fill(self, step: Value) -> tuple[Value, Barrier]:
+    def fill(self, step: Value, byte_count: Index) -> tuple[Value, Barrier]:
         """Waits until the step's stage is free. Returns it, and the barrier for its loads."""
         stage = step % self._stages
         self._empty[stage].wait(step // self._stages - 1)
-        self._full[stage].expect(self.tiling.stage_bytes)
+        self._full[stage].expect(byte_count)
         return self._memory + stage * self.tiling.stage_bytes, self._full[stage]
 
     def read(self, step: Value) -> Value:

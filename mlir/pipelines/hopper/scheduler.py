@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from epigemm.mlir import groups
 from epigemm.mlir.control import loop
 from epigemm.mlir.plan import Frame
-from epigemm.mlir.values import Index, Value, as_value, ceil_div, constant, minimum
-from epigemm.spec.hopper_tiling import HopperTiling, oriented
+from epigemm.mlir.values import Index, Value, as_value, ceil_div, constant, maximum, minimum
+from epigemm.spec.hopper_tiling import WGMMA_ROWS, HopperTiling, oriented
 
 # Patches are dealt down a band of this height for each block of a cluster, so that the ones in
-# flight share their operands in L2.
-_BAND_HEIGHT = 4
+# flight share their operands in L2. A group is cut into equal bands, since a low one streams B.
+_BAND_HEIGHT, _MOST_BAND_HEIGHT = 4, 16
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,14 @@ class Tile:
     left: Value
     first_k: Value
     bottom: Value | None = None  # where its group ends
+    uses_b_once: Value | None = None  # its group is one tile high
+
+    def live_blocks(self, first_row: Index, most: int) -> Index:
+        """How many of `most` blocks of 64 rows, from `first_row` on, start inside the group."""
+        if self.bottom is None:
+            return most
+        rows = maximum(self.bottom - self.top - first_row, 0)
+        return minimum(ceil_div(rows, WGMMA_ROWS), most)  # type: ignore[no-any-return]
 
 
 class Scheduler:
@@ -55,27 +63,31 @@ class Scheduler:
 
     def tile(self, block: Value, number: Index) -> Tile:
         patch = block // self.tiling.cluster_size + as_value(self._clusters) * number
-        return self._placed(block, as_value(number), patch, as_value(self._down))
+        band_height = _BAND_HEIGHT * self.tiling.cluster_size
+        return self._placed(block, as_value(number), patch, as_value(self._down), band_height)
 
     def _tiles_of_groups(self, frame: Frame, first: Index, step: int) -> Iterator[Tile]:
         """The groups' patches are numbered on from one another, so a block never searches."""
         tiling, block, clusters = self.tiling, frame.workgroup(), as_value(self._clusters)
         # The block's next tile, and the number of its patch counted from this group's first.
-        upcoming = [constant(0) + first, block // tiling.cluster_size + clusters * first]
+        upcoming = [constant(0) + first, block + clusters * first]
         for group, top, bottom in groups.each_group(frame, carry=upcoming):
             down = ceil_div(bottom - top, self._height)
             patches = down * (self._across * tiling.slices.count)
             for patch in loop(upcoming[1], patches, clusters * step, carry=upcoming):
-                tile = self._placed(block, upcoming[0], patch, down)
+                bands = ceil_div(down, _MOST_BAND_HEIGHT)
+                tile = self._placed(block, upcoming[0], patch, down, (down - 1) // bands + 1)
                 member = group if tiling.slices.count == 1 else tile.member
-                yield replace(tile, member=member, batch=group, top=top + tile.top, bottom=bottom)
+                tile = replace(tile, member=member, batch=group, top=top + tile.top)
+                yield replace(tile, bottom=bottom, uses_b_once=down == 1)
                 upcoming[:] = [upcoming[0] + step, patch + clusters * step]
             upcoming[1] -= patches
 
-    def _placed(self, block: Value, number: Value, patch: Value, down: Value) -> Tile:
+    def _placed(
+        self, block: Value, number: Value, patch: Value, down: Value, band_height: Index
+    ) -> Tile:
         tiling, across = self.tiling, as_value(self._across)
         member, within = patch // (down * across), patch % (down * across)
-        band_height = _BAND_HEIGHT * tiling.cluster_size
         band_top = within // (across * band_height) * band_height
         in_band = within % (across * band_height)
         height = minimum(down - band_top, band_height)

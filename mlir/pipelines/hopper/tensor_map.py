@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from epigemm.mlir.memory import is_known
 from epigemm.mlir.pipelines.hopper.ptx import Barrier, asm, one_lane, sync_warp
-from epigemm.mlir.values import Index, Value, as_value, constant
+from epigemm.mlir.values import Index, Value, as_value, constant, where
 from epigemm.spec.hopper_tiling import TENSOR_MAP_BYTES, TMA_ALIGNMENT
 from epigemm.spec.problem import Matrix
 
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size; TMA only moves the bits
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}  # by the bytes in a line of the box
-_EVICT_FIRST = 0x12F0000000000000  # the L2 policy that `createpolicy.fractional` makes
+# The L2 policies that `createpolicy.fractional` makes.
+_EVICT_FIRST, _EVICT_NORMALLY = 0x12F0000000000000, 0x1000000000000000
 
 Position = Sequence[Index]  # batch, line, and element along the line
 
@@ -24,7 +25,7 @@ class TensorMap:
     base: Value
     box: tuple[int, int]  # lines, and elements along each
     address: Value  # of the descriptor, in global memory
-    used_once: bool = False  # so that it does not push A and B out of L2
+    used_once: bool | Value = False  # so that it does not push A and B out of L2
 
     @property
     def _rank(self) -> int:
@@ -93,7 +94,10 @@ class TensorMap:
         listed = ", ".join(f"{{{first + 1 + axis}}}" for axis in range(self._rank))
         form = form.replace("BOX", f"[{{{first}}}, {{{{{listed}}}}}]")
         operands = [*operands, self.address, *coordinates]
-        if self.used_once and may_hint:
+        if self.used_once is not False and may_hint:
             name, form = f"{name}.L2::cache_hint", f"{form}, {{{len(operands)}}}"
-            operands.append(constant(_EVICT_FIRST, "i64"))
+            policy = constant(_EVICT_FIRST, "i64")
+            if isinstance(self.used_once, Value):
+                policy = where(self.used_once, policy, _EVICT_NORMALLY)
+            operands.append(policy)
         asm(f"cp.async.bulk.{kind}.{self._rank}d.{name} {form};", *operands)
