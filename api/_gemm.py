@@ -63,7 +63,8 @@ def run(
     (a, b, *ds), (epilogue, out_dtype, split_k, config, device) = inputs, options
     if epilogue is None and ds and (callable(ds[-1]) or isinstance(ds[-1], str)):
         raise UsageTypeError(f"d{len(ds) - 1} is {brief(ds[-1])}; give it as epilogue=...")
-    graph = as_epilogue(epilogue, len(ds))
+    if type(epilogue) is not str:  # text is parsed only if the call is new
+        epilogue = as_epilogue(epilogue, len(ds))
     for index, d in enumerate(ds):
         if not hasattr(d, "__dlpack__") and is_number(d):
             accumulator = accumulator_type(element_type(a, "a"), element_type(b, "b"))
@@ -71,6 +72,7 @@ def run(
     given = None if config is None and split_k is None else as_config(config, split_k)
 
     def bind() -> Call:
+        graph = epilogue if isinstance(epilogue, Epilogue) else as_epilogue(epilogue, len(ds))
         arguments = (
             Arguments(a, b, ds, out, graph.reductions)
             if offsets is None
@@ -85,7 +87,7 @@ def run(
 
     types = None if out_dtype is None else repr(out_dtype)
     arrays = [a, b, *ds] if offsets is None else [a, b, *ds, offsets]
-    return _memo.run(arrays, out, (graph, types, given, str(device), len(ds), for_any_m), bind)
+    return _memo.run(arrays, out, (epilogue, types, given, str(device), len(ds), for_any_m), bind)
 
 
 def forget() -> None:

@@ -106,7 +106,7 @@ class Call:
             *byte_bounds(given, 0),
         )
 
-    def __call__(self, arrays: list[Any], addresses: list[int]) -> Any:
+    def run(self, arrays: list[Any], addresses: list[int]) -> Any:
         """`arrays` are the inputs, then the `out` arrays if there are any."""
         try:
             return self._call(arrays, addresses)
@@ -128,7 +128,7 @@ class Call:
                 addresses.append(library.address(array))
             results = None
         if self._has_work:
-            self._run(arrays, addresses, aliased)
+            self._compute(arrays, addresses, aliased)
         else:
             for index, reduction in self.artifact.problem.reductions.items():
                 identity = np.array(IDENTITIES[reduction.op], self._slots[index].given.dtype.numpy)
@@ -152,7 +152,7 @@ class Call:
         may_coincide = self._may_overwrite_d and is_d and x.given == y.given
         return output, other, x.low - y.high, x.high - y.low, may_coincide
 
-    def _run(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
+    def _compute(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
         queue: Any = self._stream or self.device.queue(self._flop)
         if self._is_all_in_place and not aliased and not math.gcd(*addresses) % self._alignment:
             if self._stream:

@@ -1,7 +1,6 @@
 """A loaded kernel, and the memo that takes a call's arrays to their `Call`."""
 
 from collections.abc import Callable, Hashable, Sequence
-from itertools import repeat
 from typing import Any
 
 from epigemm.runtime.artifact import Artifact
@@ -26,15 +25,19 @@ class CallMemo:
         self._calls: dict[Hashable, Call] = {}
 
     def run(self, inputs: list[Any], out: Any, options: Hashable, bind: Callable[[], Call]) -> Any:
-        outs = as_sequence(out)
-        found = [*map(fingerprint, inputs, INPUT_NAMES), *map(fingerprint, outs, repeat("out"))]
-        keys, addresses = zip(*found, strict=True)
-        if (call := self._calls.get(key := (keys, len(outs), options))) is None:
+        arrays, names, key, addresses = [*inputs], INPUT_NAMES, [options, len(inputs)], []
+        if out is not None:
+            arrays += (outs := as_sequence(out))
+            names = (*names[: len(inputs)], *["out"] * len(outs))
+        for layout, address in map(fingerprint, arrays, names):
+            key.append(layout)
+            addresses.append(address)
+        if (call := self._calls.get(frozen := tuple(key))) is None:
             call = bind()
             if len(self._calls) >= _MOST_REMEMBERED_CALLS:
                 self._calls.clear()
-            self._calls[key] = call
-        return call([*inputs, *outs], list(addresses))
+            self._calls[frozen] = call
+        return call.run(arrays, addresses)
 
     def clear(self) -> None:
         self._calls.clear()

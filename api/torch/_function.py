@@ -47,9 +47,7 @@ def gemm(
         a = a.to(dtype) if a.dtype in _AUTOCAST_TYPES else a
         b = b.to(dtype) if b.dtype in _AUTOCAST_TYPES else b
     if not torch.compiler.is_compiling() and _is_unobserved((a, b, *ds)):
-        return _gemm.gemm(
-            a, b, *ds, epilogue=epilogue, out_dtype=out_dtype, split_k=split_k, config=config
-        )
+        return _gemm.run([a, b, *ds], None, (epilogue, out_dtype, split_k, config, None))
     sides = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", a, b) for i, d in enumerate(ds)]
     text, count, is_tuple = spelled(epilogue, len(ds))
     results = operator(a, b, sides, text, *options_text(out_dtype, count, split_k, config))
