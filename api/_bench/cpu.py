@@ -1,5 +1,7 @@
 """Measures on the CPU: whole calls, interleaved, with the same threads for everyone."""
 
+import bisect
+import itertools
 import logging
 import math
 import os
@@ -48,6 +50,7 @@ PEERS = ("numpy", "eager", "torch.compile")
 
 _HALVED_ABOVE_FLOP = 100e9
 _ROUNDS = 7
+_AGREEMENT, _PATIENCE_SECONDS = 1.03, 30  # more rounds, until each one's two best turns agree
 _SECONDS_PER_TURN = 0.1
 _REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's idle threads spin for a while
 _HOPELESS = 4  # a contender this many times slower than the best peer is timed once
@@ -174,22 +177,34 @@ def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequenc
 def _interleaved(calls: dict[str, Call]) -> dict[str, float]:
     """Each call's best turn of several, since other machines' work on a host only ever adds time.
 
-    Short calls are repeated within a turn, and the turn counts as their median.
+    Short calls are repeated within a turn, and the turn counts as their median. The rounds go on
+    while a contender's best turn stands alone, as after one quiet moment that the others missed.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(_ROUNDS):
-        best = min((min(x) for name, x in samples.items() if x and name != OURS), default=math.inf)
-        for name, call in calls.items():
-            if name != OURS and min(samples[name], default=0) > _HOPELESS * best:
-                continue
-            time.sleep(_REST_SECONDS)
-            turn: list[float] = []
-            while sum(turn) < _SECONDS_PER_TURN:
-                started = time.perf_counter()
-                call()
-                turn.append(time.perf_counter() - started)
-            samples[name].append(statistics.median(turn))
-    return {name: min(times) for name, times in samples.items()}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    for number in itertools.count():
+        best = min((x[0] for name, x in samples.items() if x and name != OURS), default=math.inf)
+        racing = {
+            name: x
+            for name, x in samples.items()
+            if name == OURS or not x or x[0] <= _HOPELESS * best
+        }
+        agree = (x[1] <= _AGREEMENT * x[0] for x in racing.values())
+        if number >= _ROUNDS and (time.monotonic() >= deadline or all(agree)):
+            break
+        for name, times in racing.items():
+            bisect.insort(times, _turn(calls[name]))
+    return {name: times[0] for name, times in samples.items()}
+
+
+def _turn(call: Call) -> float:
+    time.sleep(_REST_SECONDS)
+    times: list[float] = []
+    while sum(times) < _SECONDS_PER_TURN:
+        started = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - started)
+    return statistics.median(times)
 
 
 def _copy_rate() -> float:

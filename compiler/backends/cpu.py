@@ -23,15 +23,15 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.workspace import Slices
 
 _TILES = (
-    (960, 384), (960, 192), (512, 512), (512, 384), (512, 256), (384, 192), (192, 256), (192, 128),
-    (96, 128), (48, 64),
+    (1024, 336), (1024, 192), (768, 384), (512, 512), (512, 384), (512, 256), (384, 192),
+    (192, 256), (192, 128), (96, 128), (48, 64),
 )  # fmt: skip
 _B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
 _MOST_PANEL_ROWS, _STREAMED_ROWS = 12, 8
 _MOST_WORDS = 512  # of K in a block, so that a panel of A stays in L1
 
 # Against a multiply-add: loading a word from L1, a vector from L2, and a vector of sums both ways.
-_WORD_COST, _VECTOR_COST, _SUMS_COST = 0.4, 1.3, 10.0
+_WORD_COST, _VECTOR_COST, _SUMS_COST = 0.6, 1.9, 14.0
 
 
 class CpuBackend(Backend):
@@ -130,6 +130,11 @@ class CpuBackend(Backend):
         )
         local = LocalMemory.of(config, multiplier).words * multiplier.word_bytes
         require(local <= MAX_LOCAL_BYTES, config, f"it needs {local} of {MAX_LOCAL_BYTES} bytes")
+
+    def flags(self, problem: Problem, config: Config) -> list[str]:
+        """Skylake decodes a loop anew at each pass if its branch touches a 32-byte boundary."""
+        is_x86 = self.target.level.architecture == "x86_64"
+        return ["--x86-branches-within-32B-boundaries"] * is_x86
 
     def resources(self, listings: Sequence[str]) -> Resources:
         pattern = r"\b(vdpbf16ps|vpdpwssd|vfmadd\d+p[sd]|fmla|v?pmulld|v?mulp[sd])\b"

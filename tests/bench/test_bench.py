@@ -18,7 +18,8 @@ SHAPES = "name,m,n,k,dtype,ds,epilogue\n$small$,48,40,64,bf16,n mn,gelu_tanh(acc
 
 @pytest.fixture
 def bench(tmp_path, monkeypatch):
-    for name, value in {"_REST_SECONDS": 0, "_SECONDS_PER_TURN": 1e-3, "_ROUNDS": 2}.items():
+    quick = {"_REST_SECONDS": 0, "_SECONDS_PER_TURN": 1e-3, "_ROUNDS": 2, "_PATIENCE_SECONDS": 0}
+    for name, value in quick.items():
         monkeypatch.setattr(cpu, name, value)
     (tmp_path / "shapes.csv").write_text(SHAPES)
     return lambda *flags: main(
@@ -99,3 +100,13 @@ def test_the_vendor_library_takes_as_much_of_each_epilogue_as_it_can():
     assert (fusions["decode_narrow"].bias, fusions["decode_narrow"].activation) == (0, None)
     assert fusions["fp8_scaled"].scales == (0, 1)
     assert fusions["ck_default"] is None
+
+
+def test_rounds_go_on_until_the_best_turns_are_confirmed(monkeypatch):
+    turns = {
+        OURS: [9, 5, 9, 5.1, 1], "lucky": [4, 8, 8, 4.1, 1], "hopeless": [17, 1],
+    }  # fmt: skip
+    monkeypatch.setattr(cpu, "_ROUNDS", 2)
+    monkeypatch.setattr(cpu, "_turn", lambda name: turns[name].pop(0))
+    assert cpu._interleaved({x: x for x in turns}) == {OURS: 5, "lucky": 4, "hopeless": 17}
+    assert all(left == [1] for left in turns.values())
