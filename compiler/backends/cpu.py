@@ -133,8 +133,10 @@ class CpuBackend(Backend):
 
     def flags(self, problem: Problem, config: Config) -> list[str]:
         """Skylake decodes a loop anew at each pass if its branch touches a 32-byte boundary."""
-        is_x86 = self.target.level.architecture == "x86_64"
-        return ["--x86-branches-within-32B-boundaries"] * is_x86
+        if self.target.level.architecture != "x86_64":
+            return []
+        # Each kernel's thread would read LLVM's flags again, in a race that crashes the compiler.
+        return ["--x86-branches-within-32B-boundaries", "--mlir-disable-threading"]
 
     def resources(self, listings: Sequence[str]) -> Resources:
         pattern = r"\b(vdpbf16ps|vpdpwssd|vfmadd\d+p[sd]|fmla|v?pmulld|v?mulp[sd])\b"
