@@ -4,7 +4,6 @@ One product computes the accumulator afresh, and its epilogue gives the gradient
 Ds, element by element. Further products take those to A and B, and sum them over broadcast axes.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, reduce
@@ -21,6 +20,7 @@ from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
 from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.torch._operator import operator, result_of, torch_type
+from epigemm.torch._products import sum_to, through_product, wide_type
 
 
 def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -47,8 +47,8 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
         types.append((d.dtype if d.shape == shape else summed) if needed else None)
     of_acc, *of_ds = _per_element(a, b, ds, epilogue, grads, types)
 
-    of_a, of_b = _through_product(a, b, of_acc, needs_a, needs_b)
-    of_ds = [None if x is None else _sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
+    of_a, of_b = through_product(a, b, of_acc, needs_a, needs_b)
+    of_ds = [None if x is None else sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
     return of_a, of_b, of_ds, None, None, None
 
 
@@ -74,7 +74,7 @@ def _before_reductions(
 
 def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
     """Ties share `g`, as in torch.amax. One kernel gives the values and their maxima, alike."""
-    wide, axis = torch.promote_types(_wide(a), g.dtype), both.reductions[1].axis  # type: ignore[union-attr]
+    wide, axis = torch.promote_types(wide_type(a), g.dtype), both.reductions[1].axis  # type: ignore[union-attr]
     with torch.no_grad():
         x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "")
         sides = [x, top.reshape(g.shape)]
@@ -197,47 +197,3 @@ def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any
 def _without_k(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Operands of a product with the same shape and nothing to sum."""
     return a.detach().narrow(-1, 0, 0), b.detach().narrow(-min(b.ndim, 2), 0, 0)
-
-
-def _through_product(a: Tensor, b: Tensor, g: Any, needs_a: bool, needs_b: bool) -> tuple[Any, Any]:
-    if g is None:
-        return None, None
-    right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
-    left, g = (a, g) if a.ndim > 1 else (a[None], g[..., None, :])
-    if right.ndim == 2:  # the batch is more rows, and B's gradient sums over them all
-        left, g = left.flatten(0, -2), g.flatten(0, -2)
-    return (
-        _product_like(left, g, right.mT).reshape(a.shape) if needs_a else None,
-        _product_like(right, left.mT, g).reshape(b.shape) if needs_b else None,
-    )
-
-
-def _product_like(like: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """`x @ y` with the shape, type and layout of `like`. That of `w.T` then reaches `w` packed."""
-    if like.stride(-2) == 1 and like.stride(-1) != 1:
-        return _product_like(like.mT, y.mT, x.mT).mT
-    if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
-        return _product(x, y, like.dtype)
-    return _sum_to(_product(x, y, _wide(like)), like)
-
-
-def _product(x: Tensor, y: Tensor, dtype: Any) -> Tensor:
-    return operator(x, y, [], "acc", str(dtype), "")[0]
-
-
-def _wide(x: Tensor) -> Any:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
-
-
-def _sum_to(x: Tensor, like: Tensor) -> Tensor:
-    """Sums `x` over the axes along which `like` was broadcast, as products with ones."""
-    if x.shape == like.shape:
-        return x
-    extents = (*[1] * (x.ndim - like.ndim), *like.shape)
-    summed = [axis for axis in range(x.ndim) if extents[axis] == 1]
-    kept = [axis for axis in range(x.ndim) if axis not in summed]
-    if not kept and x.ndim > 1:  # in two steps, since one long dot product is little parallel work
-        return _sum_to(_sum_to(x, x.new_empty(x.shape[-1], dtype=_wide(x))), like)
-    count = math.prod(x.shape[axis] for axis in summed)
-    rows = x.permute(*summed, *kept).reshape(count, like.numel())
-    return _product(x.new_ones(1, count), rows, like.dtype).reshape(like.shape)

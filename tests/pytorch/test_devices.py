@@ -1,7 +1,5 @@
 """`eg.torch` on each GPU."""
 
-from functools import partial
-
 import pytest
 
 import epigemm as eg
@@ -18,7 +16,8 @@ SLOW_CYCLES = 400_000_000  # a fifth of a second or so
 def place(device, request, monkeypatch):
     """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
     if request.config.getoption("prebuild"):
-        monkeypatch.setattr(_gemm, "gemm", partial(_gemm.gemm, device=device))
+        run = _gemm.run
+        monkeypatch.setattr(_gemm, "run", lambda xs, out, rest: run(xs, out, (*rest[:-1], device)))
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("needs PyTorch with a GPU")

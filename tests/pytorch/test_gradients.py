@@ -68,11 +68,48 @@ def test_broadcast_ds_numbers_and_several_outputs():
         [(K,), (2, K, N), (1,)],
         [(K,), (K,), ()],
         [(0, K), (K, N), (N,)],
+        [(M, K), (K, 0), ()],
+        [(1, K), (K, N), ()],
+        [(2, M, K), (K, 1), ()],
+        [(2, M, K), (K, N), (M, 1)],
     ],
     ids=str,
 )
 def test_batches_and_vectors(shapes):
     assert_gradients_match(lambda acc, d: acc.tanh() * d, *leaves(*shapes))
+
+
+def test_a_layer_with_one_output_and_a_bias():
+    assert_gradients_match(lambda acc, bias: acc + bias, *leaves((M, K), (K, 1), 1))
+
+
+def weighted(acc, bias, weight):
+    return (acc + bias) * weight
+
+
+def test_batches_of_varying_length_share_kernels(compiles):
+    def step(rows):
+        assert_gradients_match(weighted, *leaves((rows, K), (K, N), N, (rows, 1)))
+
+    for rows in (130, 131, 132):
+        step(rows)
+    compiles.clear()
+    for rows in range(133, 161):
+        step(rows)
+    assert not compiles
+
+
+@slow
+def test_dynamic_shapes_share_kernels_and_one_graph(compiles):
+    layer = torch.compile(eg.torch.gemm, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (130, 131, 132, 133, 255, 256):
+            compiles.clear()
+            a, b, *ds = tensors = leaves((rows, K), (K, N), N, (rows, 1))
+            ours, theirs = layer(*tensors, epilogue=weighted), weighted(a @ b, *ds)
+            got, wanted = (torch.autograd.grad(y.square().sum(), tensors) for y in (ours, theirs))
+            torch.testing.assert_close(got, wanted)
+            assert rows < 133 or not compiles
 
 
 @slow
