@@ -55,7 +55,7 @@ class Reduction(NamedTuple):
     def _refusal(self, axes: str) -> UsageError:
         return UsageError(
             f"{self.spelled('x')} cannot be taken of a result with {len(axes)} axes; it may run "
-            "over the last, the one before, both, all but the last, or all"
+            "over M, N, both, the batch and M, or everything"
         )
 
     @property

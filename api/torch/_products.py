@@ -57,9 +57,7 @@ def sum_to(x: Tensor, like: Tensor) -> Tensor:
     summed = [axis for axis in range(x.ndim) if extents[axis] == 1]
     kept = [axis for axis in range(x.ndim) if axis not in summed]
     sums_columns = x.ndim > 1 and extents[-1] == 1 and x.shape[-1] > 1
-    if (
-        sums_columns and not kept
-    ):  # in two steps, as one long dot product is little parallel work
+    if sums_columns and not kept:  # in two steps, as one long dot product is little parallel work
         return sum_to(sum_to(x, x.new_empty(x.shape[-1], dtype=wide_type(x))), like)
     count = math.prod(x.shape[axis] for axis in summed)
     if sums_columns:  # what is kept are rows, so they are the M

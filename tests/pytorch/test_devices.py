@@ -17,7 +17,11 @@ def place(device, request, monkeypatch):
     """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
     if request.config.getoption("prebuild"):
         run = _gemm.run
-        monkeypatch.setattr(_gemm, "run", lambda xs, out, rest: run(xs, out, (*rest[:-1], device)))
+
+        def on_the_device(inputs, out, options, *rest, **named):
+            return run(inputs, out, (*options[:-1], device), *rest, **named)
+
+        monkeypatch.setattr(_gemm, "run", on_the_device)
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("needs PyTorch with a GPU")
@@ -57,6 +61,14 @@ def assert_as_accurate_as_pytorch(function, operands):
 @on_gpus
 def test_results_and_gradients(operands):
     assert_as_accurate_as_pytorch(fused, operands)
+
+
+@on_gpus
+def test_batches_of_varying_length(operands):
+    x, w, bias, residual = (t.detach() for t in operands)
+    for length in (64, 50, 37):
+        tensors = x[:, :length].clone(), w, bias, residual[:, :length].clone()
+        assert_as_accurate_as_pytorch(fused, [t.requires_grad_() for t in tensors])
 
 
 @on_gpus
