@@ -4,6 +4,7 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from epigemm import _supply
@@ -60,34 +61,45 @@ def run(
     inputs: list[Any], out: Any, options: Options, offsets: Any = None, for_any_m: bool = False
 ) -> Any:
     """`inputs` are A, B and the Ds."""
-    (a, b, *ds), (epilogue, out_dtype, split_k, config, device) = inputs, options
-    if epilogue is None and ds and (callable(ds[-1]) or isinstance(ds[-1], str)):
-        raise UsageTypeError(f"d{len(ds) - 1} is {brief(ds[-1])}; give it as epilogue=...")
+    epilogue, out_dtype, split_k, config, device = options
+    d_count, last = len(inputs) - 2, inputs[-1]
+    if epilogue is None and d_count and (callable(last) or isinstance(last, str)):
+        raise UsageTypeError(f"d{d_count - 1} is {brief(last)}; give it as epilogue=...")
     if type(epilogue) is not str:  # text is parsed only if the call is new
-        epilogue = as_epilogue(epilogue, len(ds))
-    for index, d in enumerate(ds):
+        epilogue = as_epilogue(epilogue, d_count)
+    arrays = [*inputs] if offsets is None else [*inputs, offsets]
+    for index, d in enumerate(inputs[2:]):
         if not hasattr(d, "__dlpack__") and is_number(d):
-            accumulator = accumulator_type(element_type(a, "a"), element_type(b, "b"))
-            ds[index] = scalar_array(d, scalar_type(d, accumulator), f"d{index}")
+            accumulator = accumulator_type(
+                element_type(inputs[0], "a"), element_type(inputs[1], "b")
+            )
+            arrays[2 + index] = scalar_array(d, scalar_type(d, accumulator), f"d{index}")
     given = None if config is None and split_k is None else as_config(config, split_k)
+    types, place = (
+        None if out_dtype is None else repr(out_dtype),
+        None if device is None else str(device),
+    )
+    bind = partial(_bind, arrays, d_count, out, epilogue, out_dtype, given, device, for_any_m)
+    return _memo.run(arrays, out, (epilogue, types, given, place, d_count, for_any_m), bind)
 
-    def bind() -> Call:
-        graph = epilogue if isinstance(epilogue, Epilogue) else as_epilogue(epilogue, len(ds))
-        arguments = (
-            Arguments(a, b, ds, out, graph.reductions)
-            if offsets is None
-            else GroupedArguments(a, b, ds, offsets, out, graph.reductions)
-        )
-        place = open_device(_device_of(arguments, ds) if device is None else device)
-        problem = arguments.problem(graph, out_dtype).on(place.target)
-        stacked = arguments.stacked()  # unless a library has a kernel for the batch as it is
-        if stacked.is_stacked and not matches(Request(problem, given or Config(), place.target)):
-            arguments, problem = stacked, stacked.problem(graph, out_dtype).on(place.target)
-        return Call(_artifact_for(problem, given or Config(), place, for_any_m), place, arguments)
 
-    types = None if out_dtype is None else repr(out_dtype)
-    arrays = [a, b, *ds] if offsets is None else [a, b, *ds, offsets]
-    return _memo.run(arrays, out, (epilogue, types, given, str(device), len(ds), for_any_m), bind)
+def _bind(
+    arrays: Sequence[Any], d_count: int, out: Any, epilogue: Any, out_dtype: Any,
+    given: Config | None, device: Any, for_any_m: bool,
+) -> Call:  # fmt: skip
+    graph = epilogue if isinstance(epilogue, Epilogue) else as_epilogue(epilogue, d_count)
+    (a, b, *ds), offsets, given = arrays[: 2 + d_count], arrays[2 + d_count :], given or Config()
+    arguments = (
+        GroupedArguments(a, b, ds, offsets[0], out, graph.reductions)
+        if offsets
+        else Arguments(a, b, ds, out, graph.reductions)
+    )
+    place = open_device(_device_of(arguments, ds) if device is None else device)
+    problem = arguments.problem(graph, out_dtype).on(place.target)
+    stacked = arguments.stacked()  # unless a library has a kernel for the batch as it is
+    if stacked.is_stacked and not matches(Request(problem, given, place.target)):
+        arguments, problem = stacked, stacked.problem(graph, out_dtype).on(place.target)
+    return Call(_artifact_for(problem, given, place, for_any_m), place, arguments)
 
 
 def forget() -> None:

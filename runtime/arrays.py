@@ -4,7 +4,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import iree.runtime as rt
@@ -13,17 +13,22 @@ from numpy.typing import NDArray
 
 from epigemm.runtime.devices import open_device
 from epigemm.spec import dlpack
-from epigemm.spec.dtypes import I8, DType
+from epigemm.spec.dtypes import I8
 from epigemm.spec.errors import UsageError
 from epigemm.spec.views import View, byte_bounds, host_array, locate, packed_strides, to_numpy
 
 
 class ArrayLibrary(ABC):
     copies_on_device = False  # whether `copy` takes this library's own arrays, wherever they are
+    makes_own_arrays = True  # or else `empty`'s must go through `finish`
 
     @abstractmethod
     def empty(self, view: View) -> Any:
         """A new array on `view.device`. It has `view.strides` if this library can do that."""
+
+    def maker(self, view: View) -> Callable[[], Any]:
+        """`empty`, with all that can be decided beforehand decided."""
+        return partial(self.empty, view)
 
     @abstractmethod
     def copy(self, destination: Any, values: Any) -> None:
@@ -63,9 +68,6 @@ class _NumPy(ArrayLibrary):
 class _Torch(ArrayLibrary):
     copies_on_device = True
 
-    def __init__(self) -> None:
-        self._places: dict[tuple[DType, str], dict[str, Any]] = {}
-
     @cached_property
     def torch(self) -> Any:
         return sys.modules["torch"]
@@ -74,12 +76,15 @@ class _Torch(ArrayLibrary):
         return name.replace("hip", "cuda")  # PyTorch for ROCm keeps the name
 
     def empty(self, view: View) -> Any:
-        if (place := self._places.get((view.dtype, view.device))) is None:
-            place = self._places[view.dtype, view.device] = {
-                "dtype": getattr(self.torch, view.dtype.numpy.name),
-                "device": self.torch.device(self._device(view.device)),
-            }
-        return self.torch.empty_strided(view.shape, view.strides, **place)
+        return self.maker(view)()
+
+    def maker(self, view: View) -> Callable[[], Any]:
+        torch = self.torch
+        dtype, device = (
+            getattr(torch, view.dtype.numpy.name),
+            torch.device(self._device(view.device)),
+        )
+        return partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=device)
 
     def copy(self, destination: Any, values: Any) -> None:
         if isinstance(values, np.ndarray) and not values.ndim:
@@ -120,6 +125,8 @@ class _Exported:
 
 class _Dlpack(ArrayLibrary):
     """Any other library: CuPy, JAX and the like."""
+
+    makes_own_arrays = False
 
     def empty(self, view: View) -> Any:
         if view.device == "cpu":

@@ -49,6 +49,7 @@ class Call:
         matrices = problem.matrices(arguments.m)
         outputs = enumerate(matrices[self._input_count :])
         self._new_outputs = [arguments.new_output(*output) for output in outputs]
+        self._makers = [self._library.maker(view) for view in self._new_outputs]
         outs = arguments.outs or [
             arguments.unsqueezed(x, i) for i, x in enumerate(self._new_outputs)
         ]
@@ -108,33 +109,40 @@ class Call:
 
     def run(self, arrays: list[Any], addresses: list[int]) -> Any:
         """`arrays` are the inputs, then the `out` arrays if there are any."""
+        library, results = self._library, arrays[self._input_count :]
+        aliased: Sequence[int] = ()
         try:
-            return self._call(arrays, addresses)
+            if is_given := bool(results):
+                for slot, out in zip(self._slots[self._input_count :], results, strict=True):
+                    LIBRARIES[slot.given.library].claim(out)
+                aliased = self._aliased(addresses)
+            else:
+                for make in self._makers:
+                    results.append(array := make())
+                    addresses.append(library.address(array))
+                arrays += results
+            if not self._has_work:
+                self._fill_reductions(arrays)
+            elif aliased or not self._is_all_in_place or math.gcd(*addresses) % self._alignment:
+                self._run_with_stand_ins(arrays, addresses, aliased)
+            elif self._stream:
+                self._stream.run(self.artifact, addresses, self._arguments.m)
+            else:
+                queue = self.device.queue(self._flop)
+                self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
+            if not (is_given or library.makes_own_arrays):
+                results = [library.finish(array, arrays[0]) for array in results]
         except MemoryError as error:
             message = f"{self.artifact.problem} does not fit in memory: {error}"
             raise OutOfMemoryError(message) from error
-
-    def _call(self, arrays: list[Any], addresses: list[int]) -> Any:
-        count, library = self._input_count, self._library
-        aliased: Sequence[int] = ()
-        if len(arrays) > count:
-            results = arrays[count:]
-            for slot, out in zip(self._slots[count:], results, strict=True):
-                LIBRARIES[slot.given.library].claim(out)
-            aliased = self._aliased(addresses)
-        else:
-            for view in self._new_outputs:
-                arrays.append(array := library.empty(view))
-                addresses.append(library.address(array))
-            results = None
-        if self._has_work:
-            self._compute(arrays, addresses, aliased)
-        else:
-            for index, reduction in self.artifact.problem.reductions.items():
-                identity = np.array(IDENTITIES[reduction.op], self._slots[index].given.dtype.numpy)
-                LIBRARIES[self._slots[index].given.library].copy(arrays[index], identity)
-        results = results or [library.finish(array, arrays[0]) for array in arrays[count:]]
         return tuple(results) if self._returns_tuple else results[0]
+
+    def _fill_reductions(self, arrays: list[Any]) -> None:
+        """Those of an empty result."""
+        for index, reduction in self.artifact.problem.reductions.items():
+            given = self._slots[index].given
+            identity = np.array(IDENTITIES[reduction.op], given.dtype.numpy)
+            LIBRARIES[given.library].copy(arrays[index], identity)
 
     def _aliased(self, addresses: Sequence[int]) -> Sequence[int]:
         """The outputs that the kernel must not write directly, since it reads those bytes too."""
@@ -152,14 +160,10 @@ class Call:
         may_coincide = self._may_overwrite_d and is_d and x.given == y.given
         return output, other, x.low - y.high, x.high - y.low, may_coincide
 
-    def _compute(self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]) -> None:
+    def _run_with_stand_ins(
+        self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]
+    ) -> None:
         queue: Any = self._stream or self.device.queue(self._flop)
-        if self._is_all_in_place and not aliased and not math.gcd(*addresses) % self._alignment:
-            if self._stream:
-                self._stream.run(self.artifact, addresses, self._arguments.m)
-            else:
-                self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
-            return
         buffers: list[Buffer] = []
         stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer
         for index, (slot, address) in enumerate(zip(self._slots, addresses, strict=True)):

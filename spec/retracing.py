@@ -28,7 +28,7 @@ _graphs: dict[Hashable, Epilogue] = {}
 
 
 def current_graph(function: Callable[..., Any], d_count: int) -> Epilogue:
-    if (key := _constant(function) or _all_that_it_reads(function)) is None:
+    if (key := _all_that_it_reads(function) or _constant(function)) is None:
         return trace(function, d_count)
     if (graph := _graphs.get((key, d_count))) is None:
         if len(_graphs) >= _MOST_REMEMBERED:
@@ -51,8 +51,12 @@ def _all_that_it_reads(function: Any) -> Hashable | None:
 
 
 def _all_constant(first: Hashable, values: list[Any]) -> Hashable | None:
-    key = (first, *map(_constant, values))
-    return None if None in key else key
+    keys = [first]
+    for value in values:
+        if (key := _constant(value)) is None:
+            return None
+        keys.append(key)
+    return tuple(keys)
 
 
 def _constant(value: Any) -> Hashable | None:

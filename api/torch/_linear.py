@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.expressions import EpilogueLike
 from epigemm.torch._function import gemm
-from epigemm.torch._options import spelled
+from epigemm.torch._options import after_bias
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
@@ -33,10 +33,10 @@ class Linear(nn.Linear):  # type: ignore[misc]
         self.epilogue, self.out_dtype = epilogue, out_dtype
 
     def forward(self, input: Tensor, *ds: Tensor | float) -> Any:
-        text, bias = spelled(self.epilogue, len(ds))[0], self.bias
+        epilogue, bias = self.epilogue, self.bias
         if bias is not None:
-            text, ds = f"acc = acc + d{len(ds)}; {text}", (*ds, bias)
-        return gemm(input, self.weight.T, *ds, epilogue=text, out_dtype=self.out_dtype)
+            epilogue, ds = after_bias(epilogue, len(ds)), (*ds, bias)
+        return gemm(input, self.weight.t(), *ds, epilogue=epilogue, out_dtype=self.out_dtype)
 
     def extra_repr(self) -> str:
         shown = isinstance(self.epilogue, str)  # a module is listed as a child

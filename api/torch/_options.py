@@ -36,6 +36,20 @@ def spelled(epilogue: EpilogueLike, d_count: int) -> Spelled:
     return _spell_rows(tuple(rows), tuple(results), is_tuple)
 
 
+def after_bias(epilogue: EpilogueLike, d_count: int) -> str:
+    """The text that first adds one more D to `acc`."""
+    if torch.compiler.is_dynamo_compiling():
+        return f"acc = acc + d{d_count}; {spelled(epilogue, d_count)[0]}"
+    return _after_bias(
+        epilogue if type(epilogue) is str else as_epilogue(epilogue, d_count), d_count
+    )
+
+
+@lru_cache(maxsize=256)
+def _after_bias(epilogue: str | Epilogue, d_count: int) -> str:
+    return f"acc = acc + d{d_count}; {as_epilogue(epilogue, d_count)}"
+
+
 def options_text(out_dtype: Any, count: int, split_k: Any, config: Any) -> tuple[str, str]:
     """The operator's `out_dtypes` and `config`, for an epilogue with `count` results."""
     if isinstance(config, Config):
