@@ -38,7 +38,9 @@ def describe(target: Target) -> str:
 @describe.register
 def _(target: Cpu) -> str:
     level = target.level
-    features = ",".join(f"+{feature}" for feature in target.features)
+    # Without this hint, LLVM splits half of the vpdpwssd into a multiply and an add.
+    hints = ["fast-dpwssd"] * ("avx512vnni" in target.features)
+    features = ",".join(f"+{feature}" for feature in (*target.features, *hints))
     return f"""#hal.executable.target<"llvm-cpu", "embedded-elf-{level.elf_name}", {{
         cpu = "{level.llvm_cpu}", cpu_features = "{features}",
         target_triple = "{level.architecture}-unknown-unknown-eabi-elf",

@@ -38,6 +38,10 @@ class CpuBackend(Backend):
     listing_suffix = ".s"
     target: Cpu
 
+    @property
+    def _is_x86(self) -> bool:
+        return self.target.level.architecture == "x86_64"
+
     def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
         require_pipeline(given, [Pipeline.DATA_TILED, Pipeline.LINALG], self.target)
         require_unset(given, "waves", "stages")
@@ -58,15 +62,15 @@ class CpuBackend(Backend):
         if is_transposed(problem):
             m, n = n, m
         lanes, registers = multiplier.lanes, self.target.level.vector_registers
+        spare = 1 if self._is_x86 else 4  # for A's words; on AArch64, LLVM loads several at once
         widths = [4, 3, 2] if registers > 16 and n > 2 * lanes else [2] if n > lanes else [1]
         if given.tile:  # if not even one vector divides it, the check says so
             widths = [x for x in widths if given.tile[1] % (x * lanes) == 0] or [1]
         for vectors in widths:
             # One panel wide, the other operand may be read in place: few lines, and long ones.
             streams = n <= vectors * lanes and problem.product_type.mlir == multiplier.element
-            most_rows = min(
-                registers * 3 // 4 // vectors, _STREAMED_ROWS if streams else _MOST_PANEL_ROWS
-            )
+            fitting = (registers - spare) // vectors - 1  # beside a row of B
+            most_rows = min(fitting, _STREAMED_ROWS if streams else _MOST_PANEL_ROWS)
             rows = _even_part(m, most_rows, 1)
             if given.tile:
                 rows = max(x for x in range(1, most_rows + 1) if given.tile[0] % x == 0)
@@ -133,7 +137,7 @@ class CpuBackend(Backend):
 
     def flags(self, problem: Problem, config: Config) -> list[str]:
         """Skylake decodes a loop anew at each pass if its branch touches a 32-byte boundary."""
-        if self.target.level.architecture != "x86_64":
+        if not self._is_x86:
             return []
         # Each kernel's thread would read LLVM's flags again, in a race that crashes the compiler.
         return ["--x86-branches-within-32B-boundaries", "--mlir-disable-threading"]

@@ -74,7 +74,10 @@ def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
 @pytest.mark.one_in(2)
 def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least):
     artifact = eg.compile(eg.Problem(3840, 4096, 4096, a=dtype), target=target)
-    assert len(re.findall(instruction, artifact.assembly)) >= least
+    loops = [x for x in re.split(r"\.LBB\w+", artifact.assembly) if re.search(instruction, x)]
+    main_loop = max(loops, key=len)
+    assert len(re.findall(instruction, main_loop)) >= 2 * least, "it is unrolled twice"
+    assert not re.search(r"%r[sb]p\)|\[(sp|x29)", main_loop), "it spills"
 
 
 def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core():
