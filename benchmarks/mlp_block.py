@@ -92,14 +92,19 @@ def compare_blocks(tensors, options, wait):
 
 def compare_host_costs(tensors, options, wait):
     x, w, bias, *_ = tensors
-    layer, b = eg.torch.Linear(*w.T.shape, device="meta", epilogue="gelu(acc)"), w.T
-    layer.load_state_dict({"weight": w, "bias": bias}, assign=True)
+    b, epilogues = w.T, ("gelu(acc)", torch.nn.GELU())
+    with_text, with_module = (
+        eg.torch.Linear(*b.shape, device="meta", epilogue=f) for f in epilogues
+    )
+    for layer in (with_text, with_module):
+        layer.load_state_dict({"weight": w, "bias": bias}, assign=True)
     calls = {
         "eg.torch.gemm, text": lambda: eg.torch.gemm(x, b, bias, epilogue=UP),
         "eg.torch.gemm, lambda": lambda: eg.torch.gemm(
             x, b, bias, epilogue=lambda acc, bias: F.gelu(acc + bias)
         ),
-        "eg.torch.Linear": lambda: layer(x),
+        "eg.torch.Linear, text": lambda: with_text(x),
+        "eg.torch.Linear, nn.GELU()": lambda: with_module(x),
         "eg.gemm, text": lambda: eg.gemm(x, b, bias, epilogue=UP),
         "the operator, through the dispatcher": lambda: torch.ops.epigemm.gemm.default(
             x, b, [bias], UP, "", ""
