@@ -6,7 +6,7 @@ try:
     import torch  # noqa: F401
 except ImportError as error:
     raise UnavailableError(
-        f"eg.torch needs PyTorch ({error}); install it with pip install 'epigemm[torch]'"
+        f"eg.torch needs PyTorch ({error}); install it with pip install torch"
     ) from error
 
 from epigemm.torch._function import gemm

@@ -175,7 +175,7 @@ def test_without_pytorch_the_error_says_what_to_install():
         except eg.Error as error:
             print(error)
     """)
-    assert "pip install 'epigemm[torch]'" in printed
+    assert "pip install torch" in printed
 
 
 @pytest.mark.slow
