@@ -7,10 +7,9 @@ import platform
 import re
 import sys
 import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import iree.runtime as rt
 from epigemm.runtime import cuda_driver
 from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
 from epigemm.runtime.queue import Queue
+from epigemm.runtime.scheduling import inheriting_affinity, waking_politely
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
 from epigemm.spec.cpus import host_cpu, usable_cpus
 from epigemm.spec.errors import Error, UsageError, brief
@@ -61,7 +61,7 @@ class Device(ABC):
     def _queue_named(self, key: str) -> Queue:
         if (queue := _queues.get(key)) is None:
             with _lock, self._current():
-                queue = _queues.get(key) or Queue(self.name, self._create(key), self._current)
+                queue = _queues.get(key) or Queue(self.name, self._create(key), self._around(key))
                 _queues[key] = queue
         return queue
 
@@ -70,6 +70,10 @@ class Device(ABC):
 
     def _current(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
+        """What that queue does its work in."""
+        return self._current
 
     def _queue_name(self, flop: float) -> str:
         return self.name
@@ -89,13 +93,16 @@ class _Cpu(Device):
     def _queue_name(self, flop: float) -> str:
         return "local-sync" if flop < _INLINE_FLOP or _chosen_threads == 1 else "local-task"
 
+    def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
+        return waking_politely if queue_name == "local-task" else nullcontext
+
     def _create(self, queue_name: str) -> object:
         # A driver reads these as it is made, so a new one is needed, not the cached one.
         rt.flags.parse_flags(
             f"--task_topology_group_count={thread_count()}",
             f"--task_worker_local_memory={MAX_LOCAL_BYTES}",
         )
-        with _inheriting_affinity():
+        with inheriting_affinity():
             return rt._binding.create_hal_driver(queue_name).create_default_device()
 
 
@@ -160,23 +167,6 @@ def best_device() -> Device:
         except NoSuchDeviceError:
             continue
     return open_device("cpu")
-
-
-@contextmanager
-def _inheriting_affinity() -> Iterator[None]:
-    """Each of IREE's workers widens its mask to every CPU as it starts. This narrows it again."""
-    tasks = Path("/proc/self/task")
-    before = set(tasks.glob("*"))
-    yield
-    deadline = time.monotonic() + 1
-    for task in set(tasks.glob("*")) - before:
-        with suppress(OSError):
-            while (
-                "S (sleeping)" not in (task / "status").read_text() and time.monotonic() < deadline
-            ):
-                time.sleep(1e-4)
-            if (task / "comm").read_text().startswith("iree"):
-                os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
 
 
 @cache

@@ -43,7 +43,7 @@ class _AddressImporter:
 class Queue:
     """Every method but `submit` waits for its work. Any thread may call; they take turns.
 
-    `current` makes the device the calling thread's for a while.
+    `current` readies the calling thread to use the device for a while.
     """
 
     def __init__(
