@@ -5,7 +5,7 @@ from operator import add
 
 from epigemm.mlir.control import loop
 from epigemm.mlir.memory import Pointer
-from epigemm.mlir.pipelines.data_tiled import multiply_add
+from epigemm.mlir.pipelines.data_tiled.tile import multiply_add
 from epigemm.mlir.plan import Dispatch, Frame, Plan
 from epigemm.mlir.values import constant
 from epigemm.spec.cpu_tiling import Multiplier

@@ -6,7 +6,10 @@ import re
 import pytest
 
 import epigemm as eg
+from epigemm.compiler.choice import candidates
 from epigemm.runtime import devices
+from epigemm.runtime.queue import Queue
+from epigemm.spec.cpu_tiling import Multiplier, Order
 from epigemm.spec.cpus import host_cpu
 from epigemm.spec.targets import target_named
 from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, python
@@ -61,6 +64,73 @@ def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
     check(a, b, draw((m, n)), draw((n,)), epilogue="acc * d0 + d1", split_k=split_k, exact=True)
 
 
+THIN = [
+    ("cpu", "f32", "f32", 1), ("cpu", "bf16", "bf16", 3), ("cpu", "i8", "i8", 7),
+    ("cpu", "f16", "f8e4m3fn", 2), ("cpu", "f64", "f64", 4), ("cpu", "bf16", "i8", 8),
+    ("cpu:x86-64-v3", "bf16", "bf16", 3), ("cpu:x86-64-v2", "f64", "f32", 1),
+]  # fmt: skip
+
+
+def check_thin(target, types, shape, layouts, config):
+    """Whole numbers, so that any term lost or counted twice shows. Returns the artifact."""
+    if not target_named(target).runs_on(host_cpu()):
+        pytest.skip(f"this CPU is not {target}")
+    draw, (m, n, k) = Operands(exact=True), shape
+    a, b = draw((m, k), types[0], layouts[0], 3), draw((k, n), types[1], layouts[1], 1)
+    arrays, epilogue = (a, b, draw((m, n)), draw((n,))), "acc * d0 + d1"
+    out = poisoned((m, n), "f64", layouts[2], 5)
+    problem = eg.Problem.like(*arrays, epilogue=epilogue, out=out)
+    artifact = eg.compile(problem, target=target, config=config(problem))
+    assert_right(eg.load(artifact)(*arrays, out=out), *arrays, epilogue=epilogue, exact=True)
+    assert_gaps_untouched(out)
+    return artifact
+
+
+def order_of(problem, target, config):
+    multiplier = Multiplier.of(problem, target_named(target))
+    return Order.of(problem, config.instruction, multiplier)
+
+
+@pytest.mark.parametrize(("target", "a_type", "b_type", "few"), THIN)
+@pytest.mark.parametrize(("layouts", "split_k"), [("RCR", 1), ("CCC", 2), ("RRR", 1)])
+@pytest.mark.one_in(8)
+def test_dot_products_over_ragged_tiles_and_blocks(target, a_type, b_type, few, layouts, split_k):
+    def config(problem):
+        depth = Multiplier.of(problem, target_named(target)).vector_depth
+        return eg.Config(tile=(48, 16, 64), instruction=(3, 2, depth), split_k=split_k)
+
+    shape = (101, few, 203) if layouts == "RRR" else (few, 101, 203)
+    artifact = check_thin(target, (a_type, b_type), shape, layouts, config)
+    assert order_of(artifact.problem, target, artifact.config) is Order.DOTS
+
+
+@pytest.mark.parametrize(("target", "a_type", "b_type", "few"), THIN)
+@pytest.mark.parametrize(("layouts", "split_k"), [("RRR", 1), ("CRC", 2), ("CCR", 1)])
+@pytest.mark.one_in(8)
+def test_strips_over_ragged_tiles_and_blocks(target, a_type, b_type, few, layouts, split_k):
+    shape = (151, 4 * few, 203) if layouts == "CCR" else (4 * few - 1, 151, 203)
+    config = eg.Config(tile=(18, 64, 64), split_k=split_k)
+    artifact = check_thin(target, (a_type, b_type), shape, layouts, lambda problem: config)
+    assert order_of(artifact.problem, target, artifact.config) is Order.STRIPS
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "layout", "given", "order"),
+    [
+        (1, 4096, "C", {}, Order.DOTS),
+        (4096, 2, "C", {}, Order.DOTS),
+        (1, 4096, "C", {"batch_invariant": True}, Order.BLOCKS),
+        (16, 4096, "C", {}, Order.BLOCKS),
+        (16, 4096, "R", {}, Order.STRIPS),
+        (512, 4096, "R", {}, Order.BLOCKS),
+    ],
+)
+def test_the_order_follows_the_shape(m, n, layout, given, order):
+    problem, target = eg.Problem(m, n, 4096, b=eg.Operand("f16", layout)), "cpu:x86-64-v4"
+    [config, *_] = candidates(problem, target_named(target), eg.Config(**given))
+    assert order_of(problem, target, config) is order
+
+
 @pytest.mark.parametrize(
     ("target", "dtype", "instruction", "least"),
     [
@@ -95,6 +165,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
     [
         ({"tile": (48, 40, 64)}, "tile must be a multiple"),
         ({"instruction": (40, 32, 1)}, "vector registers"),
+        ({"instruction": (4, 2, 16), "batch_invariant": True}, "another order"),
         ({"tile": (1200, 1024, 64)}, "bytes"),
         ({"waves": (2, 2)}, "no waves"),
         ({"pipeline": "wgmma"}, "use data_tiled or linalg"),
@@ -115,6 +186,18 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
     assert len(set(results)) == 1
     with pytest.raises(ValueError, match="n is 0"):
         eg.set_num_threads(0)
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduling policies")
+def test_the_caller_waits_without_displacing_a_worker_and_then_has_its_policy_back(monkeypatch):
+    monkeypatch.setattr(devices, "_chosen_threads", None)
+    draw, policies, wait, before = Operands(), [], Queue._wait, os.sched_getscheduler(0)
+    monkeypatch.setattr(
+        Queue, "_wait", lambda queue: (policies.append(os.sched_getscheduler(0)), wait(queue))
+    )
+    eg.gemm(draw((400, 300)), draw((300, 500)))
+    assert policies == [os.SCHED_BATCH if before == os.SCHED_OTHER else before]
+    assert os.sched_getscheduler(0) == before
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")

@@ -6,7 +6,16 @@ from typing import NamedTuple
 from epigemm.mlir.control import Branch, loop
 from epigemm.mlir.conversions import widen
 from epigemm.mlir.memory import BoundMatrix, Pointer
-from epigemm.mlir.values import Index, Value, ceil_div, lane_numbers, minimum, shuffle, where
+from epigemm.mlir.values import (
+    Index,
+    Value,
+    ceil_div,
+    constant,
+    lane_numbers,
+    minimum,
+    shuffle,
+    where,
+)
 from epigemm.spec.cpu_tiling import Multiplier
 from epigemm.spec.limits import round_up
 from epigemm.spec.workspace import Slices
@@ -40,14 +49,18 @@ class Panel(NamedTuple):
 class Packer:
     """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
 
-    def __init__(self, source: BoundMatrix, batch: Value, multiplier: Multiplier) -> None:
+    def __init__(
+        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int
+    ) -> None:
         self.source, self.batch, self.multiplier = source, batch, multiplier
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
         self.runs_along_k = source.matrix.layout == "R"
+        self._block_words = block_words
+        self._line_step = block_words + self.lanes  # which keeps lines in different cache sets
 
     def is_packed_already(self, count: int, slices: Slices) -> bool:
         """Whether every panel of `count` lines can be read where it lies, as whole words."""
-        matrix, group = self.source.matrix, self.lanes * self.multiplier.depth
+        matrix, group = self.source.matrix, self.multiplier.vector_depth
         step = matrix.strides[1]
         return (
             self.runs_along_k
@@ -61,49 +74,62 @@ class Packer:
         start = self.source.pointer(self.batch, first, k).cast(self.multiplier.word)
         return Panel(start, self.source.matrix.strides[1] // self.multiplier.depth, 1)
 
-    def pack(
-        self, to: Pointer, first: Value, count: int, k: Value, depth: Value, most_words: int
-    ) -> Panel:
+    def pack(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> Panel:
         """Packs `count` lines in whichever order is cheapest."""
-        if not self.runs_along_k:
-            self.pack_across(to, first, width := round_up(count, self.lanes), k, depth)
-            return Panel(to, 1, width)
-        stride = most_words + self.lanes  # the padding keeps the lines in different cache sets
+        panel = self.panel_at(to, count)
+        if self.runs_along_k:
+            self.pack_lines(to, first, count, k, depth)
+        else:
+            self.pack_panels(to, first, constant(count), panel.word_step, k, depth)
+        return panel
+
+    def panel_at(self, start: Pointer, count: int) -> Panel:
+        """As `pack` leaves it."""
+        if self.runs_along_k:
+            return Panel(start, self._line_step, 1)
+        return Panel(start, 1, round_up(count, self.lanes))
+
+    def pack_lines(self, to: Pointer, first: Value, count: Index, k: Value, depth: Value) -> Panel:
+        """Packs `count` lines, each as consecutive words."""
         for line in loop(0, count):
-            for word, mask in self._steps_along_k(depth):
-                words = self._along_k(first + line, k, word, mask)
-                (to + (word + line * stride)).store(words)
-        return Panel(to, stride, 1)
+            for word, mask in self.steps_along_k(depth):
+                words = self.along_k(first + line, k, word, mask)
+                (to + (word + line * self._line_step)).store(words)
+        return Panel(to, self._line_step, 1)
 
-    def pack_across(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> None:
-        """Packs `count` lines so that each word of K is `count` consecutive words."""
-        for line in loop(0, count, self.lanes):
-            if self.runs_along_k:
-                for word, mask in self._steps_along_k(depth):
-                    lines = [first + line + offset for offset in range(self.lanes)]
-                    square = [self._along_k(x, k, word, mask) for x in lines]
+    def pack_panels(
+        self, to: Pointer, first: Value, count: Value, width: int, k: Value, depth: Value
+    ) -> None:
+        """Packs `count` lines as panels, in which each word of K is `width` consecutive words."""
+        lanes = self.lanes
+        if self.runs_along_k:
+            for line in loop(0, ceil_div(count, width) * width, lanes):
+                place = to + (line // width * width * self._block_words + line % width)
+                for word, mask in self.steps_along_k(depth):
+                    square = [self.along_k(first + line + x, k, word, mask) for x in range(lanes)]
                     for offset, words in enumerate(_transposed(square)):
-                        (to + ((word + offset) * count + line)).store(words)
-                continue
-            start = first + line
-            for mask in full_or_masked(self.lines - start, self.lanes):
-                for word in loop(
-                    0, ceil_div(depth, self.lanes * self.multiplier.depth) * self.lanes
-                ):
-                    words = self._across_lines(start, k, word, depth, mask)
-                    (to + (word * count + line)).store(words)
+                        (place + (word + offset) * width).store(words)
+            return
+        for word in loop(0, ceil_div(depth, self.multiplier.vector_depth) * lanes):
+            for panel in loop(0, count, width):  # in the order of memory
+                place, start = to + (panel * self._block_words + word * width), first + panel
+                for x in range(0, width, lanes):
+                    for mask in full_or_masked(self.lines - (start + x), lanes):
+                        (place + x).store(self._across_lines(start + x, k, word, depth, mask))
 
-    def _steps_along_k(self, depth: Value) -> Iterator[tuple[Value, Value | None]]:
-        elements = self.lanes * self.multiplier.depth
-        for offset in loop(0, depth, elements):
-            for mask in full_or_masked(depth - offset, elements):
+    def steps_along_k(
+        self, depth: Value, carry: list[Value] | None = None
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """The first word of each vector in a block, and its mask."""
+        elements, k = self.multiplier.vector_depth, self.source.matrix.shape[2]
+        for offset in loop(0, depth, elements, carry=carry):
+            for mask in full_or_masked(depth - offset, elements, k, carry):
                 yield offset // self.multiplier.depth, mask
 
-    def _along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
+    def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
         """A vector of one line's consecutive words."""
-        depth = self.multiplier.depth
-        at = (self.batch, minimum(line, self.lines - 1), k + word * depth)
-        stored = self.source.load(*at, lanes=self.lanes * depth, mask=mask)
+        at = (self.batch, minimum(line, self.lines - 1), k + word * self.multiplier.depth)
+        stored = self.source.load(*at, lanes=self.multiplier.vector_depth, mask=mask)
         return self._as_words(self._widened(stored))
 
     def _across_lines(

@@ -20,6 +20,7 @@ _STREAM_LEAD_BYTES = 1024
 _READ, _DATA = 0, 1
 
 Corner = tuple[Index, Index, Index]  # batch, row, column
+Shape = tuple[int, int]
 
 
 def prefetch(pointer: Pointer, cache: int) -> None:
@@ -39,7 +40,7 @@ class Walk(NamedTuple):
 
 
 def walk(
-    source: BoundMatrix, corner: Corner, shape: tuple[int, int], part: Value, parts: int, steps: int
+    source: BoundMatrix, corner: Corner, shape: Shape, part: Value, parts: int, steps: int
 ) -> Walk:
     """Over one of `parts` bands of the block at `corner`."""
     (batch, row, column), (rows, columns) = corner, shape
@@ -63,11 +64,12 @@ def walk(
 
 
 def prefetch_ahead(
-    source: BoundMatrix, corner: Corner, shape: tuple[int, int], done: Value
+    source: BoundMatrix, corner: Corner, shape: Shape, done: Value, piece: Shape
 ) -> None:
-    """A little past column `done` in each row of a block, running on into the block below it."""
-    (batch, row, column), (rows, columns) = corner, shape
-    ahead = done + _STREAM_LEAD_BYTES // source.matrix.dtype.size
+    """A piece a little past column `done` of a block, running on into the block below it."""
+    (batch, row, column), (rows, columns), size = corner, shape, source.matrix.dtype.size
+    ahead = done + _STREAM_LEAD_BYTES // size
     first = source.pointer(batch, row + ahead // columns * rows, column + ahead % columns)
-    for line in range(rows):
-        prefetch(first + line * source.matrix.strides[1], L2)
+    for down in range(piece[0]):
+        for along in range(0, piece[1], CACHE_LINE // size):
+            prefetch(first + (down * source.matrix.strides[1] + along), L2)

@@ -4,7 +4,7 @@ from epigemm.mlir.control import loop, when
 from epigemm.mlir.epilogue import EpilogueEmitter
 from epigemm.mlir.memory import Pointer
 from epigemm.mlir.pipelines import finish
-from epigemm.mlir.pipelines.packing import full_or_masked
+from epigemm.mlir.pipelines.data_tiled.packing import full_or_masked
 from epigemm.mlir.pipelines.reduction import COMBINE, folded, may_start_early
 from epigemm.mlir.plan import Frame
 from epigemm.mlir.values import Value, constant, where
