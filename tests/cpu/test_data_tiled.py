@@ -64,6 +64,12 @@ def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
     check(a, b, draw((m, n)), draw((n,)), epilogue="acc * d0 + d1", split_k=split_k, exact=True)
 
 
+@pytest.mark.parametrize(("m", "layout"), [(1, "C"), (5, "R"), (16, "C"), (100, "C")])
+def test_slices_may_end_inside_a_vector_though_k_does_not(m, layout):
+    draw = Operands(exact=True)
+    check(draw((m, 64), "f32"), draw((64, 72), "f32", layout), split_k=3, exact=True)
+
+
 THIN = [
     ("cpu", "f32", "f32", 1), ("cpu", "bf16", "bf16", 3), ("cpu", "i8", "i8", 7),
     ("cpu", "f16", "f8e4m3fn", 2), ("cpu", "f64", "f64", 4), ("cpu", "bf16", "i8", 8),

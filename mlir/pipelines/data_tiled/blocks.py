@@ -10,7 +10,7 @@ from epigemm.mlir.values import Value, minimum, where
 def compute(tile: Tile) -> None:
     # Packing pays by reuse, and a tile that is one panel wide has none.
     is_narrow = tile.columns == tile.panel_columns and not tile.problem.groups
-    streams_a = is_narrow and tile.a.is_packed_already(tile.panel_rows, tile.slices)
+    streams_a = is_narrow and tile.a.is_packed_already(tile.panel_rows)
     for block in tile.blocks():
         k, depth = block.k, block.depth
         tile.b.pack_panels(tile.packed_b, tile.left, tile.width, tile.panel_columns, k, depth)

@@ -1,5 +1,6 @@
 """Copies pieces of A and B into the order and type that the CPU's register-tile kernel reads."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -50,24 +51,25 @@ class Packer:
     """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
 
     def __init__(
-        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int
-    ) -> None:
+        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int,
+        slices: Slices,
+    ) -> None:  # fmt: skip
         self.source, self.batch, self.multiplier = source, batch, multiplier
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
         self.runs_along_k = source.matrix.layout == "R"
         self._block_words = block_words
+        self._k_granule = math.gcd(slices.k, slices.length)  # at which a workgroup's K may end
         self._line_step = block_words + self.lanes  # which keeps lines in different cache sets
 
-    def is_packed_already(self, count: int, slices: Slices) -> bool:
+    def is_packed_already(self, count: int) -> bool:
         """Whether every panel of `count` lines can be read where it lies, as whole words."""
-        matrix, group = self.source.matrix, self.multiplier.vector_depth
-        step = matrix.strides[1]
+        matrix, step = self.source.matrix, self.source.matrix.strides[1]
         return (
             self.runs_along_k
             and matrix.dtype.mlir == self.multiplier.element
             and isinstance(step, int) and step % self.multiplier.depth == 0
             and isinstance(self.lines, int) and self.lines % count == 0
-            and slices.k % group == slices.length % group == 0
+            and self._k_granule % self.multiplier.vector_depth == 0
         )  # fmt: skip
 
     def in_place(self, first: Value, k: Value) -> Panel:
@@ -121,9 +123,9 @@ class Packer:
         self, depth: Value, carry: list[Value] | None = None
     ) -> Iterator[tuple[Value, Value | None]]:
         """The first word of each vector in a block, and its mask."""
-        elements, k = self.multiplier.vector_depth, self.source.matrix.shape[2]
+        elements = self.multiplier.vector_depth
         for offset in loop(0, depth, elements, carry=carry):
-            for mask in full_or_masked(depth - offset, elements, k, carry):
+            for mask in full_or_masked(depth - offset, elements, self._k_granule, carry):
                 yield offset // self.multiplier.depth, mask
 
     def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:

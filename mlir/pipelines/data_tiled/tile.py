@@ -80,8 +80,8 @@ class Tile:
         self.height = minimum(bottom - self.top, self.rows)
         self.width = minimum(n - self.left, self.columns)
 
-        self.a = Packer(a, self.batch, self.multiplier, self.words)
-        self.b = Packer(b.transposed(), self.batch, self.multiplier, self.words)
+        self.a = Packer(a, self.batch, self.multiplier, self.words, slices)
+        self.b = Packer(b.transposed(), self.batch, self.multiplier, self.words, slices)
         self.local = LocalMemory.of(config, self.multiplier, self.order)
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)
         self.packed_b = self.packed_a + self.local.a_panel * self.local.a_panels
