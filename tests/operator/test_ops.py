@@ -22,6 +22,13 @@ def logistic(x):
     return np.where(x < 0, np.exp(x) / (1 + np.exp(x)), 1 / (1 + np.exp(-x)))
 
 
+def gelu_tanh(x):
+    """In extended precision: far in the tail, this formula in f64 is itself off by 2e-13."""
+    x, real = np.asarray(x, np.longdouble), np.longdouble
+    scale = np.sqrt(8 / np.arccos(real(-1)))
+    return (x * logistic(scale * (x + real("0.044715") * x**3))).astype(np.float64)
+
+
 FORMULAS = {
     "relu": lambda x: np.where(x < 0, 0, x),
     "hardswish": lambda x: x * np.where(x < -3, 0, np.where(x > 3, 1, (x + 3) / 6)),
@@ -33,7 +40,7 @@ FORMULAS = {
     "ldexp": lambda x, y: np.ldexp(x, np.rint(np.nan_to_num(y).clip(-9999, 9999)).astype(int)),
     "frexp_mantissa": lambda x: np.frexp(x)[0],
     "frexp_exponent": lambda x: np.frexp(x)[1],
-    "gelu_tanh": lambda x: x * logistic((8 / math.pi) ** 0.5 * (x + 0.044715 * x**3)),
+    "gelu_tanh": gelu_tanh,
 }
 
 # The type of the operands, then those of the outputs.

@@ -140,7 +140,7 @@ def test_every_spelling_is_one_problem():
         ({"epilogue": "sum(sum(acc, axis=0))"}, "goes on from a sum"),
         ({"epilogue": "max(acc, 0)"}, r"write maximum\(x, y\), or max\(x, axis=0\)"),
         ({"epilogue": "sum(acc, axis=3)"}, "cannot be taken of a result with 3 axes"),
-        ({"epilogue": "sum(acc, axis=0)"}, "it may run over the last"),
+        ({"epilogue": "sum(acc, axis=0)"}, "it may run over M, N, both"),
         ({"epilogue": "sum(acc, axis=(1, -2))"}, "cannot be taken"),
         ({"epilogue": "sum(acc, axis=0.5)"}, "the axis of sum is 0.5"),
         ({"epilogue": "acc, sum(acc)", "out_dtype": ("f16", "f16")}, "give f32 or f64"),
