@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from dataclasses import replace
 from functools import cache
 from importlib import import_module, metadata
@@ -11,7 +10,8 @@ from pathlib import Path
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import candidates
-from epigemm.runtime.artifact import Artifact, Description, Launch
+from epigemm.compiler.launches import launches_in
+from epigemm.runtime.artifact import Artifact, Description
 from epigemm.spec.config import Config
 from epigemm.spec.errors import CompileError
 from epigemm.spec.hardware import Target
@@ -53,27 +53,13 @@ def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
     if discrepancy := backend.discrepancy(problem, config, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
     versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}
-    resources, launches = backend.resources(output.listings), _launches(output)
+    resources, launches = backend.resources(output.listings), launches_in(output)
     if launches:
         resources = replace(resources, shared_bytes=max(x.shared_bytes for x in launches))
     if "hal.command_buffer.copy_buffer" in mlir:
         launches = ()  # the kernels alone are not the whole call
     description = Description(problem, config, target, resources, workspace, versions, launches)
     return Artifact.assemble(output.vmfb, description, mlir, "".join(output.listings))
-
-
-def _launches(output: toolchain.Output) -> tuple[Launch, ...]:
-    """PTX does not say how much shared memory it is launched with, but IREE's exports do."""
-    launches = []
-    for export in output.translated.split("hal.executable.export public @")[1:]:
-        name, attributes = export.partition(" ")[0], export.partition("builtin.module")[0]
-        threads = re.findall(r"workgroup_size = \[(\d+)", attributes)
-        shared = re.findall(r"workgroup_local_memory = (\d+)", attributes) or [0]
-        number = next(i for i, ptx in enumerate(output.listings) if f".entry {name}(" in ptx)
-        start = sum(map(len, output.listings[:number]))
-        stop = start + len(output.listings[number])
-        launches.append(Launch(name, int(threads[0]), int(shared[0]), start, stop))
-    return tuple(launches)
 
 
 @cache
