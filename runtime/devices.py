@@ -19,8 +19,9 @@ from epigemm.runtime import cuda_driver
 from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
 from epigemm.runtime.queue import Queue
 from epigemm.runtime.scheduling import inheriting_affinity, waking_politely
+from epigemm.spec.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
-from epigemm.spec.cpus import host_cpu, usable_cpus
+from epigemm.spec.cpus import host_cpu
 from epigemm.spec.errors import Error, UsageError, brief
 from epigemm.spec.hardware import Target
 from epigemm.spec.limits import whole_number
@@ -91,7 +92,8 @@ class _Cpu(Device):
         return f"{_processor_name()}, {thread_count()} thread(s)"
 
     def _queue_name(self, flop: float) -> str:
-        return "local-sync" if flop < _INLINE_FLOP or _chosen_threads == 1 else "local-task"
+        is_inline = flop < _INLINE_FLOP or (_chosen_threads or _thread_limit()) == 1
+        return "local-sync" if is_inline else "local-task"
 
     def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
         return waking_politely if queue_name == "local-task" else nullcontext
@@ -177,12 +179,21 @@ def _processor_name() -> str:
     return platform.processor() or platform.machine()
 
 
+@cache
+def _thread_limit() -> int:
+    """The environment's limit. Every call asks for it, so it is read once in each process."""
+    return min([_MOST_THREADS, *openmp_limits(), *cgroup_quotas()])
+
+
 def thread_count() -> int:
-    return _chosen_threads or min(usable_cpus(), _MOST_THREADS)
+    return _chosen_threads or min(usable_cpus(), _thread_limit())
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads CPU kernels use. The default is one for each CPU it may run on."""
+    """Sets how many threads CPU kernels use.
+
+    The default is one for each CPU that the process may use, or OMP_NUM_THREADS if that is fewer.
+    """
     global _chosen_threads
     with _lock:
         _chosen_threads = whole_number("n", n, 1, _MOST_THREADS)
@@ -205,6 +216,7 @@ def _forget_after_fork() -> None:
     """The child has none of the parent's worker threads. Using or freeing its queues would hang."""
     global _lock
     _lock = threading.RLock()
+    _thread_limit.cache_clear()
     if _queues:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_queues.values())))
         rt._binding.disable_leak_checker()

@@ -1,6 +1,5 @@
 """CPU targets: a named level plus optional extensions, as in `cpu:x86-64-v4+avx512bf16`."""
 
-import os
 import platform
 import subprocess
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+from epigemm.spec.cpu_limits import usable_cpus
 from epigemm.spec.dtypes import DTYPES, DType
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.hardware import Target
@@ -58,11 +58,6 @@ class Cpu(Target):
             and self.level.architecture == device.level.architecture
             and set(self.features) <= set(device.features)
         )
-
-
-def usable_cpus() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return allowed or 1
 
 
 def cpu_named(name: str) -> Cpu | None:
