@@ -13,7 +13,7 @@ import zlib
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import BinaryIO, TypeVar, cast
 
 from epigemm.runtime.files import write_atomically
 from epigemm.spec.config import Config, given_fields
@@ -30,6 +30,7 @@ _LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then 
 _SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
 _MAX_BYTES = 2**28
+_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ class Description:
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - _FOOTER_SIZE, 0))
-            _, description = _sections(file.read(), size, path)
+            _, description = _sections(file.read(_FOOTER_SIZE), size, path)
             file.seek(description.start)
             return Description.from_json(file.read(description.stop - description.start), path)
 
@@ -130,7 +131,7 @@ class Artifact:
     def read(path: str | os.PathLike[str]) -> "Artifact":
         try:
             with Path(path).open("rb") as file:
-                return Artifact(file.read(_MAX_BYTES), path)
+                return Artifact(_read_within_limit(file, path), path)
         except OSError as error:
             raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
 
@@ -185,6 +186,19 @@ class Artifact:
                 f"{self._origin} has sources that cannot be read: {error}"
             ) from None
         return mlir, assembly
+
+
+def _read_within_limit(file: BinaryIO, origin: object) -> bytes:
+    """Reads in chunks, because `read(n)` reserves n bytes however short the file is."""
+    content, size = bytearray(), os.fstat(file.fileno()).st_size  # a pipe's size is 0
+    while max(size, len(content)) <= _MAX_BYTES:
+        if not (chunk := file.read(_CHUNK_BYTES)):
+            return bytes(content)
+        content += chunk
+    raise ArtifactError(
+        f"{origin} is larger than {_MAX_BYTES // 2**20} MiB, so it is not an epigemm artifact; "
+        "build one with epigemm compile"
+    )
 
 
 def _checked(record: _Record) -> _Record:

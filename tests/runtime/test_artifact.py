@@ -16,7 +16,7 @@ from epigemm.compiler.build import build
 from epigemm.runtime.devices import open_device
 from epigemm.spec.cpus import host_cpu
 from epigemm.spec.targets import target_named
-from tests.helpers import Operands, assert_right
+from tests.helpers import Operands, assert_right, run_script
 
 PROBLEM = eg.Problem(6, 8, 4, a="f32", ds=[eg.Operand("f32", axes="n")], epilogue="AddRelu")
 make = Operands()
@@ -90,6 +90,29 @@ def test_a_damaged_file_is_named(artifact, tmp_path, damage):
     (path := tmp_path / "k.vmfb").write_bytes(change(artifact))
     with pytest.raises(eg.ArtifactError, match=rf"k\.vmfb .*{message}"):
         eg.load(path)
+
+
+def test_loading_reserves_no_more_memory_than_the_file_needs(artifact, tmp_path):
+    artifact.save(path := tmp_path / "k.vmfb")
+    printed = run_script(f"""
+        import resource
+        eg.set_num_threads(1)
+        eg.load({str(path)!r})
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**26,) * 2)
+        print("hal.executable" in eg.load({str(path)!r}).artifact.mlir)
+    """)
+    assert printed == "True\n"
+
+
+def test_a_file_past_the_limit_is_refused(tmp_path, monkeypatch):
+    (path := tmp_path / "weights.bin").touch()
+    os.truncate(path, 2**28 + 1)
+    with pytest.raises(eg.ArtifactError, match=r"weights\.bin is larger than 256 MiB"):
+        eg.load(path)
+    monkeypatch.setattr("epigemm.runtime.artifact._MAX_BYTES", 2**21)
+    with pytest.raises(eg.ArtifactError, match="/dev/zero is larger than 2 MiB"):
+        eg.load("/dev/zero")
 
 
 def test_what_is_not_a_file_is_named(tmp_path):
