@@ -17,6 +17,9 @@ from epigemm.spec.dtypes import I8
 from epigemm.spec.errors import UsageError
 from epigemm.spec.views import View, byte_bounds, host_array, locate, packed_strides, to_numpy
 
+# These packages promise that an array never changes, but their DLPack capsules need not say so.
+_IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "tensorflow", "pyarrow"})
+
 
 class ArrayLibrary(ABC):
     copies_on_device = False  # whether `copy` takes this library's own arrays, wherever they are
@@ -159,6 +162,14 @@ class _Dlpack(ArrayLibrary):
         if from_dlpack := getattr(namespace, "from_dlpack", None):
             return from_dlpack(array)
         return to_numpy(array, "the result") if locate(like, "a")[0].device == "cpu" else array
+
+    def claim(self, out: Any) -> None:
+        for kind in type(out).__mro__:
+            if (package := kind.__module__.partition(".")[0]) in _IMMUTABLE_PACKAGES:
+                raise UsageError(
+                    f"out is a {package} array, which is immutable; omit out= and use the "
+                    "array that the call returns"
+                )
 
     def wait(self, device: str) -> None:
         """`__dlpack__` has made the default stream wait for each array's producer."""

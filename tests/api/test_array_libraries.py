@@ -5,6 +5,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.views import to_numpy
 from tests.helpers import Operands, assert_right, check
 
 EPILOGUE = "acc * d0 + d1"
@@ -122,6 +123,29 @@ def test_dlpack_views_as_inputs_and_outputs():
     out.flags.writeable = False
     with pytest.raises(ValueError, match="out is read-only"):
         eg.gemm(*inputs, epilogue=EPILOGUE, out=Foreign(out))
+
+
+class Immutable(Foreign):
+    """As JAX's arrays do, it exports a capsule that does not call it read-only."""
+
+    __module__ = "jaxlib._jax"
+
+
+@pytest.mark.parametrize("library", ["stand-in", "jax"])
+def test_an_immutable_array_is_refused_as_out_before_anything_is_written(library):
+    wrap = pytest.importorskip("jax.numpy").array if library == "jax" else Immutable
+    a, b, _, _ = operands()
+    writable, out = np.zeros((6, 8), np.float32), wrap(np.zeros((6, 8), np.float32))
+    kernel = eg.load(eg.compile(eg.Problem.like(a, b), target="cpu"))
+    for call in (
+        lambda: eg.gemm(a, b, out=out, device="cpu"),
+        lambda: eg.gemm(a, b, epilogue="acc, -acc", out=(writable, out), device="cpu"),
+        lambda: eg.grouped_gemm(a, b[None], offsets=[6], out=out, device="cpu"),
+        lambda: kernel(a, b, out=out),
+    ):
+        with pytest.raises(ValueError, match=r"out is a jax\w* array, which is immutable"):
+            call()
+    assert not writable.any() and not to_numpy(out, "out").any()
 
 
 def test_bf16_through_dlpack(torch):
