@@ -15,7 +15,8 @@ from epigemm.compiler import toolchain
 from epigemm.compiler.build import generator_identity
 from epigemm.runtime.devices import open_device
 from epigemm.spec.targets import target_named
-from tests import prebuild
+from tests import emulated_device, prebuild
+from tests.emulator import build_library, c_compiler
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
@@ -41,6 +42,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
     _leave_only_samples_quick(items)
+    if _emulates_hip(config):
+        emulated_device.leave_only_a_sample_quick([x for x in items if _device_of(x) == "hip"])
     if target := config.getoption("prebuild"):
         driver = target_named(target).driver
         wanted = [item for item in items if _device_of(item) == driver]
@@ -59,6 +62,10 @@ def _leave_only_samples_quick(items):
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
         for item in cases[math.ceil(len(cases) / step) :]:
             item.add_marker(pytest.mark.slow)
+
+
+def _emulates_hip(config):
+    return not (config.getoption("rocm") or config.getoption("prebuild"))
 
 
 def _device_of(item):
@@ -110,12 +117,35 @@ def remove_compiler(monkeypatch):
     return lambda: monkeypatch.setattr(toolchain, "version", lambda: None)
 
 
+@pytest.fixture(scope="session")
+def needs():
+    """Call it with what a test cannot do without. CI must have everything."""
+
+    def check(is_present, what):
+        if not is_present:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory, needs):
+    needs(c_compiler(), "a C compiler, to build the emulator's libamdhip64.so")
+    return build_library(tmp_path_factory.mktemp("hip"))
+
+
+@pytest.fixture
+def emulated_hip(request, stand_in):
+    with emulated_device.attached(stand_in, request.node):
+        yield
+
+
 @pytest.fixture(params=["cpu", "cuda", "hip"])
 def device(request):
-    """The name of each real device in turn. `-k cuda` selects one."""
-    name, option = request.param, request.config.getoption
-    if name == "hip" and not (option("rocm") or option("prebuild")):
-        pytest.skip("needs an AMD GPU and --rocm")
+    """The name of each device in turn. `-k cuda` selects one. Without --rocm, `hip` is emulated."""
+    name = request.param
+    if name == "hip" and _emulates_hip(request.config):
+        request.getfixturevalue("emulated_hip")
     try:
         open_device(name)
     except eg.UnavailableError as error:

@@ -1,30 +1,11 @@
 """The GPUs that the ROCm tests run on: emulated ones, or with --rocm the machine's own."""
 
-import os
-
 import pytest
 
 from epigemm import _gemm
 from epigemm.runtime.devices import open_device
-from tests.emulator import CHIPS, build_library, c_compiler
+from tests.emulator import CHIPS
 from tests.emulator.attach import emulating
-
-
-@pytest.fixture(scope="session")
-def needs():
-    """Call it with what a test cannot do without. CI must have everything."""
-
-    def check(is_present, what):
-        if not is_present:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
-
-    return check
-
-
-@pytest.fixture(scope="session")
-def stand_in(tmp_path_factory, needs):
-    needs(c_compiler(), "a C compiler, to build the emulator's libamdhip64.so")
-    return build_library(tmp_path_factory.mktemp("hip"))
 
 
 @pytest.fixture(params=CHIPS)
