@@ -19,7 +19,7 @@ class NvidiaGpu(Gpu):
         MatrixInstruction("NV_MMA_SYNC_F32_16x8x16_BF16", BF16, (16, 8, 16)),
     )
     architecture: str  # as PTX names it
-    ptx: int
+    ptx: int  # the oldest version that assembles, because a driver refuses any newer than its own
     has_wgmma: bool = False
 
     def linalg_operand_type(self, product: DType) -> DType:
@@ -38,13 +38,13 @@ class NvidiaGpu(Gpu):
 # or scaled from those.
 # fmt: off
 SM_80 = NvidiaGpu(
-    name="sm_80", products=("a100",), architecture="sm_80", ptx=76, fp8=(),
+    name="sm_80", products=("a100",), architecture="sm_80", ptx=70, fp8=(),
     compute_units=108, shared_bytes=99 * 1024, matrix_flops=312e12,
     rates=Rates(units=108, bandwidth=1.9e12, cache_bandwidth=4e12, unit_bandwidth=60e9,
                 unit_operations=60e9, latency=0.8e-6, launch=2.5e-6),
 )
 SM_90 = NvidiaGpu(
-    name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=86,
+    name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=83,
     fp8=(E4M3, E5M2), has_wgmma=True,
     compute_units=132, shared_bytes=227 * 1024, matrix_flops=989e12,
     rates=Rates(units=132, bandwidth=2.7e12, cache_bandwidth=13e12, unit_bandwidth=140e9,

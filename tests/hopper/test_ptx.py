@@ -1,4 +1,4 @@
-"""What the Hopper pipelines compile to. None of this needs a GPU."""
+"""What the NVIDIA pipelines compile to. None of this needs a GPU."""
 
 import logging
 import re
@@ -11,7 +11,7 @@ import epigemm as eg
 from epigemm._bench import SUITE
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler.choice import candidates
-from epigemm.spec.targets import SM_90
+from epigemm.spec.targets import SM_90, target_named
 
 CASES = {case.name: case.problem for case in read_shapes(SUITE)}
 PIPELINES = ("wgmma", "wgmma_pingpong")
@@ -23,6 +23,19 @@ def compiled(problem, **config):
 
 def kernels(artifact):
     return {x.name: artifact.assembly[x.start : x.stop] for x in artifact.description.launches}
+
+
+@pytest.fixture
+def ptxas(needs, tmp_path):
+    """Assembles one kernel, and returns the finished process."""
+    needs(shutil.which("ptxas"), "ptxas, from the CUDA toolkit or the nvidia-cuda-nvcc wheel")
+
+    def assemble(ptx, architecture):
+        (tmp_path / "kernel.ptx").write_text(ptx)
+        command = ["ptxas", f"-arch={architecture}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    return assemble
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
@@ -52,18 +65,76 @@ def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.one_in(3)
-def test_the_suite_assembles_without_spills_or_serialised_wgmma(name, tmp_path):
+def test_the_suite_assembles_without_spills_or_serialised_wgmma(name, ptxas):
     artifact = compiled(CASES[name])
     assert artifact.resources.instruction.startswith("wgmma")
     assert artifact.resources.shared_bytes <= SM_90.shared_bytes
-    if not shutil.which("ptxas"):
-        pytest.skip("needs ptxas, from the CUDA toolkit")
     for ptx in kernels(artifact).values():
-        (tmp_path / "kernel.ptx").write_text(ptx)
-        command = ["ptxas", "-arch=sm_90a", "-v", "kernel.ptx", "-o", "kernel.cubin"]
-        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+        report = ptxas(ptx, SM_90.architecture)
+        assert report.returncode == 0, report.stderr
         assert " 0 bytes spill stores" in report.stderr
         assert "C75" not in report.stderr, "ptxas had to serialise wgmma or ignore setmaxnreg"
+
+
+EVERY_PIPELINE = [
+    *(("sm_90", pipeline) for pipeline in (*PIPELINES, "linalg", "unfused")),
+    *(("sm_80", pipeline) for pipeline in ("linalg", "unfused")),
+]
+# Between them, these two need every kind of kernel that runs before or after the product.
+UNALIGNED_AND_REDUCED = eg.Problem(
+    None, 100, 1021, a="bf16", ds=["f32"], epilogue="x = gelu(acc + d0); x, sum(x, axis=0), max(x)"
+)
+GROUPED = eg.Problem(None, 96, 256, ds=["f16"], epilogue="AddSilu", groups=5)
+
+
+def assert_assembles(artifact, ptxas):
+    """Returns the names of its kernels."""
+    target, found = target_named(artifact.target), kernels(artifact)
+    assert len(found) == artifact.assembly.count(".entry ")
+    for ptx in found.values():
+        assert f".version {target.ptx / 10}\n" in ptx
+        report = ptxas(ptx, target.architecture)
+        assert report.returncode == 0, report.stderr
+    return list(found)
+
+
+@pytest.mark.parametrize(("target", "pipeline"), EVERY_PIPELINE)
+def test_every_pipeline_assembles_with_its_repack_split_and_reduction(target, pipeline, ptxas):
+    config = eg.Config(pipeline=pipeline, split_k=1 if pipeline == "unfused" else 2)
+    artifact = eg.compile(UNALIGNED_AND_REDUCED, target=target, config=config)
+    names = assert_assembles(artifact, ptxas)
+    assert ("repack" in names) == (pipeline in PIPELINES)
+    assert all(any(x.startswith(kind) for x in names) for kind in ("finish", "sum", "max"))
+
+
+@pytest.mark.parametrize(("target", "pipeline"), EVERY_PIPELINE)
+def test_every_pipeline_assembles_with_groups(target, pipeline, ptxas):
+    artifact = eg.compile(GROUPED, target=target, config=eg.Config(pipeline=pipeline))
+    assert assert_assembles(artifact, ptxas)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [(target, x) for target in ("sm_80", "sm_90") for x in ("f16", "bf16", "f32", "f64", "i8")]
+    + [("sm_90", "fp8"), ("sm_90", "bf8")],
+)
+@pytest.mark.one_in(4)
+def test_every_type_assembles_as_an_input_and_as_an_output(target, dtype, ptxas):
+    problem = eg.Problem(200, 128, 256, a=dtype, ds=[dtype], e=dtype, epilogue="tanh(acc) + d0")
+    assert assert_assembles(eg.compile(problem, target=target), ptxas)
+
+
+@pytest.mark.parametrize(
+    ("target", "version", "previous"), [("sm_80", "7.0", "6.5"), ("sm_90", "8.3", "8.2")]
+)
+def test_no_older_ptx_version_would_assemble(target, version, previous, ptxas):
+    """A driver refuses PTX that is newer than itself, so this sets the driver that users need."""
+    ptx = kernels(eg.compile(GROUPED, target=target, config=eg.Config(split_k=1)))["gemm"]
+    architecture = target_named(target).architecture
+    assert f".version {version}\n" in ptx
+    assert ptxas(ptx, architecture).returncode == 0
+    refusal = ptxas(ptx.replace(f".version {version}", f".version {previous}"), architecture)
+    assert refusal.returncode and ".version" in refusal.stderr
 
 
 def test_the_epilogue_comes_from_the_traced_function():
