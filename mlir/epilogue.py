@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epigemm.mlir.conversions import narrow, rounded, widen
 from epigemm.mlir.elementary import Math
-from epigemm.mlir.values import Value, constant, where
+from epigemm.mlir.values import Value, constant, where, without_contraction
 from epigemm.spec.dtypes import F32, F64, DType, dtype_of
 from epigemm.spec.epilogue import Kind
 from epigemm.spec.op_table import Op
@@ -44,7 +44,8 @@ class EpilogueEmitter:
             (widen(stored, dtype, self._real).splat(acc.lanes), Kind.of(dtype))
             for stored, dtype in zip([acc, *ds], types, strict=True)
         ]
-        return problem.epilogue.evaluate(self, inputs)
+        with without_contraction():  # or a result's bits would depend on the tile
+            return problem.epilogue.evaluate(self, inputs)
 
     def _type(self, kind: Kind) -> str:
         return {Kind.BOOL: "i1", Kind.INTEGER: "i32", Kind.REAL: self._real}[kind]

@@ -5,13 +5,16 @@ but `//` and `%` are for indices: they assume that neither side is negative.
 """
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import arith, math, vector
 
 _Operator = Callable[["Value", Any], "Value"]
+_may_contract = ContextVar("may_contract", default=True)
 
 
 def scalar_type(name: str) -> Any:
@@ -20,6 +23,27 @@ def scalar_type(name: str) -> Any:
 
 def shaped_type(name: str, lanes: int | None) -> Any:
     return ir.VectorType.get([lanes], scalar_type(name)) if lanes else scalar_type(name)
+
+
+@contextmanager
+def without_contraction() -> Iterator[None]:
+    """Inside this block no `+` or `-` is fused with a multiplication. Only `fma` gives an FMA."""
+    token = _may_contract.set(False)
+    try:
+        yield
+    finally:
+        _may_contract.reset(token)
+
+
+def _sum(plain: Any, sign: int) -> Callable[[Any, Any], Any]:
+    """`x + sign * y`, for floats.
+
+    For the CPU, IREE marks every addf and subf `contract`, and whether LLVM then fuses one depends
+    on the loops around it. LLVM reduces an fma by 1 or -1 to the same operation without the mark.
+    """
+    return lambda x, y: (
+        plain(x, y) if _may_contract.get() else math.fma(y, Value(y).like(sign).ir, x)
+    )
 
 
 def _arithmetic(real: Any, integer: Any) -> tuple[_Operator, _Operator]:
@@ -52,8 +76,8 @@ class Value:
         self.lanes: int | None = value.type.shape[0] if is_vector else None
         self.type = str(value.type.element_type if is_vector else value.type)
 
-    __add__, __radd__ = _arithmetic(arith.addf, arith.addi)
-    __sub__, __rsub__ = _arithmetic(arith.subf, arith.subi)
+    __add__, __radd__ = _arithmetic(_sum(arith.addf, 1), arith.addi)
+    __sub__, __rsub__ = _arithmetic(_sum(arith.subf, -1), arith.subi)
     __mul__, __rmul__ = _arithmetic(arith.mulf, arith.muli)
     __truediv__, __rtruediv__ = _arithmetic(arith.divf, arith.divsi)
     __floordiv__, __rfloordiv__ = _arithmetic(None, arith.divui)

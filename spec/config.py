@@ -68,6 +68,8 @@ def satisfies(config: Config, wanted: Config) -> bool:
     """Whether `config` has every field that `wanted` gives."""
     if config.pipeline is Pipeline.UNFUSED and wanted.pipeline is None:
         return False  # it exists to check the others, and is far too slow to stand in for them
+    if wanted.batch_invariant and (config.split_k or 1) != (wanted.split_k or 1):
+        return False  # the kernels for other values of M would sum K in another order
     return given_fields(wanted).items() <= given_fields(config).items()
 
 

@@ -1,0 +1,89 @@
+"""Under `batch_invariant`, a row has the same bits whichever kernel computes it."""
+
+import re
+
+import numpy as np
+import pytest
+
+import epigemm as eg
+from epigemm.spec.targets import target_named
+from tests.helpers import Operands, target_of
+
+INVARIANT = eg.Config(batch_invariant=True)
+
+
+def operands(dtype="f32"):
+    """Both Ds are vectors, so that a compiler may hoist their product out of the loop over rows."""
+    make = Operands()
+    return (
+        make((70, 256), dtype),
+        make((256, 64), dtype, "C"),
+        make((64,), dtype),
+        make((64,), dtype),
+    )
+
+
+def first_row(target, device, m, a, b, *ds, epilogue):
+    vectors = [eg.Operand(d.dtype, axes="n") for d in ds]
+    problem = eg.Problem(m, 64, 256, a=a.dtype, ds=vectors, epilogue=epilogue)
+    kernel = eg.load(eg.compile(problem, target=target, config=INVARIANT), device=device)
+    return kernel(a[: m or 70], b, *ds)[0].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "epilogue"), [("f32", "acc * d0 + d1"), ("f16", "gelu(d0 * d1 - acc / 16)")]
+)
+def test_a_row_has_the_same_bits_for_an_exact_m_and_for_any(device, dtype, epilogue):
+    target, arrays = target_of(device).name, operands(dtype)
+    assert (
+        len({first_row(target, device, m, *arrays, epilogue=epilogue) for m in (1, 2, None)}) == 1
+    )
+
+
+def test_so_it_has_with_avx2():
+    target = "cpu:x86-64-v3"
+    if not target_named(target).runs_on(target_of("cpu")):
+        pytest.skip("needs AVX2")
+    rows = {first_row(target, "cpu", m, *operands(), epilogue="acc * d0 + d1") for m in (1, 2)}
+    assert len(rows) == 1
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_each_operation_of_the_epilogue_is_rounded(device, config, split_k):
+    make = Operands(exact=True)
+    a, b, (*_, d0, d1) = make((20, 256)), make((256, 64), layout="C"), operands()
+
+    def epilogue(acc, d0, d1):
+        return (acc * d0 + d1) * d0 - d0 * d1
+
+    options = {"out_dtype": "f32", "split_k": split_k, "config": config, "device": device}
+    e = eg.gemm(a, b, d0, d1, epilogue=epilogue, **options)
+    acc = a.astype(np.float32) @ b.astype(np.float32)
+    if target_of(device).name.startswith("gfx11"):  # it does not sum even small integers exactly
+        acc = eg.gemm(a, b, **options)
+    np.testing.assert_array_equal(e, epilogue(acc, d0, d1))
+
+
+@pytest.mark.parametrize(
+    ("target", "fused", "added"),
+    [
+        ("cpu:x86-64-v2", r"call\w*\s+fmaf", "addps"),
+        ("cpu:aarch64", r"fml[as]\s+v", r"fadd\s+v"),
+        ("gfx942", "v_(pk_)?fma", "v_(pk_)?add_f32"),
+        ("sm_90", r"fma\.|(mul|add|sub)\.f32", r"add\.rn\.f32"),  # ptxas fuses those without .rn
+    ],
+)
+def test_no_target_fuses_the_epilogue(target, fused, added):
+    epilogue = "(acc * d0 + d1) * d0 - d1"
+    problem = eg.Problem(64, 64, 64, a="i8", ds=["f32", "f32"], e="f32", epilogue=epilogue)
+    assembly = eg.compile(problem, target=target).assembly
+    assert re.search(added, assembly) and not re.search(fused, assembly)
+
+
+def test_a_library_does_not_supply_another_split(cold_cache, tmp_path, monkeypatch):
+    a, b, *_ = operands()
+    split = eg.Config(batch_invariant=True, split_k=4)
+    eg.compile(eg.Problem.like(a[:2], b), target="cpu", config=split).save(tmp_path / "split.vmfb")
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path))
+    few, many = (eg.gemm(a[:m], b, config=INVARIANT) for m in (2, 70))
+    assert few[0].tobytes() == many[0].tobytes()
