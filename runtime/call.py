@@ -9,10 +9,10 @@ import numpy as np
 
 from epigemm.runtime.arrays import LIBRARIES, array_over, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
-from epigemm.runtime.cuda_streams import TorchStream
-from epigemm.runtime.devices import Device
-from epigemm.runtime.hip_streams import TorchHipStream
+from epigemm.runtime.devices import Device, GpuDevice
+from epigemm.runtime.launches import gpu_kernels
 from epigemm.runtime.queue import Buffer, Queue
+from epigemm.runtime.streams import TorchStream
 from epigemm.spec.arguments import Arguments
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import OutOfMemoryError
@@ -72,12 +72,14 @@ class Call:
         self._returns_tuple = problem.epilogue.returns_tuple
         device.queue(self._flop).load(artifact)
         self._stream = self._torch_stream(views)
+        if self._has_work and not self._stream:
+            device.check_launch(artifact, arguments.m)
         # Through IREE a kernel runs on IREE's own stream, so it must wait for the callers' first.
         self._waits = {
             (x.library, x.device) for x in views if x.device != "cpu" and not self._stream
         }
 
-    def _torch_stream(self, views: Sequence[View]) -> TorchStream | TorchHipStream | None:
+    def _torch_stream(self, views: Sequence[View]) -> TorchStream | None:
         """PyTorch's own stream, if every operand is PyTorch's and the kernel can be put there."""
         device, ds = self.device, range(2, 2 + len(self.artifact.problem.ds))
         is_all_torch = all(
@@ -86,9 +88,7 @@ class Call:
         )
         if not (is_all_torch and self._has_work):
             return None
-        if device.takes_streams:
-            return TorchHipStream(self.artifact, device, self._arguments.m)
-        if device.launches_directly and self.artifact.description.launches:
+        if isinstance(device, GpuDevice) and gpu_kernels(self.artifact):
             return TorchStream(self.artifact, device, self._arguments.m)
         return None
 

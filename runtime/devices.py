@@ -2,6 +2,8 @@
 
 import atexit
 import ctypes
+import itertools
+import logging
 import os
 import platform
 import re
@@ -15,14 +17,18 @@ from pathlib import Path
 
 import iree.runtime as rt
 
-from epigemm.runtime import cuda_driver
-from epigemm.runtime.gpu_discovery import NoSuchDeviceError, find_gpu
+from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.cuda_driver import CudaDriver
+from epigemm.runtime.driver import Driver
+from epigemm.runtime.gpu_discovery import NoSuchDeviceError, UnsupportedGpuError, find_gpu
+from epigemm.runtime.hip_driver import HipDriver
+from epigemm.runtime.launches import check_grids
 from epigemm.runtime.queue import Queue
 from epigemm.runtime.scheduling import inheriting_affinity, waking_politely
 from epigemm.spec.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
 from epigemm.spec.cpu_tiling import MAX_LOCAL_BYTES
 from epigemm.spec.cpus import host_cpu
-from epigemm.spec.errors import Error, UsageError, brief
+from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.hardware import Target
 from epigemm.spec.limits import whole_number
 
@@ -43,8 +49,6 @@ class Device(ABC):
     name: str
     product: str
     target: Target
-    launches_directly = False  # whether kernels can also be launched without IREE
-    takes_streams = False  # whether IREE can submit to a caller's stream
 
     @property
     def identity(self) -> str:
@@ -53,18 +57,15 @@ class Device(ABC):
 
     def queue(self, flop: float = float("inf")) -> Queue:
         """The queue for a call with this much work."""
-        return self._queue_named(self._queue_name(flop))
-
-    def queue_on(self, stream: int) -> Queue:
-        """Each of the callers' streams is an IREE device of its own."""
-        return self._queue_named(f"{self.name}?hip_external_stream={stream}")
-
-    def _queue_named(self, key: str) -> Queue:
+        key = self._queue_name(flop)
         if (queue := _queues.get(key)) is None:
             with _lock, self._current():
                 queue = _queues.get(key) or Queue(self.name, self._create(key), self._around(key))
                 _queues[key] = queue
         return queue
+
+    def check_launch(self, artifact: Artifact, m: int) -> None:  # noqa: B027
+        """Raises if the problem is too large for this device to launch."""
 
     def wait_for_default_stream(self) -> None:  # noqa: B027
         """Waits for what other libraries have queued there."""
@@ -108,37 +109,44 @@ class _Cpu(Device):
             return rt._binding.create_hal_driver(queue_name).create_default_device()
 
 
-class _Gpu(Device):
-    def __init__(self, driver: str, index: int) -> None:
-        self._place = driver, index
-        self.launches_directly, self.takes_streams = driver == "cuda", driver == "hip"
+class GpuDevice(Device):
+    def __init__(self, kind: str, index: int) -> None:
+        self._place = kind, index
         found = find_gpu(*self._place)
-        self.name, self.product, self.target = f"{driver}:{index}", found.product, found.target
+        self.name, self.product, self.target = f"{kind}:{index}", found.product, found.target
         self._library = found.library
+        self._driver: Driver | None = None
+
+    @property
+    def driver(self) -> Driver:
+        """It is made on first use, since a CUDA context takes memory on the GPU."""
+        if self._driver is None:
+            kind, index = self._place
+            with _lock:
+                self._driver = self._driver or (
+                    CudaDriver(index) if kind == "cuda" else HipDriver(self._library, index)
+                )
+        return self._driver
+
+    def grids(self, artifact: Artifact, m: int) -> list[list[int]]:
+        """The workgroup counts of each kernel. Raises if one cannot be launched."""
+        check_grids(artifact, m, grids := self.queue().grids(artifact, m))
+        return grids
+
+    def check_launch(self, artifact: Artifact, m: int) -> None:
+        if m and artifact.problem.n and artifact.problem.batch_count:
+            self.grids(artifact, m)
 
     def wait_for_default_stream(self) -> None:
-        driver, index = self._place
-        if driver == "cuda":
-            with self._current():
-                cuda_driver.driver(index).call("cuStreamSynchronize", None)
-            return
-        hip, callers = ctypes.CDLL(self._library), ctypes.c_int()
-        hip.hipGetDevice(ctypes.byref(callers))
-        code = hip.hipSetDevice(index) or hip.hipStreamSynchronize(None)
-        hip.hipSetDevice(callers)
-        if code:
-            raise Error(f"waiting for {self.name} failed with HIP error {code}")
+        self.driver.wait_for_default_stream()
 
     def _current(self) -> AbstractContextManager[None]:
-        """IREE's CUDA driver takes the thread's context for its own, and a new thread has none."""
-        driver, index = self._place
-        return cuda_driver.driver(index).current() if driver == "cuda" else nullcontext()
+        return self.driver.current()
 
     def _create(self, queue_name: str) -> object:
         found = find_gpu(*self._place)
-        if queue_name != self.name:
-            return found.driver.create_device_by_uri(queue_name.replace(":", "://"))
-        return found.driver.create_device(found.device_id)
+        with self.driver.sparing_captures():
+            return found.driver.create_device(found.device_id)
 
 
 def canonical_name(device: object) -> str:
@@ -157,18 +165,31 @@ def open_device(device: object) -> Device:
     with _lock:
         if name not in _devices:
             driver, _, index = name.partition(":")
-            _devices[name] = _Gpu(driver, int(index)) if index else _Cpu()
+            _devices[name] = GpuDevice(driver, int(index)) if index else _Cpu()
         return _devices[name]
 
 
 def best_device() -> Device:
-    """A GPU if there is one. One that is there but unusable is an error."""
+    """The first GPU that has a target, or else the CPU. One that is unusable is an error."""
+    passed_over = []
     for driver in DRIVERS[:-1]:
-        try:
-            return open_device(driver)
-        except NoSuchDeviceError:
-            continue
+        for index in itertools.count():
+            try:
+                return open_device(f"{driver}:{index}")
+            except UnsupportedGpuError as error:
+                passed_over.append(str(error))
+                if isinstance(error, NoSuchDeviceError):
+                    break
+            except NoSuchDeviceError:
+                break
+    if passed_over:
+        _warn_once(f"running on the CPU, because {'; '.join(passed_over)}")
     return open_device("cpu")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("epigemm").warning("%s", message)
 
 
 @cache

@@ -2,12 +2,14 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import iree.runtime as rt
 
+from epigemm.runtime import hip_library
 from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.hardware import Target
 from epigemm.spec.targets import GPUS, SM_80, SM_90, target_named
@@ -15,6 +17,14 @@ from epigemm.spec.targets import GPUS, SM_80, SM_90, target_named
 
 class NoSuchDeviceError(UnavailableError):
     """The machine has no such GPU, as against one that it cannot use."""
+
+
+class UnsupportedGpuError(UnavailableError):
+    """epigemm has no target for this GPU, so no repair of the machine would make it usable."""
+
+
+class NoSupportedGpuError(UnsupportedGpuError, NoSuchDeviceError):
+    """The same holds for all of the machine's AMD GPUs, which ROCm does not list."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +44,11 @@ class _Stack:
     device_file: str  # exists when the kernel's driver has a GPU
 
 
-_HIP_PATH = "IREE_HIP_DYLIB_PATH"
+_KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 # IREE's status, UNAVAILABLE, would not tell: it gives that to some of the drivers' errors too.
 _NOT_LOADED = "in dynamic library search path"
 _STACKS = {
-    "hip": _Stack("AMD", "ROCm", "libamdhip64.so", "/dev/kfd"),
+    "hip": _Stack("AMD", "ROCm", hip_library.NAME, "/dev/kfd"),
     "cuda": _Stack("NVIDIA", "the NVIDIA driver", "libcuda.so", "/dev/nvidiactl"),
 }
 
@@ -48,8 +58,9 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
     try:
         driver = _driver(driver_name)
         devices = driver.query_available_devices()
-    except (RuntimeError, ValueError, NotImplementedError, IndexError) as error:
-        raise _explain(driver_name, " ".join(str(error).split())) from None
+    except (RuntimeError, ValueError, NotImplementedError, IndexError, OSError) as error:
+        failure = _explain(driver_name, error)
+        raise (_as_the_kernel_sees_it(failure) if driver_name == "hip" else failure) from None
     if index >= len(devices):
         raise NoSuchDeviceError(
             f"{driver_name}:{index} is unavailable: {stack.software} sees {len(devices)} GPU(s)"
@@ -57,45 +68,75 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
     device = devices[index]
     report = driver.dump_device_info(device["device_id"])
     path = re.search(r"dylib_path: (.+)", report)
-    target, library = _target(driver_name, report), path[1] if path else stack.library
+    target, library = _target(driver_name, index, report), path[1] if path else stack.library
     return FoundGpu(driver, device["device_id"], device["name"], target, library)
 
 
 def _driver(name: str) -> Any:
-    """ROCm's installer does not always put its libraries where the loader looks."""
-    try:
+    if name != "hip":
         return rt.get_driver(name)
-    except RuntimeError as error:
-        folder = Path(os.environ.get("ROCM_PATH", "/opt/rocm"), "lib")
-        is_installed = name == "hip" and (folder / _STACKS[name].library).exists()
-        if not is_installed or _NOT_LOADED not in str(error) or _HIP_PATH in os.environ:
-            raise
-    os.environ[_HIP_PATH] = str(folder)
+    if not (path := hip_library.load()):
+        raise RuntimeError(_NOT_LOADED)
+    # IREE reads the variable as it makes its driver. Child processes must not inherit our value.
+    variable = hip_library.PATH_VARIABLE
+    users, os.environ[variable] = os.environ.get(variable), f"file:{path}"
     try:
         return rt.get_driver(name)
     finally:
-        del os.environ[_HIP_PATH]
+        if users is None:
+            del os.environ[variable]
+        else:
+            os.environ[variable] = users
 
 
-def _explain(name: str, error: str) -> UnavailableError:
-    stack, kind = _STACKS[name], UnavailableError
-    if re.search("NoDevice|NO_DEVICE", error):
+def _explain(name: str, error: Exception) -> UnavailableError:
+    stack, kind, text = _STACKS[name], UnavailableError, " ".join(str(error).split())
+    if isinstance(error, OSError):
+        reason = f"{stack.library} cannot be loaded ({text[:300]})"
+    elif re.search("NoDevice|NO_DEVICE", text):
         kind, reason = NoSuchDeviceError, f"{stack.software} finds no {stack.vendor} GPU"
-    elif symbol := re.search(r"symbol '(\w+)'", error):
+    elif symbol := re.search(r"symbol '(\w+)'", text):
         reason = f"{stack.software} is too old ({stack.library} lacks {symbol[1]})"
-    elif _NOT_LOADED in error:
+    elif _NOT_LOADED in text:
         kind = UnavailableError if Path(stack.device_file).exists() else NoSuchDeviceError
         reason = f"{stack.software} is not installed (no {stack.library})"
-        # For HIP, IREE ends with the loader's own words, which may name another library.
-        _, found, cause = error.rpartition("on any search path): ")
-        if found and f"{stack.library}: cannot open" not in cause:
-            reason = f"{stack.library} cannot be loaded ({cause[:300]})"
     else:
-        reason = error[:300]
+        reason = text[:300]
     return kind(f"{name} is unavailable: {reason}")
 
 
-def _target(driver_name: str, report: str) -> Target:
+def _as_the_kernel_sees_it(failure: UnavailableError) -> UnavailableError:
+    """Whether ROCm's failure matters depends on the GPUs, which Linux lists without ROCm's help."""
+    device_file = _STACKS["hip"].device_file
+    if not (Path(device_file).exists() and _KFD_NODES.is_dir()):
+        return failure
+    present = _amd_architectures()
+    if not any(gpu.name in present for gpu in GPUS):
+        found = " and ".join(present) or "not one that ROCm supports"
+        return NoSupportedGpuError(f"{failure}; besides, {_has_no_target('hip', found)}")
+    if not os.access(device_file, os.R_OK | os.W_OK):
+        return UnavailableError(
+            f"{failure}; this user may not open {device_file}, so add it to the group of that file"
+        )
+    return failure
+
+
+def _amd_architectures() -> list[str]:
+    """Linux gives gfx90a as 90010, and a CPU as 0. A container cannot read others' GPUs."""
+    names = set()
+    for path in _KFD_NODES.glob("*/properties"):
+        with suppress(OSError):
+            if found := re.search(r"gfx_target_version (\d+)(\d\d)(\d\d)", path.read_text()):
+                names.add("gfx{}{:x}{:x}".format(*map(int, found.groups())))
+    return sorted(names)
+
+
+def _has_no_target(driver_name: str, architecture: str) -> str:
+    known = ", ".join(gpu.name for gpu in GPUS if gpu.driver == driver_name)
+    return f"the GPU is {architecture}, and epigemm runs on {known}"
+
+
+def _target(driver_name: str, index: int, report: str) -> Target:
     capability = re.search(r"gpu-compute-capability: (\d+)\.(\d+)", report)
     if driver_name == "cuda" and capability:
         major, architecture = int(capability[1]), f"sm_{capability[1]}{capability[2]}"
@@ -107,7 +148,5 @@ def _target(driver_name: str, report: str) -> Target:
     try:
         return target_named(architecture)
     except UsageError:
-        known = ", ".join(gpu.name for gpu in GPUS if gpu.driver == driver_name)
-        raise UnavailableError(
-            f"{driver_name} is unavailable: the GPU is {architecture}, and epigemm runs on {known}"
-        ) from None
+        reason = _has_no_target(driver_name, architecture)
+        raise UnsupportedGpuError(f"{driver_name}:{index} is unavailable: {reason}") from None

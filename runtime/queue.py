@@ -3,8 +3,8 @@
 import ctypes
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,7 +41,7 @@ class _AddressImporter:
 
 
 class Queue:
-    """Every method but `submit` waits for its work. Any thread may call; they take turns.
+    """Every method waits for its work. Any thread may call; they take turns.
 
     `current` readies the calling thread to use the device for a while.
     """
@@ -146,13 +146,13 @@ class Queue:
             return program
 
     def grids(self, artifact: Artifact, m: int) -> list[list[int]]:
-        """The workgroup counts of each kernel."""
+        """The workgroup counts of each kernel. The module gives them as unsigned i32s."""
         with self._lock:
             context, _, function = self.load(artifact)
             arguments, results = rt.VmVariantList(1), rt.VmVariantList(0)
             arguments.push_int(m)
             context.invoke(function, arguments, results)
-            counts = [results.get_variant(index) for index in range(len(results))]
+            counts = [results.get_variant(index) % 2**32 for index in range(len(results))]
             return [counts[first : first + 3] for first in range(0, len(counts), 3)]
 
     def run(
@@ -170,13 +170,6 @@ class Queue:
                     self._wait()
                 raise
             return time.perf_counter() - started
-
-    def submit(self, artifact: Artifact, buffers: Sequence[Buffer], m: int) -> None:
-        """Does not wait. IREE keeps the code and the workspace alive until the kernel ends."""
-        with self._lock, self._current():
-            self._submit(artifact, buffers, m, 1, 1)
-            with self._reporting_failure():
-                self._timeline.query()  # this launch, or an earlier kernel, may have failed it
 
     def _submit(
         self, artifact: Artifact, buffers: Sequence[Buffer], m: int, repeats: int, copies: int
@@ -201,13 +194,8 @@ class Queue:
         return started
 
     def _wait(self) -> None:
-        with self._reporting_failure():
-            self._timeline.wait(self._time)
-
-    @contextmanager
-    def _reporting_failure(self) -> Iterator[None]:
         try:
-            yield
+            self._timeline.wait(self._time)
         except (RuntimeError, ValueError) as error:
             self._timeline, self._time = self.device.create_semaphore(0), 0  # that one stays failed
             raise Error(f"{self.name} failed: {error}") from None

@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 
 from epigemm.runtime.arrays import array_over, host_copy, span_bytes
 from epigemm.runtime.artifact import Artifact
-from epigemm.runtime.cuda_streams import Launcher
-from epigemm.runtime.devices import Device
+from epigemm.runtime.cuda_driver import CudaDriver
+from epigemm.runtime.devices import Device, GpuDevice
 from epigemm.runtime.queue import Buffer
+from epigemm.runtime.streams import Launcher
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Matrix
 from epigemm.spec.views import View
@@ -39,6 +40,7 @@ class ResidentProblem:
         self._artifact, self._device, self._m = artifact, device, inputs[0].shape[-2]
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices, self._input_count = artifact.problem.matrices(self._m), len(inputs)
+        device.check_launch(artifact, self._m)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
         self.copies = (
             min(math.ceil(_LARGER_THAN_L2 / max(footprint, 1)), _MOST_COPIES) if cold else 1
@@ -54,6 +56,7 @@ class ResidentProblem:
 
     def swap(self, artifact: Artifact) -> None:
         """Goes on with another kernel for the same problem, and unwritten outputs."""
+        self._device.check_launch(artifact, self._m)
         self._artifact = artifact
         for buffer in self._first_outputs():
             self._queue.upload(np.full(buffer.byte_length(), 0xFF, np.uint8), buffer)
@@ -93,7 +96,7 @@ class ResidentProblem:
         """The difference from a submission of one cancels the cost of starting and stopping."""
         if 0 in self._matrices[-1].shape:
             return 0.0
-        is_direct = self._device.launches_directly and self._artifact.description.launches
+        is_direct = self._device.target.driver == "cuda" and self._artifact.description.launches
         submit = self._replay if is_direct else self.launch
         shortest = min(submit(1) for _ in range(_TRIES))
         tries = _TRIES if shortest * count < _SECONDS_PER_SUBMISSION / 10 else 1
@@ -101,6 +104,7 @@ class ResidentProblem:
 
     def _replay(self, count: int) -> float:
         """As a CUDA graph. On a stream the gap between kernels is a tenth of a 15 us kernel."""
+        assert isinstance(self._device, GpuDevice) and isinstance(self._device.driver, CudaDriver)
         launcher = Launcher(self._artifact, self._device, self._m)
         size = self._artifact.description.workspace.bytes_for(self._m)
         workspace = self._queue.workspace(size)
@@ -112,7 +116,7 @@ class ResidentProblem:
                 copy = number % self.copies
                 launcher.launch([first + copy * step for first, step in places], scratch, stream)
 
-        return launcher.driver.graph_seconds(record)
+        return self._device.driver.graph_seconds(record)
 
 
 def _view(matrix: Matrix) -> View:

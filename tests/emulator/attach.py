@@ -1,29 +1,35 @@
 """Makes epigemm's `hip` devices the emulated ones, for a while and for this process alone."""
 
-import os
 from contextlib import contextmanager
+from pathlib import Path
 from unittest import mock
 
 import iree.runtime as rt
 
 from epigemm import _gemm
-from epigemm.runtime import devices
+from epigemm.runtime import devices, hip_library
 from epigemm.runtime.queue import Queue
+from epigemm.runtime.streams import Launcher
 
 from .driver import Emulator
+
+# A stand-in stays loaded after its block, and must not then be taken for the process's own HIP.
+_stand_in_folders = set()
+_loaded_copies = hip_library.loaded_copies
+hip_library.loaded_copies = lambda: [
+    path for path in _loaded_copies() if Path(path).parent not in _stand_in_folders
+]
 
 
 @contextmanager
 def hip_from(folder):
-    """IREE's `hip` driver takes its library from `folder`. Devices opened meanwhile are dropped."""
+    """The only HIP library is the one in `folder`. Devices opened meanwhile are dropped."""
     get_driver = rt.get_driver
+    _stand_in_folders.add(Path(folder).resolve())
 
     def fresh_driver(name):
-        if name != "hip":
-            return get_driver(name)
-        # IREE's cached driver would outlive this block, and child processes inherit a variable.
-        with mock.patch.dict(os.environ, IREE_HIP_DYLIB_PATH=str(folder)):
-            return rt._binding.create_hal_driver(name)
+        """IREE's cached driver would outlive this block."""
+        return rt._binding.create_hal_driver(name) if name == "hip" else get_driver(name)
 
     def take_hip(table):
         return {name: table.pop(name) for name in list(table) if name.startswith("hip")}
@@ -31,10 +37,16 @@ def hip_from(folder):
     opened, queues = take_hip(devices._devices), take_hip(devices._queues)
     _gemm.forget()
     try:
-        with mock.patch.object(rt, "get_driver", fresh_driver):
+        with (
+            mock.patch.object(rt, "get_driver", fresh_driver),
+            mock.patch.object(
+                hip_library, "candidates", lambda: hip_library.copies_in(Path(folder))
+            ),
+        ):
             yield
     finally:
         _gemm.forget()
+        devices._warn_once.cache_clear()
         take_hip(devices._devices)
         for queue in take_hip(devices._queues).values():
             queue.close()
@@ -46,21 +58,25 @@ def hip_from(folder):
 def emulating(library, chips):
     """`hip:0` is the first of `chips`, and so on. A fault is raised by the call that caused it."""
     emulator = Emulator(library, chips)
-    load, run = Queue.load, Queue.run
+    load = Queue.load
+
+    def checked(method):
+        def call(*arguments, **options):
+            try:
+                return method(*arguments, **options)
+            finally:
+                emulator.check()
+
+        return call
 
     def teaching_load(queue, artifact):
         if queue.name.startswith("hip"):
             emulator.teach(artifact.vmfb, artifact.assembly)
-        try:
-            return load(queue, artifact)
-        finally:
-            emulator.check()
+        return load(queue, artifact)
 
-    def checked_run(*arguments, **options):
-        try:
-            return run(*arguments, **options)
-        finally:
-            emulator.check()
-
-    with hip_from(library.parent), mock.patch.multiple(Queue, load=teaching_load, run=checked_run):
+    with (
+        hip_from(library.parent),
+        mock.patch.multiple(Queue, load=checked(teaching_load), run=checked(Queue.run)),
+        mock.patch.object(Launcher, "launch", checked(Launcher.launch)),
+    ):
         yield emulator

@@ -4,6 +4,7 @@ import ctypes
 import os
 import shutil
 import subprocess
+from contextlib import contextmanager
 from ctypes import (
     CFUNCTYPE,
     POINTER,
@@ -22,6 +23,7 @@ import numpy as np
 from .chips import CHIPS, Fault
 from .launch import STEP_LIMIT, Program
 from .listing import parse_kernel
+from .memory import GlobalMemory
 
 
 def c_compiler():
@@ -51,17 +53,15 @@ class _Device(ctypes.Structure):
 _Load = CFUNCTYPE(c_ssize_t, c_int, c_void_p, c_size_t)
 _Find = CFUNCTYPE(c_ssize_t, c_ssize_t, c_char_p)
 _Launch = CFUNCTYPE(None, c_ssize_t, POINTER(c_uint), POINTER(c_uint), c_size_t, POINTER(c_void_p))
+_Copy = CFUNCTYPE(None, c_void_p, c_void_p, c_size_t, c_size_t)
 
 
 class _Hooks(ctypes.Structure):
-    _fields_ = (("load", _Load), ("find", _Find), ("launch", _Launch))
+    _fields_ = (("load", _Load), ("find", _Find), ("launch", _Launch), ("copy", _Copy))
 
 
 class Emulator:
-    """The GPUs behind one copy of the library: `hip:0` is the first of `chips`, and so on.
-
-    IREE finds the library through IREE_HIP_DYLIB_PATH, when it creates its `hip` driver.
-    """
+    """The GPUs behind one copy of the library: `hip:0` is the first of `chips`, and so on."""
 
     def __init__(self, library, chips=None):
         self.chips = list(CHIPS.values() if chips is None else chips)
@@ -71,6 +71,7 @@ class Emulator:
         self._faults = []
         self._listings = {}  # a module's bytes -> its assembly
         self._handles = [None]
+        self._graphs = {}  # a stream that is being captured -> its work so far
 
         self._library = ctypes.CDLL(str(library))
         self._library.emulator_allocation.restype = c_size_t
@@ -84,6 +85,7 @@ class Emulator:
             _Load(self._recording_faults(self._load)),
             _Find(self._recording_faults(self._find)),
             _Launch(self._recording_faults(self._launch)),
+            _Copy(self._recording_faults(self._copy)),
         )
         self._library.emulator_attach(self._devices, len(self.chips), ctypes.byref(self._hooks))
 
@@ -101,6 +103,19 @@ class Emulator:
         faults, self._faults = self._faults, []
         if faults:
             raise faults[0]
+
+    @contextmanager
+    def capturing(self, stream):
+        """Records the work that is put on `stream`, and gives a function that replays it."""
+        graph = self._graphs[stream] = []
+        self._library.hipStreamBeginCapture(c_void_p(stream))
+        try:
+            yield lambda: [work() for work in graph]
+        finally:
+            del self._graphs[stream]
+            is_invalidated = self._library.hipStreamEndCapture()
+        if is_invalidated:
+            raise Fault("memory was allocated or freed during the capture, which invalidates it")
 
     def _recording_faults(self, function):
         def hook(*arguments):
@@ -129,18 +144,32 @@ class Emulator:
         listing, chip = self._handles[module]
         return self._handle(Program(parse_kernel(listing, name.decode()), chip))
 
+    def _enqueue(self, stream, work):
+        if stream in self._graphs:
+            self._graphs[stream].append(work)
+        else:
+            work()
+
     def _launch(self, function, grid, block, stream, pointers):
-        program = self._handles[function]
-        values, allocations = [], {}
-        for i, argument in enumerate(program.arguments):
-            values.append(ctypes.string_at(pointers[i], argument["size"]))
-            if argument["value_kind"] == "global_buffer":
-                allocations |= self._allocation(int.from_bytes(values[-1], "little"))
-        launch = program.run(
-            tuple(grid[:3]), tuple(block[:3]), values, allocations, self.step_limit
-        )
-        self.launches.append(launch)
-        self.streams.append(stream)
+        program, grid, block = self._handles[function], tuple(grid[:3]), tuple(block[:3])
+        values = [ctypes.string_at(pointers[i], x["size"]) for i, x in enumerate(program.arguments)]
+
+        def run():
+            allocations = {}
+            for argument, value in zip(program.arguments, values, strict=True):
+                if argument["value_kind"] == "global_buffer":
+                    allocations |= self._allocation(int.from_bytes(value, "little"))
+            self.launches.append(program.run(grid, block, values, allocations, self.step_limit))
+            self.streams.append(stream)
+
+        self._enqueue(stream, run)
+
+    def _copy(self, destination, source, size, stream):
+        def run():
+            memory = GlobalMemory(self._allocation(destination) | self._allocation(source))
+            memory.write(destination + np.arange(size), memory.read(source + np.arange(size)))
+
+        self._enqueue(stream, run)
 
     def _allocation(self, address):
         start = c_void_p()

@@ -1,7 +1,8 @@
-// A stand-in for libamdhip64.so: as much of HIP as IREE's `hip` driver calls.
+// A stand-in for libamdhip64.so: as much of HIP as IREE's `hip` driver and epigemm call.
 //
 // Device memory is host memory, and every call finishes before it returns, so streams and events
 // are mere handles. Code objects and launches go to the Python interpreter through `Hooks`.
+// The current device, the limits of a launch and the rules of capture are those of ROCm's clr.
 
 #include <elf.h>
 #include <pthread.h>
@@ -14,10 +15,24 @@ enum {
   SUCCESS = 0,
   INVALID_VALUE = 1,
   OUT_OF_MEMORY = 2,
+  INVALID_CONFIGURATION = 9,
   NO_DEVICE = 100,
+  INVALID_DEVICE = 101,
+  INVALID_CONTEXT = 201,
   NO_BINARY = 209,
   NOT_SUPPORTED = 801,
+  CAPTURE_UNSUPPORTED = 900,
+  CAPTURE_INVALIDATED = 901,
 };
+
+// A thread's last error stays until it is read, so that another library may come upon it.
+static _Thread_local int last_error;
+static int fail(int error) { return last_error = error; }
+
+int hipGetLastError(void) {
+  int error = last_error;
+  return last_error = SUCCESS, error;
+}
 
 // ---- What Python sees ------------------------------------------------------------------------
 
@@ -31,15 +46,18 @@ typedef struct {  // `load` and `find` return a handle, or 0 for a refusal
   intptr_t (*find)(intptr_t module, const char *name);
   void (*launch)(intptr_t function, const unsigned *grid, const unsigned *block, void *stream,
                  void **arguments);
+  void (*copy)(void *to, const void *from, size_t size, void *stream);
 } Hooks;
 
 static const Device *devices;
 static int device_count;
 static Hooks hooks;
+static _Thread_local int current_device;
 
 void emulator_attach(const Device *table, int count, const Hooks *callbacks) {
   devices = table;
   device_count = count;
+  current_device = 0;
   hooks = *callbacks;
 }
 
@@ -52,7 +70,8 @@ typedef struct Allocation {
 static Allocation *allocations;
 static pthread_mutex_t allocations_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static int track(void *start, size_t size) {
+// Makes memory the device's, as a caching allocator would without a call to HIP.
+int emulator_track(void *start, size_t size) {
   Allocation *entry = malloc(sizeof *entry);
   if (!entry) return OUT_OF_MEMORY;
   pthread_mutex_lock(&allocations_lock);
@@ -150,22 +169,66 @@ int hipDeviceGetAttribute(int *value, int attribute, int device) {
   }
 }
 
-// A context is its device's index plus one, so that none is null.
+// A context is its device's index plus one, so that none is null. The stack of contexts is kept
+// apart from the current device: a push selects a device, but a pop does not bring the last back.
 static _Thread_local intptr_t contexts[64];
 static _Thread_local int depth;
 
 int hipDevicePrimaryCtxRetain(intptr_t *context, int device) {
   return *context = device + 1, SUCCESS;
 }
-int hipGetDevice(int *device) { return *device = contexts[depth] ? contexts[depth] - 1 : 0, SUCCESS; }
-int hipSetDevice(int device) { return contexts[depth] = device + 1, SUCCESS; }
-int hipCtxSetCurrent(intptr_t context) { return contexts[depth] = context, SUCCESS; }
-int hipCtxGetCurrent(intptr_t *context) { return *context = contexts[depth], SUCCESS; }
-int hipCtxPushCurrent(intptr_t context) { return contexts[++depth] = context, SUCCESS; }
+int hipGetDevice(int *device) { return *device = current_device, SUCCESS; }
+int hipCtxGetCurrent(intptr_t *context) { return *context = current_device + 1, SUCCESS; }
+
+int hipSetDevice(int device) {
+  if (device < 0 || device >= device_count) return fail(INVALID_DEVICE);
+  return current_device = device, SUCCESS;
+}
+
+int hipCtxPushCurrent(intptr_t context) {
+  if (!context) return fail(INVALID_CONTEXT);
+  return current_device = context - 1, contexts[depth++] = context, SUCCESS;
+}
 
 int hipCtxPopCurrent(intptr_t *context) {
-  if (context) *context = contexts[depth];
+  if (!depth) return fail(INVALID_CONTEXT);
+  if (context) *context = contexts[depth - 1];
   return depth--, SUCCESS;
+}
+
+int hipCtxSetCurrent(intptr_t context) {
+  if (depth) depth--;
+  return context ? hipCtxPushCurrent(context) : SUCCESS;
+}
+
+// ---- Capture ---------------------------------------------------------------------------------
+
+// One stream at a time can be captured, in the global mode that PyTorch uses. Python keeps the
+// graph. Meanwhile any thread that allocates or frees spoils it, unless its own mode is relaxed.
+enum { CAPTURE_RELAXED = 2 };
+
+static void *_Atomic capturing;
+static _Atomic int is_invalidated;
+static _Thread_local int capture_mode;
+
+static int breaks_capture(void) {
+  return capturing && capture_mode != CAPTURE_RELAXED && (is_invalidated = 1);
+}
+
+int hipStreamBeginCapture(void *stream) {
+  is_invalidated = 0;
+  capturing = stream;
+  return SUCCESS;
+}
+
+int hipStreamEndCapture(void) {
+  capturing = NULL;
+  return is_invalidated ? fail(CAPTURE_INVALIDATED) : SUCCESS;
+}
+
+int hipThreadExchangeStreamCaptureMode(int *mode) {
+  int previous = capture_mode;
+  return capture_mode = *mode, *mode = previous, SUCCESS;
 }
 
 // ---- Memory ----------------------------------------------------------------------------------
@@ -175,21 +238,30 @@ int hipCtxPopCurrent(intptr_t *context) {
 #define POISONED_BYTES ((size_t)64 << 20)
 
 int hipMalloc(void **pointer, size_t size) {
+  if (breaks_capture()) return fail(CAPTURE_UNSUPPORTED);
   if (posix_memalign(pointer, 256, size)) return OUT_OF_MEMORY;
   memset(*pointer, 0xff, size < POISONED_BYTES ? size : POISONED_BYTES);
-  return track(*pointer, size);
+  return emulator_track(*pointer, size);
 }
 
 int hipFree(void *pointer) {
+  if (breaks_capture()) return fail(CAPTURE_UNSUPPORTED);
   int status = pointer ? forget(pointer) : SUCCESS;
   if (status == SUCCESS) free(pointer);
   return status;
 }
 
 int hipMemcpy(void *to, const void *from, size_t size) { return memmove(to, from, size), SUCCESS; }
-int hipHostRegister(void *pointer, size_t size) { return track(pointer, size); }
 int hipHostUnregister(void *pointer) { return forget(pointer); }
 int hipHostGetDevicePointer(void **device, void *host) { return *device = host, SUCCESS; }
+
+int hipHostRegister(void *pointer, size_t size) {
+  return breaks_capture() ? fail(CAPTURE_UNSUPPORTED) : emulator_track(pointer, size);
+}
+
+int hipMemcpyDtoDAsync(void *to, const void *from, size_t size, void *stream) {
+  return hooks.copy(to, from, size, stream), SUCCESS;
+}
 
 // The variants take further arguments (flags, a stream, a pool) that mean nothing here.
 #define ALLOCATES(name) int name(void **pointer, size_t size) { return hipMalloc(pointer, size); }
@@ -209,10 +281,14 @@ FILLS(hipMemsetD16Async, uint16_t) FILLS(hipMemsetD32Async, uint32_t)
 
 // ---- Code ------------------------------------------------------------------------------------
 
+// A module belongs to the device that was current as it loaded. Its handle's low bits say which.
+enum { DEVICE_BITS = 8, DEVICE_MASK = (1 << DEVICE_BITS) - 1 };
+
 int hipModuleLoadData(intptr_t *module, const Elf64_Ehdr *image) {
   size_t size = image->e_shoff + image->e_shnum * image->e_shentsize;  // section headers come last
-  *module = hooks.load(contexts[depth] - 1, image, size);
-  return *module ? SUCCESS : NO_BINARY;
+  *module = hooks.load(current_device, image, size);
+  if (!*module) return fail(NO_BINARY);
+  return *module = *module << DEVICE_BITS | current_device, SUCCESS;
 }
 
 int hipModuleLoadDataEx(intptr_t *module, const Elf64_Ehdr *image) {
@@ -220,20 +296,29 @@ int hipModuleLoadDataEx(intptr_t *module, const Elf64_Ehdr *image) {
 }
 
 int hipModuleGetFunction(intptr_t *function, intptr_t module, const char *name) {
-  *function = hooks.find(module, name);
-  return *function ? SUCCESS : INVALID_VALUE;
+  *function = hooks.find(module >> DEVICE_BITS, name);
+  if (!*function) return fail(INVALID_VALUE);
+  return *function = *function << DEVICE_BITS | (module & DEVICE_MASK), SUCCESS;
 }
 
 // IREE asks only for the LDS size, to compare it with the device's. The interpreter does that.
 int hipFuncGetAttribute(int *value) { return *value = 0, SUCCESS; }
 
-// A fault is reported in Python. An error here would leave IREE's device failed for good, and so
+// A kernel's fault is reported in Python. An error would leave IREE's device failed for good, and so
 // fail every later test in the process.
 int hipModuleLaunchKernel(intptr_t function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                           unsigned block_x, unsigned block_y, unsigned block_z,
                           unsigned dynamic_lds, void *stream, void **arguments) {
   unsigned grid[] = {grid_x, grid_y, grid_z}, block[] = {block_x, block_y, block_z};
-  hooks.launch(function, grid, block, stream, arguments);
+  if (grid_x > INT32_MAX || grid_y > 65536 || grid_z > 65536) return fail(INVALID_VALUE);
+  for (int axis = 0; axis < 3; axis++) {
+    if ((uint64_t)grid[axis] * block[axis] > UINT32_MAX) return fail(INVALID_CONFIGURATION);
+    if (!grid[axis]) return fail(INVALID_VALUE);
+  }
+  // The null stream is the current device's, and a captured launch is checked against that too.
+  int needs_current = !stream || stream == capturing;
+  if (needs_current && (function & DEVICE_MASK) != current_device) return fail(INVALID_DEVICE);
+  hooks.launch(function >> DEVICE_BITS, grid, block, stream, arguments);
   return SUCCESS;
 }
 
@@ -248,6 +333,11 @@ const char *hipGetErrorName(int error) {
     case INVALID_VALUE: return "hipErrorInvalidValue";
     case OUT_OF_MEMORY: return "hipErrorOutOfMemory";
     case NO_DEVICE: return "hipErrorNoDevice";
+    case INVALID_CONFIGURATION: return "hipErrorInvalidConfiguration";
+    case INVALID_DEVICE: return "hipErrorInvalidDevice";
+    case INVALID_CONTEXT: return "hipErrorInvalidContext";
+    case CAPTURE_UNSUPPORTED: return "hipErrorStreamCaptureUnsupported";
+    case CAPTURE_INVALIDATED: return "hipErrorStreamCaptureInvalidated";
     case NO_BINARY: return "hipErrorNoBinaryForGpu";
     default: return "hipErrorNotSupported";
   }
@@ -266,7 +356,7 @@ CREATES(hipStreamCreateWithFlags)
 
 SUCCEEDS(hipDevicePrimaryCtxRelease) SUCCEEDS(hipEventDestroy) SUCCEEDS(hipEventQuery)
 SUCCEEDS(hipEventRecord) SUCCEEDS(hipEventSynchronize) SUCCEEDS(hipFuncSetAttribute)
-SUCCEEDS(hipGetLastError) SUCCEEDS(hipMemPoolDestroy) SUCCEEDS(hipMemPoolSetAttribute)
+SUCCEEDS(hipMemPoolDestroy) SUCCEEDS(hipMemPoolSetAttribute)
 SUCCEEDS(hipMemPoolTrimTo) SUCCEEDS(hipMemPrefetchAsync) SUCCEEDS(hipModuleUnload)
 SUCCEEDS(hipStreamDestroy) SUCCEEDS(hipStreamSynchronize) SUCCEEDS(hipStreamWaitEvent)
 

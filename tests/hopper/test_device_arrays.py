@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import epigemm as eg
+from epigemm.runtime.devices import open_device
 from tests.helpers import Operands, assert_right, check, on_cuda, on_gpus
 
 M, N, K = 512, 768, 1024
@@ -56,7 +57,7 @@ def test_tensors_go_in_without_a_copy_and_a_warm_call_allocates_nothing(case, to
 
 
 @on_gpus
-def test_a_slow_producer_on_a_side_stream_is_waited_for(case, torch, device):
+def test_a_slow_producer_on_a_side_stream_is_waited_for(case, torch):
     arrays, options, expected = case
     a, b, d = (on_device(torch, x) for x in arrays)
     late = on_device(torch, arrays[0]).fill_(float("nan"))
@@ -68,13 +69,12 @@ def test_a_slow_producer_on_a_side_stream_is_waited_for(case, torch, device):
         late.copy_(a)
         consumed = eg.gemm(late, b, d, 2.0, **options).clone()
         late.fill_(float("nan"))
-        if device == "cuda":
-            assert not side.query(), "the call waited for the device"
+        assert not side.query(), "the call waited for the device"
     side.synchronize()
     assert equal(consumed, expected)
 
 
-@on_cuda
+@on_gpus
 def test_a_call_can_be_captured_in_a_graph(case, torch):
     arrays, options, expected = case
     a, b, d = (on_device(torch, x) for x in arrays)
@@ -85,6 +85,20 @@ def test_a_call_can_be_captured_in_a_graph(case, torch):
     static.copy_(a)
     graph.replay()
     assert equal(out, expected)
+
+
+@on_gpus
+def test_a_streams_workspace_stays_out_of_the_callers_memory_pool(case, torch, device):
+    """`mode="reduce-overhead"` warms up in such a pool, and fails if a stray tensor stays there."""
+    arrays, options, expected = case
+    a, b, d = (on_device(torch, x) for x in arrays)
+    inputs, out = (a, b, d, torch.tensor(2.0, device="cuda")), torch.empty_like(d)
+    torch.cuda.synchronize()
+    open_device(device).driver.workspaces.clear()
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        eg.gemm(*inputs, out=out, **options)
+    assert equal(out, expected)
+    assert not any(segment["allocated_size"] for segment in pool.snapshot())
 
 
 @on_gpus

@@ -20,8 +20,7 @@ def test_a_driver_that_is_not_ready_is_not_called_absent(monkeypatch):
     assert not isinstance(caught.value, NoSuchDeviceError)
 
 
-def test_a_library_that_cannot_be_loaded_is_not_called_absent(tmp_path, monkeypatch):
-    monkeypatch.setenv("ROCM_PATH", str(tmp_path))
+def test_a_library_that_cannot_be_loaded_is_not_called_absent(tmp_path):
     (library := tmp_path / "libamdhip64.so").write_text("not a library")
     message = re.escape(f"libamdhip64.so cannot be loaded ({library}: ")
     with hip_from(tmp_path), pytest.raises(eg.UnavailableError, match=message):
