@@ -7,6 +7,7 @@ import numpy as np
 
 from epigemm.runtime.requests import Request
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.dtypes import BOOL
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Matrix, Operand, Problem
 from epigemm.spec.reductions import IDENTITIES, UFUNCS
@@ -28,6 +29,8 @@ def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
         if matrix.layout == "C":
             return draw(matrix.transposed(), limit).swapaxes(-1, -2)
         shape = matrix.own_shape
+        if matrix.dtype is BOOL:
+            return generator.random(shape) < 0.5
         if matrix.dtype.is_integer:
             return generator.integers(-limit, limit, shape, matrix.dtype.numpy, endpoint=True)
         unit = generator.random(shape, np.float64 if matrix.dtype.size == 8 else np.float32)

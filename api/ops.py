@@ -88,7 +88,8 @@ def cast(x: Any, dtype: Any) -> Any:
     """`x` rounded as a store to `dtype` would round it. The epilogue goes on in its own type."""
     if _is_traced(x):
         return _tracer.cast(x, dtype)
-    return _dtype_of(dtype).round(x).astype(np.float64)
+    rounded = _dtype_of(dtype).round(x)
+    return rounded if rounded.dtype == bool else rounded.astype(np.float64)
 
 
 def sum(x: Any, axis: Any = None) -> Any:

@@ -3,7 +3,7 @@
 from iree.compiler.dialects import math
 
 from epigemm.mlir.values import Value, maximum, minimum, where
-from epigemm.spec.dtypes import BF16, E4M3, E5M2, DType
+from epigemm.spec.dtypes import BF16, BOOL, E4M3, E5M2, DType
 
 _F32_MANTISSA, _F32_BIAS = 23, 127
 
@@ -14,7 +14,9 @@ def storage_type(dtype: DType) -> str:
 
 
 def widen(stored: Value, dtype: DType, real: str) -> Value:
-    """A stored value as an i32, or as a float of type `real`."""
+    """A stored value as an i1, as an i32, or as a float of type `real`."""
+    if dtype is BOOL:
+        return stored != 0
     if dtype.is_integer:
         return stored.to("i32")
     return (_decode_fp8(stored, dtype) if dtype.is_fp8 else stored).to(real)
@@ -22,6 +24,8 @@ def widen(stored: Value, dtype: DType, real: str) -> Value:
 
 def narrow(value: Value, dtype: DType) -> Value:
     """An i32 or a float as it is stored: rounded to nearest even; integers and fp8 saturate."""
+    if dtype is BOOL:
+        return (value != 0).to(dtype.mlir)
     if dtype.is_integer:
         return _saturated_integer(value, dtype)
     if dtype.size >= 4:

@@ -19,9 +19,10 @@ from epigemm.spec.dtypes import (
     dtype_of,
     type_name,
 )
-from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.epilogue import Epilogue, input_name
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.flags import FlagArray, is_flag, with_logical_flags
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.problem import Matrix, Operand, Problem
 from epigemm.spec.reductions import Reduction
@@ -68,6 +69,7 @@ class Arguments:
         self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
         self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
+        self._flags = {input_name(index) for index, d in enumerate(ds, 1) if is_flag(d)}
         self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
 
     def _axis_letters(self) -> str:
@@ -151,9 +153,12 @@ class Arguments:
             raise UsageError("out is a broadcast view; give an array with room for each element")
         return self.unsqueezed(view, index)
 
+    def with_logical_flags(self, graph: Epilogue) -> Epilogue:
+        return with_logical_flags(graph, self._flags, self.accumulator_type.is_integer)
+
     def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
         """The problem that takes as many of these arrays as possible where they lie."""
-        graph = as_epilogue(epilogue, len(self.ds)).over(self.result_axes)
+        graph = self.with_logical_flags(as_epilogue(epilogue, len(self.ds))).over(self.result_axes)
         return Problem(
             self.m,
             self.n,
@@ -232,8 +237,10 @@ def scalar_type(number: Any, accumulator: DType) -> DType:
 def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
     value = python_number(number)
     if dtype.is_integer and not (dtype.info.min <= value <= dtype.info.max and value % 1 == 0):
-        hint = "; give it as a float" * (dtype is I32 and isinstance(value, int))
+        hint = f"; give np.array({name}, np.float64)" * (dtype is I32 and isinstance(value, int))
         raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
+    if isinstance(value, bool):
+        return np.array(value).astype(dtype.numpy).view(FlagArray)
     if dtype.size >= 4 and abs(value) < 1e38:
         return np.array(value, dtype.numpy)
     return dtype.round(np.array(float(value)))

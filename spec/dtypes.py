@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from types import SimpleNamespace
 from typing import Any
 
 import ml_dtypes
@@ -31,7 +32,8 @@ class DType:
 
     @cached_property
     def is_integer(self) -> bool:
-        return self.numpy.kind == "i"
+        """`bool` counts, as an integer from 0 to 1."""
+        return self.numpy.kind in "ib"
 
     @cached_property
     def is_fp8(self) -> bool:
@@ -40,12 +42,16 @@ class DType:
     @cached_property
     def info(self) -> Any:
         """The `finfo` or `iinfo`."""
+        if self is BOOL:
+            return SimpleNamespace(min=0, max=1, bits=8)
         describe: Any = np.iinfo if self.is_integer else ml_dtypes.finfo
         return describe(self.numpy)
 
     def round(self, values: NDArray[Any]) -> NDArray[Any]:
         """What a store does to `values`: one rounding to nearest even, saturating if it must."""
         values = np.asarray(values, np.float64)
+        if self is BOOL:
+            return np.asarray(values != 0)
         if self.is_integer or self.is_fp8:
             values = np.clip(values, float(self.info.min), float(self.info.max))
         if self.is_integer:
@@ -73,8 +79,9 @@ E4M3_FNUZ = DType("f8e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), "f8E4M3FNUZ
 E5M2_FNUZ = DType("f8e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
 I8 = DType("i8", np.dtype(np.int8), "i8", 0)
 I32 = DType("i32", np.dtype(np.int32), "i32", 0)
+BOOL = DType("bool", np.dtype(np.bool_), "i8", 6, ("bool_",))  # any byte but 0 is true
 
-DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32)
+DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32, BOOL)
 
 # Names that stand for the target's own flavour. Until a target is known they read as OCP.
 FLAVOURED = {"fp8": (E4M3, E4M3_FNUZ), "bf8": (E5M2, E5M2_FNUZ)}
@@ -107,6 +114,12 @@ def type_name(spelling: Any, argument: str = "dtype") -> str:
 
 def product_type(a: DType, b: DType) -> DType:
     """The narrowest type that holds every value of both A and B."""
+    if BOOL in (a, b):
+        name = "a" if a is BOOL else "b"
+        raise UsageTypeError(
+            f"{name} is bool, which only Ds and outputs may be; convert it to a number, as "
+            f"{name}.astype(np.int8) or {name}.to(torch.int8) does"
+        )
     if a is b:
         return a
     if a.is_integer and b.is_integer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from epigemm.spec.dtypes import F32, I32, DType, dtype_of
+from epigemm.spec.dtypes import BOOL, F32, I32, DType, dtype_of
 from epigemm.spec.errors import UsageError, UsageTypeError
 from epigemm.spec.op_table import OPS, Op
 from epigemm.spec.reductions import Reduction
@@ -42,7 +42,7 @@ class Kind(IntEnum):
 
     @staticmethod
     def of(dtype: DType) -> "Kind":
-        return Kind.INTEGER if dtype.is_integer else Kind.REAL
+        return Kind.BOOL if dtype is BOOL else Kind.INTEGER if dtype.is_integer else Kind.REAL
 
 
 class Interpreter(Protocol[V]):

@@ -156,7 +156,7 @@ class _Reader:
             case ast.BoolOp() | ast.UnaryOp(ast.Not()) | ast.Compare(_, [_, _, *_]):
                 raise UsageError(
                     f"the epilogue has {brief(ast.unparse(node))}; join comparisons with &, | and "
-                    "~, as in (acc > 0) & (acc < 6)"
+                    "~, as in (acc > 0) & (acc < 6), and compare a number first, as in d0 != 0"
                 )
         raise SyntaxError(f"{brief(ast.unparse(node))} is not allowed")
 

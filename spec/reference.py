@@ -33,6 +33,7 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
         else to_numpy(d, f"d{index}")
         for index, d in enumerate(ds)
     ]
+    graph = arguments.with_logical_flags(graph)
     results = apply_epilogue(graph, product(to_numpy(a, "a"), to_numpy(b, "b")), sides)
     for index, reduction in enumerate(arguments.reductions):
         if reduction:
@@ -58,6 +59,8 @@ def apply_epilogue(graph: Epilogue, acc: Array, ds: Sequence[Array]) -> list[Arr
 
 
 def widened(values: Array) -> tuple[Array, Kind]:
+    if values.dtype.kind == "b":
+        return np.asarray(values.view(np.uint8) != 0), Kind.BOOL
     kind = Kind.INTEGER if values.dtype.kind == "i" else Kind.REAL
     return np.asarray(values, _NUMPY_TYPES[kind]), kind
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epigemm.spec.dtypes import BF16, F32, F64, DType, dtype_of
+from epigemm.spec.dtypes import BF16, BOOL, F32, F64, DType, dtype_of
 from epigemm.spec.epilogue import Kind
 from epigemm.spec.hardware import Target
 from epigemm.spec.op_table import OPS, Op
@@ -166,6 +166,8 @@ class _Intervals:
         return hull
 
     def cast(self, value: Interval, dtype: DType) -> Interval:
+        if dtype is BOOL:
+            return self.convert(value, Kind.REAL, Kind.BOOL)
         ends = list(value.ends)
         if self._info.bits == 64 and dtype in (F32, BF16):  # it may underflow on the way
             ends += [np.where(np.abs(end) < F32.info.smallest_normal, 0, end) for end in ends]

@@ -45,8 +45,6 @@ def _conversion(dtype: str) -> Callable[..., Any]:
 
 def _to(x: Any, dtype: Any) -> Any:
     name = str(dtype).removeprefix("torch.")
-    if name == "bool":
-        return x != 0
     return cast(apply("trunc", x) if name in ("i8", "i32", "int8", "int32") else x, dtype)
 
 

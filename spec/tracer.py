@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from epigemm.spec.dtypes import DTYPES, FLAVOURED, type_name
+from epigemm.spec.dtypes import BOOL, DTYPES, FLAVOURED, type_name
 from epigemm.spec.epilogue import Epilogue, Node, input_name
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_NODES, MAX_OUTPUTS
@@ -108,13 +108,13 @@ class Traced:
     def __bool__(self) -> NoReturn:
         raise UsageTypeError(
             "an epilogue cannot use if, and, or, not, min() or max() on its values; write "
-            "np.where(acc > 0, x, y), (acc > 0) & (d0 > 0) or np.maximum(x, y)"
+            "np.where(acc > 0, x, y), (acc > 0) & (d0 != 0), d0 == 0 or np.maximum(x, y)"
         )
 
     def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
         raise UsageTypeError(
             "an epilogue's values are not Python numbers or arrays; write np.exp(x), not "
-            "math.exp(x), and eg.ops.cast(x, 'f16'), not float(x) or np.float16(x)"
+            "math.exp(x), eg.ops.cast(x, 'f16'), not np.float16(x), and np.trunc(x), not int(x)"
         )
 
     __float__ = __int__ = __index__ = __trunc__ = __array__ = _not_a_number
@@ -184,7 +184,7 @@ def cast(value: Any, dtype: Any) -> Traced:
     if flavours := FLAVOURED.get(name):
         names = " or ".join(flavour.name for flavour in flavours)
         raise UsageError(f"a cast to {dtype!r} would depend on the target; name {names}")
-    return Traced("cast", (lift(value),), name)
+    return lift(value) != 0 if name == BOOL.name else Traced("cast", (lift(value),), name)
 
 
 def clip(value: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max: Any = None) -> Any:

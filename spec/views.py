@@ -72,8 +72,6 @@ def element_type(array: Any, name: str) -> DType:
 
 def _dtype(array: Any, name: str) -> DType:
     if (found := _BY_LIBRARY_TYPE.get(array.dtype)) is None:
-        if str(array.dtype).endswith("bool"):
-            raise UsageTypeError(f"{name} holds bools; view it as int8, as {name}.view(np.int8)")
         found = _BY_LIBRARY_TYPE[array.dtype] = dtype_of(array.dtype, f"the type of {name}")
     return found
 

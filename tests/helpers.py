@@ -10,7 +10,7 @@ import pytest
 import epigemm as eg
 from epigemm.runtime.devices import open_device
 from epigemm.spec.arguments import Arguments, as_sequence, scalar_array, scalar_type
-from epigemm.spec.dtypes import FLAVOURED, dtype_of
+from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
 from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.reference import product
 from epigemm.spec.tolerance import accumulator_error, allowed_values, outside
@@ -29,7 +29,9 @@ class Operands:
 
     def __call__(self, shape, dtype="f16", layout="R", gap=0):
         dtype = dtype_of(dtype)
-        if self.exact or dtype.is_integer:
+        if dtype is BOOL:
+            values = self.generator.random(shape) < 0.5
+        elif self.exact or dtype.is_integer:
             limit = 3 if self.exact else 100
             values = self.generator.integers(-limit, limit + 1, shape)
         else:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import default_output_type, dtype_of, type_name
+from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
 from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
 from epigemm.spec.expressions import d_count_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
@@ -65,6 +65,7 @@ class Case:
         default_e = default_output_type(dtype_of(a_type), dtype_of(b_type))
         e_types = field("e_dtype", _dtypes, [default_e])
         outputs = [placed("e", dtype, "R") for dtype in e_types]
+        d_type = default_e if e_types[0] == BOOL.name else e_types[0]
         epilogue = fields.get("epilogue", "MultiDMultiply")
         if (ds := fields.get("ds")) is None:
             ds = "mn " * (2 if (named := d_count_of(epilogue)) is None else named)
@@ -74,7 +75,7 @@ class Case:
             field("k", read_number, 4096),
             a=placed("a", a_type, "R"),
             b=placed("b", b_type, "C"),
-            ds=[_d(word, placed("ds", e_types[0], "R")) for word in _words(ds) if word != "none"],
+            ds=[_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"],
             e=outputs if len(outputs) > 1 else outputs[0],
             epilogue=epilogue,
             batch=field("batch", read_number),
