@@ -22,7 +22,7 @@ from epigemm.mlir.bindings import Bindings
 from epigemm.mlir.control import loop
 from epigemm.mlir.devices import DEVICE
 from epigemm.mlir.plan import Dispatch, Plan
-from epigemm.mlir.values import Index, Value, as_value, constant, scalar_type
+from epigemm.mlir.values import Index, Value, as_value, constant, minimum, scalar_type
 from epigemm.spec.problem import Matrix, Problem
 
 VARIANT = "code"
@@ -95,7 +95,8 @@ class HostFunctions:
         i32 = scalar_type("i32")
         with _function("grids", [i32], [i32] * 3 * len(self.plan.dispatches)) as [m]:
             counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, m)]
-            util.ReturnOp([Value(count).to("i32").ir for count in counts])
+            # A count that wrapped around would pass the runtime's check on the size of a launch.
+            util.ReturnOp([minimum(Value(count), 2**32 - 1).to("i32").ir for count in counts])
 
     def _device(self) -> Any:
         return util.GlobalLoadOp(_type("device"), DEVICE, is_immutable=True).result

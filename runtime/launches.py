@@ -16,6 +16,7 @@ _BLOCK = re.compile(
 )
 _MOST_WORKGROUPS = (2**31 - 1, 2**16 - 1, 2**16 - 1)  # in x, y and z, for CUDA and HIP alike
 _MOST_HIP_THREADS = 2**32 - 1  # on each axis, since a dispatch packet counts threads in 32 bits
+_SATURATED = 2**32 - 1  # what a module gives for a count that does not fit in 32 bits
 
 
 class GpuKernel(NamedTuple):
@@ -75,8 +76,9 @@ def check_grids(artifact: Artifact, m: int, grids: Sequence[Sequence[int]]) -> N
     for grid, limit in zip(grids, limits, strict=False):
         for axis, count, most in zip("xyz", grid, limit, strict=True):
             if count > most:
+                needed = f"{count} or more" if count == _SATURATED else count
                 raise UsageError(
                     f"{artifact.problem} is too large for one launch at M = {m}: a kernel needs "
-                    f"{count} workgroups along {axis}, and {artifact.target} allows it {most}; "
+                    f"{needed} workgroups along {axis}, and {artifact.target} allows it {most}; "
                     "split M or the batch over several calls"
                 )

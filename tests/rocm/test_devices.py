@@ -153,6 +153,8 @@ def test_a_launch_of_2_to_the_32_threads_is_refused_before_anything_is_allocated
         open_device("hip").check_launch(artifact, 2**17 - 16)
         with pytest.raises(ValueError, match="needs 67108864 workgroups"):
             open_device("hip").check_launch(artifact, 2**17)
+        with pytest.raises(ValueError, match="needs 4294967295 or more workgroups"):
+            open_device("hip").check_launch(artifact, 2**23 + 16)
 
 
 @pytest.mark.parametrize("grid", [(2**31, 1, 1), (1, 2**16, 1), (1, 1, 2**16)], ids=str)

@@ -45,6 +45,7 @@ def torch(emulator, stand_in, monkeypatch):
         def __init__(self, values, device="cuda:0"):
             self.values, self.device = values.copy("K"), device
             self.dtype, self.shape = values.dtype, values.shape
+            self.address = self.values.ctypes.data
             hip.emulator_track(ctypes.c_void_p(self.data_ptr()), ctypes.c_size_t(values.nbytes))
             if fake.is_capturing:
                 graph_pool.append(self)
@@ -53,7 +54,7 @@ def torch(emulator, stand_in, monkeypatch):
             hip.hipHostUnregister(ctypes.c_void_p(self.data_ptr()))
 
         def data_ptr(self):
-            return self.values.ctypes.data
+            return self.address
 
         def stride(self):
             return tuple(step // self.values.itemsize for step in self.values.strides)
