@@ -5,6 +5,7 @@ from functools import cached_property
 
 from epigemm.spec.amd_chips import AmdGpu
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Matrix, Problem
 from epigemm.spec.workspace import Slices
 
@@ -54,9 +55,27 @@ class Tiling:
         return Slices.of(k, split_k, 128 if self.config.batch_invariant else self.tile["k"], 16)
 
     @property
+    def steps(self) -> int:
+        """How many times the main loop runs."""
+        return ceil_div(self.slices.length, self.tile["k"])
+
+    @property
     def has_whole_steps(self) -> bool:
-        """Whether no step of the main loop runs past the end of K, or of a slice."""
-        return self._is_multiple("k", self.tile["k"])
+        """Whether every step of the main loop can load a whole tile of K, with no mask."""
+        return self._is_multiple("k", self.tile["k"]) or self.overhangs_k
+
+    @cached_property
+    def overhangs_k(self) -> bool:
+        """Whether the last step may run past the end of K, as in a weight gradient.
+
+        When neither A nor B runs along K, that part of both lies past their descriptors' ends.
+        """
+        return (
+            self.has_whole_tiles
+            and (self.slices.count == 1 or self.slices.length % self.tile["k"] == 0)
+            and not any(self.runs_along_k(x) or self._is_odd(x) for x in (0, 1))
+            and all(map(self.has_descriptor, (0, 1)))
+        )
 
     @cached_property
     def operands(self) -> list[tuple[str, Matrix]]:
@@ -107,6 +126,40 @@ class Tiling:
     def runs_along_k(self, factor: int) -> bool:
         """Whether A (factor 0) or B (factor 1) is contiguous along K."""
         return self.operands[factor][1].layout == "RC"[factor]
+
+    def is_turned(self, factor: int) -> bool:
+        """Whether its tile is transposed in registers, so that it runs along K in LDS.
+
+        Otherwise each of its elements is read from LDS alone. IREE vectorises the transposition
+        only for 16-bit types, and only without masks. It prefetches only if the threads share the
+        blocks evenly or some have none, and with three stages it crashes if some have none.
+        """
+        elements = self.tile["mn"[factor]] * self.tile["k"]
+        rounds = elements / (self.threads * LOAD_BYTES // 2 * self.read_width)
+        return (
+            not self.runs_along_k(factor)
+            and not self.target.transposing_reads
+            and self.may_swizzle
+            and self.problem.product_type.size == 2
+            and not self.masks(factor)
+            and (rounds.is_integer() or (rounds < 1 and self.config.stages != 3))
+        )
+
+    @property
+    def read_width(self) -> int:
+        """The elements of K that a lane reads from LDS at once."""
+        dtype, shape = self.problem.product_type, self.config.instruction
+        if not shape:
+            return LOAD_BYTES // dtype.size
+        name = self.target.instructions_for(dtype)[0].name
+        lanes_on_a_row = 1 if "WMMAR3" in name else self.target.wave_size // shape[0]
+        return min(shape[2] // lanes_on_a_row, LOAD_BYTES // dtype.size)
+
+    @property
+    def may_swizzle(self) -> bool:
+        """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
+        depth = self.tile["k"]
+        return self.problem.a.dtype == self.problem.b.dtype and depth & depth - 1 == 0
 
     def masks_edge(self, factor: int) -> bool:
         """Whether the loads of A or B must test for the edge, though the tiles are whole."""

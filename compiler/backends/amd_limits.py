@@ -103,6 +103,21 @@ def _check_prefetch(tiling: Tiling) -> None:
         f"with A and B of two types, {tiling.config.pipeline} needs whole tiles; "
         f"the nearest is {Pipeline.LINALG}",
     )
+    if tiling.config.instruction and tiling.steps >= LEAST_PIPELINED_STEPS:
+        _check_even_loads(tiling)
+
+
+def _check_even_loads(tiling: Tiling) -> None:
+    """If some threads load more often than others, IREE keeps a loop and does not prefetch it."""
+    at_once = tiling.threads * LOAD_BYTES
+    for factor, name in enumerate("AB"):
+        size = tiling.tile["mn"[factor]] * tiling.tile["k"] * tiling.problem.product_type.size
+        require(
+            size <= at_once or size % at_once == 0 or tiling.is_turned(factor),
+            tiling.config,
+            f"a tile of {name} has {size} bytes, and for {tiling.threads} threads to prefetch it, "
+            f"that must be a multiple of {at_once}, or less; the nearest is {Pipeline.LINALG}",
+        )
 
 
 def _check_whole_tiles(tiling: Tiling) -> None:

@@ -110,10 +110,9 @@ def discrepancy(tiling: Tiling, listings: Sequence[Listing]) -> str | None:
     if config.pipeline is Pipeline.PINGPONG and not count("s_setprio", listing.lines):
         return "its waves do not take turns"
     # A pipelined loop leaves the last tile to be multiplied after it.
-    steps = ceil_div(tiling.slices.length, tiling.tile["k"])
-    must_prefetch = config.stages != 1 and steps >= LEAST_PIPELINED_STEPS
+    must_prefetch = config.stages != 1 and tiling.steps >= LEAST_PIPELINED_STEPS
     inside, total = (count(MATRIX_INSTRUCTION, x) for x in (listing.main_loop, listing.lines))
     per_step = math.prod(config.tile or ()) // math.prod(config.instruction) // tiling.waves
-    if must_prefetch and inside == total < steps * per_step:
+    if must_prefetch and inside == total < tiling.steps * per_step:
         return "its main loop does not prefetch"
     return None

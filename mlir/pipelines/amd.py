@@ -20,6 +20,7 @@ from epigemm.mlir.devices import describe
 from epigemm.mlir.elementary import Math
 from epigemm.mlir.pipelines import linalg_form, linalg_groups
 from epigemm.mlir.pipelines.amd_tiles import (
+    Route,
     TileKernel,
     leave_unless,
     with_descriptor,
@@ -94,7 +95,7 @@ class _Lowering(TileAndFuse):
         super().__init__(tiling.config, tiling.target, tiling.problem.product_type, is_one_tile)
         self.scheme, self.size = tiling, tiling.problem.product_type.size
         self.is_direct = tiling.config.pipeline is Pipeline.COMPUTE_V4
-        self.turned = {factor for factor in (0, 1) if self._can_turn(factor)}
+        self.turned = {x: self._route_to_lds(x, rank=2) for x in (0, 1) if tiling.is_turned(x)}
 
     def only_if(self, has_tile: Value) -> AbstractContextManager[None]:
         leave_unless(has_tile)
@@ -122,9 +123,16 @@ class _Lowering(TileAndFuse):
         return min(view.binding, len(self.scheme.operands) - 1)  # the workspace comes last
 
     def tiling(self, loops: str) -> dict[str, Any]:
-        entries = super().tiling(loops)
-        routes = (self._route_to_lds(factor, rank=len(loops) - 1) for factor in (0, 1))
-        return entries | {"promotion_types": f"[{', '.join(routes)}]"}
+        # A transposition writes LDS itself. If IREE promoted its result, it would add a copy from
+        # registers in a loop, and it does not prefetch in a main loop that has an inner one.
+        promoted = [factor for factor in (0, 1) if factor not in self.turned]
+        routes = (self._route_to_lds(factor, rank=len(loops) - 1) for factor in promoted)
+        types = ", ".join(
+            f"#iree_gpu.swizzle_operand<copy_config = {copy}, swizzle = {xor}>" if xor else copy
+            for copy, xor in routes
+        )
+        entries = {"promote_operands": promoted, "promotion_types": f"[{types}]"}
+        return super().tiling(loops) | entries
 
     def matrix_layout(self) -> str:
         # A lane holds consecutive rows of the result. Unless the instruction is transposed, each
@@ -139,46 +147,17 @@ class _Lowering(TileAndFuse):
 
     # How A (factor 0) and B (factor 1) reach LDS, and lie there.
 
-    @property
-    def _is_plain(self) -> bool:
-        """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
-        problem, depth = self.scheme.problem, self.tile[2]
-        return problem.a.dtype == problem.b.dtype and depth & depth - 1 == 0
-
-    @property
-    def _read_width(self) -> int:
-        """The elements of K that a lane reads from LDS at once."""
-        if not self.instruction:
-            return LOAD_BYTES // self.size
-        rows, _, depth = self.instruction.shape
-        lanes_on_a_row = 1 if "WMMAR3" in self.instruction.name else self.target.wave_size // rows
-        return min(depth // lanes_on_a_row, LOAD_BYTES // self.size)
-
-    def _can_turn(self, factor: int) -> bool:
-        """Whether to transpose a tile in registers, so that it runs along K in LDS.
-
-        Otherwise each of its elements is read from LDS alone. IREE vectorises the transposition
-        only for 16-bit types, and only without masks.
-        """
-        return (
-            not self.scheme.runs_along_k(factor)
-            and not self.scheme.target.transposing_reads
-            and self._is_plain
-            and self.size == 2
-            and not self.scheme.masks(factor)
-        )
-
     def _can_swizzle(self, factor: int) -> bool:
-        if factor in self.turned:
+        if self.scheme.is_turned(factor):
             return True
         tile_bytes = self.tile[factor] * self.tile[2] * self.size
         return (
-            self._is_plain
+            self.scheme.may_swizzle
             and self.scheme.runs_along_k(factor)
             # IREE can crash on a prefetch in which only some threads load.
             and tile_bytes % (self.scheme.threads * LOAD_BYTES) == 0
             # A direct load moves 16 bytes, and IREE cannot swizzle a narrower read to match.
-            and (not self.is_direct or self._read_width * self.size == LOAD_BYTES)
+            and (not self.is_direct or self.scheme.read_width * self.size == LOAD_BYTES)
         )
 
     @property
@@ -189,24 +168,25 @@ class _Lowering(TileAndFuse):
         is_wanted = not (self.is_direct or all(map(self._can_swizzle, (0, 1))))
         return is_wanted and padded <= self.target.shared_bytes
 
-    def _route_to_lds(self, factor: int, rank: int) -> str:
-        is_turned = factor in self.turned
-        copy = "#iree_gpu.use_global_load_dma" if self.is_direct else None
-        depth = self.tile[2]
-        if self._pads_rows or not self._can_swizzle(factor):
-            return copy or "#iree_gpu.derived_thread_config"
-
-        # What each thread moves: 16 bytes of a row, or to transpose, of each of several.
-        load = LOAD_BYTES // self.size
-        block = [load, self._read_width] if is_turned else [1, min(load, depth)]
-        per_thread = [1] * (rank - 2) + block
-        copy = copy or f"#iree_gpu.lowering_config<{{thread = {per_thread}}}>"
+    def _route_to_lds(self, factor: int, rank: int) -> Route:
+        is_turned, depth = self.scheme.is_turned(factor), self.tile[2]
+        is_swizzled = self._can_swizzle(factor) and not self._pads_rows
+        if self.is_direct:
+            copy = "#iree_gpu.use_global_load_dma"
+        elif is_swizzled or is_turned:
+            # What each thread moves: 16 bytes of a row, or to transpose, of each of several.
+            load = LOAD_BYTES // self.size
+            block = [load, self.scheme.read_width] if is_turned else [1, min(load, depth)]
+            copy = f"#iree_gpu.lowering_config<{{thread = {[1] * (rank - 2) + block}}}>"
+        else:
+            copy = "#iree_gpu.derived_thread_config"
+        if not is_swizzled:
+            return Route(copy)
 
         # The lanes that read together take the same columns of consecutive rows. XOR with the
         # line's number moves each to banks of its own.
         line = max(depth, self.scheme.target.lds_line // self.size)
-        swizzle = f"#iree_codegen.xor_shuffle<{line}, {self._read_width}>"
-        return f"#iree_gpu.swizzle_operand<copy_config = {copy}, swizzle = {swizzle}>"
+        return Route(copy, f"#iree_codegen.xor_shuffle<{line}, {self.scheme.read_width}>")
 
 
 class _PingPong(_Lowering):

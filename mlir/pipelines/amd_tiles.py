@@ -8,10 +8,10 @@ instructions for tensors past 4 GiB, and lets us choose the order of the tiles.
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, llvm, rocdl, tensor
+from iree.compiler.dialects import amdgpu, iree_codegen, llvm, rocdl, tensor
 
 from epigemm.mlir import groups
 from epigemm.mlir.control import when
@@ -30,7 +30,15 @@ from epigemm.mlir.values import (
 from epigemm.spec.amd_chips import AmdGpu
 from epigemm.spec.amd_tiling import DESCRIPTOR_BYTES, Tiling
 from epigemm.spec.config import Pipeline
+from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Matrix
+
+
+class Route(NamedTuple):
+    """How a tile of A or B is copied to LDS and how it lies there, as MLIR attributes."""
+
+    copy: str
+    swizzle: str | None = None
 
 
 def workgroup_count(tiling: Tiling, m: Index, slice_count: int) -> Index:
@@ -81,12 +89,14 @@ class TileKernel(Kernel):
     """Multiplies one tile over one of `slices`, which all have the same length."""
 
     def __init__(
-        self, frame: Frame, lowering: Lowering, tiling: Tiling, slices: range, turned: set[int]
-    ) -> None:
+        self, frame: Frame, lowering: Lowering, tiling: Tiling, slices: range,
+        turned: dict[int, Route],
+    ) -> None:  # fmt: skip
         self.frame, self.lowering, self.problem = frame, lowering, frame.problem
         self.tiling, self.turned, self.matrices = tiling, turned, frame.matrices
         tile, batch, length = tiling.tile, self.problem.batch_count, tiling.slices.length
-        self.extents = {**tile, "b": 1, "k": tiling.slices.length_of(slices[0])}
+        depth = round_up(tiling.slices.length_of(slices[0]), tile["k"] if tiling.overhangs_k else 1)
+        self.extents = {**tile, "b": 1, "k": depth}
         # IREE's ping-pong loop for fp8 takes only a batch of one tile.
         is_batched = tiling.config.pipeline is Pipeline.PINGPONG and tile["k"] == 128
         self.batch = "b" * is_batched
@@ -167,4 +177,10 @@ class TileKernel(Kernel):
             return operand
         axes = view.axes[::-1]
         result = self.empty(axes, self.problem.product_type.mlir)
-        return Operand(self.generic(axes, [operand], [result], lambda x, _: [x]).result, axes)
+        copy, swizzle = self.turned[view.binding]
+        if swizzle:
+            hint = iree_codegen.swizzle_hint(result.tensor, ir.Attribute.parse(swizzle))
+            result = Operand(hint, axes)
+        op = self.generic(axes, [operand], [result], lambda x, _: [x])
+        op.attributes["lowering_config"] = ir.Attribute.parse(copy)
+        return Operand(op.result, axes)

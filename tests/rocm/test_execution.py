@@ -60,6 +60,22 @@ def test_pingpong_in_fp8_with_a_split():
     multi_d(20, 256, 512, dtype=native_type("fp8", "hip"), config=config)
 
 
+@pytest.mark.parametrize(
+    ("target", "k", "options"),
+    [
+        ("gfx942", 136, {"tile": (256, 256, 32)}),  # the default for large ones
+        ("gfx90a", 200, {"tile": (128, 128, 64), "waves": (2, 2)}),  # every thread transposes
+        ("gfx950", 201, {"tile": (64, 64, 64), "pipeline": "compute_v4"}),
+        ("gfx942", 700, {"tile": (32, 32, 128), "pipeline": "memory", "split_k": 2}),
+        ("gfx1201", 300, {"tile": (16, 64, 128), "pipeline": "memory"}),
+        slow_unless(False, "gfx1100", 7, {"tile": (64, 64, 64)}),
+    ],
+)
+def test_a_weight_gradient_whose_last_step_runs_past_k(k, options):
+    config = eg.Config(**{"split_k": 1} | options)
+    multi_d(40, config.tile[1], k, layouts="CRR", gap=2, batch=(2,), config=config)
+
+
 strided_and_ragged = pytest.mark.parametrize(
     ("layouts", "shape", "gap"),
     [
