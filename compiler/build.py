@@ -9,23 +9,25 @@ from pathlib import Path
 
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.choice import attempts
 from epigemm.compiler.launches import launches_in
 from epigemm.runtime.artifact import Artifact, Description
-from epigemm.spec.config import Config
+from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import CompileError
 from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
 
 log = logging.getLogger("epigemm")
 
-_ATTEMPTS = 4
-
 
 def build(problem: Problem, target: Target, given: Config) -> Artifact:
-    """Compiles the best candidate. If that fails or takes scratch, the next few are tried."""
-    built, failures = [], []
-    for config in candidates(problem, target, given)[:_ATTEMPTS]:
+    """Compiles the best config, and goes on to plainer ones while they fail or take scratch."""
+    built: list[Artifact] = []
+    failures: list[CompileError] = []
+    for config in attempts(problem, target, given):
+        is_last_resort = config.pipeline is Pipeline.UNFUSED and not given.pipeline
+        if is_last_resort and built:
+            break
         try:
             built.append(artifact := _compile(problem, target, config))
         except toolchain.TimedOutError:
@@ -34,6 +36,8 @@ def build(problem: Problem, target: Target, given: Config) -> Artifact:
             log.info("%s: %s", config, failure)
             failures.append(failure)
             continue
+        if is_last_resort:
+            log.warning("%s gets the slow, unfused kernel, since %s", problem, failures[0])
         if not artifact.resources.scratch_bytes:
             return artifact
         log.info("%s takes %d bytes of scratch", config, artifact.resources.scratch_bytes)

@@ -27,7 +27,7 @@ class Workspace:
 
 @dataclass(frozen=True)
 class Slices:
-    """K cut into `count` slices of `length`, of which the last may be shorter."""
+    """K cut into `count` slices of `length`, of which the last may be shorter, or empty."""
 
     k: int
     length: int
@@ -44,4 +44,4 @@ class Slices:
 
     @property
     def count(self) -> int:
-        return ceil_div(self.k, self.length)
+        return max(ceil_div(self.k, self.length), 1)

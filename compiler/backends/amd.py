@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from epigemm.compiler.backends import amd_limits, amd_listing
+from epigemm.compiler.backends import amd_limits, amd_listing, amd_scratch
 from epigemm.compiler.backends.base import Backend
 from epigemm.compiler.cost_model import Schedule, predict, tile_count, typical_m
 from epigemm.runtime.artifact import Resources
@@ -13,11 +13,11 @@ from epigemm.spec.amd_tiling import Tiling
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.op_table import OPS
 from epigemm.spec.problem import Problem
 
 # M and N in elements, and K in bytes.
-_LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (64, 64, 128))
+_LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (128, 64, 128),
+                (64, 64, 128))  # fmt: skip
 _SMALL_TILES = ((128, 32, 128), (32, 128, 128), (64, 64, 256), (32, 32, 256), (16, 64, 256),
                 (64, 16, 256), (16, 16, 256))  # fmt: skip
 _TILES = {
@@ -27,15 +27,11 @@ _TILES = {
     Pipeline.MEMORY: _SMALL_TILES,
     Pipeline.LINALG: (*_LARGE_TILES, *_SMALL_TILES),
 }
+# Transposing both A and B takes more registers. Neither is read along K, so a short step is free.
+_SHALLOW_TILE = (256, 256, 64)
 _FMA_TILES = ((64, 64, 64), (32, 32, 64))  # IREE unrolls a step, and a longer one spills
 _MOST_SLICES = 64
 _MOST_CANDIDATES = 32
-
-# IREE turns an epilogue over more accumulators than this into a loop over an array. Unless the
-# body is short enough for LLVM to unroll that loop, the array is scratch.
-_ROOMY_ACCUMULATORS = 64
-_SHORT_EPILOGUE_NODES = 10
-_SHORT_FUNCTIONS = ("exp", "exp2", "sigmoid", "silu", "gelu_tanh")  # for 16-bit outputs
 
 # Guesses at how fast each loop multiplies, next to the best. They only rank configs.
 _SPEED = {
@@ -57,23 +53,39 @@ class Amd(Backend):
         return {tiling.config: _schedule(tiling) for tiling in self._tilings(problem, given)}
 
     def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        def rank(tiling: Tiling) -> tuple[bool, float]:
+        def rank(tiling: Tiling) -> tuple[float, float]:
             prediction = predict(problem, _schedule(tiling), self.target.rates)
-            return _may_take_scratch(tiling), prediction.total
+            return amd_scratch.risk(tiling), prediction.total
 
-        # Each tile's best config comes before any second best. If one takes scratch and the next
-        # is tried, another split of the same tile would take it too.
+        # Each tile's best config comes before any second best, so that the tuner meets them all.
         ranked = [tiling.config for tiling in sorted(self._tilings(problem, given), key=rank)]
         best: dict[object, Config] = {}
         for config in ranked:
             best.setdefault((config.tile, config.waves, config.pipeline), config)
         return list(dict.fromkeys([*best.values(), *ranked]))[:_MOST_CANDIDATES]
 
+    def fallbacks(self, problem: Problem, ranked: Sequence[Config]) -> list[Config]:
+        """The best with ever fewer accumulators, then plain loops. All sum in the same order."""
+        lighter = [Tiling(problem, ranked[0], self.target)]
+        for tiling in (Tiling(problem, config, self.target) for config in ranked):
+            if tiling.accumulator_registers < lighter[-1].accumulator_registers:
+                lighter.append(tiling)
+        dtype = problem.product_type
+        depth = 128 // dtype.size if self.target.instructions_for(dtype) else 8
+        return [
+            *(tiling.config for tiling in lighter[1:4]),
+            Config(tile=(32, 64, depth)),
+            Config(pipeline=Pipeline.LINALG, tile=(64, 64, depth)),
+            Config(pipeline=Pipeline.LINALG, tile=(16, 32, depth), waves=(1, 1), split_k=1),
+        ]
+
     def fallback_reason(self, problem: Problem, given: Config) -> str | None:
-        if given.pipeline or given.stages or problem.a.dtype == problem.b.dtype:
+        if given.pipeline or given.stages:
             return None
         if self.candidates(problem, given)[0].pipeline is not Pipeline.LINALG:
             return None
+        if problem.a.dtype == problem.b.dtype:
+            return "IREE prefetches a tile only if the threads share its loads evenly"
         return "IREE prefetches A and B of two types only in whole tiles"
 
     def _tilings(self, problem: Problem, given: Config) -> list[Tiling]:
@@ -97,14 +109,17 @@ class Amd(Backend):
     def _proposals(self, problem: Problem, pipeline: Pipeline, given: Config) -> Iterator[Config]:
         dtype = problem.product_type
         tiles = _TILES[pipeline] if self.target.instructions_for(dtype) else _FMA_TILES
+        if pipeline is Pipeline.COMPUTE_V3 and problem.layouts[:2] == "CR" and dtype.size == 2:
+            tiles = (*tiles, _SHALLOW_TILE)
         # A tile that is half empty is worth trying only if there is no smaller one.
         most_m = max(2 * typical_m(problem) - 1, min(tile[0] for tile in tiles))
         most_n = max(2 * problem.n - 1, min(tile[1] for tile in tiles))
         usual = [(m, n, k // dtype.size) for m, n, k in tiles if m <= most_m and n <= most_n]
         for tile in [given.tile] if given.tile else usual:
             instruction = given.instruction or self._instruction(problem, pipeline, tile)
-            waves = given.waves or self._waves(problem, tile, instruction)
-            for split_k in [given.split_k] if given.split_k else self._splits(problem, tile):
+            grids = [given.waves] if given.waves else self._waves(problem, tile, instruction)
+            splits = [given.split_k] if given.split_k else self._splits(problem, tile)
+            for waves, split_k in product(grids, splits):
                 yield Config(
                     pipeline=pipeline,
                     tile=tile,
@@ -138,22 +153,27 @@ class Amd(Backend):
 
     def _waves(
         self, problem: Problem, tile: Sequence[int], instruction: Sequence[int] | None
-    ) -> tuple[int, int]:
-        """Four, or eight if that leaves each lane too many accumulators; in the squarest grid."""
+    ) -> list[tuple[int, ...]]:
+        """Four, unless a lane then has too many accumulators; and eight, unless it has few."""
         step = instruction or (self.target.wave_size // 8, 8)
+
+        def squarest(most: int) -> tuple[int, ...]:
+            grids = [
+                (rows, columns)
+                for rows, columns in product(range(1, most + 1), repeat=2)
+                if rows * columns <= most
+                and tile[0] % (rows * step[0]) == tile[1] % (columns * step[1]) == 0
+            ]
+            return min(
+                grids,
+                key=lambda grid: (-math.prod(grid), tile[0] // grid[0] + tile[1] // grid[1]),
+                default=(1, 1),
+            )
+
         registers = tile[0] * tile[1] * problem.accumulator_type.size // 4
-        wanted = 8 if registers > 4 * self.target.wave_size * _ROOMY_ACCUMULATORS else 4
-        grids = [
-            (rows, columns)
-            for rows, columns in product(range(1, wanted + 1), repeat=2)
-            if rows * columns <= wanted
-            and tile[0] % (rows * step[0]) == tile[1] % (columns * step[1]) == 0
-        ]
-        return min(
-            grids,
-            key=lambda grid: (-math.prod(grid), tile[0] // grid[0] + tile[1] // grid[1]),
-            default=(1, 1),
-        )
+        per_lane, roomy = registers // (4 * self.target.wave_size), amd_scratch.ROOMY_ACCUMULATORS
+        counts = [4] * (per_lane <= roomy) + [8] * (per_lane >= roomy // 2)
+        return list(dict.fromkeys(map(squarest, counts)))
 
     def _splits(self, problem: Problem, tile: Sequence[int]) -> list[int]:
         """None, and the most that leave no CU two workgroups and each slice a few steps."""
@@ -176,32 +196,6 @@ class Amd(Backend):
             return None
         kernels = amd_listing.kernels_in("\n".join(listings))
         return amd_listing.discrepancy(Tiling(problem, config, self.target), kernels)
-
-
-def _may_take_scratch(tiling: Tiling) -> bool:
-    instruction = tiling.config.instruction
-    per_wave = tiling.tile["m"] * tiling.tile["n"] // tiling.waves
-    if instruction and per_wave == math.prod(instruction[:2]) and not tiling.has_whole_tiles:
-        return True  # IREE stores the ragged edge of a lone instruction's result from an array
-    if tiling.accumulator_registers <= _ROOMY_ACCUMULATORS:
-        return False
-    nodes = tiling.problem.epilogue.nodes
-    functions = [node.op for node in nodes if node.op in OPS and OPS[node.op].approximate]
-    sizes = {output.dtype.size for output in tiling.outputs}
-    is_short = (
-        len(nodes) <= _SHORT_EPILOGUE_NODES
-        and 1 not in sizes
-        and (
-            not functions
-            or (len(functions) == 1 and functions[0] in _SHORT_FUNCTIONS and sizes == {2})
-        )
-    )
-    return not (
-        (is_short or tiling.slices.count > 1)
-        and not any(map(tiling.masks, (0, 1)))
-        and tiling.target.wave_size == 64  # RDNA's lanes also hold more of A and B
-        and 2 * tiling.accumulator_registers <= tiling.target.registers_for(tiling.waves)
-    )
 
 
 def _schedule(tiling: Tiling) -> Schedule:

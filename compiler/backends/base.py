@@ -31,6 +31,14 @@ class Backend(ABC):
         schedules, rates = self.schedules(problem, given), self.target.rates
         return sorted(schedules, key=lambda x: predict(problem, schedules[x], rates).total)
 
+    def fallbacks(self, problem: Problem, ranked: Sequence[Config]) -> list[Config]:
+        """What to try if the first candidate fails or takes scratch. These may be partial."""
+        runners_up = list(ranked[1:3])
+        if ranked[0].batch_invariant:
+            return runners_up  # linalg sums in another order, and other values of M may not fail
+        plain = Config(pipeline=Pipeline.LINALG)
+        return [*runners_up, plain, replace(plain, split_k=1)]
+
     def fallback_reason(self, problem: Problem, given: Config) -> str | None:
         """Why the problem gets the linalg pipeline though none was asked for."""
         return None

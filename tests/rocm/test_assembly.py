@@ -124,6 +124,29 @@ def test_a_row_major_b_is_not_read_from_lds_element_by_element(target, read):
     assert f"ds_read_{read}" in reads and "ds_read_u16" not in reads
 
 
+@on("gfx90a", "gfx942", "gfx950")
+@pytest.mark.parametrize(("dtype", "tokens"), [("f16", 4096), ("bf16", 3000)])
+@pytest.mark.one_in(2)
+def test_a_weight_gradient_prefetches_with_wide_accesses(target, dtype, tokens):
+    problem = eg.Problem(4096, 4096, tokens, a=eg.Operand(dtype, "C"), b=eg.Operand(dtype, "R"))
+    artifact = eg.compile(problem, target=target)
+    kernel = product_kernel(artifact)
+    assert artifact.config.stages > 1 and artifact.resources.scratch_bytes == 0
+    assert set(access_widths(kernel.lines, "load")) == {16}
+    assert not any(line.startswith("ds_read_u16") for line in kernel.lines)
+    # The last tile is multiplied after the loop, since each step loads the next one.
+    inside = sum(bool(MATRIX_INSTRUCTION.match(line)) for line in kernel.main_loop)
+    assert 0 < inside < len(kernel.opcodes(MATRIX_INSTRUCTION))
+
+
+@pytest.mark.parametrize("e", [("f16", "C"), ("f16", "R"), ("f32", "C")], ids="".join)
+@pytest.mark.one_in(5)
+def test_a_long_epilogue_takes_no_scratch_at_the_first_attempt(cold_cache, compiles, target, e):
+    options = {"ds": [eg.Operand("f16", axes="n")], "epilogue": "gelu(acc + d0)"}
+    artifact = eg.compile(eg.Problem(4096, 4096, 4096, e=eg.Operand(*e), **options), target=target)
+    assert (artifact.resources.scratch_bytes, len(compiles)) == (0, 1)
+
+
 def test_the_epilogue_uses_the_transcendental_unit():
     lines = "\n".join(product_kernel(eg.compile(SUITE["swiglu_up"], target="gfx942")).lines)
     assert "v_exp_f32" in lines and "v_rcp_f32" in lines and "v_div_fixup" not in lines

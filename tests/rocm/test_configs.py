@@ -84,6 +84,12 @@ def test_each_field_is_settable_alone(given):
         ("gfx942", replace(LARGE, b="f16"), {"pipeline": "pingpong"}, "B column-major"),
         ("gfx942", LARGE, {"pipeline": "pingpong", "tile": (128, 256, 64)}, "tile=256x256x64"),
         ("gfx942", eg.Problem(256, 256, 256, a="i8"), {"pipeline": "pingpong"}, "f16 or bf16"),
+        (
+            "gfx942",
+            LARGE,
+            {"pipeline": "compute_v3", "tile": (96, 96, 48), "waves": (2, 2)},
+            "A has 9216 bytes.*a multiple of 4096",
+        ),
         ("gfx942", eg.Problem(64, 64, 999, b="i8"), {"pipeline": "memory"}, "nearest is linalg"),
     ],
 )
@@ -112,7 +118,7 @@ def test_what_iree_drops_is_caught_afterwards(
 ):
     original = getattr(amd._Lowering, method)
     monkeypatch.setattr(amd._Lowering, method, lambda *given: original(*given) | dropped)
-    config = eg.Config(pipeline=pipeline, tile=(128, 128, 64), split_k=1)
+    config = eg.Config(pipeline=pipeline, tile=(128, 128, 64), waves=(2, 2), split_k=1)
     with pytest.raises(eg.CompileError, match=f"IREE did not build .*{message}"):
         eg.compile(LARGE, target=target, config=config)
 
