@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from epigemm.spec.dtypes import (
     F32,
+    F64,
     FLAVOURED,
     I32,
     DType,
@@ -229,9 +230,14 @@ def as_sequence(value: Any) -> Sequence[Any]:
 
 
 def scalar_type(number: Any, accumulator: DType) -> DType:
-    """A number among the Ds takes the accumulator's type, or f32 for a float beside integers."""
-    is_float = isinstance(python_number(number), float)
-    return F32 if accumulator.is_integer and is_float else accumulator
+    """A number among the Ds takes the accumulator's type, or f32 for a float beside integers.
+
+    A whole number that i32 holds and f32 would round takes f64 in place of f32.
+    """
+    value = python_number(number)
+    dtype = F32 if accumulator.is_integer and isinstance(value, float) else accumulator
+    is_large_integer = 2**24 < abs(value) < 2**31 and value % 1 == 0
+    return F64 if dtype is F32 and is_large_integer and float(np.float32(value)) != value else dtype
 
 
 def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:

@@ -112,27 +112,53 @@ def _to_winner(m: Any, g: Any, x: Any, y: Any, x_loses: Any, y_loses: Any) -> tu
     return m.where(x_loses, 0.0, share), m.where(y_loses, 0.0, share)
 
 
+def _bounded(m: Any, x: Any) -> Any:
+    """`x` as the factor of a term that is 0 beyond this bound, in f64 too. inf * 0 would be NaN."""
+    return m.minimum(m.maximum(x, -1000.0), 1000.0)
+
+
+def _saturating(m: Any, g: Any, slope: Any) -> Any:
+    """`g * slope`, but 0 where the slope is. In `x * tanh(x)`, `g` has `x` as a factor."""
+    return m.where(slope == 0, 0.0, g * slope)
+
+
 def _d_power(m: Any, g: Any, z: Any, x: Any, y: Any) -> tuple[Any, Any]:
     lowered = x if np.isscalar(y) and y == 2 else m.power(x, y - 1)
+    factor = m.where(m.isinf(y), m.sign(y), y)  # `lowered` is then 0 or infinite already
     return (
-        m.where(y == 0, 0.0, g * (y * lowered)),
-        m.where((x == 0) & (y >= 0), 0.0, g * (z * m.log(x))),
+        m.where(y == 0, 0.0, g * (factor * lowered)),
+        m.where(((x == 0) & (y >= 0)) | (z == 0), 0.0, g * (z * m.log(x))),
     )
 
 
+def _d_hypot(m: Any, g: Any, z: Any, x: Any, y: Any) -> tuple[Any, ...]:
+    return tuple(g * m.where(m.isinf(leg), m.sign(leg), leg / z) for leg in (x, y))
+
+
+def _gap(m: Any, x: Any, y: Any) -> Any:
+    """`x - y`, but 0 between equal infinities, such as two masked logits."""
+    return m.where((x == y) & m.isinf(x), 0.0, x - y)
+
+
 def _d_arctan2(m: Any, g: Any, z: Any, y: Any, x: Any) -> tuple[Any, Any]:
-    squared = x * x + y * y
-    scaled = m.where(squared == 0, 0.0, g / squared)
-    return scaled * x, -scaled * y
+    radius = m.hypot(x, y)  # its square overflows and underflows long before the slopes do
+    is_flat = (radius == 0) | m.isinf(radius)
+    of_y, of_x = (m.where(is_flat, 0.0, g * (leg / radius / radius)) for leg in (x, -y))
+    return of_y, of_x
+
+
+def _d_silu(m: Any, g: Any, z: Any, x: Any) -> Any:
+    gate = m.sigmoid(x)
+    return g * (gate * (1 + _bounded(m, x) * (1 - gate)))
 
 
 def _d_gelu(m: Any, g: Any, z: Any, x: Any) -> Any:
     density = m.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * PI))
-    return g * (0.5 + 0.5 * m.erf(x * math.sqrt(0.5)) + x * density)
+    return g * (0.5 + 0.5 * m.erf(x * math.sqrt(0.5)) + _bounded(m, x) * density)
 
 
 def _d_gelu_tanh(m: Any, g: Any, z: Any, x: Any) -> Any:
-    gate = m.sigmoid(2 * _tanh_gelu_argument(x))
+    gate, x = m.sigmoid(2 * _tanh_gelu_argument(x)), _bounded(m, x)
     inner = 2 * TANH_GELU_SCALE + 6 * TANH_GELU_SCALE * TANH_GELU_CUBIC * (x * x)
     return g * (gate + gate * (1 - gate) * x * inner)
 
@@ -163,11 +189,11 @@ _ROWS = (
     _exact(np.remainder,    lambda m, x, y: m.divmod(x, y)[1],
            lambda m, g, z, x, y: (g, -g * (x // y))),
     _exact(np.fmod,         lambda m, x, y: m.fmod(x, y),
-           lambda m, g, z, x, y: (g, -g * m.trunc(x / y))),
+           lambda m, g, z, x, y: (g, -g * m.rint((x - z) / y))),
     _ufunc(np.floor,    lambda m, x: m.floor(x), _same),
     _ufunc(np.ceil,     lambda m, x: -m.floor(-x), _same),
     _ufunc(np.trunc,    lambda m, x: m.copysign(m.floor(abs(x)), x), _same),
-    _ufunc(np.rint,     lambda m, x: m.rint(x)),
+    _ufunc(np.rint,     lambda m, x: m.rint(x), _same),
     Op("ldexp", _ldexp, lambda m, x, y: m.ldexp(x, y),
        derivative=lambda m, g, z, x, y: (m.ldexp(g, y), None)),
     Op("frexp_mantissa", lambda x: np.frexp(x)[0],       lambda m, x: m.frexp(x)[0],
@@ -221,17 +247,18 @@ _ROWS = (
     _smooth(np.exp2,  lambda m, x: m.exp2(x),       lambda m, g, z, x: g * (z * LN2)),
     _smooth(np.expm1, lambda m, x: m.expm1(x),      lambda m, g, z, x: g * m.exp(x)),
     _smooth(np.log,   lambda m, x: m.log(x),        lambda m, g, z, x: g / x),
-    _smooth(np.log2,  lambda m, x: m.log2(x),       lambda m, g, z, x: g / (x * LN2)),
-    _smooth(np.log10, lambda m, x: m.log(x) / LN10, lambda m, g, z, x: g / (x * LN10)),
+    _smooth(np.log2,  lambda m, x: m.log2(x),       lambda m, g, z, x: g * (1 / LN2) / x),
+    _smooth(np.log10, lambda m, x: m.log(x) / LN10, lambda m, g, z, x: g * (1 / LN10) / x),
     _smooth(np.log1p, lambda m, x: m.log1p(x),      lambda m, g, z, x: g / (1 + x)),
     _smooth(np.cbrt,  lambda m, x: m.cbrt(x),       lambda m, g, z, x: g / (3 * (z * z))),
-    _smooth(np.hypot, lambda m, x, y: m.hypot(x, y),
-            lambda m, g, z, x, y: (g * (x / z), g * (y / z))),
+    _smooth(np.hypot, lambda m, x, y: m.hypot(x, y), _d_hypot),
     _cancelling(np.logaddexp, lambda m, x, y: m.maximum(x, y) + m.log1p(m.exp(-m.distance(x, y))),
-                lambda m, g, z, x, y: (g * m.sigmoid(x - y), g * m.sigmoid(y - x))),
+                lambda m, g, z, x, y: (g * m.sigmoid(_gap(m, x, y)),
+                                       g * m.sigmoid(-_gap(m, x, y)))),
     _cancelling(np.logaddexp2,
                 lambda m, x, y: m.maximum(x, y) + m.log1p(m.exp2(-m.distance(x, y))) / LN2,
-                lambda m, g, z, x, y: (g / (1 + m.exp2(y - x)), g / (1 + m.exp2(x - y)))),
+                lambda m, g, z, x, y: (g / (1 + m.exp2(-_gap(m, x, y))),
+                                       g / (1 + m.exp2(_gap(m, x, y))))),
     _smooth(np.float_power, lambda m, x, y: m.power(x, y), _d_power),
     Op("power", _power, lambda m, x, y: m.power(x, y), lambda m, x, y: m.integer_power(x, y),
        _d_power, approximate=True),
@@ -250,7 +277,7 @@ _ROWS = (
     _smooth(np.sinh,    lambda m, x: m.sinh(x), lambda m, g, z, x: g * m.cosh(x)),
     _smooth(np.cosh,    lambda m, x: m.half_exp(x) + m.half_exp(-x),
             lambda m, g, z, x: g * m.sinh(x)),
-    _smooth(np.tanh,    lambda m, x: m.tanh(x), lambda m, g, z, x: g * (1 - z * z)),
+    _smooth(np.tanh,    lambda m, x: m.tanh(x), lambda m, g, z, x: _saturating(m, g, 1 - z * z)),
     _smooth(np.arcsinh, lambda m, x: m.arcsinh(x), lambda m, g, z, x: g / m.hypot(x, 1.0)),
     _smooth(np.arccosh, lambda m, x: m.arcsinh(m.sqrt(x - 1) * m.sqrt(x + 1)),
             lambda m, g, z, x: g / (m.sqrt(x - 1) * m.sqrt(x + 1))),
@@ -266,12 +293,11 @@ _ROWS = (
     _activation("erf",      _erf,                         lambda m, x: m.erf(x),
                 lambda m, g, z, x: g * (m.exp(-(x * x)) * (2 / math.sqrt(PI)))),
     _activation("sigmoid",  _sigmoid,                     lambda m, x: m.sigmoid(x),
-                lambda m, g, z, x: g * (z * (1 - z))),
-    _activation("silu",     lambda x: x * _sigmoid(x),    lambda m, x: x * m.sigmoid(x),
-                lambda m, g, z, x: g * (m.sigmoid(x) * (1 + x * (1 - m.sigmoid(x))))),
+                lambda m, g, z, x: _saturating(m, g, z * (1 - z))),
+    _activation("silu",     lambda x: x * _sigmoid(x),    lambda m, x: x * m.sigmoid(x), _d_silu),
     _activation("softplus", lambda x: np.logaddexp(0, x),
                 lambda m, x: m.maximum(x, 0) + m.log1p(m.exp(-abs(x))),
-                lambda m, g, z, x: g * m.sigmoid(x)),
+                lambda m, g, z, x: _saturating(m, g, m.sigmoid(x))),
     _activation("gelu", lambda x: x / 2 * _erfc(-x / math.sqrt(2)),
                 lambda m, x: 0.5 * x * m.erfc(x * -math.sqrt(0.5)), _d_gelu),
     _activation("gelu_tanh", lambda x: x * _sigmoid(2 * _tanh_gelu_argument(x)),

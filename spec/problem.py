@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from epigemm.spec import dtypes
+from epigemm.spec import dtypes, precision
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
 from epigemm.spec.epilogue import Epilogue
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
@@ -286,11 +286,11 @@ class Problem:
     def accumulator_type(self) -> DType:
         return dtypes.accumulator_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
 
-    @property
+    @cached_property
     def real_type(self) -> DType:
-        """The type of the epilogue's floats: f64 if anything that it touches is, else f32."""
-        touched = {dtype_of(x.dtype) for x in (*self.ds, *self.outputs)} | self.epilogue.cast_types
-        return F64 if F64 in touched | {self.accumulator_type} else F32
+        """The type of the epilogue's floats."""
+        inputs = [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
+        return precision.real_type(self.epilogue, inputs, [dtype_of(e.dtype) for e in self.outputs])
 
     def _operands(self) -> Iterator[tuple[str, Operand]]:
         yield from (("a", self.a), ("b", self.b))
@@ -356,12 +356,30 @@ class Problem:
                 raise UsageTypeError(
                     f"{name} is {operand.dtype}, which {target} lacks; "
                     f"use {native[0] if native else 'f16 or bf16'}"
+                    + ("" if name.startswith("e") else _how_to_convert(name, dtype, native))
                 )
             return operand
 
         a, b, *rest = (resolved(*named) for named in self._operands())
         changes: Any = {"a": a, "b": b, "ds": rest[: len(self.ds)], "e": rest[-len(self.outputs) :]}
         return replace(self, **changes)
+
+
+def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
+    """The flavours of fp8 differ in their exponent's bias, so the same byte is another number."""
+    if not native:
+        return ", and convert its values"
+    is_halved = float(dtype.info.max) > float(native[0].info.max)  # or the largest would be NaN
+    numpy, torch = f"{name}.astype(np.float32)", f"{name}.float()"
+    if is_halved:
+        numpy, torch = f"({numpy} / 2)", f"({torch} / 2)"
+    wanted, factor = native[0].numpy.name, name if name.startswith("d") else "acc"
+    return (
+        f". Do not view its bytes as that type. Convert its values with "
+        f"`{numpy}.astype(ml_dtypes.{wanted})` or `{torch}.to(torch.{wanted})`"
+        + f", and multiply {factor} by 2 in the epilogue"
+        * is_halved
+    )
 
 
 def _place(name: str, operand: Operand, batch: int, rows: Any, columns: Any) -> Matrix:

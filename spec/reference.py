@@ -79,4 +79,6 @@ class NumPyInterpreter:
         return np.where(condition, if_true, if_false)
 
     def apply(self, op: Op, kind: Kind, operands: Sequence[Array]) -> Array:
-        return np.asarray(op.reference(*operands))
+        result = np.asarray(op.reference(*operands))
+        # NumPy gives floats for the rint of integers, and in older releases for floor and ceil.
+        return result.astype(np.int32) if kind is Kind.INTEGER and not op.predicate else result

@@ -108,7 +108,7 @@ class Traced:
     def __bool__(self) -> NoReturn:
         raise UsageTypeError(
             "an epilogue cannot use if, and, or, not, min() or max() on its values; write "
-            "np.where(acc > 0, x, y), (acc > 0) & (d0 != 0), d0 == 0 or np.maximum(x, y)"
+            "np.where(acc > 0, x, y), (acc > 0) & (d0 > 0), d0 == 0 or np.maximum(x, y)"
         )
 
     def _not_a_number(self, *_: Any, **__: Any) -> NoReturn:
@@ -207,7 +207,9 @@ def _max(value: Any, *others: Any, axis: Any = None) -> Traced:
 def _round(value: Any, decimals: int | None = 0) -> Any:
     if not decimals:
         return apply("rint", value)
-    scale = 10.0**decimals
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:  # no float holds 0.1, so multiplying by it would miss ties
+        return apply("rint", apply("divide", value, scale)) * scale
     return apply("rint", apply("multiply", value, scale)) / scale
 
 
