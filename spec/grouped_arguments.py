@@ -1,10 +1,12 @@
 """The arrays of a grouped product: stacked weights, and the row at which each group ends."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from epigemm.spec import dlpack
 from epigemm.spec.arguments import Arguments, broadcast
 from epigemm.spec.dtypes import I32
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
@@ -59,24 +61,44 @@ class GroupedArguments(Arguments):
 
 
 def as_offsets(offsets: Any, a: Any) -> Any:
-    """As an i32 array. Those on the host are checked, and those on a GPU left to the kernel."""
+    """As an i32 array. Those on the host are checked first, and those on a GPU saturate."""
     if isinstance(offsets, list | tuple | range):
         offsets = np.array(offsets)
-    if isinstance(offsets, np.ndarray) and offsets.dtype.kind in "iu":
-        offsets = np.clip(offsets.astype(np.int64), -1, MAX_DIMENSION + 1).astype(np.int32)
     name = str(getattr(offsets, "dtype", "int32")).removeprefix("torch.")
     if not name.startswith(("int", "uint")):
         raise UsageTypeError(f"offsets holds {name}; give integers")
     if name != "int32":
-        offsets = offsets.int() if hasattr(offsets, "int") else offsets.astype("int32")
+        offsets = _narrowed(offsets, name, a)
     view, _ = locate(offsets, "offsets")
     if view.dtype is not I32:
         raise UsageTypeError(f"offsets holds {view.dtype}; give integers")
     if view.device == "cpu":
-        ends, rows = to_numpy(offsets, "offsets").ravel().tolist(), (*locate(a, "a")[0].shape, 0)[0]
-        if [0, *ends, rows] != sorted([0, *ends, rows]):
-            raise UsageError(
-                f"offsets is {brief(ends)}; give each group's end, as cumsum(sizes) does: they "
-                f"never fall, and go from 0 to a's {rows} rows"
-            )
+        _check(to_numpy(offsets, "offsets").ravel().tolist(), a)
     return offsets
+
+
+def _narrowed(offsets: Any, name: str, a: Any) -> Any:
+    """Converts other integers to i32 without letting any wrap round into a valid offset."""
+    if (torch := sys.modules.get("torch")) and isinstance(offsets, torch.Tensor):
+        if offsets.is_cpu:
+            _check(offsets.reshape(-1).tolist(), a)
+        wide = offsets.long()  # PyTorch can neither compare nor clamp its wider unsigned types
+        if name == "uint64":
+            wide = wide.masked_fill(wide < 0, MAX_DIMENSION)
+        return wide.clamp(0, MAX_DIMENSION).int()
+    if hasattr(offsets, "__dlpack__") and not isinstance(offsets, np.ndarray):
+        if dlpack.DRIVERS.get(offsets.__dlpack_device__()[0]) != "cpu":
+            may_wrap = name in ("uint32", "int64", "uint64")
+            return (offsets.clip(0, MAX_DIMENSION) if may_wrap else offsets).astype("int32")
+        offsets = np.from_dlpack(offsets)
+    _check(np.ravel(offsets).tolist(), a)
+    return np.asarray(offsets, np.int32)
+
+
+def _check(ends: list[int], a: Any) -> None:
+    rows = (*locate(a, "a")[0].shape, 0)[0]
+    if [0, *ends, rows] != sorted([0, *ends, rows]):
+        raise UsageError(
+            f"offsets is {brief(ends)}; give each group's end, as cumsum(sizes) does: they "
+            f"never fall, and go from 0 to a's {rows} rows"
+        )
