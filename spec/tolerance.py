@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epigemm.spec.dtypes import BF16, BOOL, F32, F64, DType, dtype_of
+from epigemm.spec.dtypes import BF16, BOOL, F16, F32, F64, DType, dtype_of
 from epigemm.spec.epilogue import Kind
 from epigemm.spec.hardware import Target
 from epigemm.spec.op_table import OPS, Op
@@ -30,6 +30,13 @@ APPROXIMATION_UNDERFLOW = 128
 # What a reduction may cost each term, in units of the last place. Its chains are that short.
 _ROUNDINGS = {"sum": 128, "max": 1}
 _SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
+# AMD's f16 and bf16 matrix instructions, by the start of the target's name. The MI200's take
+# subnormal inputs and results as 0 (MIOpen's manual, "MI200 MFMA behavior specifics").
+_FLUSHES_SUBNORMALS = ("gfx90a",)
+# RDNA 3's add two products at a time, and may lose a unit in the last place at each step even when
+# the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016). That is a bias four
+# times the one allowed elsewhere.
+_SUMS_INEXACTLY, _INEXACT_SUM_FACTOR = ("gfx11",), 4
 _HAS_POLE_AT_ZERO = {
     "divide",
     "reciprocal",
@@ -59,14 +66,38 @@ def accumulator_error(
     if problem.accumulator_type.is_integer:
         return np.zeros(())
     with np.errstate(all="ignore"):
-        a_norms = _norms(a)[..., :, None]
-        b_norms = _norms(b.swapaxes(-1, -2))[..., None, :]
+        a_norms, b_norms = _line_norms(a, b)
         rounding = float(problem.accumulator_type.info.eps) / 2
         norms, root_k = a_norms * b_norms, math.sqrt(problem.k)
         error = rounding * (2 * root_k * norms + problem.k / 4 * np.abs(acc))
         if problem.k and _has_short_fp8_sums(problem, target):
             error += _SHORT_SUM_ERROR * (norms / root_k + np.abs(acc))
+        if _is_among(_SUMS_INEXACTLY, problem, target):
+            error *= _INEXACT_SUM_FACTOR
+        if _is_among(_FLUSHES_SUBNORMALS, problem, target):
+            a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
+            error += a_lost * b_norms + a_norms * b_lost
+            error += np.minimum(norms, problem.k * float(F32.info.smallest_normal))
         return np.asarray(np.where(np.isfinite(acc), error, 0))
+
+
+def may_sum_inexactly(problem: Problem, a: Array, b: Array, target: Target) -> bool:
+    """Whether `target` may miss a sum of these operands that IEEE arithmetic gives exactly."""
+    return _is_among(_SUMS_INEXACTLY, problem, target) or (
+        _is_among(_FLUSHES_SUBNORMALS, problem, target)
+        and any(_subnormals(x, problem.product_type).any() for x in (a, b))
+    )
+
+
+def _is_among(families: tuple[str, ...], problem: Problem, target: Target | None) -> bool:
+    is_16_bit = problem.product_type in (F16, BF16)
+    return is_16_bit and target is not None and target.name.startswith(families)
+
+
+def _subnormals(values: Array, dtype: DType) -> Array:
+    """`values`, with 0 in place of each that is not subnormal in `dtype`."""
+    values = np.asarray(values, np.float64)
+    return np.where(np.abs(values) < float(dtype.info.smallest_normal), values, 0)
 
 
 def _has_short_fp8_sums(problem: Problem, target: Target | None) -> bool:
@@ -233,6 +264,11 @@ def _hull(corners: Sequence[Array], operands: Sequence[Interval]) -> Interval:
     if low.dtype.kind == "f" and np.isnan(low).any():
         unknown = unknown | (np.isnan(low) & ~np.isnan(reduce(np.fmin, corners)))
     return Interval(low, high, unknown)
+
+
+def _line_norms(a: Array, b: Array) -> tuple[Array, Array]:
+    """The 2-norms of A's rows and of B's columns, which broadcast to the product's shape."""
+    return _norms(a)[..., :, None], _norms(b.swapaxes(-1, -2))[..., None, :]
 
 
 def _norms(rows: Array) -> Array:

@@ -13,7 +13,7 @@ from epigemm.spec.arguments import Arguments, as_sequence, scalar_array, scalar_
 from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
 from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.reference import product
-from epigemm.spec.tolerance import accumulator_error, allowed_values, outside
+from epigemm.spec.tolerance import accumulator_error, allowed_values, may_sum_inexactly, outside
 from epigemm.spec.tracer import is_number
 from epigemm.spec.views import locate, to_numpy
 
@@ -64,7 +64,8 @@ def assert_gaps_untouched(view):
 def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
     """`result` is the rounded reference: exactly, or within the bound that K and the types give.
 
-    `device` is where it was computed, if not where `a` is.
+    `device` is where it was computed, if not where `a` is. The bound replaces an exact check
+    where that device's matrix instructions are not exact.
     """
     target = target_of(device or locate(a, "a")[0].device)
     a, b = to_numpy(a, "a"), to_numpy(b, "b")
@@ -72,13 +73,13 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
     results = [to_numpy(x, "result") for x in as_sequence(result)]
     expected = as_sequence(eg.reference(a, b, *ds, epilogue=epilogue))
     assert [x.shape for x in results] == [x.shape for x in expected]
-    if exact:
+    arguments = Arguments(a, b, ds, results, as_epilogue(epilogue, len(ds)).reductions)
+    problem = arguments.problem(epilogue, [x.dtype for x in results])
+    if exact and not may_sum_inexactly(problem, a, b, target):
         for got, wanted in zip(results, expected, strict=True):
             rounded = dtype_of(got.dtype).round(wanted)
             np.testing.assert_array_equal(got.astype(np.float64), rounded.astype(np.float64))
         return
-    arguments = Arguments(a, b, ds, results, as_epilogue(epilogue, len(ds)).reductions)
-    problem = arguments.problem(epilogue, [x.dtype for x in results])
     wide = problem.accumulator_type
     ds = [scalar_array(d, scalar_type(d, wide), "d") if is_number(d) else d for d in ds]
     a, b = arguments.as_matrix("a", a), arguments.as_matrix("b", b)

@@ -24,6 +24,7 @@ class Chip:
     features: str = ""  # what ROCm appends to the architecture's name
     fp8: type = ml_dtypes.float8_e4m3fn
     bf8: type = ml_dtypes.float8_e5m2
+    flushes_subnormals: bool = False  # in the inputs and results of f16 and bf16 MFMAs
 
 
 _SERVER = ":sramecc+:xnack-"
@@ -32,7 +33,7 @@ _FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("gfx90a", 9, 0x3F, 64, 104, 65536, _SERVER),
+        Chip("gfx90a", 9, 0x3F, 64, 104, 65536, _SERVER, flushes_subnormals=True),
         Chip("gfx942", 9, 0x4C, 64, 304, 65536, _SERVER, *_FNUZ),
         Chip("gfx950", 9, 0x4F, 64, 256, 163840, _SERVER),
         Chip("gfx1100", 11, 0x41, 32, 48, 65536),

@@ -6,6 +6,7 @@ rounded once, so an emulated result shows a kernel's logic, not the hardware's l
 
 import functools
 
+import ml_dtypes
 import numpy as np
 
 from .chips import Fault
@@ -32,7 +33,11 @@ def accumulator_rows(lanes, size, run):
     return (element // run * groups + group // size) * run + element % run
 
 
-def _multiply_add(wave, instruction, a, b, accumulator, run):
+def _flushed(values, dtype):
+    return np.where(np.abs(values) < float(ml_dtypes.finfo(dtype).smallest_normal), 0.0, values)
+
+
+def _multiply_add(wave, instruction, a, b, accumulator, run, flushes=False):
     if not wave.active.all():
         raise Fault("a matrix instruction needs every lane")
     target, _, _, addend = instruction.operands
@@ -43,7 +48,7 @@ def _multiply_add(wave, instruction, a, b, accumulator, run):
         c = wave.read_bytes(addend).view(dtype)
     else:
         c = wave.read(addend, dtype)[:, None]
-    exact = product + c
+    exact = _flushed(product + _flushed(c, dtype), dtype) if flushes else product + c
     wave.write_bytes(target, (exact.astype(np.int64) if dtype.kind == "i" else exact).astype(dtype))
 
 
@@ -59,7 +64,9 @@ def mfma(wave, instruction, accumulator, size, depth, a_type, b_type):
     )
     if a.shape[1] != int(depth):
         raise Fault("matrix instructions of several blocks are not emulated")
-    _multiply_add(wave, instruction, a, b, accumulator, run=1 if accumulator == "f64" else 4)
+    if flushes := wave.chip.flushes_subnormals and a_type in ("f16", "bf16"):
+        a, b = (_flushed(x, TYPES[a_type]) for x in (a, b))
+    _multiply_add(wave, instruction, a, b, accumulator, 1 if accumulator == "f64" else 4, flushes)
 
 
 @executes(r"v_mfma_f32_(16|32)x\d+x\d+_f8f6f4", "cbsz blgp")
