@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 from epigemm.runtime.queue import Queue
+from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.config import Pipeline
 from epigemm.spec.limits import round_up
 from tests import helpers
@@ -69,6 +70,9 @@ def attached(library, item):
                 pytest.skip(f"too large to emulate ({artifact.problem}); needs --rocm")
         return run(queue, artifact, buffers, m, repeats, *rest, **options)
 
+    def timed_once(resident, count, *progress):
+        return resident.launch(min(count, 1))  # the emulator's timings mean nothing
+
     def no_child(*arguments, **options):
         pytest.skip("a child process cannot see the emulated GPU; needs --rocm")
 
@@ -77,6 +81,7 @@ def attached(library, item):
         run = Queue.run
         with (
             mock.patch.object(Queue, "run", run_within_budget),
+            mock.patch.object(ResidentProblem, "seconds_per_launch", timed_once),
             mock.patch.object(helpers, "python", no_child),
         ):
             yield
