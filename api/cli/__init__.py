@@ -15,6 +15,7 @@ COMMANDS = {
     "tune": "measure the candidates on a device, and store the best",
     "bench": "compare with the other libraries that are installed",
     "devices": "list the devices, and why any is missing",
+    "doctor": "check each pipeline on this machine, and print a report",
     "cache": "show or empty the cache of kernels",
 }
 

@@ -1,0 +1,99 @@
+"""The kernels that the doctor runs on a target."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from epigemm.compiler.choice import candidates
+from epigemm.runtime.requests import Request
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.errors import UsageError
+from epigemm.spec.hardware import Target
+from epigemm.spec.problem import Operand, Problem
+
+SIDE_STREAM, GRAPH = "PyTorch side stream", "PyTorch graph"
+
+_BIAS = Operand("f32", axes="n")
+_FUSED = "relu(acc + d0) * d1"
+
+# A missing barrier shows only if waves share a tile over several steps of K, so each K is
+# several steps long. The whole-tile problems are for the pipelines that cannot mask N or K.
+_RAGGED = Problem(
+    None, 136, 653, a=Operand("f16", stride=664), b=Operand("f16", "C", stride=656),
+    ds=[_BIAS, "f16"], epilogue=_FUSED,
+)  # fmt: skip
+_WHOLE_TILES = Problem(None, 256, 320, ds=[_BIAS, "f16"], epilogue=_FUSED)
+_RAGGED_SPLIT = Problem(50, 72, 1500, a="bf16", ds=["bf16"], epilogue="acc * d0")
+_WHOLE_TILES_SPLIT = Problem(50, 256, 384, a="bf16", ds=["bf16"], epilogue="acc * d0")
+_LARGE = replace(_WHOLE_TILES, m=4096, n=4096, k=4096)
+
+# The last M gives each of an H100's persistent blocks more than one tile.
+_RUN_TIME_MS = (100, 17_011)
+
+_FEATURES = {
+    "groups": Problem(150, 72, 328, a="bf16", ds=[_BIAS], epilogue="silu(acc + d0)", groups=4),
+    "reductions": Problem(100, 72, 328, epilogue="acc, sum(acc * acc, axis=1), max(abs(acc))"),
+    "weight gradient": Problem(128, 128, 328, a=Operand("bf16", "C"), b="bf16", e="f32"),
+    "strided batch": Problem(50, 40, 328, e=Operand("f16", "C", stride=56), batch=2),
+    "i8": Problem(100, 72, 656, a="i8"),
+    "fp8": Problem(100, 72, 656, a="fp8", ds=[Operand("f32", axes="")], epilogue="acc * d0"),
+    "f32": Problem(50, 40, 165, a="f32", ds=[_BIAS], epilogue="gelu(acc / 64 + d0)"),
+    "f64": Problem(50, 40, 85, a="f64"),
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    request: Request
+
+    @property
+    def ms(self) -> Sequence[int]:
+        """The values of M to run it at, from the least."""
+        m = self.request.problem.m
+        return [m] if isinstance(m, int) else _RUN_TIME_MS
+
+
+def kernel_checks(target: Target) -> Iterator[Check]:
+    """Two kernels of each pipeline, then each feature and type on the first that takes it."""
+    for pipeline in Pipeline:
+        for name, problems, split_k in [
+            ("run-time M", [_RAGGED, _WHOLE_TILES], 1),
+            ("split-K", [_RAGGED_SPLIT, _WHOLE_TILES_SPLIT], 2),
+        ]:
+            if pipeline is Pipeline.UNFUSED:  # it only checks the others, and is slow
+                name, problems = "product", [Problem(20, 24, 45)]
+            if request := _first_possible(problems, [pipeline], split_k, target):
+                yield Check(f"{pipeline} {name}", request)
+    for name, problem in _FEATURES.items():
+        has_type = name != "fp8" or target.fp8
+        if has_type and (request := _first_possible([problem], list(Pipeline), 1, target)):
+            yield Check(f"{request.config.pipeline} {name}", request)
+    # Small problems get small tiles, so one of them is given the config of a large problem.
+    if request := _first_possible([_LARGE], list(Pipeline), 1, target):
+        config = candidates(_LARGE, target, request.config)[0]
+        yield Check(f"{config.pipeline} large tile", Request(_WHOLE_TILES, config, target))
+    yield Check("default config", Request(replace(_WHOLE_TILES, m=7, k=1024), Config(), target))
+
+
+def pytorch_checks(target: Target) -> list[Check]:
+    """Their kernel splits K, so that a call is two launches with a workspace between them."""
+    request = _first_possible([replace(_WHOLE_TILES, m=200, k=1024)], list(Pipeline), 2, target)
+    assert request, "every target has the linalg pipeline"
+    return [] if target.driver == "cpu" else [Check(SIDE_STREAM, request), Check(GRAPH, request)]
+
+
+def _first_possible(
+    problems: Sequence[Problem], pipelines: Sequence[Pipeline], split_k: int, target: Target
+) -> Request | None:
+    """It names its pipeline, so that no other can stand in."""
+    for problem in problems:
+        for pipeline in pipelines:
+            request = Request(
+                problem.on(target), Config(pipeline=pipeline, split_k=split_k), target
+            )
+            try:
+                candidates(request.problem, target, request.config)
+            except UsageError:
+                continue
+            return request
+    return None
