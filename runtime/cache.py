@@ -8,7 +8,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ import platformdirs
 
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.files import user_path
+from epigemm.runtime.locks import best_effort_lock
 from epigemm.spec.errors import ArtifactError, UsageError, brief
 
 log = logging.getLogger("epigemm")
@@ -67,16 +68,8 @@ def cached(key: str) -> Artifact | None:
 
 def cached_or_built(key: str, build: Callable[[], Artifact]) -> Artifact:
     """Of several processes that want one key, one builds it while the others wait."""
-    from filelock import FileLock  # slow to import, and a hit never needs it
-
     path, limit = _path_of(key), size_limit()
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(lock := path.with_suffix(".lock")))
-            stack.callback(_remove, lock)  # at the worst, two processes build the same kernel
-        except (OSError, NotImplementedError) as error:
-            log.info("cannot lock %s: %s", path, error)
+    with best_effort_lock(path.with_suffix(".lock")):  # at the worst, both build the same kernel
         if artifact := cached(key):
             return artifact
         artifact = build()

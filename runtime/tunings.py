@@ -11,7 +11,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -19,7 +19,8 @@ from typing import Any
 
 import platformdirs
 
-from epigemm.runtime.files import user_path, write_atomically
+from epigemm.runtime.files import update_atomically, user_path
+from epigemm.runtime.locks import best_effort_lock
 from epigemm.spec.config import Config, given_fields, satisfies
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.problem import Problem
@@ -28,12 +29,20 @@ log = logging.getLogger("epigemm")
 
 FORMAT_VERSION = 1
 
+# How the failure of a wrong result begins. Stored files are read by these words, so they are fixed.
+IS_WRONG, LEFT_UNWRITTEN = "is wrong", "left part of the output unwritten"
+
 
 @dataclass(frozen=True)
 class Trial:
     config: Config
     microseconds: float | None = None
     failure: str | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        """Only this failure lasts. A timeout, a crash or a hang may be the machine's doing."""
+        return (self.failure or "").removeprefix("it ").startswith((IS_WRONG, LEFT_UNWRITTEN))
 
 
 Tunings = dict[str, dict[Problem, dict[Config, Trial]]]  # by device first
@@ -52,28 +61,39 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
     return sorted((x for x in trials if x.microseconds), key=lambda x: x.microseconds or 0)
 
 
-def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
-    """The fastest measured config with every given field. A bad file is only warned of."""
+def tuning_for(device: str, problem: Problem, given: Config) -> tuple[Problem, Config] | None:
+    """The narrowest tuned problem that covers this one, and its fastest config with every given
+    field. A bad file is only warned of."""
     try:
         status = (path := tunings_file()).stat()
+        known = _read_once(path, status.st_mtime_ns, status.st_size, status.st_ino).get(device, {})
     except OSError:
         return None
-    known = _read_once(path, status.st_mtime_ns, status.st_size, status.st_ino).get(device, {})
-    covering = [problem] if problem in known else [x for x in known if x.covers(problem)]
-    for tuned in sorted(covering, key=lambda x: len(x.m_range)):
+    except UsageError as error:
+        _warn_once(f"ignoring the tunings: {error}")
+        return None
+    covering = [x for x in known if x.covers(problem)]
+    for tuned in sorted(covering, key=lambda x: (x != problem, len(x.m_range))):
         for trial in ranked(known[tuned].values()):
             if satisfies(trial.config, given):
-                return trial.config
+                return tuned, trial.config
     return None
+
+
+def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
+    tuning = tuning_for(device, problem, given)
+    return tuning[1] if tuning else None
 
 
 @lru_cache(maxsize=1)
 def _read_once(path: Path, *stamp: int) -> Tunings:
-    try:
-        return read(path)
-    except UsageError as error:
-        log.warning("ignoring the tunings: %s", error)
-        return {}
+    """A failure is not remembered, since the next read may work."""
+    return read(path)
+
+
+@lru_cache(maxsize=1)
+def _warn_once(message: str) -> None:
+    log.warning(message)
 
 
 def stored() -> Tunings:
@@ -108,28 +128,30 @@ def _trial(entry: Any) -> Trial:
 
 
 def _add(tunings: Tunings, device: str, problem: Problem, trials: Iterable[Trial]) -> None:
-    """Of two trials of one config a failure stands, and otherwise the shorter time."""
+    """Of two trials of one config a wrong result stands, then the shorter time, then the newer."""
     known = tunings.setdefault(device, {}).setdefault(problem, {})
     for trial in trials:
-        both = known.get(trial.config, trial), trial
-        known[trial.config] = min(both, key=lambda x: x.microseconds or 0)
+        both = trial, known.get(trial.config, trial)
+        known[trial.config] = min(both, key=lambda x: (not x.is_wrong, x.microseconds or math.inf))
 
 
-def merge(new: Tunings, forget: Iterable[tuple[str, Problem]] = ()) -> None:
+def merge(new: Tunings, forget: Sequence[tuple[str, Problem]] = ()) -> None:
     """Adds trials to the file, which several processes may be doing at once."""
-    from filelock import FileLock  # slow to import, and reading never needs it
+
+    def merged() -> bytes:
+        tunings = stored()
+        for device, problem in forget:
+            tunings.get(device, {}).pop(problem, None)
+        for device, problems in new.items():
+            for problem, trials in problems.items():
+                _add(tunings, device, problem, trials.values())
+        return _to_json(tunings).encode()
 
     path = tunings_file()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
-            tunings = stored()
-            for device, problem in forget:
-                tunings.get(device, {}).pop(problem, None)
-            for device, problems in new.items():
-                for problem, trials in problems.items():
-                    _add(tunings, device, problem, trials.values())
-            write_atomically(path, _to_json(tunings).encode())
+        with best_effort_lock(path.with_name(f".{path.name}.lock")):
+            update_atomically(path, merged)
     except OSError as error:
         raise UsageError(f"cannot store the tunings ({error}); set EPIGEMM_TUNINGS") from None
 
