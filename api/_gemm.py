@@ -1,6 +1,5 @@
 """`eg.gemm`: from arrays to a problem, a kernel and a result."""
 
-import warnings
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 from epigemm import _supply
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.call import Call
+from epigemm.runtime.caller import warn_caller, warn_of_dropped_gradients
 from epigemm.runtime.devices import Device, open_device
 from epigemm.runtime.kernel import INPUT_NAMES, CallMemo
 from epigemm.runtime.library import matches, serves
@@ -54,6 +54,7 @@ def gemm(
     if it returns a tuple, so does this. The result is `out`, or a new array of `a`'s kind.
     It runs where the arrays are, unless `device` says otherwise.
     """
+    warn_of_dropped_gradients("eg.gemm", (a, b, *ds, out))
     return run([a, b, *ds], out, (epilogue, out_dtype, split_k, config, device))
 
 
@@ -96,8 +97,9 @@ def _bind(
     )
     place = open_device(_device_of(arguments, ds) if device is None else device)
     problem = arguments.problem(graph, out_dtype).on(place.target)
-    stacked = arguments.stacked()  # unless a library has a kernel for the batch as it is
-    if stacked.is_stacked and not matches(Request(problem, given, place.target)):
+    stacked = arguments.stacked()  # unless a library or a tuning is for the batch as it is
+    batched = Request(problem, given, place.target)
+    if stacked.is_stacked and not (matches(batched) or _supply.tuned_kernel(batched, place)):
         arguments, problem = stacked, stacked.problem(graph, out_dtype).on(place.target)
     return Call(_artifact_for(problem, given, place, for_any_m), place, arguments)
 
@@ -136,7 +138,8 @@ _families: OrderedDict[Hashable, _Family] = OrderedDict()
 
 
 def _artifact_for(problem: Problem, given: Config, device: Device, for_any_m: bool) -> Artifact:
-    request = _supply.tuned(Request(problem, given, device.target), device)
+    tuned = _supply.tuned_kernel(Request(problem, given, device.target), device)
+    request = Request(problem, tuned.config if tuned else given, device.target)
     family = _family_of(request)
     for known in family.artifacts:
         if known.problem == problem:
@@ -147,13 +150,14 @@ def _artifact_for(problem: Problem, given: Config, device: Device, for_any_m: bo
     for known in family.artifacts:
         if serves(known.description, request):
             return known
+    if tuned:
+        return _adopt(family, _supply.obtain_all([tuned])[0])
     general = replace(problem, m=None) if for_any_m else _with_m_range(problem)
     ranged = replace(request, problem=general)
     if artifact := _supply.stored(ranged):  # an earlier process met many values of M
         return _adopt(family, artifact)
     family.exact_ms.add(problem.m)
-    has_many_ms = len(family.exact_ms) > EXACT_M_KERNELS
-    if for_any_m or (has_many_ms and request.config == given):  # a tuning is for one M
+    if for_any_m or len(family.exact_ms) > EXACT_M_KERNELS:
         request = ranged
     return _adopt(family, _supply.obtain_all([request])[0])
 
@@ -177,11 +181,10 @@ def _adopt(family: _Family, artifact: Artifact) -> Artifact:
     if len(family.epilogues) < _RECOMPILES_BEFORE_WARNING:
         family.epilogues.add(artifact.problem.epilogue)
         if len(family.epilogues) == _RECOMPILES_BEFORE_WARNING:
-            warnings.warn(
+            warn_caller(
                 "a number in the epilogue keeps changing, and each value needs its own kernel; "
                 "pass it among the Ds, as in eg.gemm(a, b, s, epilogue=lambda acc, s: s * acc)",
                 RuntimeWarning,
-                stacklevel=7,
             )
     return artifact
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from epigemm import _gemm
 from epigemm.runtime.arrays import LIBRARIES
+from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.spec.arguments import as_sequence
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
@@ -37,6 +38,7 @@ def grouped_gemm(
     Without, `a` is a list, and so is the result. `b`, each D and `out` are lists of the same
     length; an input that is not a list serves every group.
     """
+    warn_of_dropped_gradients("eg.grouped_gemm", (a, b, *ds, out))
     options = (epilogue, out_dtype, split_k, config, device)
     if offsets is not None:
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):

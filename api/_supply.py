@@ -19,17 +19,24 @@ log = logging.getLogger("epigemm")
 
 
 def tuned(request: Request, device: Device) -> Request:
-    """`request` with the config that was measured to be best on this device, if there is one."""
-    config = tunings.tuned_config(device.identity, request.problem, request.config)
-    if not config:
-        return request
-    better = replace(request, config=config)
+    return tuned_kernel(request, device) or request
+
+
+def tuned_kernel(request: Request, device: Device) -> Request | None:
+    """The request for the kernel that was fastest on this device. It may serve a range of M."""
+    tuning = tunings.tuning_for(device.identity, request.problem, request.config)
+    if not tuning:
+        return None
+    measured = Request(*tuning, request.target)
     try:
-        candidates(better.problem, better.target, config)
+        candidates(measured.problem, measured.target, measured.config)
     except UsageError as refusal:  # another release, or a hand, wrote it
         log.warning("ignoring a tuning for %s: %s", request.problem, refusal)
-        return request
-    return better if toolchain.version() or stored(better) else request
+        return None
+    if toolchain.version() or stored(measured):
+        return measured
+    narrower = replace(request, config=measured.config)  # a library may have it for fewer Ms
+    return narrower if stored(narrower) else None
 
 
 def stored(request: Request) -> Artifact | None:

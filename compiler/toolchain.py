@@ -1,6 +1,7 @@
 """Runs iree-compile. It is a child process, because a bad config can crash it or hang it."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -20,6 +21,14 @@ _LINKER = "iree-lld"
 # IREE hands its linker's path and files to a shell, unquoted. Relative ones have no spaces.
 _ENVIRONMENT = {"TMPDIR": ".", "IREE_LLVM_EMBEDDED_LINKER_PATH": f"./{_LINKER}"}
 
+# These come from outside the compiler: the OOM killer, a scheduler, a terminal or a ulimit.
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGXCPU, signal.SIGXFSZ)
+_SHORTAGE = re.compile(
+    "out of memory|bad_alloc|cannot allocate memory|no space left|disk quota exceeded"
+    "|too many open files|resource temporarily unavailable",
+    re.IGNORECASE,
+)
+
 _FLAGS = (
     # The module is already in the `hal` dialect. The earlier phases would only demote its f64.
     "--compile-from=stream",
@@ -32,6 +41,11 @@ _FLAGS = (
 
 class TimedOutError(CompileError):
     """Another config is not worth the same wait."""
+
+
+class StarvedError(TimedOutError):
+    """The machine stopped the compiler. As with a timeout, no other config is tried in its place,
+    since the cache would keep the slower kernel after the shortage had passed."""
 
 
 @cache
@@ -111,6 +125,10 @@ def _run(command: Sequence[str], folder: Path) -> None:
         # Ctrl-C reaches every compiler, but only Python's main thread. Any other thread would
         # take this for a crash, keep the IR, and go on to its next config.
         raise KeyboardInterrupt
+    if -done.returncode in _OUTSIDE_SIGNALS:
+        raise StarvedError(f"was killed with {signal.Signals(-done.returncode).name}")
+    if done.returncode and (shortage := _SHORTAGE.search(done.stderr)):
+        raise StarvedError(f"failed: {shortage[0]}")
     if done.returncode < 0:
         raise CompileError(f"crashed with {signal.Signals(-done.returncode).name}")
     if done.returncode:

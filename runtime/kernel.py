@@ -5,6 +5,7 @@ from typing import Any
 
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.call import Call
+from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import Device
 from epigemm.spec.arguments import Arguments, as_sequence, scalar_array
 from epigemm.spec.dtypes import dtype_of
@@ -64,6 +65,7 @@ class Kernel:
 
     def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None, offsets: Any = None) -> Any:
         """Arrays that do not lie as the problem says are copied. Shapes and types must match."""
+        warn_of_dropped_gradients("a loaded kernel", (a, b, *ds, out))
         declared, groups = self.artifact.problem.ds, self.artifact.problem.groups
         if (offsets is None) != (groups is None):
             raise UsageTypeError(f"this kernel takes {'offsets=' if groups else 'no offsets'}")

@@ -32,7 +32,12 @@ def matches(request: Request) -> list[tuple[Path, Description]]:
     found = []
     for folder in library_folders():
         for path, stamp in _listing(folder):
-            if (description := _describe(path, stamp)) and serves(description, request):
+            try:
+                description = _describe(path, stamp)
+            except (ArtifactError, OSError) as error:
+                _warn_once(f"ignoring a library file: {error}")
+                continue
+            if serves(description, request):
                 found.append((path, description))
     return found
 
@@ -55,14 +60,11 @@ def _listing(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
 
 
 @lru_cache(maxsize=2**14)
-def _describe(path: Path, stamp: tuple[int, int]) -> Description | None:
-    try:
-        return Description.read(path)
-    except (ArtifactError, OSError) as error:
-        log.warning("ignoring a library file: %s", error)
-        return None
+def _describe(path: Path, stamp: tuple[int, int]) -> Description:
+    """A failure is not remembered, since the next read may work."""
+    return Description.read(path)
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=2**14)
 def _warn_once(message: str) -> None:
     log.warning(message)

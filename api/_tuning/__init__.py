@@ -36,7 +36,8 @@ def tune(
     """Verifies and times candidates for about `seconds`, and returns the fastest.
 
     `eg.gemm` uses it from then on. Each result is stored at once, so a second call goes on where
-    the first stopped. `executor` does the compiling.
+    the first stopped, and tries again what failed without being wrong. `executor` does the
+    compiling.
     """
     from epigemm.cli.shell import progress
 
@@ -53,7 +54,11 @@ class Search:
             raise UsageError(f"{problem} is empty, so there is nothing to time")
         self._request, self._device = request, device
         self.trials = dict(tunings.stored().get(device.identity, {}).get(problem, {}))
-        self.pending = [x for x in self._available()[:most] if x not in self.trials]
+        configs = self._available()[:most]
+        failed = {x.config for x in self.trials.values() if x.failure and not x.is_wrong}
+        # Those that failed come last, so that one which always hangs cannot use up every budget.
+        self.pending = [x for x in configs if x not in self.trials]
+        self.pending += [x for x in configs if x in failed]
 
     def _available(self) -> list[Config]:
         """Best first. Without the compiler, those that a library has."""
@@ -121,6 +126,7 @@ class Search:
         if trial.failure:
             log.warning("skipping %s: %s", trial.config, trial.failure)
         self.trials[trial.config] = trial
+        self.pending = [x for x in self.pending if x != trial.config]
         tunings.merge({self._device.identity: {self._request.problem: {trial.config: trial}}})
 
     def _best(self) -> Trial | None:

@@ -15,7 +15,7 @@ from epigemm._validation import random_inputs, validate_rows
 from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import open_device, set_num_threads, thread_count
 from epigemm.runtime.timing import ResidentProblem
-from epigemm.runtime.tunings import Trial
+from epigemm.runtime.tunings import IS_WRONG, LEFT_UNWRITTEN, Trial
 from epigemm.spec.errors import Error, UnavailableError
 from epigemm.spec.problem import Problem
 
@@ -141,10 +141,10 @@ class _Judge:
             target = self._device.target
             verdict = validate_rows(self._problem, self._inputs, outputs, self._rows, target)
             if not verdict.passed:
-                return f"is wrong in {verdict.wrong} of the elements checked"
+                return f"{IS_WRONG} in {verdict.wrong} of the elements checked"
             self._verified.add(bits)
         # Outputs start as all ones. In a wide float that is a NaN which arithmetic never makes.
         floats = (x for x in outputs if x.dtype.kind != "i" and x.itemsize > 1)
         if any((x.view(f"i{x.itemsize}") == -1).any() for x in floats):
-            return "left part of the output unwritten"
+            return LEFT_UNWRITTEN
         return None

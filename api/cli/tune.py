@@ -76,6 +76,6 @@ def _tune(case: Case, device: Device, options: argparse.Namespace) -> None:
     with progress("Tuning", len(search.pending)) as advance:
         best = search.run(options.seconds, None, lambda _: advance(1))
     failed = sum(bool(trial.failure) for trial in search.trials.values())
-    left = sum(config not in search.trials for config in search.pending)
+    left = len(search.pending)
     print(f"{request.problem}: {len(search.trials)} tried, {failed} failed, {left} left to try")
     print(f"  {best.microseconds:g} us with {best.config}", flush=True)

@@ -25,10 +25,8 @@ def _run(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str
 ) -> list[Tensor]:
     """`out_dtypes` is names with spaces between, and `config` is JSON. Either may be empty."""
-    results = _gemm.gemm(
-        a, b, *ds, epilogue=epilogue, out_dtype=_types(out_dtypes), config=_config(config)
-    )
-    return list(as_sequence(results))
+    options = (epilogue, _types(out_dtypes), None, _config(config), None)
+    return list(as_sequence(_gemm.run([a, b, *ds], None, options)))
 
 
 def _types(text: str) -> Any:

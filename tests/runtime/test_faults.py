@@ -62,6 +62,25 @@ def test_a_broken_compiler_leaves_the_ir_and_a_command_that_repeats_it(
     assert not cache.entries()
 
 
+@pytest.mark.parametrize(
+    ("commands", "message"),
+    [
+        ("kill -KILL $$", "killed with SIGKILL"),
+        ("kill -TERM $$", "killed with SIGTERM"),
+        ("echo 'LLVM ERROR: out of memory' >&2; kill -ABRT $$", "out of memory"),
+        ("echo 'error: No space left on device' >&2; exit 1", "No space left"),
+    ],
+)
+def test_a_starved_compiler_leaves_no_second_choice_in_the_cache(
+    scratch, tmp_path, monkeypatch, compiles, commands, message
+):
+    fake = fake_compiler(tmp_path, commands)
+    monkeypatch.setattr(toolchain, "executable", lambda: fake)
+    with pytest.raises(eg.CompileError, match=message):
+        eg.compile(eg.Problem(512, 512, 512), target="gfx942")
+    assert len(compiles) == 1 and not cache.entries()
+
+
 def test_an_interrupt_leaves_no_child_and_no_file(scratch, cold_cache, tmp_path):
     started = tmp_path / "pid"
     fake = fake_compiler(tmp_path, f"echo $$ > {started}~; mv {started}~ {started}; exec sleep 60")

@@ -1,5 +1,6 @@
 """Libraries, and the road to a machine that has no compiler."""
 
+import errno
 import multiprocessing
 import os
 import re
@@ -14,6 +15,7 @@ import pytest
 import epigemm as eg
 from epigemm import _gemm
 from epigemm.cli import main
+from epigemm.runtime.artifact import Description
 from tests.helpers import Operands, check
 
 N, K = 48, 32
@@ -96,6 +98,17 @@ def test_names_and_strangers_do_not_matter(library, built, remove_compiler, monk
     remove_compiler()
     layer(5)
     assert all(word in caplog.text for word in ("damaged.vmfb", "empty.vmfb", "absent"))
+
+
+def test_a_file_that_could_not_be_read_is_read_again(library, remove_compiler, monkeypatch):
+    def too_many_files(path):
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    remove_compiler()
+    with monkeypatch.context() as patch, pytest.raises(eg.UnavailableError):
+        patch.setattr(Description, "read", too_many_files)
+        layer(5)
+    layer(5)
 
 
 def test_the_heuristics_choice_wins_among_matches(library, built, remove_compiler):

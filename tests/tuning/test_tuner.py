@@ -9,22 +9,24 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import epigemm as eg
 from epigemm import _supply
-from epigemm._artifacts import request_for
+from epigemm._artifacts import request_for, write_library
 from epigemm._tuning import Search, worker
 from epigemm.cli import main
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
 from epigemm.runtime import tunings
 from epigemm.runtime.artifact import Artifact
+from epigemm.runtime.call import Call
 from epigemm.runtime.devices import open_device
 from epigemm.runtime.queue import Queue
 from epigemm.runtime.tunings import Trial
 from epigemm.spec.cpus import host_cpu
-from tests.helpers import Operands, check
+from tests.helpers import Operands, check, check_groups
 
 PROBLEM = eg.Problem(200, 136, 96, ds=["f16"], epilogue="Add")
 FLAGS = ["-m=200", "-n=136", "-k=96", "-epilogue=Add"]
@@ -128,6 +130,101 @@ def test_a_bad_candidate_is_reported_and_skipped(fault, report, monkeypatch, cap
     assert [bool(stored_trials()[x].failure) for x in RANKING[:3]] == [False, True, False]
     assert report in stored_trials()[RANKING[1]].failure
     assert report in caplog.text
+
+
+def test_a_search_that_timed_out_is_tried_again(cold_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))  # the IR of each failure is kept
+    command = ["tune", *FLAGS, "-device=cpu", "-candidates=1"]
+    with monkeypatch.context() as patch:
+        patch.setenv("EPIGEMM_COMPILE_TIMEOUT", "0.001")
+        assert main(command) != 0
+    assert "took more than" in stored_trials()[RANKING[0]].failure
+    assert main(command) == 0
+    assert stored_trials()[RANKING[0]].microseconds
+
+
+@pytest.mark.parametrize(
+    ("failure", "lasts"),
+    [
+        ("iree-compile took more than 300 s (EPIGEMM_COMPILE_TIMEOUT); the IR is kept", False),
+        ("iree-compile crashed with SIGKILL; the IR is kept", False),
+        ("it crashed with SIGKILL", False),
+        ("it hung for 30 s", False),
+        ("it failed: f16 200x136x96 does not fit in memory", False),
+        ("it is wrong in 3 of the elements checked", True),
+        ("it left part of the output unwritten", True),
+    ],
+)
+def test_only_a_wrong_result_is_held_against_a_config(failure, lasts):
+    """These are the words that the first release stored."""
+    failed, timed = Trial(RANKING[0], failure=failure), Trial(RANKING[0], 1.0)
+    store(failed)
+    assert search().pending == RANKING[1:3] + ([] if lasts else RANKING[:1])
+    for trial in (timed, failed):
+        store(trial)
+        assert stored_trials()[RANKING[0]] == (failed if lasts else timed)
+
+
+def tune_by_hand(problem, device):
+    """Stores a tuning that is not the heuristic's choice, and returns its request."""
+    place = open_device(device)
+    request = request_for(problem, place.target, None)
+    config = candidates(request.problem, place.target, eg.Config())[1]
+    tunings.merge({place.identity: {request.problem: {config: Trial(config, 1.0)}}})
+    return replace(request, config=config)
+
+
+@pytest.fixture
+def kernels_run(monkeypatch):
+    seen, run = set(), Call.run
+
+    def recording(self, *arguments):
+        seen.add((self.artifact.problem, self.artifact.config))
+        return run(self, *arguments)
+
+    monkeypatch.setattr(Call, "run", recording)
+    return seen
+
+
+@pytest.mark.parametrize("m", [range(1, 65), None])
+@pytest.mark.parametrize("kind", ["plain", "lists", "offsets", "batch"])
+def test_the_tuned_kernel_serves_every_m(m, kind, device, kernels_run):
+    draw = Operands(exact=True)
+    b = draw((2, 96, 136) if kind == "offsets" else (96, 136), layout="C")
+    members = {"offsets": {"groups": 2}, "batch": {"batch": 2}}.get(kind, {})
+    problem = eg.Problem(m, 136, 96, b=eg.Operand("f16", "C", shared=kind == "batch"), **members)
+    tuned = tune_by_hand(problem, device)
+    for rows in (1, 2, 3, 5, 8, 13, 21, 34, 55, 64):
+        a = draw((2, rows, 96) if kind == "batch" else (rows, 96))
+        if kind == "offsets":
+            check_groups(a, b, offsets=[rows // 2, rows], exact=True, device=device)
+        elif kind == "lists":
+            np.testing.assert_array_equal(eg.grouped_gemm([a], b, device=device)[0], a @ b)
+        else:
+            check(a, b, exact=True, device=device)
+    assert kernels_run == {(tuned.problem, tuned.config)}
+
+
+@pytest.mark.parametrize("source", ["cache", "library"])
+def test_a_later_process_finds_the_tuned_kernel(
+    source, cold_cache, tmp_path, monkeypatch, remove_compiler, compiles, kernels_run
+):
+    tuned = tune_by_hand(eg.Problem(range(1, 65), 136, 96), "cpu")
+    # A tuning for one M in which nothing worked must not hide that of the range.
+    failed = {tuned.config: Trial(tuned.config, failure="it hung for 30 s")}
+    tunings.merge({open_device("cpu").identity: {replace(tuned.problem, m=7): failed}})
+    write_library([tuned], tmp_path / "kernels")
+    if source == "library":
+        monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path / "kernels"))
+        monkeypatch.setenv("EPIGEMM_CACHE_DIR", str(tmp_path / "empty"))
+        remove_compiler()
+    compiles.clear()
+    draw = Operands(exact=True)
+    for rows in (7, 9, 64):
+        eg._gemm.forget()
+        check(draw((rows, 96)), draw((96, 136), layout="C"), exact=True)
+    assert main(["run", "-m=11", "-n=136", "-k=96", "-epilogue=acc", "-device=cpu"]) == 0
+    assert not compiles and kernels_run == {(tuned.problem, tuned.config)}
 
 
 def test_candidates_built_here_are_timed_without_the_compiler(tmp_path, monkeypatch, capsys):
