@@ -1,17 +1,18 @@
 """The operator's gradients. Each step is the operator again, so they can be traced and derived.
 
-One product computes the accumulator afresh, and its epilogue gives the gradient of `acc` and of the
-Ds, element by element. Further products take those to A and B, and sum them over broadcast axes.
+One product computes the accumulator afresh. Its epilogue gives the gradients of `acc` and the Ds,
+element by element, and sums those of broadcast Ds. Further products take that of `acc` to A and B.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from epigemm.spec import tracer
 from epigemm.spec.derivative import gradients
 from epigemm.spec.dtypes import F32, accumulator_type, default_output_type, dtype_of
 from epigemm.spec.epilogue import Epilogue, Kind, input_index, input_name
@@ -21,6 +22,24 @@ from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
 from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.torch._operator import operator, result_of, torch_type
 from epigemm.torch._products import sum_to, through_product, wide_type
+from epigemm.torch._scaling import SCALED, keeps_magnitude
+
+_AMAX = "amax"
+
+
+class _Wanted(NamedTuple):
+    """An output of the element-by-element step."""
+
+    of: int  # 0 for the gradient of acc, and then those of the Ds
+    dtype: Any
+    reduction: str = ""  # the letters of the axes to sum over, or _AMAX
+    is_partial: bool = False  # whether `sum_to` will finish it, and so takes it in any type
+
+    def taken_of(self, terms: Traced) -> Traced:
+        if self.reduction == _AMAX:  # one infinity must not decide the scale of all the rest
+            finite = tracer.where(tracer.apply("isfinite", terms), abs(terms), 0.0)
+            return tracer.reduce("max", finite)
+        return tracer.reduce("sum", terms, self.reduction) if self.reduction else terms
 
 
 def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
@@ -37,19 +56,59 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     given = [g for g in grads if g is not None]
     if not given:
         return None, None, [None] * len(ds), None, None, None
-    shape = given[0].shape
+    (shape, axes), wide = result_of(a, b), wide_type(a, b, *ds, *given)
 
-    # The gradient of acc is rounded to the operands' type, as PyTorch's would be.
-    narrow = _float_type(a, b)
-    summed = reduce(torch.promote_types, [g.dtype for g in given if g.itemsize > 1], narrow)
-    types = [narrow if needs_a or needs_b else None]
-    for d, needed in zip(ds, needs_ds or [], strict=True):
-        types.append((d.dtype if d.shape == shape else summed) if needed else None)
-    of_acc, *of_ds = _per_element(a, b, ds, epilogue, grads, types)
+    wanted = _wanted_of_acc(a, b, len(ds), epilogue, grads) if needs_a or needs_b else []
+    for index, (d, needed) in enumerate(zip(ds, needs_ds or [], strict=True), 1):
+        if needed and d.numel() == given[0].numel():
+            wanted.append(_Wanted(index, d.dtype))
+        elif needed:
+            wanted.append(_Wanted(index, wide, _fused_sum(d, axes), is_partial=True))
+    found: list[Any] = [None] * (1 + len(ds))
+    amax = None
+    for output, x in zip(wanted, _per_element(a, b, ds, epilogue, grads, wanted), strict=True):
+        if output.reduction == _AMAX:
+            amax = x
+        elif x is not None:
+            is_whole = x.ndim == len(shape)
+            found[output.of] = x if is_whole else x.reshape(_kept(shape, axes, output.reduction))
+    of_acc, *of_ds = found
+    if amax is not None:
+        [of_acc] = operator(*_without_k(a, b), [of_acc, amax], SCALED, str(torch.float16), "")
 
-    of_a, of_b = through_product(a, b, of_acc, needs_a, needs_b)
+    of_a, of_b = through_product(a, b, of_acc, amax, needs_a, needs_b)
     of_ds = [None if x is None else sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
     return of_a, of_b, of_ds, None, None, None
+
+
+def _wanted_of_acc(
+    a: Tensor, b: Tensor, d_count: int, epilogue: str, grads: Sequence[Any]
+) -> list[_Wanted]:
+    """It is rounded to the operands' type, as PyTorch's would be, if that type has the range."""
+    narrow = _float_type(a, b)
+    used = tuple(index for index, g in enumerate(grads) if g is not None)
+    if narrow != torch.float16 or (
+        all(grads[index].dtype == narrow for index in used)
+        and keeps_magnitude(as_epilogue(epilogue, d_count), used)
+    ):
+        return [_Wanted(0, narrow)]
+    if torch.is_grad_enabled():  # the gradient of a scaled value would leave f16's range in turn
+        return [_Wanted(0, torch.float32)]
+    return [_Wanted(0, torch.float32), _Wanted(0, torch.float32, _AMAX)]
+
+
+def _fused_sum(d: Tensor, axes: str) -> str:
+    """Of the axes along which `d` is broadcast, those that an epilogue can sum over."""
+    extents = (*[1] * (len(axes) - d.ndim), *d.shape)
+    varying = {axis for axis, extent in zip(axes, extents, strict=True) if extent != 1}
+    letters = "".join(axis for axis in "bmn" if axis not in varying)
+    letters = letters if "m" in letters else letters.removeprefix("b")
+    return letters if any(axis in axes for axis in letters) else ""
+
+
+def _kept(shape: Sequence[Any], axes: str, letters: str) -> list[Any]:
+    """The shape of a reduction over `letters`, with extent 1 along them."""
+    return [1 if axis in letters else n for n, axis in zip(shape, axes, strict=True)]
 
 
 def _before_reductions(
@@ -64,7 +123,7 @@ def _before_reductions(
     for index, (reduction, g) in enumerate(zip(graph.reductions, grads, strict=True)):
         if reduction is None or g is None:
             continue
-        kept = [1 if x in reduction.letters else n for n, x in zip(shape, axes, strict=True)]
+        kept = _kept(shape, axes, reduction.letters)
         spread[index] = g.reshape(kept).expand(shape)
         if reduction.op == "max":
             both = Epilogue(graph.nodes, (graph.results[index],) * 2, True, (None, reduction))
@@ -74,7 +133,7 @@ def _before_reductions(
 
 def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
     """Ties share `g`, as in torch.amax. One kernel gives the values and their maxima, alike."""
-    wide, axis = torch.promote_types(wide_type(a), g.dtype), both.reductions[1].axis  # type: ignore[union-attr]
+    wide, axis = wide_type(a, b, *ds, g), both.reductions[1].axis  # type: ignore[union-attr]
     with torch.no_grad():
         x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "")
         sides = [x, top.reshape(g.shape)]
@@ -90,31 +149,34 @@ def _float_type(a: Tensor, b: Tensor) -> Any:
 
 
 def _per_element(
-    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any], types: Any
-) -> list[Any]:
-    """The gradients of acc and the Ds in the result's shape, for each that has a type."""
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any],
+    wanted: Sequence[_Wanted],
+) -> list[Any]:  # fmt: skip
+    """Each that is wanted, or None for zero. One that is a result's gradient is not summed."""
     acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
     kinds = tuple(Kind.of(t) for t in (acc_type, *(dtype_of(d.dtype) for d in ds)))
     seeds = tuple(None if g is None else len(kinds) + i for i, g in enumerate(grads))
-    plan = _plan(epilogue, kinds, seeds, tuple(types))
+    plan = _plan(epilogue, kinds, seeds, tuple(wanted))
     if all(len(step.reads) <= MAX_DS for step in plan.steps):
         return _follow(plan, a, b, [*ds, *grads])
 
     # The Ds leave no room for the results' gradients. Find each result's slopes, then weigh them.
-    wide = tuple(t and torch.promote_types(t, torch.float32) for t in types)
-    terms: list[list[Tensor]] = [[] for _ in types]
+    wide = wide_type(a, b, *ds)
+    whole = tuple(_Wanted(x.of, wide) for x in wanted)
+    terms: list[list[Tensor]] = [[] for _ in wanted]
     for index, g in enumerate(grads):
         if g is not None:
             unit = tuple(_ONE if i == index else None for i in range(len(grads)))
-            slopes = _follow(_plan(epilogue, kinds, unit, wide), a, b, ds)
+            slopes = _follow(_plan(epilogue, kinds, unit, whole), a, b, ds)
             for pairs, slope in zip(terms, slopes, strict=True):
                 pairs += [] if slope is None else [slope, g]
-    return [_weighed(a, b, x, t) if x else None for x, t in zip(terms, types, strict=True)]
+    return [_weighed(a, b, x, y) if x else None for x, y in zip(terms, wanted, strict=True)]
 
 
-def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], dtype: Any) -> Tensor:
-    text = " + ".join(f"d{i} * d{i + 1}" for i in range(0, len(pairs), 2))
-    return operator(*_without_k(a, b), pairs, text, str(dtype), "")[0]
+def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], wanted: _Wanted) -> Tensor:
+    first, *rest = (_input(i) * _input(i + 1) for i in range(1, len(pairs), 2))
+    text = str(graph_of(wanted.taken_of(sum(rest, first))))
+    return operator(*_without_k(a, b), pairs, text, str(wanted.dtype), "")[0]
 
 
 class _Step(NamedTuple):
@@ -123,7 +185,7 @@ class _Step(NamedTuple):
     epilogue: str
     reads: tuple[int, ...]
     uses_acc: bool
-    types: tuple[Any, ...]
+    types: tuple[Any, ...]  # of its outputs. None stands for the type of its one D
 
 
 class _Plan(NamedTuple):
@@ -137,24 +199,29 @@ _ONE = -1  # as a seed: the number 1, in place of an input
 
 @lru_cache(maxsize=256)
 def _plan(
-    epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...], types: tuple[Any, ...]
-) -> _Plan:
-    """Equal gradients, as those of acc and a bias, share an output."""
+    epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
+    wanted: tuple[_Wanted, ...],
+) -> _Plan:  # fmt: skip
+    """Equal gradients, as those of acc and a residual, share an output."""
     graph = as_epilogue(epilogue, len(kinds) - 1)
     values = [None if i is None else lift(1.0) if i == _ONE else _input(i) for i in seeds]
     found = gradients(graph, list(zip(INPUTS, kinds, strict=False)), values)
     outputs: dict[Any, Traced] = {}
     places: list[int | None] = []
     try:
-        for value, dtype in zip(found, types, strict=True):
-            if value is None or dtype is None:
+        for output in wanted:
+            if (value := found[output.of]) is None:
                 places.append(None)
+                continue
+            if output.is_partial and any(value is seed for seed in values):
+                dtype = None  # it is in memory already, and a product with ones sums it
             else:
-                outputs.setdefault(key := (graph_of(value), dtype), value)
-                places.append(list(outputs).index(key))
+                value, dtype = output.taken_of(value), output.dtype
+            outputs.setdefault(key := (graph_of(value), dtype), value)
+            places.append(list(outputs).index(key))
         groups: list[list[tuple[Traced, Any]]] = []
-        for (own, dtype), value in outputs.items():
-            is_copy = len(own.nodes) == 1  # alone in its step, it may need no kernel
+        for (_, dtype), value in outputs.items():
+            is_copy = not value.operands  # alone in its step, it may need no kernel
             if is_copy or not groups or len(groups[-1]) == MAX_OUTPUTS or _is_leaf(groups[-1]):
                 groups.append([])
             groups[-1].append((value, dtype))
@@ -177,7 +244,7 @@ def _step(group: Sequence[tuple[Traced, Any]]) -> _Step:
     names = [x.literal for x in graph.nodes if x.op == "input" and x.literal != "acc"]
     renamed = {name: input_name(index) for index, name in enumerate(names, 1)}
     nodes = tuple(x._replace(literal=renamed.get(x.literal, x.literal)) for x in graph.nodes)
-    text = str(Epilogue(nodes, graph.results))
+    text = str(replace(graph, nodes=nodes, returns_tuple=False))
     reads = tuple(input_index(name) - 1 for name in names)
     return _Step(text, reads, graph.uses("acc"), tuple(dtype for _, dtype in group))
 
@@ -186,7 +253,8 @@ def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any
     outputs: list[Tensor] = []
     for step in plan.steps:
         ds = [sides[index] for index in step.reads]
-        if step.epilogue == "d0" and step.reads[0] >= plan.d_count and ds[0].dtype in step.types:
+        is_copy = step.epilogue == "d0" and step.reads[0] >= plan.d_count
+        if is_copy and step.types[0] in (None, ds[0].dtype):
             outputs.append(ds[0])  # a result's gradient, as it came
         else:
             operands = (a, b) if step.uses_acc else _without_k(a, b)

@@ -14,45 +14,51 @@ from torch import Tensor
 
 from epigemm.spec.limits import round_up
 from epigemm.torch._operator import operator
+from epigemm.torch._scaling import UNSCALED
 
 _EXACT_LENGTHS = 2
 _LEAST_STEP, _SYMBOLIC_STEP = 32, 256
 
 
-def through_product(a: Tensor, b: Tensor, g: Any, needs_a: bool, needs_b: bool) -> tuple[Any, Any]:
+def through_product(
+    a: Tensor, b: Tensor, g: Any, amax: Tensor | None, needs_a: bool, needs_b: bool
+) -> tuple[Any, Any]:
+    """`g` is the gradient of `acc`. If `amax` is given, `g` was scaled by it to fit f16."""
     if g is None:
         return None, None
     right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
     left, g = (a, g) if a.ndim > 1 else (a[None], g[..., None, :])
     if right.ndim == 2:  # the batch is more rows, and B's gradient sums over them all
         left, g = left.flatten(0, -2), g.flatten(0, -2)
-    return (
-        _product_like(left, g, right.mT).reshape(a.shape) if needs_a else None,
-        _product_like(right, *_with_common_k(left.mT, g)).reshape(b.shape) if needs_b else None,
-    )
+    of_a = _product_like(left, g, right.mT, amax).reshape(a.shape) if needs_a else None
+    if not needs_b:
+        return of_a, None
+    return of_a, _product_like(right, *_with_common_k(left.mT, g), amax).reshape(b.shape)
 
 
-def _product_like(like: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def _product_like(like: Tensor, x: Tensor, y: Tensor, amax: Tensor | None) -> Tensor:
     """`x @ y` with the shape, type and layout of `like`. That of `w.T` then reaches `w` packed."""
     if like.stride(-2) == 1 and like.stride(-1) != 1:
-        return _product_like(like.mT, y.mT, x.mT).mT
+        return _product_like(like.mT, y.mT, x.mT, amax).mT
     if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
-        return _product(x, y, like.dtype)
-    return sum_to(_product(x, y, wide_type(like)), like)
+        return _product(x, y, like.dtype, amax)
+    return sum_to(_product(x, y, wide_type(like, x, y), amax), like)
 
 
-def _product(x: Tensor, y: Tensor, dtype: Any) -> Tensor:
-    return operator(x, y, [], "acc", str(dtype), "")[0]
+def _product(x: Tensor, y: Tensor, dtype: Any, amax: Tensor | None = None) -> Tensor:
+    ds, epilogue = ([], "acc") if amax is None else ([amax], UNSCALED)
+    return operator(x, y, ds, epilogue, str(dtype), "")[0]
 
 
-def wide_type(x: Tensor) -> Any:
-    return torch.float64 if x.dtype == torch.float64 else torch.float32
+def wide_type(*tensors: Tensor) -> Any:
+    """The type in which a kernel that touches these tensors computes."""
+    return torch.float64 if any(x.dtype == torch.float64 for x in tensors) else torch.float32
 
 
 def sum_to(x: Tensor, like: Tensor) -> Tensor:
     """Sums `x` over the axes along which `like` was broadcast, as products with ones."""
-    if x.shape == like.shape:
-        return x
+    if x.numel() == like.numel() and (x.dtype == like.dtype or like.itemsize > 1):
+        return x.reshape(like.shape).to(like.dtype)  # for fp8, `to` would not saturate
     extents = (*[1] * (x.ndim - like.ndim), *like.shape)
     summed = [axis for axis in range(x.ndim) if extents[axis] == 1]
     kept = [axis for axis in range(x.ndim) if axis not in summed]

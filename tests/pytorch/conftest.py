@@ -1,5 +1,7 @@
 import pytest
 
+from epigemm import _gemm
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -7,3 +9,21 @@ def seeded():
     from epigemm.torch._products import _exact_lengths
 
     _exact_lengths.cache_clear()  # or a test's kernels would depend on the tests before it
+
+
+@pytest.fixture
+def place(device, request, monkeypatch):
+    """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
+    if request.config.getoption("prebuild"):
+        run = _gemm.run
+
+        def on_the_device(inputs, out, options, *rest, **named):
+            return run(inputs, out, (*options[:-1], device), *rest, **named)
+
+        monkeypatch.setattr(_gemm, "run", on_the_device)
+        return "cpu"
+    if device == "cpu":
+        return "cpu"
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs PyTorch with a GPU")
+    return "cuda"

@@ -3,29 +3,12 @@
 import pytest
 
 import epigemm as eg
-from epigemm import _gemm
 from tests.helpers import on_cuda, on_gpus
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 F = torch.nn.functional
 
 SLOW_CYCLES = 400_000_000  # a fifth of a second or so
-
-
-@pytest.fixture
-def place(device, request, monkeypatch):
-    """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
-    if request.config.getoption("prebuild"):
-        run = _gemm.run
-
-        def on_the_device(inputs, out, options, *rest, **named):
-            return run(inputs, out, (*options[:-1], device), *rest, **named)
-
-        monkeypatch.setattr(_gemm, "run", on_the_device)
-        return "cpu"
-    if not torch.cuda.is_available():
-        pytest.skip("needs PyTorch with a GPU")
-    return "cuda"
 
 
 @pytest.fixture

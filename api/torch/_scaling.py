@@ -1,0 +1,56 @@
+"""Keeps the gradient of `acc` within f16's range on its way to the gradients of A and B.
+
+Those two products need it in f16 to run on 16-bit matrix instructions, but it may overflow or
+vanish there while they would not. It is then scaled by a power of two, which their epilogues undo.
+"""
+
+import math
+from functools import lru_cache
+
+from epigemm.spec.epilogue import Epilogue, Node
+from epigemm.spec.op_table import OPS
+
+# These epilogues read the greatest finite magnitude of the gradient, and bring it just under 2**15.
+_EXPONENT = "frexp_exponent(maximum({}, 1e-30))"
+SCALED = f"d0 * ldexp(1.0, 15 - {_EXPONENT.format('d1')})"
+UNSCALED = f"acc * ldexp(1.0, {_EXPONENT.format('d0')} - 15)"
+
+_LEAST_GAIN = 1 / 8
+# The slope of each of these is at most about 1.
+_GENTLE = (
+    "cast", "where", "maximum", "minimum", "fmax", "fmin", "negative", "positive", "absolute",
+    "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "softplus", "hardswish", "erf",
+)  # fmt: skip
+
+
+@lru_cache(maxsize=256)
+def keeps_magnitude(graph: Epilogue, results: tuple[int, ...]) -> bool:
+    """Whether the gradient of `acc` is sure to be about as large as those of these results."""
+    gains: list[float] = []
+    for node in graph.nodes:
+        gains.append(_gain(graph, node, [gains[index] for index in node.operands]))
+    return _LEAST_GAIN <= sum(gains[graph.results[index]] for index in results) <= 1
+
+
+def _gain(graph: Epilogue, node: Node, gains: list[float]) -> float:
+    """Roughly the node's greatest slope with respect to `acc`, given those of its operands."""
+    if node.op == "input":
+        return float(node.literal == "acc")
+    if not any(gains) or (node.op in OPS and OPS[node.op].predicate):
+        return 0
+    if node.op in _GENTLE:
+        return max(gains)
+    if node.op in ("add", "subtract"):
+        return sum(gains)
+    factors = [_magnitude(graph.nodes[index]) for index in node.operands]
+    if node.op == "multiply" and (factor := max(factors)):
+        return max(gains) * factor
+    if node.op == "divide" and factors[1]:
+        return gains[0] / factors[1]
+    return math.inf
+
+
+def _magnitude(node: Node) -> float:
+    """That of a number in the epilogue, or 0 for any other node."""
+    is_number = node.op == "constant" and node.literal not in ("True", "False")
+    return abs(float(node.literal)) if is_number else 0
