@@ -3,7 +3,7 @@
 from epigemm.spec.errors import UnavailableError
 
 try:
-    import torch  # noqa: F401
+    import torch
 except ImportError as error:
     raise UnavailableError(
         f"eg.torch needs PyTorch ({error}); install it with pip install torch"
@@ -11,5 +11,8 @@ except ImportError as error:
 
 from epigemm.torch._function import gemm
 from epigemm.torch._linear import Linear
+from epigemm.torch._wrappers import check_new_child
+
+torch.nn.modules.module.register_module_module_registration_hook(check_new_child)
 
 __all__ = ["Linear", "gemm"]

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from epigemm import _gemm
+from epigemm.runtime.caller import warn_caller
 from epigemm.spec.arguments import scalar_array, scalar_type
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of
@@ -21,6 +22,7 @@ from epigemm.torch._options import options_text, spelled
 definition.register_autograd(backward, setup_context=save_inputs)
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_WIDE_TYPES = (torch.float32, torch.float64)
 _PLAIN = (Tensor, torch.nn.Parameter)
 _C = torch._C
 
@@ -46,12 +48,34 @@ def gemm(
         dtype = torch.get_autocast_dtype(kind)
         a = a.to(dtype) if a.dtype in _AUTOCAST_TYPES else a
         b = b.to(dtype) if b.dtype in _AUTOCAST_TYPES else b
+        if out_dtype is None and a.dtype == dtype:
+            _check_residuals(a, b, ds)
     if not torch.compiler.is_compiling() and _is_unobserved((a, b, *ds)):
         return _gemm.run([a, b, *ds], None, (epilogue, out_dtype, split_k, config, None))
     sides = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", a, b) for i, d in enumerate(ds)]
     text, count, is_tuple = spelled(epilogue, len(ds))
     results = operator(a, b, sides, text, *options_text(out_dtype, count, split_k, config))
     return tuple(results) if is_tuple else results[0]
+
+
+def _check_residuals(a: Tensor, b: Tensor, ds: Sequence[Any]) -> None:
+    """A wide D with the result's rows and columns would make unfused code's result wide too."""
+    if a.ndim < 2 or b.ndim < 2:
+        return
+    for index, d in enumerate(ds):
+        is_wide_matrix = isinstance(d, Tensor) and d.ndim > 1 and d.dtype in _WIDE_TYPES
+        if is_wide_matrix and d.shape[-2] == a.shape[-2] and d.shape[-1] == b.shape[-1]:
+            _warn_of_narrowing(index, d.dtype, a.dtype)
+            return
+
+
+def _warn_of_narrowing(index: int, wide: Any, narrow: Any) -> None:
+    """Dynamo calls this while it compiles, as it cannot trace a warning."""
+    warn_caller(
+        f"d{index} is {wide}, but under autocast the result is {narrow}, where unfused code would "
+        f"promote it. Give out_dtype={wide} to keep a residual stream wide, or "
+        f"out_dtype={narrow} to narrow it"
+    )
 
 
 def _is_unobserved(operands: Sequence[Any]) -> bool:
@@ -98,3 +122,4 @@ def _scalar_type(is_float: bool, a: Any, b: Any) -> Any:
 
 
 torch.compiler.assume_constant_result(_scalar_type)
+torch.compiler.assume_constant_result(_warn_of_narrowing)

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from epigemm.spec.errors import UsageTypeError, brief
-from epigemm.spec.expressions import EpilogueLike
+from epigemm.spec.errors import Error, UsageTypeError, brief
+from epigemm.spec.expressions import EpilogueLike, as_epilogue
 from epigemm.torch._function import gemm
 from epigemm.torch._options import after_bias
 
@@ -33,10 +34,24 @@ class Linear(nn.Linear):  # type: ignore[misc]
         self.epilogue, self.out_dtype = epilogue, out_dtype
 
     def forward(self, input: Tensor, *ds: Tensor | float) -> Any:
+        if isinstance(input, Tensor) and input.is_nested and not ds:
+            return self._of_nested(input)
         epilogue, bias = self.epilogue, self.bias
         if bias is not None:
             epilogue, ds = after_bias(epilogue, len(ds)), (*ds, bias)
         return gemm(input, self.weight.t(), *ds, epilogue=epilogue, out_dtype=self.out_dtype)
+
+    def _of_nested(self, input: Tensor) -> Tensor:
+        """In inference, `nn.TransformerEncoder` hands its layers a padded batch in this form."""
+        sequences = input.unbind()
+        results = self.forward(torch.cat(sequences)).split([len(x) for x in sequences])
+        return torch.nested.as_nested_tensor(list(results), layout=input.layout)
+
+    def _has_epilogue(self) -> bool:
+        try:
+            return as_epilogue(self.epilogue, 0) != as_epilogue(None, 0)
+        except Error:  # it takes Ds
+            return True
 
     def extra_repr(self) -> str:
         shown = isinstance(self.epilogue, str)  # a module is listed as a child
