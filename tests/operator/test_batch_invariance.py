@@ -33,6 +33,7 @@ def first_row(target, device, m, a, b, *ds, epilogue):
 @pytest.mark.parametrize(
     ("dtype", "epilogue"), [("f32", "acc * d0 + d1"), ("f16", "gelu(d0 * d1 - acc / 16)")]
 )
+@pytest.mark.emulated
 def test_a_row_has_the_same_bits_for_an_exact_m_and_for_any(device, dtype, epilogue):
     target, arrays = target_of(device).name, operands(dtype)
     assert (

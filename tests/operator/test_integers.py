@@ -31,6 +31,7 @@ def test_an_integer_output_is_numpys(device, name):
         np.testing.assert_array_equal(got[0], np.rint(expected.astype(np.float64)))
 
 
+@pytest.mark.emulated
 def test_rounding_an_integer_leaves_it_alone(device, config):
     d = np.full((8, 8), 16777217, np.int32)
     options = {"device": device, "config": config}
@@ -49,6 +50,7 @@ def test_pytorchs_spellings_give_pytorchs_integers(device):
         np.testing.assert_array_equal(got[0], expected.numpy())
 
 
+@pytest.mark.emulated
 def test_a_small_difference_survives_into_a_float_or_a_bool(device):
     epilogue = "x = acc + d0; maximum(x, -3e9) - (d0 - 1), x == 16777216.0"
     options = {"out_dtype": ("f32", "bool"), "exact": True, "device": device}

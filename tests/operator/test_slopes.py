@@ -11,6 +11,7 @@ from epigemm.spec.tracer import INPUTS, graph_of, lift
 
 
 @pytest.mark.parametrize("out_dtype", ["f16", "f32"])  # GPUs have other formulas for narrow outputs
+@pytest.mark.emulated
 def test_the_activations_slopes_are_1_and_0_far_from_the_origin(device, out_dtype):
     inputs = [(value, Kind.REAL) for value in INPUTS[:2]]
     slopes = [
