@@ -10,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 import torch
+from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 
 from epigemm.spec.arguments import as_sequence
 from epigemm.spec.config import Config, as_config, given_fields
@@ -101,5 +102,14 @@ def _config_text(split_k: Any, config: Any, /, **members: Any) -> str:
     return json.dumps(given_fields(as_config(Config(**members) if members else config, split_k)))
 
 
+def _follow_invert(builtin: Any, translator: Any, x: Any) -> Any:
+    """Dynamo follows every operator of a traced value but `~`, so `~mask` would break the graph."""
+    if isinstance(x, UserDefinedObjectVariable) and type(x.value) is Traced:
+        return x.call_method(translator, "__invert__", [], {})
+    return None  # Dynamo goes on as it would have
+
+
+if not hasattr(BuiltinVariable, "call_invert"):
+    BuiltinVariable.call_invert = _follow_invert
 for _function in (bare_name, _spell, _spell_rows, _types_text, _config_text):
     torch.compiler.assume_constant_result(_function)

@@ -24,6 +24,7 @@ def place(device, request, monkeypatch):
         return "cpu"
     if device == "cpu":
         return "cpu"
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs PyTorch with a GPU")
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available() or bool(torch.version.hip) != (device == "hip"):
+        pytest.skip(f"needs PyTorch with a {device} GPU")
     return "cuda"

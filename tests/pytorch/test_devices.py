@@ -3,7 +3,7 @@
 import pytest
 
 import epigemm as eg
-from tests.helpers import on_cuda, on_gpus
+from tests.helpers import on_gpus
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 F = torch.nn.functional
@@ -73,7 +73,7 @@ def test_a_layer_under_autocast_and_compile(operands, place):
 
 
 @on_gpus
-def test_both_passes_follow_a_slow_producer_on_a_side_stream(operands, place, device):
+def test_both_passes_follow_a_slow_producer_on_a_side_stream(operands, place):
     wanted = with_gradients(fused, operands)
     if place == "cpu":
         pytest.skip("its kernels are built")
@@ -86,13 +86,12 @@ def test_both_passes_follow_a_slow_producer_on_a_side_stream(operands, place, de
         torch.cuda._sleep(SLOW_CYCLES)
         x.detach().copy_(operands[0].detach())
         got = with_gradients(fused, [x, *rest])
-        if device == "cuda":
-            assert not side.query(), "a call waited for the device"
+        assert not side.query(), "a call waited for the device"
     side.synchronize()
     assert all(map(torch.equal, got, wanted))
 
 
-@on_cuda
+@on_gpus
 def test_a_call_can_be_captured_in_a_graph(operands, place):
     x, *rest = (t.detach() for t in operands)
     wanted = fused(x, *rest)
@@ -106,7 +105,7 @@ def test_a_call_can_be_captured_in_a_graph(operands, place):
     assert torch.equal(got, wanted)
 
 
-@on_cuda
+@on_gpus
 def test_a_captured_grouped_product_reads_its_offsets_at_each_replay(place, device):
     a, w = (torch.randint(-3, 4, x).to(place, torch.bfloat16) for x in [(300, 64), (4, 96, 64)])
     offsets = torch.tensor([10, 10, 200, 300], device=place)

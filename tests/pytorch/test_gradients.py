@@ -160,6 +160,26 @@ def test_a_network_trains_as_its_twin_does():
     assert got[-1] < got[0] / 3
 
 
+@pytest.mark.parametrize("form", ["eager", pytest.param("compiled", marks=slow)])
+def test_bool_masks_in_and_out(place, form):
+    def epilogue(acc, mask, column_mask, bias):
+        x = torch.where(~mask, acc + bias, 0.0) * column_mask
+        return x, x > 0
+
+    def layer(*xs):
+        return eg.torch.gemm(*xs, epilogue=epilogue, out_dtype=(torch.float32, torch.bool))
+
+    if form == "compiled":
+        layer = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    values = (torch.randint(-3, 4, x).to(place, torch.float32) for x in [(M, K), (K, N), (N,)])
+    a, b, bias = tensors = [x.requires_grad_() for x in values]
+    masks = (torch.rand(M, N) > 0.5).to(place), torch.tensor([True, False, True, True]).to(place)
+    ours, theirs = layer(a, b, *masks, bias), epilogue(a @ b, *masks, bias)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    got, wanted = (torch.autograd.grad(y.square().sum(), tensors) for y, _ in (ours, theirs))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
 def test_forward_mode_is_refused():
     a, b = torch.randn(M, K), torch.randn(K, N)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(eg.Error, match="forward-mode"):
