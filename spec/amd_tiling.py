@@ -134,8 +134,7 @@ class Tiling:
         only for 16-bit types, and only without masks. It prefetches only if the threads share the
         blocks evenly or some have none, and with three stages it crashes if some have none.
         """
-        elements = self.tile["mn"[factor]] * self.tile["k"]
-        rounds = elements / (self.threads * LOAD_BYTES // 2 * self.read_width)
+        rounds = self.turning_rounds(factor)
         return (
             not self.runs_along_k(factor)
             and not self.target.transposing_reads
@@ -144,6 +143,11 @@ class Tiling:
             and not self.masks(factor)
             and (rounds.is_integer() or (rounds < 1 and self.config.stages != 3))
         )
+
+    def turning_rounds(self, factor: int) -> float:
+        """How many blocks each thread would transpose. A block is `read_width` whole loads."""
+        tile_bytes = self.tile["mn"[factor]] * self.tile["k"] * self.problem.product_type.size
+        return tile_bytes / (self.threads * LOAD_BYTES * self.read_width)
 
     @property
     def read_width(self) -> int:

@@ -16,8 +16,7 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 
 # M and N in elements, and K in bytes.
-_LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (128, 64, 128),
-                (64, 64, 128))  # fmt: skip
+_LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (64, 64, 128))
 _SMALL_TILES = ((128, 32, 128), (32, 128, 128), (64, 64, 256), (32, 32, 256), (16, 64, 256),
                 (64, 16, 256), (16, 16, 256))  # fmt: skip
 _TILES = {
@@ -202,7 +201,8 @@ def _schedule(tiling: Tiling) -> Schedule:
     problem, config, target = tiling.problem, tiling.config, tiling.target
     (m, n, k), slices = tiling.tile.values(), tiling.slices
     per_unit = ceil_div(tile_count(problem, (m, n)) * slices.count, target.compute_units)
-    resident = min(per_unit, target.shared_bytes // tiling.lds_bytes)
+    by_registers = 4 * (target.simd.registers // amd_scratch.loop_registers(tiling)) // tiling.waves
+    resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
 
     busy_simds = min(tiling.waves * resident / 4, 1)
     assert config.waves

@@ -23,13 +23,13 @@ def risk(tiling: Tiling) -> float:
     """Zero if no scratch is expected. Otherwise it grows with the registers that are wanted."""
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
-        _loop_registers(tiling) / available,
+        loop_registers(tiling) / available,
         _epilogue_registers(tiling) / min(available, _VECTOR_REGISTERS),
     )
     return pressure if pressure > 1 else float(_indexes_an_array(tiling))
 
 
-def _loop_registers(tiling: Tiling) -> float:
+def loop_registers(tiling: Tiling) -> int:
     """The accumulators, the tiles on their way to LDS, and a lane's share of A and B."""
     config, dtype, wave_size = tiling.config, tiling.problem.product_type, tiling.target.wave_size
     assert config.waves
@@ -44,7 +44,7 @@ def _loop_registers(tiling: Tiling) -> float:
         sharing = wave_size if config.instruction else (wave_size // 8, 8)[factor]
         share = lines / config.waves[factor] * dwords / sharing
         total += share * (1.5 if is_gathered and wave_size == 32 else 1)
-    return total
+    return math.ceil(total)
 
 
 def _epilogue_registers(tiling: Tiling) -> float:

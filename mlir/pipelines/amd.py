@@ -168,6 +168,18 @@ class _Lowering(TileAndFuse):
         is_wanted = not (self.is_direct or all(map(self._can_swizzle, (0, 1))))
         return is_wanted and padded <= self.target.shared_bytes
 
+    def _rows_to_turn(self, factor: int) -> int:
+        """The rows of K that one thread transposes.
+
+        If every thread has a block, LLVM moves the transposition, and with it the wait for the
+        loads, up among the matrix instructions. It cannot cross a branch, so of eight waves, only
+        four are given blocks where they have the registers for it.
+        """
+        scheme = self.scheme
+        has_room = scheme.accumulator_registers <= 64 and scheme.target.wave_size == 64
+        halves = has_room and scheme.waves == 8 and self.config.stages == 2
+        return scheme.read_width * (2 if halves and scheme.turning_rounds(factor) == 1 else 1)
+
     def _route_to_lds(self, factor: int, rank: int) -> Route:
         is_turned, depth = self.scheme.is_turned(factor), self.tile[2]
         is_swizzled = self._can_swizzle(factor) and not self._pads_rows
@@ -176,7 +188,7 @@ class _Lowering(TileAndFuse):
         elif is_swizzled or is_turned:
             # What each thread moves: 16 bytes of a row, or to transpose, of each of several.
             load = LOAD_BYTES // self.size
-            block = [load, self.scheme.read_width] if is_turned else [1, min(load, depth)]
+            block = [load, self._rows_to_turn(factor)] if is_turned else [1, min(load, depth)]
             copy = f"#iree_gpu.lowering_config<{{thread = {[1] * (rank - 2) + block}}}>"
         else:
             copy = "#iree_gpu.derived_thread_config"

@@ -65,6 +65,7 @@ def test_pingpong_in_fp8_with_a_split():
     [
         ("gfx942", 136, {"tile": (256, 256, 32)}),  # the default for large ones
         ("gfx90a", 200, {"tile": (128, 128, 64), "waves": (2, 2)}),  # every thread transposes
+        ("gfx942", 200, {"tile": (256, 128, 64)}),  # half of the waves transpose
         ("gfx950", 201, {"tile": (64, 64, 64), "pipeline": "compute_v4"}),
         ("gfx942", 700, {"tile": (32, 32, 128), "pipeline": "memory", "split_k": 2}),
         ("gfx1201", 300, {"tile": (16, 64, 128), "pipeline": "memory"}),
