@@ -243,7 +243,9 @@ def scalar_type(number: Any, accumulator: DType) -> DType:
 def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
     value = python_number(number)
     if dtype.is_integer and not (dtype.info.min <= value <= dtype.info.max and value % 1 == 0):
-        hint = f"; give np.array({name}, np.float64)" * (dtype is I32 and isinstance(value, int))
+        hint = f"; give it as a float, in np.array({name}, np.float64)" * (
+            dtype is I32 and isinstance(value, int)
+        )
         raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
     if isinstance(value, bool):
         return np.array(value).astype(dtype.numpy).view(FlagArray)

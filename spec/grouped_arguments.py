@@ -64,7 +64,8 @@ def as_offsets(offsets: Any, a: Any) -> Any:
     """As an i32 array. Those on the host are checked first, and those on a GPU saturate."""
     if isinstance(offsets, list | tuple | range):
         offsets = np.array(offsets)
-    name = str(getattr(offsets, "dtype", "int32")).removeprefix("torch.")
+    dtype = getattr(offsets, "dtype", "int32")
+    name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")  # whatever its byte order
     if not name.startswith(("int", "uint")):
         raise UsageTypeError(f"offsets holds {name}; give integers")
     if name != "int32":

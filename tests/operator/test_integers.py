@@ -75,7 +75,7 @@ def test_a_whole_number_among_the_ds_is_not_rounded(device, dtype, number):
 
 
 def test_a_number_beyond_i32_comes_with_advice_that_keeps_it():
-    with pytest.raises(ValueError, match=r"give np.array\(d0, np.float64\)"):
+    with pytest.raises(ValueError, match=r"in np.array\(d0, np.float64\)"):
         eg.gemm(ZEROS, ZEROS, 2**31 + 1, epilogue="acc + d0 - 2**31")
     d0 = np.array(2**31 + 1, np.float64)
     assert (eg.gemm(ZEROS, ZEROS, d0, epilogue="acc + d0 - 2**31") == 1).all()
