@@ -1,4 +1,4 @@
-"""Predicts whether an AMD kernel will take scratch, so that the first one compiled rarely does.
+"""Predicts whether an AMD kernel will spill or overflow LDS, so that the first choice rarely does.
 
 The numbers are fitted to the listings of IREE 3.14. A wrong guess costs only another compile.
 """
@@ -20,11 +20,12 @@ _ADDRESS_REGISTERS = 32
 
 
 def risk(tiling: Tiling) -> float:
-    """Zero if no scratch is expected. Otherwise it grows with the registers that are wanted."""
+    """Zero if no scratch is expected. Otherwise it grows with what the kernel lacks."""
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
         loop_registers(tiling) / available,
         _epilogue_registers(tiling) / min(available, _VECTOR_REGISTERS),
+        _lds_bytes(tiling) / tiling.target.shared_bytes,
     )
     return pressure if pressure > 1 else float(_indexes_an_array(tiling))
 
@@ -54,10 +55,21 @@ def _epilogue_registers(tiling: Tiling) -> float:
         return 0
     is_short = len(functions) <= 1 and set(functions) <= set(_SHORT_FUNCTIONS)
     live = 1 if not functions else 3 if is_short else 5  # registers for each element
-    # Wide outputs have their functions computed in f64. A ragged tile takes them a few at a time.
-    if functions and problem.widest_output >= 4 and tiling.has_whole_tiles:
+    if functions and problem.widest_output >= 4:  # they are then computed in f64
         live = 9 if is_short else 14
     return _ADDRESS_REGISTERS + live * tiling.tile["m"] * tiling.tile["n"] / tiling.threads
+
+
+def _lds_bytes(tiling: Tiling) -> int:
+    """IREE may pass a ragged tile through LDS, if it is stored in the accumulator's type."""
+    problem, accumulator = tiling.problem, tiling.problem.accumulator_type
+    is_staged = (
+        not tiling.has_whole_tiles
+        and (problem.groups or (problem.reductions and problem.has_runtime_m))
+        and any(output.dtype is accumulator for output in tiling.outputs)
+    )
+    staged = tiling.tile["m"] * tiling.tile["n"] * accumulator.size
+    return tiling.lds_bytes + (staged if is_staged else 0)
 
 
 def _functions(tiling: Tiling) -> list[str]:
