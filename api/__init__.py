@@ -8,13 +8,13 @@ from epigemm._artifacts import build_library, compile, load
 from epigemm._gemm import gemm
 from epigemm._grouped import grouped_gemm
 from epigemm._tuning import tune
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import set_num_threads
 from epigemm.runtime.kernel import Kernel
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.checking.reference import reference
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import ArtifactError, CompileError, Error, UnavailableError
 from epigemm.spec.problem import Operand, Problem
-from epigemm.spec.reference import reference
 
 __all__ = [
     "Artifact",

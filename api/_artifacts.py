@@ -9,12 +9,12 @@ from typing import Any
 
 from epigemm import _supply
 from epigemm.compiler.choice import candidates
-from epigemm.runtime import library
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import best_device, open_device, thread_count
-from epigemm.runtime.files import user_path
 from epigemm.runtime.kernel import Kernel
-from epigemm.runtime.requests import Request
+from epigemm.runtime.store import library
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.files import user_path
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Config, as_config
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.problem import Problem

@@ -7,23 +7,23 @@ from functools import partial
 from typing import Any
 
 from epigemm import _supply
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.call import Call
 from epigemm.runtime.caller import warn_caller, warn_of_dropped_gradients
 from epigemm.runtime.devices import Device, open_device
 from epigemm.runtime.kernel import INPUT_NAMES, CallMemo
-from epigemm.runtime.library import matches, serves
-from epigemm.runtime.requests import Request
-from epigemm.spec.arguments import Arguments, scalar_array, scalar_type
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.library import matches, serves
+from epigemm.runtime.store.requests import Request
+from epigemm.spec.arrays.arguments import Arguments, scalar_array, scalar_type
+from epigemm.spec.arrays.grouped_arguments import GroupedArguments
+from epigemm.spec.arrays.views import element_type, locate
 from epigemm.spec.config import Config, as_config
 from epigemm.spec.dtypes import accumulator_type
-from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
-from epigemm.spec.expressions import EpilogueLike, as_epilogue
-from epigemm.spec.grouped_arguments import GroupedArguments
 from epigemm.spec.problem import Problem
-from epigemm.spec.tracer import is_number
-from epigemm.spec.views import element_type, locate
 
 # A problem is compiled for its exact M the first few times. After that, M is left to run time.
 EXACT_M_KERNELS = 2

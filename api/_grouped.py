@@ -8,13 +8,13 @@ import numpy as np
 from epigemm import _gemm
 from epigemm.runtime.arrays import LIBRARIES
 from epigemm.runtime.caller import warn_of_dropped_gradients
-from epigemm.spec.arguments import as_sequence
+from epigemm.spec.arrays.arguments import as_sequence
+from epigemm.spec.arrays.grouped_arguments import as_offsets
+from epigemm.spec.arrays.views import byte_bounds, locate, packed_strides, to_numpy
 from epigemm.spec.config import Config
+from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
-from epigemm.spec.expressions import EpilogueLike
-from epigemm.spec.grouped_arguments import as_offsets
-from epigemm.spec.tracer import is_number
-from epigemm.spec.views import byte_bounds, locate, packed_strides, to_numpy
 
 
 def grouped_gemm(

@@ -9,10 +9,10 @@ from dataclasses import replace
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
 from epigemm.compiler.choice import candidates, prediction
-from epigemm.runtime import cache, library, tunings
-from epigemm.runtime.artifact import Artifact, Description
 from epigemm.runtime.devices import Device
-from epigemm.runtime.requests import Request, log_misses
+from epigemm.runtime.store import cache, library, tunings
+from epigemm.runtime.store.artifact import Artifact, Description
+from epigemm.runtime.store.requests import Request, log_misses
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
 
 log = logging.getLogger("epigemm")

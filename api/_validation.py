@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from epigemm.runtime.requests import Request
+from epigemm.runtime.store.requests import Request
+from epigemm.spec.checking.reference import Array, apply_epilogue, product
+from epigemm.spec.checking.tolerance import Interval, accumulator_error, allowed_values, outside
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import BOOL
-from epigemm.spec.hardware import Target
+from epigemm.spec.epilogue.reductions import IDENTITIES, UFUNCS
 from epigemm.spec.problem import Matrix, Operand, Problem
-from epigemm.spec.reductions import IDENTITIES, UFUNCS
-from epigemm.spec.reference import Array, apply_epilogue, product
-from epigemm.spec.tolerance import Interval, accumulator_error, allowed_values, outside
+from epigemm.spec.targets.hardware import Target
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache
 _ROWS_PER_PRODUCT = 512

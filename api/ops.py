@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from epigemm.spec import tracer as _tracer
 from epigemm.spec.dtypes import dtype_of as _dtype_of
-from epigemm.spec.op_table import OPS as _OPS
-from epigemm.spec.reductions import IDENTITIES as _IDENTITIES
+from epigemm.spec.epilogue import tracer as _tracer
+from epigemm.spec.epilogue.op_table import OPS as _OPS
+from epigemm.spec.epilogue.reductions import IDENTITIES as _IDENTITIES
 
 __all__ = [
     "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "max", "relu", "sigmoid", "silu",

@@ -10,12 +10,12 @@ from pathlib import Path
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import attempts
-from epigemm.compiler.launches import launches_in
-from epigemm.runtime.artifact import Artifact, Description
+from epigemm.compiler.nvidia.launches import launches_in
+from epigemm.runtime.store.artifact import Artifact, Description
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import CompileError
-from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Target
 
 log = logging.getLogger("epigemm")
 
@@ -47,7 +47,7 @@ def build(problem: Problem, target: Target, given: Config) -> Artifact:
 
 
 def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
-    from epigemm.mlir.module import build_module  # imports IREE's compiler
+    from epigemm.mlir.planning import build_module  # imports IREE's compiler
 
     log.info("compiling %s for %s with %s", problem, target, config)
     backend = backend_for(target)

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from epigemm.compiler.backends import backend_for
-from epigemm.compiler.backends.base import overridden, require, require_unset
-from epigemm.compiler.cost_model import Prediction, predict
+from epigemm.compiler.search.base import overridden, require, require_unset
+from epigemm.compiler.search.cost_model import Prediction, predict
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
-from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Target
 
 
 def candidates(problem: Problem, target: Target, given: Config) -> list[Config]:

@@ -12,10 +12,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.runtime.devices import open_device
-from epigemm.spec import dlpack
+from epigemm.spec.arrays import dlpack
+from epigemm.spec.arrays.views import (
+    View,
+    byte_bounds,
+    host_array,
+    locate,
+    packed_strides,
+    to_numpy,
+)
 from epigemm.spec.dtypes import I8
 from epigemm.spec.errors import UsageError
-from epigemm.spec.views import View, byte_bounds, host_array, locate, packed_strides, to_numpy
 
 # These packages promise that an array never changes, but their DLPack capsules need not say so.
 _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "tensorflow", "pyarrow"})

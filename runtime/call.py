@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from epigemm.runtime.arrays import LIBRARIES, array_over, host_copy, span_bytes
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import Device, GpuDevice
-from epigemm.runtime.launches import gpu_kernels
-from epigemm.runtime.queue import Buffer, Queue
-from epigemm.runtime.streams import TorchStream
-from epigemm.spec.arguments import Arguments
+from epigemm.runtime.devices.launches import gpu_kernels
+from epigemm.runtime.devices.queue import Buffer, Queue
+from epigemm.runtime.devices.streams import TorchStream
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.arrays.arguments import Arguments
+from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.config import Pipeline
+from epigemm.spec.epilogue.reductions import IDENTITIES
 from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.problem import Matrix
-from epigemm.spec.reductions import IDENTITIES
-from epigemm.spec.views import View, byte_bounds, locate, to_numpy
 
 # Our own pipelines read each element of a D once, before they store that element of the output.
 # IREE is free to keep its accumulator in the output.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from epigemm.spec.arguments import as_sequence
+from epigemm.spec.arrays.arguments import as_sequence
 
 _NOT_THE_USERS = ("epigemm.", "torch.")
 

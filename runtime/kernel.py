@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.call import Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import Device
-from epigemm.spec.arguments import Arguments, as_sequence, scalar_array
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array
+from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
+from epigemm.spec.arrays.views import View, fingerprint
 from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
-from epigemm.spec.grouped_arguments import GroupedArguments, as_offsets
 from epigemm.spec.limits import MAX_DS
-from epigemm.spec.tracer import is_number
-from epigemm.spec.views import View, fingerprint
 
 _MOST_REMEMBERED_CALLS = 1024
 INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)), "offsets")

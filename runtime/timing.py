@@ -8,14 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.runtime.arrays import array_over, host_copy, span_bytes
-from epigemm.runtime.artifact import Artifact
-from epigemm.runtime.cuda_driver import CudaDriver
 from epigemm.runtime.devices import Device, GpuDevice
-from epigemm.runtime.queue import Buffer
-from epigemm.runtime.streams import Launcher
+from epigemm.runtime.devices.cuda_driver import CudaDriver
+from epigemm.runtime.devices.queue import Buffer
+from epigemm.runtime.devices.streams import Launcher
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.arrays.views import View
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Matrix
-from epigemm.spec.views import View
 
 Progress = Callable[[int], None]  # told how many more launches have ended
 

@@ -6,8 +6,8 @@ itself, so they are part of the artifact's format.
 
 from typing import Any, Self
 
-from epigemm.spec.hardware import Gpu, Target
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.workspace import Workspace
 
 _MOST_ON_A_GPU = 16  # IREE's HIP and CUDA drivers refuse a kernel with more

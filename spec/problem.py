@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from epigemm.spec import dtypes, precision
+from epigemm.spec import dtypes
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
-from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.epilogue import precision
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
-from epigemm.spec.expressions import EpilogueLike, as_epilogue
-from epigemm.spec.hardware import Target
 from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
-from epigemm.spec.reductions import Reduction
+from epigemm.spec.targets.hardware import Target
 
 JSON_VERSION = 1
 AXES = ("mn", "m", "n", "")
@@ -191,7 +192,7 @@ class Problem:
         out_dtype: Any = None,
     ) -> "Problem":  # fmt: skip
         """The problem that `eg.gemm` solves for these arguments."""
-        from epigemm.spec.arguments import Arguments  # which builds Problems
+        from epigemm.spec.arrays.arguments import Arguments  # which builds Problems
 
         graph = as_epilogue(epilogue, len(ds))
         return Arguments(a, b, ds, out, graph.reductions).stacked().problem(graph, out_dtype)

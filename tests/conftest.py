@@ -18,6 +18,8 @@ from epigemm.spec.targets import target_named
 from tests import emulated_device, prebuild
 from tests.emulator import build_library, c_compiler
 
+pytest_plugins = ["tests.emulator.fixtures"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )

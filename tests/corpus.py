@@ -27,8 +27,8 @@ from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import candidates
-from epigemm.mlir.module import build_module
-from epigemm.spec.op_table import OPS
+from epigemm.mlir.planning import build_module
+from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.targets import target_named
 
 ROOT = Path(__file__).parents[1]

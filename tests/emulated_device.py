@@ -11,7 +11,7 @@ from unittest import mock
 
 import pytest
 
-from epigemm.runtime.queue import Queue
+from epigemm.runtime.devices.queue import Queue
 from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.config import Pipeline
 from epigemm.spec.limits import round_up

@@ -9,13 +9,18 @@ import pytest
 
 import epigemm as eg
 from epigemm.runtime.devices import open_device
-from epigemm.spec.arguments import Arguments, as_sequence, scalar_array, scalar_type
+from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
+from epigemm.spec.arrays.views import locate, to_numpy
+from epigemm.spec.checking.reference import product
+from epigemm.spec.checking.tolerance import (
+    accumulator_error,
+    allowed_values,
+    may_sum_inexactly,
+    outside,
+)
 from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
-from epigemm.spec.expressions import as_epilogue
-from epigemm.spec.reference import product
-from epigemm.spec.tolerance import accumulator_error, allowed_values, may_sum_inexactly, outside
-from epigemm.spec.tracer import is_number
-from epigemm.spec.views import locate, to_numpy
+from epigemm.spec.epilogue.expressions import as_epilogue
+from epigemm.spec.epilogue.tracer import is_number
 
 on_gpus = pytest.mark.parametrize("device", ["cuda", "hip"], indirect=True)
 on_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)

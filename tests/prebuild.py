@@ -9,8 +9,8 @@ import hashlib
 import numpy as np
 
 from epigemm.runtime import devices
+from epigemm.spec.checking.reference import apply_epilogue, product
 from epigemm.spec.dtypes import dtype_of
-from epigemm.spec.reference import apply_epilogue, product
 
 
 def install(patch, target, library):

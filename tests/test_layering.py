@@ -12,7 +12,12 @@ ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "spec": ("epigemm.spec",),
     "mlir": ("epigemm.spec", "epigemm.mlir", "iree.compiler"),
-    "compiler": ("epigemm.spec", "epigemm.mlir", "epigemm.compiler", "epigemm.runtime.artifact"),
+    "compiler": (
+        "epigemm.spec",
+        "epigemm.mlir",
+        "epigemm.compiler",
+        "epigemm.runtime.store.artifact",
+    ),
     "runtime": ("epigemm.spec", "epigemm.runtime", "iree.runtime"),
 }
 

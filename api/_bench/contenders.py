@@ -8,10 +8,10 @@ import numpy as np
 
 from epigemm._bench.results import OURS, CaseResult
 from epigemm._validation import validate_rows
+from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
 from epigemm.spec.problem import Matrix, Problem
-from epigemm.spec.reference import Array
 
 Contender = Callable[..., Any]  # takes A, B and the Ds
 

@@ -36,13 +36,13 @@ from epigemm._validation import random_inputs
 from epigemm.cli.cases import Case
 from epigemm.runtime.arrays import LIBRARIES, host_copy
 from epigemm.runtime.devices import Device, thread_count
-from epigemm.spec.arguments import as_sequence
-from epigemm.spec.cpu_tiling import Multiplier
-from epigemm.spec.cpus import host_cpu
+from epigemm.spec.arrays.arguments import as_sequence
+from epigemm.spec.arrays.views import View, to_numpy
+from epigemm.spec.checking.reference import Array, reference
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.problem import Problem
-from epigemm.spec.reference import Array, reference
-from epigemm.spec.views import View, to_numpy
+from epigemm.spec.targets.cpu import host_cpu
+from epigemm.spec.tiling.cpu import Multiplier
 
 log = logging.getLogger("epigemm")
 

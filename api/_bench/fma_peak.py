@@ -3,13 +3,13 @@
 import numpy as np
 
 from epigemm.compiler import toolchain
-from epigemm.runtime.artifact import Artifact, Description, Resources
 from epigemm.runtime.devices import Device, thread_count
+from epigemm.runtime.store.artifact import Artifact, Description, Resources
 from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.config import Config
-from epigemm.spec.cpus import host_cpu
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.cpu import host_cpu
 
 _TRIES = 100
 
@@ -20,8 +20,8 @@ def fma_peak(like: Problem, device: Device) -> float:
         raise UnavailableError(
             "the CPU benchmark needs iree-base-compiler, to measure the peak rate"
         )
-    from epigemm.mlir.module import module_of
-    from epigemm.mlir.pipelines import fma_loop
+    from epigemm.mlir.cpu import fma_loop
+    from epigemm.mlir.module.executables import module_of
 
     problem = Problem(1, 1, 64, a=like.a.dtype, b=like.b.dtype, e=like.accumulator_type.name)
     plan, flop = fma_loop.plan(problem, host_cpu(), workgroups=8 * thread_count())

@@ -21,10 +21,10 @@ from epigemm._bench.torch_peers import torch_type
 from epigemm.cli.cases import Case
 from epigemm.runtime.devices import Device
 from epigemm.runtime.kernel import Kernel
-from epigemm.spec.arguments import as_sequence
+from epigemm.spec.arrays.arguments import as_sequence
+from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Matrix, Problem
-from epigemm.spec.views import to_numpy
 
 PEERS = ("eager", "torch.compile", "triton", "blaslt")
 

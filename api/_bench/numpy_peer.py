@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from epigemm._bench.contenders import Contender
+from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import DType, dtype_of
-from epigemm.spec.epilogue import Kind
-from epigemm.spec.op_table import TANH_GELU_CUBIC, TANH_GELU_SCALE, Op
+from epigemm.spec.epilogue.graph import Kind
+from epigemm.spec.epilogue.op_table import TANH_GELU_CUBIC, TANH_GELU_SCALE, Op
 from epigemm.spec.problem import Problem
-from epigemm.spec.reference import Array
 
 
 def _gelu_tanh(x: Array) -> Array:

@@ -11,10 +11,10 @@ from torch.nn import functional
 
 from epigemm._bench.contenders import CannotExpressError, Contender
 from epigemm.spec.dtypes import BF16, F32, I8, DType, dtype_of
-from epigemm.spec.epilogue import INFIX, Kind, input_index
-from epigemm.spec.op_table import Op
+from epigemm.spec.epilogue.graph import INFIX, Kind, input_index
+from epigemm.spec.epilogue.op_table import Op
+from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of
 from epigemm.spec.problem import Problem
-from epigemm.spec.tracer import INPUTS, Traced, graph_of
 
 _OPERATORS = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul,

@@ -12,7 +12,7 @@ from epigemm._bench.contenders import CannotExpressError, Contender
 from epigemm._bench.torch_peers import torch_type
 from epigemm._bench.triton_kernel import fused_gemm
 from epigemm.spec.dtypes import dtype_of
-from epigemm.spec.epilogue import input_index
+from epigemm.spec.epilogue.graph import input_index
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
 

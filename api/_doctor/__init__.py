@@ -12,10 +12,10 @@ from epigemm._doctor import environment, kernels, pytorch
 from epigemm._doctor.checks import GRAPH, SIDE_STREAM, Check
 from epigemm._doctor.child import ChildFailure, Limits, answers
 from epigemm._doctor.outcome import Outcome, Status
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import DRIVERS, best_device, open_device
+from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.errors import UnavailableError
-from epigemm.spec.hardware import Target
+from epigemm.spec.targets.hardware import Target
 
 # Shares of the whole time. Importing PyTorch from a cold disk is the slowest start.
 _TO_START, _FOR_EACH_CHECK, _TO_COMPILE_ALL = 1 / 2, 1 / 6, 3 / 4

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from epigemm.compiler.choice import candidates
-from epigemm.runtime.requests import Request
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
-from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Operand, Problem
+from epigemm.spec.targets.hardware import Target
 
 SIDE_STREAM, GRAPH = "PyTorch side stream", "PyTorch graph"
 

@@ -10,9 +10,9 @@ from epigemm._doctor.child import one_line
 from epigemm._doctor.outcome import Outcome, Status
 from epigemm._validation import random_inputs, validate
 from epigemm.compiler import toolchain
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import Device, open_device, thread_count
-from epigemm.runtime.requests import Request
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.requests import Request
 from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.errors import CompileError, UnavailableError
 

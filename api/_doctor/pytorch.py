@@ -10,8 +10,8 @@ from epigemm._doctor.checks import GRAPH, SIDE_STREAM, Check
 from epigemm._doctor.environment import gpu_libraries
 from epigemm._doctor.outcome import Outcome, Status
 from epigemm._validation import random_inputs, validate
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import open_device
+from epigemm.runtime.store.artifact import Artifact
 
 # These passes over 128 MiB keep the fastest GPU busy for tens of milliseconds.
 _PRODUCER_ELEMENTS, _PRODUCER_PASSES = 2**25, 500

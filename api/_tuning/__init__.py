@@ -14,16 +14,16 @@ from epigemm._artifacts import request_for
 from epigemm._tuning.worker import Worker
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
-from epigemm.compiler.cost_model import typical_m
-from epigemm.runtime import library, tunings
-from epigemm.runtime.artifact import Artifact
+from epigemm.compiler.search.cost_model import typical_m
 from epigemm.runtime.devices import Device, best_device, open_device, thread_count
-from epigemm.runtime.requests import Request
-from epigemm.runtime.tunings import Trial
+from epigemm.runtime.store import library, tunings
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.requests import Request
+from epigemm.runtime.store.tunings import Trial
 from epigemm.spec.config import Config, satisfies
+from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import CompileError, Error, UsageError, UsageTypeError, brief
 from epigemm.spec.problem import Problem
-from epigemm.spec.tracer import is_number
 
 log = logging.getLogger("epigemm")
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 import numpy as np
 
 from epigemm._validation import random_inputs, validate_rows
-from epigemm.runtime.artifact import Artifact
 from epigemm.runtime.devices import open_device, set_num_threads, thread_count
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.tunings import IS_WRONG, LEFT_UNWRITTEN, Trial
 from epigemm.runtime.timing import ResidentProblem
-from epigemm.runtime.tunings import IS_WRONG, LEFT_UNWRITTEN, Trial
 from epigemm.spec.errors import Error, UnavailableError
 from epigemm.spec.problem import Problem
 

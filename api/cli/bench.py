@@ -13,7 +13,7 @@ from epigemm.cli.cases import Case
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.cli.shell import chosen_device, progress
-from epigemm.runtime.files import user_path, write_atomically
+from epigemm.runtime.store.files import user_path, write_atomically
 from epigemm.spec.errors import UnavailableError, UsageError, not_one_of
 
 

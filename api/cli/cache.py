@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from datetime import datetime
 
 from epigemm.cli.flags import Flags
-from epigemm.runtime import cache
-from epigemm.runtime.artifact import Description
+from epigemm.runtime.store import cache
+from epigemm.runtime.store.artifact import Description
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError, not_one_of
 
 _ACTIONS = {

@@ -8,8 +8,8 @@ from typing import Any
 
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
+from epigemm.spec.epilogue.expressions import d_count_of
 from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
-from epigemm.spec.expressions import d_count_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
 from epigemm.spec.problem import Operand, Problem
 

@@ -12,11 +12,11 @@ from epigemm.cli.cases import located
 from epigemm.cli.flags import Flags, case_of, given_problem_fields, writable_file
 from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.cli.shell import chosen_device, progress
-from epigemm.runtime.files import user_path, write_atomically
-from epigemm.runtime.requests import Request
+from epigemm.runtime.store.files import user_path, write_atomically
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.errors import UsageError
-from epigemm.spec.hardware import Target
 from epigemm.spec.targets import target_named
+from epigemm.spec.targets.hardware import Target
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from epigemm.cli.flags import Flags
 from epigemm.compiler import toolchain
 from epigemm.runtime.devices import DRIVERS, open_device
-from epigemm.runtime.gpu_discovery import NoSuchDeviceError
+from epigemm.runtime.devices.discovery import NoSuchDeviceError
 from epigemm.spec.errors import UnavailableError
 
 _MOST_GPUS = 64

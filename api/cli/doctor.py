@@ -14,7 +14,7 @@ from epigemm.cli.shell import WRONG, note
 from epigemm.compiler import toolchain
 from epigemm.runtime.devices import canonical_name
 from epigemm.spec.errors import UnavailableError, not_one_of
-from epigemm.spec.hardware import Target
+from epigemm.spec.targets.hardware import Target
 
 _SECONDS = 110
 

@@ -10,9 +10,9 @@ from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
 from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import candidates, prediction
-from epigemm.compiler.cost_model import typical_m
-from epigemm.runtime.artifact import Artifact
-from epigemm.runtime.requests import Request
+from epigemm.compiler.search.cost_model import typical_m
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import UsageError
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from epigemm.cli.cases import FIELDS, Case, read_number
-from epigemm.runtime.files import user_path
+from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UsageError, brief
 
 # The names that CK's plain GEMM example has for some fields.

@@ -13,12 +13,12 @@ from itertools import islice
 from pathlib import Path
 
 from epigemm.cli.cases import FIELDS, Case, located
-from epigemm.runtime.artifact import Description
-from epigemm.runtime.requests import parse_request
+from epigemm.runtime.store.artifact import Description
+from epigemm.runtime.store.requests import parse_request
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UsageError, brief
-from epigemm.spec.hardware import Target
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Target
 
 MAX_BYTES = 2**24
 

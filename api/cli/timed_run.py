@@ -13,7 +13,7 @@ from epigemm._validation import Verdict, checker_request, random_inputs, validat
 from epigemm.cli.cases import Case
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shell import WRONG, chosen_device, note, progress
-from epigemm.runtime.files import write_atomically
+from epigemm.runtime.store.files import write_atomically
 from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UnavailableError, UsageError

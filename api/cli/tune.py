@@ -11,9 +11,9 @@ from epigemm.cli.flags import Flags, case_of, given_problem_fields
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.cli.shell import chosen_device, progress
 from epigemm.compiler.choice import candidates
-from epigemm.runtime import tunings
 from epigemm.runtime.devices import Device
-from epigemm.runtime.files import user_path
+from epigemm.runtime.store import tunings
+from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UsageError
 
 

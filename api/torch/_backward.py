@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epigemm.spec import tracer
-from epigemm.spec.derivative import gradients
 from epigemm.spec.dtypes import F32, accumulator_type, default_output_type, dtype_of
-from epigemm.spec.epilogue import Epilogue, Kind, input_index, input_name
+from epigemm.spec.epilogue import tracer
+from epigemm.spec.epilogue.derivative import gradients
+from epigemm.spec.epilogue.expressions import as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue, Kind, input_index, input_name
+from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.spec.errors import UsageError
-from epigemm.spec.expressions import as_epilogue
 from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
-from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.torch._operator import operator, result_of, torch_type
 from epigemm.torch._products import sum_to, through_product, wide_type
 from epigemm.torch._scaling import SCALED, keeps_magnitude

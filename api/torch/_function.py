@@ -9,12 +9,12 @@ from torch.autograd import forward_ad
 
 from epigemm import _gemm
 from epigemm.runtime.caller import warn_caller
-from epigemm.spec.arguments import scalar_array, scalar_type
+from epigemm.spec.arrays.arguments import scalar_array, scalar_type
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of
+from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
-from epigemm.spec.expressions import EpilogueLike
-from epigemm.spec.tracer import is_number, python_number
 from epigemm.torch._backward import backward, save_inputs
 from epigemm.torch._operator import definition, operator, torch_type
 from epigemm.torch._options import options_text, spelled

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import Error, UsageTypeError, brief
-from epigemm.spec.expressions import EpilogueLike, as_epilogue
 from epigemm.torch._function import gemm
 from epigemm.torch._options import after_bias
 

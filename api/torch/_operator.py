@@ -10,11 +10,11 @@ from torch import Tensor
 
 from epigemm import _gemm
 from epigemm.runtime.devices import open_device
-from epigemm.spec.arguments import as_sequence
+from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import FLAVOURED, DType, default_output_type, dtype_of
+from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.errors import UsageError
-from epigemm.spec.expressions import as_epilogue
 
 
 def torch_type(dtype: DType) -> Any:

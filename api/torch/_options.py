@@ -12,14 +12,14 @@ from typing import Any
 import torch
 from torch._dynamo.variables import BuiltinVariable, UserDefinedObjectVariable
 
-from epigemm.spec.arguments import as_sequence
+from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.config import Config, as_config, given_fields
 from epigemm.spec.dtypes import type_name
-from epigemm.spec.epilogue import Epilogue
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.epilogue.torch_spellings import bare_name
+from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.spec.errors import UsageError
-from epigemm.spec.expressions import EpilogueLike, as_epilogue
-from epigemm.spec.torch_spellings import bare_name
-from epigemm.spec.tracer import INPUTS, Traced, graph_of, lift
 
 Spelled = tuple[str, int, bool]  # an epilogue's text, its results, and whether they are a tuple
 _Row = tuple[str, tuple[int, ...], str]

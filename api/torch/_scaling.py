@@ -7,8 +7,8 @@ vanish there while they would not. It is then scaled by a power of two, which th
 import math
 from functools import lru_cache
 
-from epigemm.spec.epilogue import Epilogue, Node
-from epigemm.spec.op_table import OPS
+from epigemm.spec.epilogue.graph import Epilogue, Node
+from epigemm.spec.epilogue.op_table import OPS
 
 # These epilogues read the greatest finite magnitude of the gradient, and bring it just under 2**15.
 _EXPONENT = "frexp_exponent(maximum({}, 1e-30))"

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import epigemm as eg
+from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.dtypes import dtype_of
-from epigemm.spec.views import to_numpy
 from tests.helpers import Operands, assert_right, check
 
 EPILOGUE = "acc * d0 + d1"

@@ -1,7 +1,7 @@
 """Runs an installed Python program with one emulated GPU as `hip`. Its timings mean nothing.
 
 python -m tests.emulator gfx942 tile_example_gemm_multi_d_fp16 -m=64 -n=64 -k=64 -warmup=0 -repeat=1
-python -m tests.emulator gfx1201 pytest --rocm -k hip tests/operator/test_layouts.py
+python -m tests.emulator gfx1201 pytest --rocm -k hip tests/mlir/test_layouts.py
 """
 
 import argparse

@@ -7,9 +7,10 @@ from unittest import mock
 import iree.runtime as rt
 
 from epigemm import _gemm
-from epigemm.runtime import devices, hip_library
-from epigemm.runtime.queue import Queue
-from epigemm.runtime.streams import Launcher
+from epigemm.runtime import devices
+from epigemm.runtime.devices import hip_library
+from epigemm.runtime.devices.queue import Queue
+from epigemm.runtime.devices.streams import Launcher
 
 from .driver import Emulator
 

@@ -18,9 +18,9 @@ from types import FunctionType
 import epigemm as eg
 from epigemm.cli.cases import FIELDS
 from epigemm.cli.shapes_file import read_problems, read_shapes
-from epigemm.runtime import artifact, tunings
-from epigemm.spec.expressions import CK_EPILOGUES, as_epilogue
-from epigemm.spec.op_table import OPS
+from epigemm.runtime.store import artifact, tunings
+from epigemm.spec.epilogue.expressions import CK_EPILOGUES, as_epilogue
+from epigemm.spec.epilogue.op_table import OPS
 
 DATA = Path(__file__).parents[1] / "data"
 SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()

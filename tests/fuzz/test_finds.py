@@ -5,7 +5,7 @@ import zlib
 import pytest
 
 import epigemm as eg
-from epigemm.runtime import artifact
+from epigemm.runtime.store import artifact
 from tests.fuzz import run
 
 TUNINGS, [_, LAUNCHED] = run.SEEDS[run.tuned][0], run.SEEDS[run.description]

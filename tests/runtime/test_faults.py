@@ -17,7 +17,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler import toolchain
-from epigemm.runtime import cache, tunings
+from epigemm.runtime.store import cache, tunings
 from tests.helpers import python
 
 PROBLEM = eg.Problem(8, 8, 8, a="f32")

@@ -1,0 +1,1 @@
+"""The configs of the AMD pipelines, and what their assembly says."""

@@ -1,0 +1,1 @@
+"""The configs of the CPU pipelines, and what their assembly says."""

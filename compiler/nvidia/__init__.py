@@ -1,0 +1,1 @@
+"""The configs of the NVIDIA pipelines, and what their PTX says."""

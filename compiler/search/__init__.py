@@ -1,0 +1,1 @@
+"""The cost model, and the search that proposes, checks and ranks configs."""

@@ -1,0 +1,135 @@
+"""Predicts a config's time. One model serves every target.
+
+A back end says what the config makes a workgroup do (`Schedule`), and the hardware table says how
+fast the target is (`Rates`). The prediction is good for ranking; it is not a measurement.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from epigemm.spec.epilogue.op_table import OPS
+from epigemm.spec.limits import ceil_div
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets.rates import Rates
+
+_TYPICAL_LARGE_M, _TYPICAL_GROUP = 4096, 512
+_OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
+_SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
+_PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
+_BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
+
+
+def typical_m(problem: Problem) -> int:
+    """The M that a config is chosen for."""
+    rows = problem.m_range
+    large = max(_TYPICAL_LARGE_M, _TYPICAL_GROUP * (problem.groups or 0))
+    return max(rows[0], min(rows[-1], large), 1)
+
+
+def tile_count(problem: Problem, tile: Sequence[int]) -> int:
+    """At the typical M. On average each further group adds half a tile of padding."""
+    m = typical_m(problem)
+    down = ceil_div(m, tile[0]) + min(problem.groups or 1, m) // 2
+    return max(down * ceil_div(problem.n, tile[1]) * problem.batch_count, 1)
+
+
+class Schedule(NamedTuple):
+    """What one workgroup does."""
+
+    tile: tuple[int, int]  # along M and N
+    depth: int  # its slice of K, with padding
+    slices: int
+    flops: float  # the rate at which its main loop can multiply
+    loaded: float  # bytes of A and B that it takes in, for each element of K
+    in_flight: float  # bytes that it can have asked for and not yet used
+    overlaps: bool = False  # its epilogue runs under another workgroup's main loop
+    epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
+    waits: float = 0.0  # times that its epilogue waits as long as a load takes
+    packs: bool = False  # it takes them in between its multiplications, not during them
+    repacked: float = 0.0  # bytes that a kernel before it reads and writes
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """In seconds."""
+
+    total: float
+    compute: float  # the busiest unit's main loops and epilogues
+    memory: float  # moving each operand once
+    other_kernels: float  # repacking, and split-K's reduction
+    workgroups: int
+    useful: float  # the share of the multiplications that is not padding or idle units
+
+    @property
+    def is_memory_bound(self) -> bool:
+        return self.memory > self.compute
+
+
+class _Work(NamedTuple):
+    m: int
+    factor_bytes: int  # of A and B
+    side_bytes: int  # of the Ds and the outputs
+    operations: float  # of the epilogue, for each element
+
+
+@lru_cache(maxsize=64)
+def _work(problem: Problem) -> _Work:
+    m = typical_m(problem)
+    a, b, *sides = (math.prod(x.own_shape) * x.dtype.size for x in problem.matrices(m))
+    operations = sum(
+        _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
+        for node in problem.epilogue.nodes
+    )
+    return _Work(m, a + b, sum(sides), operations + len(problem.outputs))
+
+
+def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
+    work, (rows, columns) = _work(problem), schedule.tile
+    elements = max(work.m * problem.n * problem.batch_count, 1)
+    workgroups = max(tile_count(problem, schedule.tile) * schedule.slices, 1)
+    active, rounds = min(workgroups, rates.units), ceil_div(workgroups, rates.units)
+
+    multiplying = 2 * rows * columns / schedule.flops
+    feeding = max(
+        schedule.loaded / rates.unit_bandwidth,
+        schedule.loaded * active / rates.cache_bandwidth,
+        schedule.loaded / schedule.in_flight * rates.latency,
+    )
+    loop = schedule.depth * (
+        multiplying + feeding if schedule.packs else _together(multiplying, feeding)
+    )
+
+    other_kernels = rates.launch + schedule.repacked / rates.bandwidth if schedule.repacked else 0.0
+    stored, operations = float(work.side_bytes), work.operations
+    # Epilogues that do not overlap all come at once, and only the caches soften the rush.
+    burst = math.inf if schedule.overlaps else _BURST
+    store_rate = min(rates.unit_bandwidth, burst * rates.bandwidth / active)
+    if schedule.slices > 1:
+        partial_sums = elements * schedule.slices * problem.accumulator_type.size
+        stored, operations = _PARTIAL_SUM_COST * partial_sums, 1
+        reducing = partial_sums / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
+        other_kernels += rates.launch + reducing
+    epilogue = (
+        rows * columns * operations / rates.unit_operations + stored / workgroups / store_rate
+    )
+    epilogue = epilogue / schedule.epilogue_share + schedule.waits * rates.latency
+
+    # The last round may leave units idle, and then the others run faster. With groups, how full it
+    # is depends on their sizes, so it must not decide between tiles.
+    full_rounds = rounds - (1 if problem.groups else rates.boost) * (rounds - workgroups / active)
+    compute = full_rounds * (loop + epilogue)
+    if schedule.overlaps:
+        compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)
+    in_memory = work.side_bytes if schedule.slices == 1 else 0
+    memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
+    useful = elements * problem.k / max(rounds * rates.units * rows * columns * schedule.depth, 1)
+    # Little memory traffic is left to overlap with the last epilogue.
+    total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue + other_kernels
+    return Prediction(total, compute, memory, other_kernels, workgroups, useful)
+
+
+def _together(first: float, second: float) -> float:
+    return float((first**_SHARPNESS + second**_SHARPNESS) ** (1 / _SHARPNESS))

@@ -1,0 +1,176 @@
+"""Copies pieces of A and B into the order and type that the CPU's register-tile kernel reads."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from epigemm.mlir.dsl.control import Branch, loop
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
+from epigemm.mlir.dsl.values import (
+    Index,
+    Value,
+    ceil_div,
+    constant,
+    lane_numbers,
+    minimum,
+    shuffle,
+    where,
+)
+from epigemm.mlir.numerics.conversions import widen
+from epigemm.spec.limits import round_up
+from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.slices import Slices
+
+
+def full_or_masked(
+    left: Value, lanes: int, extent: Index | None = None, carry: list[Value] | None = None
+) -> Iterator[Value | None]:
+    """Runs its body without a mask where `left` elements fill a vector, else with one.
+
+    Masked accesses are slow before AVX-512. If `extent` is whole vectors, none is emitted.
+    """
+    if isinstance(extent, int) and extent % lanes == 0:
+        yield None
+        return
+    branch = Branch(left >= lanes, carry=carry)
+    with branch.taken():
+        yield None
+    with branch.otherwise():
+        yield lane_numbers(lanes) < left.to("i32")
+
+
+class Panel(NamedTuple):
+    """A few lines of words."""
+
+    start: Pointer
+    line_step: int
+    word_step: int
+
+
+class Packer:
+    """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
+
+    def __init__(
+        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int,
+        slices: Slices,
+    ) -> None:  # fmt: skip
+        self.source, self.batch, self.multiplier = source, batch, multiplier
+        self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
+        self.runs_along_k = source.matrix.layout == "R"
+        self._block_words = block_words
+        self._k_granule = math.gcd(slices.k, slices.length)  # at which a workgroup's K may end
+        self._line_step = block_words + self.lanes  # which keeps lines in different cache sets
+
+    def is_packed_already(self, count: int) -> bool:
+        """Whether every panel of `count` lines can be read where it lies, as whole words."""
+        matrix, step = self.source.matrix, self.source.matrix.strides[1]
+        return (
+            self.runs_along_k
+            and matrix.dtype.mlir == self.multiplier.element
+            and isinstance(step, int) and step % self.multiplier.depth == 0
+            and isinstance(self.lines, int) and self.lines % count == 0
+            and self._k_granule % self.multiplier.vector_depth == 0
+        )  # fmt: skip
+
+    def in_place(self, first: Value, k: Value) -> Panel:
+        start = self.source.pointer(self.batch, first, k).cast(self.multiplier.word)
+        return Panel(start, self.source.matrix.strides[1] // self.multiplier.depth, 1)
+
+    def pack(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> Panel:
+        """Packs `count` lines in whichever order is cheapest."""
+        panel = self.panel_at(to, count)
+        if self.runs_along_k:
+            self.pack_lines(to, first, count, k, depth)
+        else:
+            self.pack_panels(to, first, constant(count), panel.word_step, k, depth)
+        return panel
+
+    def panel_at(self, start: Pointer, count: int) -> Panel:
+        """As `pack` leaves it."""
+        if self.runs_along_k:
+            return Panel(start, self._line_step, 1)
+        return Panel(start, 1, round_up(count, self.lanes))
+
+    def pack_lines(self, to: Pointer, first: Value, count: Index, k: Value, depth: Value) -> Panel:
+        """Packs `count` lines, each as consecutive words."""
+        for line in loop(0, count):
+            for word, mask in self.steps_along_k(depth):
+                words = self.along_k(first + line, k, word, mask)
+                (to + (word + line * self._line_step)).store(words)
+        return Panel(to, self._line_step, 1)
+
+    def pack_panels(
+        self, to: Pointer, first: Value, count: Value, width: int, k: Value, depth: Value
+    ) -> None:
+        """Packs `count` lines as panels, in which each word of K is `width` consecutive words."""
+        lanes = self.lanes
+        if self.runs_along_k:
+            for line in loop(0, ceil_div(count, width) * width, lanes):
+                place = to + (line // width * width * self._block_words + line % width)
+                for word, mask in self.steps_along_k(depth):
+                    square = [self.along_k(first + line + x, k, word, mask) for x in range(lanes)]
+                    for offset, words in enumerate(_transposed(square)):
+                        (place + (word + offset) * width).store(words)
+            return
+        for word in loop(0, ceil_div(depth, self.multiplier.vector_depth) * lanes):
+            for panel in loop(0, count, width):  # in the order of memory
+                place, start = to + (panel * self._block_words + word * width), first + panel
+                for x in range(0, width, lanes):
+                    for mask in full_or_masked(self.lines - (start + x), lanes):
+                        (place + x).store(self._across_lines(start + x, k, word, depth, mask))
+
+    def steps_along_k(
+        self, depth: Value, carry: list[Value] | None = None
+    ) -> Iterator[tuple[Value, Value | None]]:
+        """The first word of each vector in a block, and its mask."""
+        elements = self.multiplier.vector_depth
+        for offset in loop(0, depth, elements, carry=carry):
+            for mask in full_or_masked(depth - offset, elements, self._k_granule, carry):
+                yield offset // self.multiplier.depth, mask
+
+    def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
+        """A vector of one line's consecutive words."""
+        at = (self.batch, minimum(line, self.lines - 1), k + word * self.multiplier.depth)
+        stored = self.source.load(*at, lanes=self.multiplier.vector_depth, mask=mask)
+        return self._as_words(self._widened(stored))
+
+    def _across_lines(
+        self, line: Value, k: Value, word: Value, depth: Value, mask: Value | None
+    ) -> Value:
+        """A vector of consecutive lines' words."""
+        parts = []
+        for part in range(self.multiplier.depth):
+            offset = word * self.multiplier.depth + part
+            at = (self.batch, k + minimum(offset, depth - 1), line)
+            stored = self.source.transposed().load(*at, lanes=self.lanes, mask=mask)
+            parts.append(self._widened(where(offset < depth, stored, 0)))
+        if len(parts) == 1:
+            return parts[0]
+        return self._as_words(shuffle(parts[0], parts[1], _interleaving(self.lanes, 0, self.lanes)))
+
+    def _widened(self, stored: Value) -> Value:
+        element, dtype = self.multiplier.element, self.source.matrix.dtype
+        if stored.type == element:
+            return stored
+        if element == "bf16":  # from fp8 or i8, which it holds exactly
+            return (widen(stored, dtype, "f32").to("f32").bitcast("i32") >> 16).to("i16")
+        return widen(stored, dtype, "f64" if element == "f64" else "f32").to(element)
+
+    def _as_words(self, elements: Value) -> Value:
+        return elements.bitcast(self.multiplier.word)
+
+
+def _interleaving(lanes: int, start: int, stop: int) -> list[int]:
+    return [lane + side for lane in range(start, stop) for side in (0, lanes)]
+
+
+def _transposed(square: list[Value]) -> list[Value]:
+    """A perfect shuffle, done log2(n) times, transposes n vectors of n lanes."""
+    lanes, half = len(square), len(square) // 2
+    for _ in range(lanes.bit_length() - 1):
+        square = [
+            shuffle(square[row], square[row + half], _interleaving(lanes, start, start + half))
+            for row in range(half)
+            for start in (0, half)
+        ]
+    return square

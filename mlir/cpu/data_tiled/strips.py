@@ -1,0 +1,41 @@
+"""The order for a few rows and a row-major B, where reading B is most of the work.
+
+The blocks of K are shallow and wide, so that B is read in long runs. Each of its panels is
+multiplied as soon as it is packed, and so goes no further than L1.
+"""
+
+from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_ahead
+from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile
+from epigemm.mlir.dsl.control import loop
+from epigemm.mlir.dsl.values import Value, ceil_div, constant
+
+
+def compute(tile: Tile) -> None:
+    rows, columns = tile.panel_rows, tile.panel_columns
+    for block in tile.blocks():
+        k, depth = block.k, block.depth
+        for row in loop(0, tile.height, rows):
+            place = tile.packed_a + row // rows * tile.local.a_panel
+            tile.a.pack(place, tile.top + row, rows, k, depth)
+        for column in loop(0, tile.width, columns):
+            tile.b.pack_panels(tile.packed_b, tile.left + column, constant(1), columns, k, depth)
+            for row in loop(0, tile.height, rows):
+                a = tile.a.panel_at(tile.packed_a + row // rows * tile.local.a_panel, rows)
+                sums = tile.sums + (row * tile.columns + column)
+                tile.multiply(sums, a, tile.packed_b, block, _prefetcher(tile, block, row, column))
+    tile.store_rows(tile.sums, 0, tile.rows)
+
+
+def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
+    """Further along B's rows, which the panels of A share out."""
+    if tile.fits_in_cache:
+        return lambda step: None
+    source, pace = tile.b.source.transposed(), tile.multiplier.vector_depth
+    share = ceil_div(pace, tile.rows // tile.panel_rows)
+    first_k, shape = block.k + row // tile.panel_rows * share, (tile.block_depth, tile.columns)
+
+    def fetch(step: Value) -> None:
+        corner = (tile.batch, first_k + step * pace, tile.left)
+        prefetch_ahead(source, corner, shape, column, (share, tile.panel_columns))
+
+    return fetch

@@ -1,0 +1,1 @@
+"""MLIR values, loops and pointers, written with Python's operators, `for` and `with`."""

@@ -1,0 +1,144 @@
+"""Typed pointers, and vector access to strided matrices, for the kernels that we schedule."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm, memref
+
+from epigemm.mlir.dsl.values import (
+    Index,
+    Value,
+    as_value,
+    constant,
+    lane_numbers,
+    scalar_type,
+    shaped_type,
+)
+from epigemm.spec.problem import Matrix
+
+_DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr marks an index that is an operand
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """`pointer + n` is n elements further on. Offsets are widened to 64 bits."""
+
+    ir: Any
+    type: str
+
+    @staticmethod
+    def at(address: Value, element: str, address_space: int = 0) -> "Pointer":
+        pointer = ir.Type.parse(f"!llvm.ptr<{address_space}>")
+        return Pointer(llvm.inttoptr(pointer, address.ir), element)
+
+    @property
+    def element_bytes(self) -> int:
+        return int(scalar_type(self.type).width) // 8
+
+    def __add__(self, elements: Index) -> "Pointer":
+        offset = as_value(elements, "i64")
+        result = self.ir.type
+        if offset.lanes:
+            result = ir.VectorType.get([offset.lanes], result)
+        element = scalar_type(f"i{8 * self.element_bytes}")
+        moved = llvm.GEPOp(result, self.ir, [offset.ir], [_DYNAMIC_INDEX], element, None)
+        return replace(self, ir=moved.result)
+
+    def address(self) -> Value:
+        return Value(llvm.ptrtoint(scalar_type("i64"), self.ir))
+
+    def cast(self, element: str) -> "Pointer":
+        return replace(self, type=element)
+
+    def load(self, lanes: int | None = None, mask: Value | None = None, align: int = 0) -> Value:
+        """Lanes that `mask` leaves out are not touched, and read as zero."""
+        result, align = shaped_type(self.type, lanes), align or self.element_bytes
+        if mask is None:
+            return Value(llvm.load(result, self.ir, alignment=align))
+        zeros = constant(0, self.type, lanes).ir
+        if isinstance(self.ir.type, ir.VectorType):
+            return Value(
+                llvm.intr_masked_gather(result, self.ir, mask.ir, [zeros], alignment=align)
+            )
+        return Value(
+            llvm.intr_masked_load(result, self.ir, mask.ir, alignment=align, pass_thru=zeros)
+        )
+
+    def store(self, value: Value, mask: Value | None = None, align: int = 0) -> None:
+        align = align or self.element_bytes
+        if mask is None:
+            llvm.store(value.ir, self.ir, alignment=align)
+        elif isinstance(self.ir.type, ir.VectorType):
+            llvm.intr_masked_scatter(value.ir, self.ir, mask.ir, alignment=align)
+        else:
+            llvm.intr_masked_store(value.ir, self.ir, mask.ir, alignment=align)
+
+
+def address_of(buffer: Any, name: str = "i64") -> Value:
+    return Value(memref.extract_aligned_pointer_as_index(buffer)).to(name)
+
+
+def is_known(x: Index, number: int) -> bool:
+    return isinstance(x, int) and x == number
+
+
+@dataclass(frozen=True)
+class BoundMatrix:
+    """A matrix and the memory that holds it.
+
+    Vectors run along a row. Where `base` is aligned, they must start at a multiple of their length.
+    """
+
+    matrix: Matrix
+    base: Pointer
+    alignment: int  # of `base`, in bytes
+
+    def transposed(self) -> "BoundMatrix":
+        return replace(self, matrix=self.matrix.transposed())
+
+    def above(self, row: Index | None) -> "BoundMatrix":
+        """Only its rows before `row`, if one is given."""
+        batch, rows, columns = self.matrix.shape
+        shape = (batch, rows if row is None else row, columns)
+        return replace(self, matrix=self.matrix._replace(shape=shape))
+
+    def pointer(self, *position: Index) -> Pointer:
+        """To the element at (batch, row, column)."""
+        offset = constant(0, "i64")
+        for index, step in zip(position, self.matrix.strides, strict=True):
+            offset = offset + as_value(index, "i64") * step
+        return self.base + offset
+
+    def has_aligned_vectors(self, lanes: int) -> bool:
+        wanted = min(lanes * self.matrix.dtype.size, self.alignment)
+        return is_known(self.matrix.strides[2], 1) and self._vector_alignment(lanes) >= wanted
+
+    def _vector_alignment(self, lanes: int) -> int:
+        size = self.matrix.dtype.size
+        steps = (step if isinstance(step, int) else 1 for step in self.matrix.strides[:2])
+        return max(math.gcd(self.alignment, size * math.gcd(lanes, *steps)), size)
+
+    def load(self, *position: Index, lanes: int | None = None, mask: Value | None = None) -> Value:
+        """`lanes` elements from `position` on, which must itself be in bounds."""
+        if not lanes or is_known(self.matrix.strides[2], 0):
+            return self.pointer(*position).load().splat(lanes)
+        pointer, mask, align = self._lanes(position, lanes, mask)
+        return pointer.load(lanes, mask, align)
+
+    def store(self, value: Value, *position: Index, mask: Value | None = None) -> None:
+        if not value.lanes:
+            self.pointer(*position).store(value)
+            return
+        pointer, mask, align = self._lanes(position, value.lanes, mask)
+        pointer.store(value, mask, align)
+
+    def _lanes(
+        self, position: tuple[Index, ...], lanes: int, mask: Value | None
+    ) -> tuple[Pointer, Value | None, int]:
+        first, step = self.pointer(*position), self.matrix.strides[2]
+        if is_known(step, 1):
+            return first, mask, self._vector_alignment(lanes)
+        scattered = first + lane_numbers(lanes, "i64") * step
+        return scattered, constant(1, "i1", lanes) if mask is None else mask, 0

@@ -1,0 +1,1 @@
+"""A matmul and its elementwise generic, which IREE tiles and fuses."""

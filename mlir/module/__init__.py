@@ -1,0 +1,1 @@
+"""The IREE module around the kernels: executables, bindings and host functions."""

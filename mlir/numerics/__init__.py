@@ -1,0 +1,1 @@
+"""Elementary functions, conversions between types, and the epilogue's arithmetic."""

@@ -1,0 +1,21 @@
+"""The Hopper pipelines: persistent, warp-specialised kernels on TMA and wgmma.
+
+IREE has no lowering for Hopper, so we schedule these ourselves and IREE compiles them as they are.
+
+    kernel      the roles of the warpgroups, and the plan
+    scheduler   which tiles a thread block takes, in an order that suits L2
+    ring        the stages of shared memory that pass from the producer to the consumers
+    loader      TMA loads of A and B
+    main_loop   wgmma
+    epilogue    from the accumulators, through the traced function, to the outputs
+    staging     its operands that pass through shared memory
+    fragments   those that do not
+    reduction   sums and maxima of a warp's part of a tile
+    repack      a first kernel, for operands that TMA or wgmma cannot take as they lie
+    tensor_map  TMA descriptors, built on the device
+    ptx         the instructions
+"""
+
+from epigemm.mlir.nvidia.hopper.kernel import plan
+
+__all__ = ["plan"]

@@ -1,0 +1,76 @@
+"""The producer: one thread that keeps the ring full of A and B."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.values import Value, as_value, ceil_div
+from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.hopper.ring import Ring
+from epigemm.mlir.nvidia.hopper.scheduler import Tile
+from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
+from epigemm.spec.problem import Matrix
+from epigemm.spec.tiling.hopper import ATOM_BYTES, WGMMA_ROWS, Feed, HopperTiling
+
+_WARM_BYTES = 3 * 2**14  # about what arrives while a tensor map is built
+
+_Box = tuple[Value, Value, tuple[Value, Value]]  # first line, offset in the stage, TMA's position
+
+
+def operand_map(feed: Feed, matrix: Matrix, base: Value, address: Value) -> TensorMap:
+    matrix = matrix if feed.k_major else matrix.transposed()
+    return TensorMap(matrix, base, feed.box, address, feed.used_once)
+
+
+class Loader:
+    def __init__(
+        self, tiling: HopperTiling, ring: Ring, maps: Sequence[TensorMap], rank: Value
+    ) -> None:
+        self.tiling, self.ring, self.maps, self._rank = tiling, ring, maps, rank
+
+    def load(self, tile: Tile) -> None:
+        """Blocks of A's rows that start past the group's end are left out."""
+        tiling, (a_map, b_map), lines = self.tiling, self.maps, self.tiling.feeds[0].lines
+        blocks = ceil_div(lines, WGMMA_ROWS)
+        left_out = (blocks - tile.live_blocks(0, blocks)) * min(lines, WGMMA_ROWS)
+        byte_count = tiling.stage_bytes - left_out * (tiling.atoms * ATOM_BYTES)
+        if tile.uses_b_once is not None:
+            b_map = replace(b_map, used_once=tile.uses_b_once)
+        for k_step in loop(0, as_value(tiling.k_steps)):
+            stage, full = self.ring.fill(tile.number * tiling.k_steps + k_step, byte_count)
+            for atom in range(tiling.atoms):
+                k = tile.first_k + k_step * tiling.depth + atom * tiling.atom_depth
+                a, b = (stage + self.ring.offset(operand, atom) for operand in (0, 1))
+                for line, offset, at in self._boxes(tiling.feeds[0], tile.top, k):
+                    with when(True if tile.bottom is None else line < tile.bottom):
+                        a_map.load(a + offset, (tile.batch, *at), full, tiling.feeds[0].shared_by)
+                for _, offset, at in self._boxes(tiling.feeds[1], tile.left, k):
+                    b_map.load(b + offset, (tile.batch, *at), full, tiling.feeds[1].shared_by)
+
+    def _boxes(self, feed: Feed, first: Value, k: Value) -> Iterator[_Box]:
+        """This block's part of one atom of K."""
+        (height, width), own = feed.box, self._rank % feed.shared_by * feed.box[0]
+        lines, step = (
+            (feed.lines // feed.shared_by, height) if feed.k_major else (feed.lines, width)
+        )
+        for skipped in range(0, lines, step):
+            line = first + skipped
+            at = (line + own, k) if feed.k_major else (k + own, line)
+            yield line, (own + skipped) * ATOM_BYTES, at
+
+    def warm_l2(self, tile: Tile, thread: Value, threads: int) -> None:
+        """Starts reading an operand that streams from memory, while the tensor maps are built."""
+        tiling = self.tiling
+        atoms = min(_WARM_BYTES // tiling.stage_bytes, tiling.k_steps) * tiling.atoms
+        for feed, tensor_map, first in zip(
+            tiling.feeds, self.maps, (tile.top, tile.left), strict=True
+        ):
+            if not (feed.used_once and feed.k_major and atoms):
+                continue
+            matrix = tensor_map.matrix
+            for number in loop(thread, feed.lines * atoms, threads):
+                line, k = first + number // atoms, tile.first_k + number % atoms * tiling.atom_depth
+                places = zip((tile.batch, line, k), matrix.strides, strict=True)
+                offset = sum(index.to("i64") * step for index, step in places)
+                with when((line < matrix.shape[1]) & (k < matrix.shape[2])):
+                    ptx.prefetch_to_l2(tensor_map.base + offset * feed.dtype.size)

@@ -1,0 +1,49 @@
+"""The stages of shared memory that pass between the producer and the consumers.
+
+Steps of K are numbered through all of a block's tiles, and step n uses stage n % stages.
+"""
+
+from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.values import Index, Value
+from epigemm.mlir.nvidia.ptx import Barrier
+from epigemm.spec.tiling.hopper import HopperTiling
+
+
+class Ring:
+    def __init__(self, tiling: HopperTiling, memory: Value, barriers: Barrier) -> None:
+        self.tiling, self._memory, self._stages = tiling, memory, tiling.stages
+        self._full, self._empty = barriers, barriers[tiling.stages]
+        self.barrier_count = 2 * tiling.stages
+
+    def initialise(self, lane: Value) -> None:
+        # A multicast fills every block's stage, so it waits for every block's consumers.
+        readers = 4 * self.tiling.groups_per_tile * self.tiling.cluster_size
+        with when(lane < self._stages):
+            self._full[lane].initialise(1)
+            self._empty[lane].initialise(readers)
+
+    def offset(self, operand: int, atom: int) -> int:
+        """Of A's (0) or B's (1) part for one atom of K, within a stage."""
+        a, b = self.tiling.feeds
+        return atom * (a.atom_bytes + b.atom_bytes) + operand * a.atom_bytes
+
+    def fill(self, step: Value, byte_count: Index) -> tuple[Value, Barrier]:
+        """Waits until the step's stage is free. Returns it, and the barrier for its loads."""
+        stage = step % self._stages
+        self._empty[stage].wait(step // self._stages - 1)
+        self._full[stage].expect(byte_count)
+        return self._memory + stage * self.tiling.stage_bytes, self._full[stage]
+
+    def read(self, step: Value) -> Value:
+        """Waits until the step's stage is full, and returns it."""
+        stage = step % self._stages
+        self._full[stage].wait(step // self._stages)
+        return self._memory + stage * self.tiling.stage_bytes
+
+    def release(self, step: Value, lane: Value) -> None:
+        empty = self._empty[step % self._stages]
+        with when(lane < self.tiling.cluster_size):
+            if self.tiling.cluster_size > 1:
+                empty.arrive_in_block(lane)
+            else:
+                empty.arrive()

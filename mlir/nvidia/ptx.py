@@ -1,0 +1,248 @@
+"""Hopper's instructions as functions. Addresses in shared memory are i32, and global ones i64."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import llvm
+
+from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type
+from epigemm.mlir.numerics.elementary import Math
+from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, DType
+
+_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "f32": "f"}
+_TYPE_NAMES = {F16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
+
+
+def asm(
+    text: str,
+    *operands: Index,
+    results: Sequence[str] = (),
+    updates: Sequence[Value] = (),
+    pure: bool = False,
+) -> list[Value]:
+    """Inline PTX. `{0}`, `{1}`, ... are the operands, and `{out}` the list of the results.
+
+    With `updates`, the results are those registers, changed in place.
+    """
+    types = [*results, *(x.type for x in updates)]
+    inputs = [x if isinstance(x, Value) else as_value(x) for x in operands]
+    constraints = [f"={_REGISTER_CLASSES[name]}" for name in types]
+    constraints += [_REGISTER_CLASSES[x.type] for x in inputs]
+    constraints += [*map(str, range(len(updates))), *["~{memory}"] * (not pure)]
+    names = [f"${number}" for number in range(len(types) + len(inputs))]
+    code = text.format(*names[len(types) :], out=", ".join(names[: len(types)]))
+    bundle = ir.Type.parse(f"!llvm.struct<({', '.join(types)})>") if len(types) > 1 else None
+    result_type = bundle or (scalar_type(types[0]) if types else None)
+    arguments = [x.ir for x in (*inputs, *updates)]
+    result = llvm.inline_asm(
+        result_type, arguments, code, ",".join(constraints), has_side_effects=not pure
+    )
+    if not bundle:
+        return [Value(result)] if types else []
+    return [
+        Value(llvm.extractvalue(scalar_type(name), result, [i])) for i, name in enumerate(types)
+    ]
+
+
+# Threads
+
+
+def from_lane(value: Value, lane: Index) -> Value:
+    """Another lane's value, of up to 32 bits."""
+    bits = value.bitcast(f"i{value.bits}") if value.is_real else value
+    [word] = asm(
+        "shfl.sync.idx.b32 {out}, {0}, {1}, 31, -1;", bits.to("i32"), lane, results=["i32"]
+    )
+    return word.to(bits.type).bitcast(value.type)
+
+
+def one_lane() -> Any:
+    """A `with` block for a single lane of the warp, and always the same one."""
+    elect = "{{ .reg .pred p; elect.sync _|p, -1; selp.b32 {out}, 1, 0, p; }}"
+    return when(asm(elect, results=["i32"])[0] != 0)
+
+
+def sync_warp() -> None:
+    asm("bar.warp.sync -1;")
+
+
+def sync_block() -> None:
+    asm("bar.sync 0;")
+
+
+def arrive_in_cluster() -> None:
+    asm("barrier.cluster.arrive.relaxed;")  # releasing would wait for every store, for microseconds
+
+
+def await_cluster() -> None:
+    asm("barrier.cluster.wait;")
+
+
+def resize_registers(direction: str, count: int) -> None:
+    asm(f"setmaxnreg.{direction}.sync.aligned.u32 {count};")
+
+
+def publish_to_tma() -> None:
+    """Makes this thread's writes to shared memory visible to the copy engine."""
+    asm("fence.proxy.async.shared::cta;")
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """An mbarrier. `barrier[i]` is the ith of an array."""
+
+    address: Value
+
+    def __getitem__(self, index: Index) -> "Barrier":
+        return Barrier(self.address + index * 8)
+
+    def initialise(self, arrivals: int) -> None:
+        asm(f"mbarrier.init.shared::cta.b64 [{{0}}], {arrivals};", self.address)
+
+    def arrive(self) -> None:
+        asm("mbarrier.arrive.shared::cta.b64 _, [{0}];", self.address)
+
+    def arrive_in_block(self, rank: Value) -> None:
+        """Arrives at the barrier with this address in another block of the cluster."""
+        remote = (
+            "mapa.shared::cluster.u32 at, {0}, {1}; mbarrier.arrive.shared::cluster.b64 _, [at];"
+        )
+        asm("{{ .reg .b32 at; " + remote + " }}", self.address, rank)
+
+    def expect(self, byte_count: Index) -> None:
+        """Arrives, and makes the phase also wait for this many bytes from TMA."""
+        arrival = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};"
+        asm(arrival, self.address, as_value(byte_count))
+
+    def wait(self, completion: Index) -> None:
+        """Waits for the barrier's nth completion, counted from 0. The -1st needs no waiting."""
+        spin = "again: mbarrier.try_wait.parity.shared::cta.b64 p, [{0}], {1}; @!p bra again;"
+        asm("{{ .reg .pred p; " + spin + " }}", self.address, completion & 1)
+
+
+def publish_barriers() -> None:
+    asm("fence.mbarrier_init.release.cluster;")
+
+
+# Bulk copies and matrix moves
+
+
+def prefetch_to_l2(address: Value) -> None:
+    asm("prefetch.global.L2 [{0}];", address)
+
+
+def store_if(condition: Value, pointer: Pointer, value: Value) -> None:
+    """A predicated store. As a branch it would keep its neighbours' addresses from being shared."""
+    bits = value.bitcast(f"i{value.bits}") if value.is_real else value
+    store = f"setp.ne.b32 p, {{0}}, 0; @p st.global.b{value.bits} [{{1}}], {{2}};"
+    operands = condition.to("i32"), pointer.address(), bits.to(f"i{max(value.bits, 16)}")
+    asm("{{ .reg .pred p; " + store + " }}", *operands)
+
+
+def commit_stores() -> None:
+    asm("cp.async.bulk.commit_group;")
+
+
+def await_stores(pending: int) -> None:
+    """Waits until all but the last `pending` groups have left shared memory."""
+    asm(f"cp.async.bulk.wait_group.read {pending};")
+
+
+def load_matrices(address: Value) -> list[Value]:
+    """Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row."""
+    return asm(
+        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{out}}}, [{0}];", address, results=["i32"] * 4
+    )
+
+
+def store_matrices(address: Value, words: Sequence[Value]) -> None:
+    asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {{{1}, {2}, {3}, {4}}};", address, *words)
+
+
+# wgmma
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    columns: int
+    types: tuple[DType, DType]
+    k_major: tuple[bool, bool]
+
+    def __call__(self, acc: list[Value] | None, a: Value, b: Value) -> list[Value]:
+        """Starts `acc += a @ b` from two descriptors. With no `acc`, it starts `a @ b`."""
+        is_integer, size = self.types[0].is_integer, self.types[0].size
+        names = ".".join(["s32" if is_integer else "f32", *map(_TYPE_NAMES.get, self.types)])  # type: ignore[list-item]
+        options = [int(acc is not None), *[1, 1] * (not is_integer)]
+        options += [int(not k_major) for k_major in self.k_major] * (size == 2)
+        text = (
+            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{32 // size}.{names} "
+            "{{{out}}}, {0}, {1}, " + ", ".join(map(str, options)) + ";"
+        )
+        if acc is None:
+            return asm(text, a, b, results=["f32"] * (self.columns // 2))
+        return asm(text, a, b, updates=acc)
+
+
+def begin_wgmmas() -> None:
+    asm("wgmma.fence.sync.aligned;")
+
+
+def commit_wgmmas() -> None:
+    asm("wgmma.commit_group.sync.aligned;")
+
+
+def await_wgmmas(pending: int, acc: Sequence[Value] = ()) -> list[Value]:
+    """Waits for all but `pending` groups. Reading `acc` through this keeps it after the wait."""
+    return asm(f"wgmma.wait_group.sync.aligned {pending};", updates=acc)
+
+
+def settled(acc: Sequence[Value]) -> list[Value]:
+    """`acc`, with every write to it kept before this point."""
+    return asm("// {out}", updates=acc)
+
+
+# Arithmetic
+
+
+def _each_lane(instruction: str) -> Callable[[Value], Value]:
+    def apply(x: Value) -> Value:
+        text = instruction + " {out}, {0};"
+        return pack([asm(text, lane, results=["f32"], pure=True)[0] for lane in x.elements()])
+
+    return apply
+
+
+def maximum(x: Value, y: Value) -> Value:
+    """Of two f32s. NaN wins."""
+    return asm("max.NaN.f32 {out}, {0}, {1};", x, y, results=["f32"], pure=True)[0]
+
+
+class HardwareMath(Math):
+    """The special function unit's exponential and reciprocal, good to about 22 bits.
+
+    Its tanh is not used: 11 bits of that leave nothing of a GELU's tail.
+    """
+
+    def exp2(self, x: Value) -> Value:
+        return _each_lane("ex2.approx.ftz.f32")(x)
+
+    def exp(self, x: Value) -> Value:
+        return self.exp2(x * math.log2(math.e))
+
+    def reciprocal(self, x: Value) -> Value:
+        return _each_lane("rcp.approx.ftz.f32")(x)
+
+
+def round_pairs(values: Value, dtype: DType) -> Value:
+    """f32 lanes as 16-bit or fp8 floats, two to an instruction. Only fp8 saturates."""
+    word, modifier = ("i16", ".satfinite") if dtype.is_fp8 else ("i32", "")
+    text = f"cvt.rn{modifier}.{_TYPE_NAMES[dtype]}x2.f32 {{out}}, {{1}}, {{0}};"
+    lanes = values.elements()
+    pairs = zip(lanes[::2], lanes[1::2], strict=True)
+    words = pack([asm(text, *pair, results=[word], pure=True)[0] for pair in pairs])
+    return words.bitcast("i8" if dtype.is_fp8 else dtype.mlir)

@@ -1,0 +1,1 @@
+"""What every main loop shares: tile order, groups, split-K, the epilogue and reductions."""

@@ -1,0 +1,90 @@
+"""How a kernel of a grouped product learns which rows are whose.
+
+The offsets are on the device, where nobody has checked them. Each is held between the one before
+and M, so no value can lead a kernel outside its operands.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from epigemm.mlir.dsl.control import loop, unseen_loop
+from epigemm.mlir.dsl.values import (
+    Index,
+    Value,
+    as_value,
+    ceil_div,
+    constant,
+    maximum,
+    minimum,
+    where,
+)
+from epigemm.mlir.module.plan import Dispatch, Frame
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Gpu, Target
+
+_CLEARING_THREADS = 256
+
+
+class Rows(NamedTuple):
+    """From `top` to the end of its group."""
+
+    group: Value
+    top: Value
+    bottom: Value
+
+
+def most_tiles_down(problem: Problem, m: Index, height: int) -> Index:
+    """Tiles start afresh with each group. So at the worst each group's last tile has one row."""
+    count: Index = (m + (problem.groups or 1) * (height - 1)) // height
+    return minimum(count, m) if problem.groups else count
+
+
+def each_group(frame: Frame, *, carry: list[Value]) -> Iterator[Rows]:
+    """A loop in the kernel."""
+    index = frame.problem.input_count - 1
+    offsets = frame.bind(frame.matrices[index], frame.address(index))
+    state = [constant(0), *carry]
+    for group in unseen_loop(frame.problem.groups or 0, carry=state):
+        top, *carry[:] = state
+        bottom = minimum(maximum(offsets.load(group, 0, 0), top), as_value(frame.m))
+        yield Rows(group, top, bottom)
+        state[:] = [bottom, *carry]
+    carry[:] = state[1:]
+
+
+def tiles_down(frame: Frame, height: int) -> Value:
+    count = [constant(0)]
+    for rows in each_group(frame, carry=count):
+        count[0] += ceil_div(rows.bottom - rows.top, height)
+    return count[0]
+
+
+def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
+    """Of the `number`th tile down. Past the last one there are none, and the group is 0."""
+    state = [as_value(number), *[constant(0)] * 3]
+    for rows in each_group(frame, carry=state):
+        to_go, *found = state
+        count = ceil_div(rows.bottom - rows.top, height)
+        own = rows._replace(top=rows.top + to_go * height)
+        is_here = (to_go >= 0) & (to_go < count)
+        state[:] = [to_go - count, *(where(is_here, x, y) for x, y in zip(own, found, strict=True))]
+    return Rows(*state[1:])
+
+
+def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: int) -> None:
+    """Zeroes the outputs' rows past the last group. Each team of threads takes whole rows."""
+    *_, outputs = frame.operands()
+    for row in loop(tiles_down(frame, 1).to("i64") + team, frame.m, teams):
+        for column in loop(as_value(thread), frame.problem.n, threads):
+            for output in outputs:
+                output.store(constant(0, output.base.type), 0, row, column)
+
+
+def clear_tail_dispatch(target: Target) -> Dispatch:
+    threads = _CLEARING_THREADS if isinstance(target, Gpu) else 1
+    teams = target.compute_units if isinstance(target, Gpu) else 1
+
+    def body(frame: Frame) -> None:
+        clear_tail(frame, frame.workgroup(), teams, frame.thread() if threads > 1 else 0, threads)
+
+    return Dispatch("clear_tail", body, lambda _: [teams], threads)

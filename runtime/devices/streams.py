@@ -1,0 +1,110 @@
+"""Launches an artifact's kernels on a caller's CUDA or HIP stream.
+
+IREE's drivers submit from threads of their own, which rules out capture in a graph. Its CUDA driver
+takes no other stream, and its HIP driver needs a whole device for each. So for PyTorch's tensors
+the artifact's PTX or code objects are launched directly, with the grids that its module computes.
+"""
+
+import ctypes
+import struct
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from epigemm.runtime.devices import GpuDevice
+from epigemm.runtime.devices.driver import Handle
+from epigemm.runtime.devices.launches import gpu_kernels
+from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.bindings import BindingTable
+
+_NO_WORKSPACE = (0, 0, None)
+
+
+class Launcher:
+    """Does what the module's `launch` does, for one M. ctypes converts each argument only once."""
+
+    def __init__(self, artifact: Artifact, device: GpuDevice, m: int) -> None:
+        self.driver, problem = device.driver, artifact.problem
+        matrices = problem.matrices(m)
+        bindings = BindingTable.of_artifact(
+            problem, artifact.description.target, artifact.description.workspace
+        )
+        self._copies = [
+            (index, bindings.offset(index, m), matrices[index].byte_span)
+            for index in bindings.copied
+        ]
+        # The values are the operands, the workspace and M. The driver takes a pointer to each one
+        # that is bound, and reads as many as the kernel has arguments.
+        count = len(matrices) + 1
+        self._values = (ctypes.c_uint64 * (count + 1))(*[0] * count, m)
+        self._fill = struct.Struct(f"{count}Q").pack_into
+        pointers = [ctypes.addressof(self._values) + 8 * i for i in (*bindings.bound, count)]
+        parameters = (Handle * len(pointers))(*pointers)
+        self._kernels = [
+            self.driver.bind(kernel, grid, parameters)
+            for kernel, grid in zip(gpu_kernels(artifact), device.grids(artifact, m), strict=True)
+            if all(grid)  # IREE skips an empty grid, which the drivers would refuse
+        ]
+
+    def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
+        """The caller holds the driver's turn."""
+        self._fill(self._values, 0, *addresses, workspace)
+        for index, offset, size in self._copies:
+            self.driver.copy(workspace + offset, addresses[index], size, stream)
+        for enqueue in self._kernels:
+            enqueue(stream)
+
+
+class TorchStream:
+    """Takes the place of a `Queue`, on PyTorch's current stream. Its buffers are addresses."""
+
+    def __init__(self, artifact: Artifact, device: GpuDevice, m: int) -> None:
+        self._driver, self._torch = device.driver, sys.modules["torch"]
+        self._driver.check_shared_with(self._torch)
+        self._launcher = Launcher(artifact, device, m)
+        self._current_stream = self._torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
+        self._workspace_bytes = artifact.description.workspace.bytes_for(m)
+
+    def borrow(self, address: int, size: int) -> int:
+        return address
+
+    def run(self, artifact: Artifact, buffers: Sequence[int], m: int) -> None:
+        """Returns at once. PyTorch frees in stream order, so the operands outlive the kernel."""
+        driver = self._driver
+        stream = self._current_stream(driver.index)
+        with driver.turn:
+            kept = driver.workspaces.get(stream, _NO_WORKSPACE)
+            # Each stream keeps one. A graph gets its own, as it may be replayed on any stream.
+            if stream and self._torch.cuda.is_current_stream_capturing():
+                kept = self._new_workspace()
+            elif kept[1] < self._workspace_bytes:
+                kept = driver.workspaces[stream] = self._lasting_workspace()
+            self._launcher.launch(buffers, kept[0], stream)
+
+    def _new_workspace(self) -> tuple[int, int, Any]:
+        size, device = self._workspace_bytes, f"cuda:{self._driver.index}"
+        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=device)
+        return tensor.data_ptr(), size, tensor
+
+    def _lasting_workspace(self) -> tuple[int, int, Any]:
+        """Allocates for the current stream, but on another thread.
+
+        While `mode="reduce-overhead"` warms up, it sends this thread's allocations to its graphs'
+        pool, where a tensor that outlives the call is an error.
+        """
+        stream = self._torch.cuda.current_stream(self._driver.index)
+        workspace: Future[tuple[int, int, Any]] = Future()
+
+        def allocate() -> None:
+            try:
+                self._torch.cuda.set_device(self._driver.index)
+                self._torch.cuda.set_stream(stream)
+                workspace.set_result(self._new_workspace())
+            except BaseException as error:
+                workspace.set_exception(error)
+
+        (thread := threading.Thread(target=allocate)).start()
+        thread.join()
+        return workspace.result()

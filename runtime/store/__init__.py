@@ -1,0 +1,1 @@
+"""What is kept in files: artifacts, the cache, libraries, requests and tunings."""

@@ -1,0 +1,233 @@
+"""The artifact: a plain .vmfb, followed by a trailer that describes it.
+
+    .vmfb | sources (zlib of JSON) | description (JSON) | two lengths, version | SHA-256 | magic
+
+IREE ignores what follows a module. The checksum covers every byte before it.
+"""
+
+import hashlib
+import json
+import os
+import struct
+import zlib
+from dataclasses import asdict, dataclass, fields
+from functools import cached_property
+from pathlib import Path
+from typing import BinaryIO, TypeVar, cast
+
+from epigemm.runtime.store.files import write_atomically
+from epigemm.spec.config import Config, given_fields
+from epigemm.spec.errors import ArtifactError, brief
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets import target_named
+from epigemm.spec.targets.hardware import Target
+from epigemm.spec.workspace import Workspace
+
+FORMAT_VERSION = 1
+
+_MAGIC = b"EPIGEMM\n"
+_LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then the version
+_SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
+_FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
+_MAX_BYTES = 2**28
+_CHUNK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the compiled kernels use, at the most. None where the assembly does not say."""
+
+    dispatches: int
+    instruction: str | None = None  # the multiply-add of the main loop
+    registers: int | None = None  # per thread
+    shared_bytes: int | None = None  # LDS or shared memory, per workgroup
+    scratch_bytes: int | None = None  # per thread
+    occupancy: int | None = None  # waves per SIMD
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What it takes to launch one CUDA kernel without IREE."""
+
+    name: str
+    threads: int
+    shared_bytes: int
+    start: int  # of its PTX, within the assembly
+    stop: int
+
+
+_Record = TypeVar("_Record", Resources, Workspace, Launch)
+
+
+@dataclass(frozen=True)
+class Description:
+    problem: Problem
+    config: Config
+    target: Target
+    resources: Resources
+    workspace: Workspace
+    versions: dict[str, str]
+    launches: tuple[Launch, ...] = ()  # in order
+
+    def to_json(self) -> bytes:
+        document = {
+            "problem": json.loads(self.problem.to_json()),
+            "config": given_fields(self.config),
+            "target": self.target.name,
+            "resources": asdict(self.resources),
+            "workspace": asdict(self.workspace),
+            "versions": self.versions,
+            "launches": [asdict(launch) for launch in self.launches],
+        }
+        return json.dumps(document).encode()
+
+    @staticmethod
+    def from_json(text: bytes, origin: object) -> "Description":
+        try:
+            document = json.loads(text)
+            return Description(
+                Problem.from_json(json.dumps(document["problem"])),
+                Config(**document["config"]),
+                target_named(document["target"]),
+                _checked(Resources(**document["resources"])),
+                _checked(Workspace(**document["workspace"])),
+                dict(document["versions"]),
+                tuple(_checked(Launch(**launch)) for launch in document["launches"]),
+            )
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ArtifactError(
+                f"{origin} has a description that cannot be read: {error}"
+            ) from None
+
+    @staticmethod
+    def read(path: Path) -> "Description":
+        """Reads the trailer alone, to search by. The checksum is checked on loading."""
+        with path.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - _FOOTER_SIZE, 0))
+            _, description = _sections(file.read(_FOOTER_SIZE), size, path)
+            file.seek(description.start)
+            return Description.from_json(file.read(description.stop - description.start), path)
+
+
+class Artifact:
+    """A compiled kernel, and all that is known about it. `eg.compile` makes one."""
+
+    def __init__(self, content: bytes, origin: object = "the artifact") -> None:
+        self._sources, description = _sections(content[-_FOOTER_SIZE:], len(content), origin)
+        if content[-_SEAL_SIZE:] != _seal(content[:-_SEAL_SIZE]):
+            raise ArtifactError(f"{origin} is damaged (its checksum is wrong); build it again")
+        self._content, self._origin = content, origin
+        self.description = Description.from_json(content[description], origin)
+
+    @staticmethod
+    def assemble(vmfb: bytes, description: Description, mlir: str, assembly: str) -> "Artifact":
+        sources = zlib.compress(json.dumps({"mlir": mlir, "assembly": assembly}).encode())
+        text = description.to_json()
+        body = vmfb + sources + text + _LENGTHS.pack(len(sources), len(text), FORMAT_VERSION)
+        return Artifact(body + _seal(body))
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> "Artifact":
+        try:
+            with Path(path).open("rb") as file:
+                return Artifact(_read_within_limit(file, path), path)
+        except OSError as error:
+            raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), self._content)
+
+    def __bytes__(self) -> bytes:
+        return self._content
+
+    def __repr__(self) -> str:
+        return f"<Artifact {self.problem} for {self.target}: {self.config}>"
+
+    @property
+    def problem(self) -> Problem:
+        return self.description.problem
+
+    @property
+    def config(self) -> Config:
+        return self.description.config
+
+    @property
+    def target(self) -> str:
+        return self.description.target.name
+
+    @property
+    def resources(self) -> Resources:
+        return self.description.resources
+
+    @property
+    def mlir(self) -> str:
+        """What was given to iree-compile."""
+        return self._texts[0]
+
+    @property
+    def assembly(self) -> str:
+        """The listing of each kernel: AMDGPU assembly, PTX, or the CPU's."""
+        return self._texts[1]
+
+    @property
+    def vmfb(self) -> bytes:
+        return self._content[: self._sources.start]
+
+    @cached_property
+    def _texts(self) -> tuple[str, str]:
+        try:
+            packed = self._content[self._sources]
+            document = json.loads(zlib.decompressobj().decompress(packed, _MAX_BYTES))
+            mlir, assembly = document["mlir"], document["assembly"]
+            str.encode(mlir + assembly)  # JSON also has other types, and halves of characters
+        except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
+            raise ArtifactError(
+                f"{self._origin} has sources that cannot be read: {error}"
+            ) from None
+        return mlir, assembly
+
+
+def _read_within_limit(file: BinaryIO, origin: object) -> bytes:
+    """Reads in chunks, because `read(n)` reserves n bytes however short the file is."""
+    content, size = bytearray(), os.fstat(file.fileno()).st_size  # a pipe's size is 0
+    while max(size, len(content)) <= _MAX_BYTES:
+        if not (chunk := file.read(_CHUNK_BYTES)):
+            return bytes(content)
+        content += chunk
+    raise ArtifactError(
+        f"{origin} is larger than {_MAX_BYTES // 2**20} MiB, so it is not an epigemm artifact; "
+        "build one with epigemm compile"
+    )
+
+
+def _checked(record: _Record) -> _Record:
+    """Each of its fields has the declared type, and each number can be a size."""
+    for field in fields(record):
+        value, kind = getattr(record, field.name), cast(type, field.type)
+        if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 2**63):
+            raise ValueError(f"{field.name} is {brief(value)}")
+    return record
+
+
+def _seal(body: bytes) -> bytes:
+    return hashlib.sha256(body).digest() + _MAGIC
+
+
+def _sections(footer: bytes, size: int, origin: object) -> tuple[slice, slice]:
+    """Where the sources and the description lie in a file of `size` bytes."""
+    if len(footer) < _FOOTER_SIZE or not footer.endswith(_MAGIC):
+        raise ArtifactError(
+            f"{origin} is cut short, or is not an epigemm artifact; build one with epigemm compile"
+        )
+    sources_length, description_length, version = _LENGTHS.unpack_from(footer)
+    if version != FORMAT_VERSION:
+        raise ArtifactError(
+            f"{origin} has format version {version} and this epigemm reads {FORMAT_VERSION}; "
+            "it is damaged, or needs a newer epigemm"
+        )
+    end = size - _FOOTER_SIZE
+    middle = end - description_length
+    if middle - sources_length <= 0 or description_length > _MAX_BYTES:
+        raise ArtifactError(f"{origin} is damaged (its lengths are wrong); build it again")
+    return slice(middle - sources_length, middle), slice(middle, end)

@@ -1,0 +1,88 @@
+"""A request for a kernel, and the log of those that a machine without the compiler missed."""
+
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from epigemm.runtime.store.cache import cache_folder
+from epigemm.runtime.store.files import user_path
+from epigemm.spec.config import Config, given_fields
+from epigemm.spec.errors import Error, UsageError, brief
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets import target_named
+from epigemm.spec.targets.hardware import Target
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Request:
+    problem: Problem
+    config: Config  # only the fields that the caller gave
+    target: Target
+
+    def to_json(self) -> str:
+        document = {
+            "version": FORMAT_VERSION,
+            "target": self.target.name,
+            "config": given_fields(self.config),
+            "problem": json.loads(self.problem.to_json()),
+        }
+        return json.dumps(document)
+
+    def digest(self, salt: str = "") -> str:
+        return hashlib.sha256((salt + self.to_json()).encode()).hexdigest()[:32]
+
+
+def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
+    """A line of a log of misses, or the bare JSON of a problem."""
+    try:
+        document = json.loads(line)
+        if "problem" not in document:
+            return Problem.from_json(line), Config(), None
+        if (version := document.get("version")) != FORMAT_VERSION:
+            raise UsageError(f"its format version is {brief(version)}, not {FORMAT_VERSION}")
+        target = target_named(document["target"]) if document.get("target") else None
+        problem = Problem.from_json(json.dumps(document["problem"]))
+        return problem, Config(**document.get("config", {})), target
+    except Error:
+        raise
+    except (ValueError, TypeError, AttributeError, RecursionError) as error:
+        raise UsageError(f"not the JSON of a problem: {error}") from None
+
+
+def log_misses(requests: Sequence[Request]) -> Path | None:
+    """Appends those not yet there. Returns the log, or None if there is nowhere to write it."""
+    chosen = os.environ.get("EPIGEMM_MISSES")
+    usual = user_path(chosen) if chosen else cache_folder() / "misses.jsonl"
+    for path in _with_fallback(usual):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a+", encoding="utf-8", errors="replace") as file:
+                file.seek(0)
+                text = file.read()
+                lines = dict.fromkeys(request.to_json() for request in requests)
+                new = "".join(f"{line}\n" for line in lines if line not in text)
+                file.write("\n" * bool(text and not text.endswith("\n")) + new)
+        except OSError:
+            continue
+        return path
+    return None
+
+
+def _with_fallback(path: Path) -> Iterator[Path]:
+    yield path
+    with suppress(OSError):
+        yield _temporary_log()
+
+
+@cache
+def _temporary_log() -> Path:
+    """Its name is not one that another user of the machine could guess and claim first."""
+    return Path(tempfile.mkdtemp(prefix="epigemm-")) / "misses.jsonl"

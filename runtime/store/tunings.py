@@ -1,0 +1,178 @@
+"""What the tuner measured. This is the user's data: never pruned, never overwritten unread.
+
+    {"version": 1, "devices": {DEVICE: [{"problem": ..., "trials": [
+        {"config": ..., "microseconds": 12.5}, {"config": ..., "failure": "..."}]}]}}
+
+A problem's tuned config is that of its fastest trial.
+"""
+
+import json
+import logging
+import math
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+from epigemm.runtime.store.files import update_atomically, user_path
+from epigemm.runtime.store.locks import best_effort_lock
+from epigemm.spec.config import Config, given_fields, satisfies
+from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.problem import Problem
+
+log = logging.getLogger("epigemm")
+
+FORMAT_VERSION = 1
+
+# How the failure of a wrong result begins. Stored files are read by these words, so they are fixed.
+IS_WRONG, LEFT_UNWRITTEN = "is wrong", "left part of the output unwritten"
+
+
+@dataclass(frozen=True)
+class Trial:
+    config: Config
+    microseconds: float | None = None
+    failure: str | None = None
+
+    @property
+    def is_wrong(self) -> bool:
+        """Only this failure lasts. A timeout, a crash or a hang may be the machine's doing."""
+        return (self.failure or "").removeprefix("it ").startswith((IS_WRONG, LEFT_UNWRITTEN))
+
+
+Tunings = dict[str, dict[Problem, dict[Config, Trial]]]  # by device first
+
+
+def tunings_file() -> Path:
+    """EPIGEMM_TUNINGS names the file, or a folder for it."""
+    chosen = user_path(os.environ.get("EPIGEMM_TUNINGS") or platformdirs.user_data_dir("epigemm"))
+    # Path.is_file and Path.exists raise behind a folder that may not be entered.
+    is_file = chosen.suffix == ".json" or os.path.isfile(chosen)  # noqa: PTH113
+    return chosen if is_file else chosen / "tunings.json"
+
+
+def ranked(trials: Iterable[Trial]) -> list[Trial]:
+    """Those that worked, fastest first."""
+    return sorted((x for x in trials if x.microseconds), key=lambda x: x.microseconds or 0)
+
+
+def tuning_for(device: str, problem: Problem, given: Config) -> tuple[Problem, Config] | None:
+    """The narrowest tuned problem that covers this one, and its fastest config with every given
+    field. A bad file is only warned of."""
+    try:
+        status = (path := tunings_file()).stat()
+        known = _read_once(path, status.st_mtime_ns, status.st_size, status.st_ino).get(device, {})
+    except OSError:
+        return None
+    except UsageError as error:
+        _warn_once(f"ignoring the tunings: {error}")
+        return None
+    covering = [x for x in known if x.covers(problem)]
+    for tuned in sorted(covering, key=lambda x: (x != problem, len(x.m_range))):
+        for trial in ranked(known[tuned].values()):
+            if satisfies(trial.config, given):
+                return tuned, trial.config
+    return None
+
+
+def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
+    tuning = tuning_for(device, problem, given)
+    return tuning[1] if tuning else None
+
+
+@lru_cache(maxsize=1)
+def _read_once(path: Path, *stamp: int) -> Tunings:
+    """A failure is not remembered, since the next read may work."""
+    return read(path)
+
+
+@lru_cache(maxsize=1)
+def _warn_once(message: str) -> None:
+    log.warning(message)
+
+
+def stored() -> Tunings:
+    path = tunings_file()
+    return read(path) if os.path.exists(path) else {}  # noqa: PTH110
+
+
+def read(path: Path) -> Tunings:
+    try:
+        document = json.loads(path.read_bytes())
+        if (version := document["version"]) != FORMAT_VERSION:
+            raise ValueError(f"its format version is {brief(version)}, so it needs a newer epigemm")
+        tunings: Tunings = {}
+        for device, entries in document["devices"].items():
+            for entry in entries:
+                problem = Problem.from_json(json.dumps(entry["problem"]))
+                _add(tunings, device, problem, map(_trial, entry["trials"]))
+    except OSError as error:
+        raise UsageError(f"{path}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        reason = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise UsageError(f"{path} is not a sound tunings file: {reason}") from None
+    return tunings
+
+
+def _trial(entry: Any) -> Trial:
+    if "failure" in entry:
+        return Trial(Config(**entry["config"]), failure=str(entry["failure"]) or "it failed")
+    if not 0 < (microseconds := entry["microseconds"]) <= sys.float_info.max:
+        raise ValueError(f"a time is {brief(microseconds)}")
+    return Trial(Config(**entry["config"]), float(microseconds))
+
+
+def _add(tunings: Tunings, device: str, problem: Problem, trials: Iterable[Trial]) -> None:
+    """Of two trials of one config a wrong result stands, then the shorter time, then the newer."""
+    known = tunings.setdefault(device, {}).setdefault(problem, {})
+    for trial in trials:
+        both = trial, known.get(trial.config, trial)
+        known[trial.config] = min(both, key=lambda x: (not x.is_wrong, x.microseconds or math.inf))
+
+
+def merge(new: Tunings, forget: Sequence[tuple[str, Problem]] = ()) -> None:
+    """Adds trials to the file, which several processes may be doing at once."""
+
+    def merged() -> bytes:
+        tunings = stored()
+        for device, problem in forget:
+            tunings.get(device, {}).pop(problem, None)
+        for device, problems in new.items():
+            for problem, trials in problems.items():
+                _add(tunings, device, problem, trials.values())
+        return _to_json(tunings).encode()
+
+    path = tunings_file()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with best_effort_lock(path.with_name(f".{path.name}.lock")):
+            update_atomically(path, merged)
+    except OSError as error:
+        raise UsageError(f"cannot store the tunings ({error}); set EPIGEMM_TUNINGS") from None
+
+
+def _to_json(tunings: Tunings) -> str:
+    """With one trial on each line."""
+
+    def line(trial: Trial) -> str:
+        outcome = (
+            {"failure": trial.failure} if trial.failure else {"microseconds": trial.microseconds}
+        )
+        return "    " + json.dumps(outcome | {"config": given_fields(trial.config)})
+
+    def entry(problem: Problem, trials: Iterable[Trial]) -> str:
+        lines = ",\n".join(map(line, sorted(trials, key=lambda x: x.microseconds or math.inf)))
+        return f'  {{"problem": {problem.to_json()},\n   "trials": [\n{lines}]}}'
+
+    devices = ",\n".join(
+        f" {json.dumps(device)}: [\n"
+        + ",\n".join(entry(x, y.values()) for x, y in problems.items())
+        + "]"
+        for device, problems in sorted(tunings.items())
+    )
+    return f'{{"version": {FORMAT_VERSION}, "devices": {{\n{devices}}}}}\n'

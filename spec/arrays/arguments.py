@@ -1,0 +1,283 @@
+"""Relates the arrays of a call to a Problem: NumPy's broadcasting, and which views need no copy."""
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.arrays.views import View, locate, packed_strides
+from epigemm.spec.dtypes import (
+    F32,
+    F64,
+    FLAVOURED,
+    I32,
+    DType,
+    accumulator_type,
+    default_output_type,
+    dtype_of,
+    type_name,
+)
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.flags import FlagArray, is_flag, with_logical_flags
+from epigemm.spec.epilogue.graph import Epilogue, input_name
+from epigemm.spec.epilogue.reductions import Reduction
+from epigemm.spec.epilogue.tracer import is_number, python_number
+from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.limits import MAX_DIMENSION
+from epigemm.spec.problem import Matrix, Operand, Problem
+
+
+class Arguments:
+    """The arrays of one call, each seen as [*batch, rows, columns].
+
+    A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
+    neither, and the Ds broadcast against the result. An output is broadcast along the axes that it
+    lacks. `m` and `batch_count` are the kernel's.
+    """
+
+    groups: int | None = None
+
+    def __init__(
+        self, a: Any, b: Any, ds: Sequence[Any], out: Any = None,
+        reductions: Sequence[Reduction | None] = (),
+    ) -> None:  # fmt: skip
+        (a_view, _), (b_view, _) = locate(a, "a"), locate(b, "b")
+        if not a_view.shape or not b_view.shape:
+            raise UsageError(f"{'b' if a_view.shape else 'a'} has no dimensions; give a matrix")
+        self.has_rows, self.has_columns = len(a_view.shape) > 1, len(b_view.shape) > 1
+        a_matrix = a_view if self.has_rows else with_axis(a_view, -2)
+        b_matrix = b_view if self.has_columns else with_axis(b_view, -1)
+        (self.m, self.k), (b_rows, self.n) = a_matrix.shape[-2:], b_matrix.shape[-2:]
+        shapes = f"a has shape {a_view.shape} and b has shape {b_view.shape}"
+        if self.k != b_rows:
+            raise UsageError(f"{shapes}; a must be [M, K] and b [K, N] (for weights, pass w.T)")
+        try:
+            self.batch_shape = np.broadcast_shapes(a_matrix.shape[:-2], b_matrix.shape[:-2])
+        except ValueError:
+            raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
+        self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
+        self.accumulator_type = accumulator_type(a_view.dtype, b_view.dtype)
+
+        self._shape, self._axes = (*self.batch_shape, self.m, self.n), self._axis_letters()
+        self.result_axes = self._axes.replace("_", "")
+        self.result_shape = self.squeezed(self._shape)
+        self.reductions = [x and x.over(self.result_axes) for x in reductions]
+
+        self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
+        self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
+        self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
+        self._flags = {input_name(index) for index, d in enumerate(ds, 1) if is_flag(d)}
+        self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
+
+    def _axis_letters(self) -> str:
+        """One for each of [*batch, rows, columns], and _ for each that the result lacks."""
+        return "b" * len(self.batch_shape) + "_m"[self.has_rows] + "_n"[self.has_columns]
+
+    @property
+    def inputs(self) -> list[View]:
+        """In the order that a kernel takes them."""
+        return [self.a, self.b, *self.ds]
+
+    def stacked(self) -> "Arguments":
+        """These arguments with the batch as more rows of one product, if that needs no copy.
+
+        For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
+        """
+        rows = self.batch_count * self.m
+        shares_b = self.batch_count > 1 and not any(self.b.strides[:-2])
+        if not (shares_b and 0 < rows <= MAX_DIMENSION):
+            return self
+        if any(x and x.letters in ("m", "mn") for x in self.reductions):  # one for each member
+            return self
+        if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
+            return self
+        stacked = copy.copy(self)
+        stacked.m, stacked.batch_count, stacked.is_stacked = rows, 1, True
+        return stacked
+
+    def _lacks(self, output: int | None) -> list[bool]:
+        """For each of [*batch, rows, columns], whether this output, or the result, lacks it."""
+        reduction = None if output is None else self._reduction(output)
+        return [axis == "_" or bool(reduction and axis in reduction.letters) for axis in self._axes]
+
+    def _reduction(self, output: int) -> Reduction | None:
+        return self.reductions[output] if output < len(self.reductions) else None
+
+    def squeezed(self, per_axis: Sequence[int], output: int | None = None) -> tuple[int, ...]:
+        """Extents or strides of [*batch, M, N], without the axes that the output lacks."""
+        return tuple(x for x, lacks in zip(per_axis, self._lacks(output), strict=True) if not lacks)
+
+    def unsqueezed(self, view: View, output: int | None = None) -> View:
+        steps = iter(view.strides)
+        strides = tuple(0 if lacks else next(steps) for lacks in self._lacks(output))
+        return view._replace(shape=self._shape, strides=strides)
+
+    def new_output(self, output: int, matrix: Matrix) -> View:
+        """The array to make for an output: as the kernel writes it, if `a`'s library can."""
+        shape = self.squeezed(self._shape, output)
+        strides = self.squeezed(self.strides_of(matrix), output)
+        if self.a.library == "dlpack" or _same_steps(shape, strides, packed_strides(shape)):
+            strides = packed_strides(shape)
+        return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
+
+    def as_matrix(self, name: str, array: Any) -> Any:
+        """The NumPy or PyTorch array itself, with as many axes as [*batch, rows, columns]."""
+        if name != "a" and not self.has_columns:
+            array = array[..., None]
+        if name not in ("a", "b") and not self.has_rows and array.ndim:
+            array = array[..., None, :]
+        return array[(None,) * (len(self.batch_shape) + 2 - array.ndim) + (...,)]
+
+    def _d(self, name: str, d: Any) -> View:
+        if is_number(d):
+            d = scalar_array(d, scalar_type(d, self.accumulator_type), name)
+        view, _ = locate(d, name)
+        pairs = zip(reversed(view.shape), reversed(self.result_shape), strict=False)
+        if len(view.shape) > len(self.result_shape) or any(n not in (1, to) for n, to in pairs):
+            hint = f"; for one value per row give {name}[:, None]" * (view.shape == (self.m,))
+            raise UsageError(
+                f"{name} has shape {view.shape}, which does not broadcast to the result's "
+                f"{self.result_shape}{hint}"
+            )
+        return self.unsqueezed(broadcast(view, self.result_shape))
+
+    def _out(self, index: int, array: Any) -> View:
+        view, _ = locate(array, "out")
+        if view.shape != (shape := self.squeezed(self._shape, index)):
+            raise UsageError(f"out has shape {view.shape}; the result's is {shape}")
+        repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
+        if repeats and 0 not in view.shape:
+            raise UsageError("out is a broadcast view; give an array with room for each element")
+        return self.unsqueezed(view, index)
+
+    def with_logical_flags(self, graph: Epilogue) -> Epilogue:
+        return with_logical_flags(graph, self._flags, self.accumulator_type.is_integer)
+
+    def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
+        """The problem that takes as many of these arrays as possible where they lie."""
+        graph = self.with_logical_flags(as_epilogue(epilogue, len(self.ds))).over(self.result_axes)
+        return Problem(
+            self.m,
+            self.n,
+            self.k,
+            a=self._operand(self._seen(self.a)),
+            b=self._operand(self.b),
+            ds=[self._d_operand(self._seen(d)) for d in self.ds],
+            e=self._outputs(graph, out_dtype),
+            epilogue=graph,
+            batch=self.batch_count if "b" in self._axes and not self.is_stacked else None,
+            groups=self.groups,
+        )
+
+    def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
+        default = default_output_type(self.a.dtype, self.b.dtype)
+        types = graph.for_each_output(out_dtype, default, "out_dtype")
+        types = [type_name(wanted, "out_dtype") for wanted in types]
+        if not self.outs:
+            return [Operand(dtype) for dtype in types]
+        graph.for_each_output(self.outs, None, "out")
+        for view, wanted in zip(self.outs, types, strict=True):
+            if out_dtype is not None and view.dtype not in FLAVOURED.get(
+                wanted, [dtype_of(wanted)]
+            ):
+                raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
+        return [replace(self._operand(self._seen(view)), shared=False) for view in self.outs]
+
+    def _seen(self, view: View) -> View:
+        """A, a D or an output as the kernel sees it."""
+        return (self.is_stacked and _as_one_matrix(view)) or view
+
+    def _operand(self, view: View) -> Operand:
+        shared = not any(view.strides[:-2])
+        (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
+        if view.plain and (column_step == 1 or columns == 1):
+            layout, stride, extent, count = "R", row_step, columns, rows
+        elif view.plain and (row_step == 1 or rows == 1):
+            layout, stride, extent, count = "C", column_step, rows, columns
+        else:
+            return Operand(view.dtype, shared=shared)  # it will be copied
+        if count <= 1 or not extent <= stride <= MAX_DIMENSION:
+            stride = extent
+        batch_steps = [count * stride * step for step in packed_strides(view.shape[:-2])]
+        in_place = shared or _same_steps(view.shape[:-2], view.strides, batch_steps)
+        return Operand(view.dtype, layout, stride if in_place else 0, shared=shared)
+
+    def _d_operand(self, view: View) -> Operand:
+        steps = zip("mn", view.strides[-2:], strict=True)
+        axes = "".join(axis for axis, step in steps if step)
+        if axes == "mn":
+            return self._operand(view)
+        return Operand(view.dtype, axes=axes, shared=not any(view.strides[:-2]))
+
+    def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
+        """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
+        batch_step, *steps = matrix.strides
+        if self.is_stacked and matrix.name != "b":
+            batch_step = self.a.shape[-2] * steps[0]
+        return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
+
+    def lies_as(self, view: View, matrix: Matrix) -> bool:
+        """Whether a kernel can take `view` as `matrix` without a copy."""
+        return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
+
+
+def as_sequence(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (tuple, list)) else () if value is None else (value,)
+
+
+def scalar_type(number: Any, accumulator: DType) -> DType:
+    """A number among the Ds takes the accumulator's type, or f32 for a float beside integers.
+
+    A whole number that i32 holds and f32 would round takes f64 in place of f32.
+    """
+    value = python_number(number)
+    dtype = F32 if accumulator.is_integer and isinstance(value, float) else accumulator
+    is_large_integer = 2**24 < abs(value) < 2**31 and value % 1 == 0
+    return F64 if dtype is F32 and is_large_integer and float(np.float32(value)) != value else dtype
+
+
+def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
+    value = python_number(number)
+    if dtype.is_integer and not (dtype.info.min <= value <= dtype.info.max and value % 1 == 0):
+        hint = f"; give it as a float, in np.array({name}, np.float64)" * (
+            dtype is I32 and isinstance(value, int)
+        )
+        raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
+    if isinstance(value, bool):
+        return np.array(value).astype(dtype.numpy).view(FlagArray)
+    if dtype.size >= 4 and abs(value) < 1e38:
+        return np.array(value, dtype.numpy)
+    return dtype.round(np.array(float(value)))
+
+
+def with_axis(view: View, axis: int) -> View:
+    """`view` with a new axis of extent 1 at `axis`, counted from the end."""
+    at = len(view.shape) + 1 + axis
+    return view._replace(
+        shape=(*view.shape[:at], 1, *view.shape[at:]),
+        strides=(*view.strides[:at], 0, *view.strides[at:]),
+    )
+
+
+def _as_one_matrix(view: View) -> View | None:
+    """The members of the batch one under another, if one step leads from each row to the next."""
+    (*outer, columns), (*steps, column_step) = view.shape, view.strides
+    step = [step for n, step in zip(outer, steps, strict=True) if n > 1][-1]
+    if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
+        return None
+    return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))
+
+
+def broadcast(view: View, shape: tuple[int, ...]) -> View:
+    missing = len(shape) - len(view.shape)
+    own = zip(view.shape, view.strides, strict=True)
+    strides = (*[0] * missing, *(stride if extent != 1 else 0 for extent, stride in own))
+    return view._replace(shape=shape, strides=strides)
+
+
+def _same_steps(shape: Sequence[int], steps: Sequence[int], wanted: Sequence[int]) -> bool:
+    return all(n == 1 or x == y for n, x, y in zip(shape, steps, wanted, strict=False))

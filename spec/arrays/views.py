@@ -1,0 +1,173 @@
+"""Reads where and how an array lies in memory, whichever library made it."""
+
+import math
+import sys
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.arrays import dlpack
+from epigemm.spec.dtypes import DTYPES, DType, dtype_of
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
+
+_BY_DLPACK_TYPE = {(dtype.dlpack_code, 8 * dtype.size): dtype for dtype in DTYPES}
+_BY_LIBRARY_TYPE: dict[Any, DType] = {}
+
+
+class View(NamedTuple):
+    """All that matters about an array, but for its address."""
+
+    library: str  # "numpy", "torch" or "dlpack"
+    device: str  # "cpu", or a GPU such as "cuda:0"
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in elements
+    plain: bool = True  # False if the bytes at those strides are not the values themselves
+
+
+def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def locate(array: Any, name: str) -> tuple[View, int]:
+    """The array's view, and the address of its first element."""
+    if isinstance(array, np.ndarray):
+        return _locate_numpy(array, name)
+    if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
+        return _locate_torch(torch, array, name)
+    if hasattr(array, "__dlpack__"):
+        return _locate_dlpack(array, name)
+    raise UsageTypeError(
+        f"{name} is {brief(array)}; give a NumPy, PyTorch or other DLPack array, "
+        "such as np.asarray(x, np.float32)"
+    )
+
+
+def fingerprint(array: Any, name: str) -> tuple[Hashable, int]:
+    """As `locate`, but quicker: in place of the view, a key that only equal views share.
+
+    It may leave the array unchecked, so `locate` the first array that has each key.
+    """
+    kind = type(array)
+    if kind is np.ndarray:
+        return (array.dtype, array.shape, array.strides), array.ctypes.data
+    if (torch := sys.modules.get("torch")) and (kind is torch.Tensor or kind is torch.nn.Parameter):
+        try:
+            if address := array.data_ptr():
+                key = array.dtype, array.shape, array.stride(), array.device, array.is_neg()
+                return key, address
+        except RuntimeError:
+            pass
+    return locate(array, name)
+
+
+def element_type(array: Any, name: str) -> DType:
+    """The type alone, which is quicker to find than the view."""
+    return _BY_LIBRARY_TYPE.get(getattr(array, "dtype", None)) or locate(array, name)[0].dtype
+
+
+def _dtype(array: Any, name: str) -> DType:
+    if (found := _BY_LIBRARY_TYPE.get(array.dtype)) is None:
+        found = _BY_LIBRARY_TYPE[array.dtype] = dtype_of(array.dtype, f"the type of {name}")
+    return found
+
+
+def _locate_numpy(array: NDArray[Any], name: str) -> tuple[View, int]:
+    if type(array) is not np.ndarray and hasattr(array, "mask"):
+        raise UsageTypeError(f"{name} is a masked array; give {name}.filled(0), or {name}.data")
+    dtype, size = _dtype(array, name), array.itemsize
+    strides = tuple([stride // size for stride in array.strides])
+    plain = array.dtype.isnative and not math.gcd(*array.strides) % size
+    view = View("numpy", "cpu", dtype, array.shape, strides, plain)
+    return view, array.ctypes.data
+
+
+def _locate_torch(torch: Any, tensor: Any, name: str) -> tuple[View, int]:
+    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
+        raise UsageTypeError(
+            f"{name} is a {tensor.layout} tensor on {tensor.device}; give a dense one on the CPU, "
+            "ROCm or CUDA"
+        )
+    device = "cpu"
+    if tensor.is_cuda:
+        device = f"{'hip' if torch.version.hip else 'cuda'}:{tensor.get_device()}"
+    try:
+        address, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
+    except RuntimeError:
+        address, shape = 0, ()
+    if not address and 0 not in shape:  # as under vmap, or in a subclass that wraps other tensors
+        raise UsageTypeError(f"{name} has no memory of its own; give a plain torch.Tensor")
+    return View("torch", device, _dtype(tensor, name), shape, strides, not tensor.is_neg()), address
+
+
+def _locate_dlpack(array: Any, name: str) -> tuple[View, int]:
+    try:
+        capsule = dlpack.export(array)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise UsageError(f"{name} cannot be read through DLPack: {error}") from error
+    if name == "out" and dlpack.is_read_only(capsule):
+        raise UsageError("out is read-only; give a writable array")
+    return _locate_capsule(capsule, name)
+
+
+def _locate_capsule(capsule: object, name: str) -> tuple[View, int]:
+    tensor = dlpack.tensor_in(capsule)
+    dtype = _BY_DLPACK_TYPE.get((tensor.code, tensor.bits)) if tensor.lanes == 1 else None
+    driver = dlpack.DRIVERS.get(tensor.device_type)
+    if not dtype or not driver:
+        raise UsageTypeError(
+            f"{name} has DLPack type code {tensor.code} of {tensor.lanes} x {tensor.bits} bits, "
+            f"on device type {tensor.device_type}; give one of {', '.join(map(str, DTYPES))} "
+            "on the CPU, ROCm or CUDA"
+        )
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else packed_strides(shape)
+    device = driver if driver == "cpu" else f"{driver}:{tensor.device_id}"
+    return View("dlpack", device, dtype, shape, strides), (tensor.data or 0) + tensor.byte_offset
+
+
+def byte_bounds(view: View, address: int) -> tuple[int, int]:
+    """The array's lowest address, and the one after its highest."""
+    if 0 in view.shape:
+        return address, address
+    # Strides that are not whole elements were rounded down, so allow for one more each.
+    slack = 0 if view.plain else sum(view.shape)
+    reaches = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
+    below, above = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches) + slack
+    return address + below * view.dtype.size, address + (above + 1) * view.dtype.size
+
+
+def host_array(view: View, address: int, owner: object) -> NDArray[Any]:
+    """A NumPy array over host memory, which keeps `owner` alive."""
+    if 0 in view.shape:
+        return np.empty(view.shape, view.dtype.numpy)
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "typestr": f"=u{view.dtype.size}",
+        "shape": view.shape,
+        "strides": tuple(stride * view.dtype.size for stride in view.strides),
+    }
+    memory: Any = SimpleNamespace(__array_interface__=interface, owner=owner)
+    return np.asarray(memory).view(view.dtype.numpy)
+
+
+def to_numpy(array: Any, name: str) -> NDArray[Any]:
+    """The array's values on the host: the same memory if it is there already, else a copy."""
+    view, address = locate(array, name)
+    if view.library == "numpy":
+        return np.asarray(array)
+    if view.library == "torch":
+        array = array.detach().resolve_neg().cpu()
+        view, address = locate(array, name)
+    elif view.device != "cpu":
+        with suppress(BufferError, TypeError):  # older producers refuse these, or ignore them
+            array = array.__dlpack__(dl_device=(dlpack.DEVICE_TYPES["cpu"], 0), copy=True)
+            view, address = _locate_capsule(array, name)
+        if view.device != "cpu":
+            raise UsageError(f"{name} is on {view.device}, and DLPack cannot copy it to the host")
+    return host_array(view, address, array)

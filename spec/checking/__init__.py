@@ -1,0 +1,1 @@
+"""The float64 reference, and the tolerance by which a result is judged."""

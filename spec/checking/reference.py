@@ -1,0 +1,84 @@
+"""The same function in float64 NumPy. It shares only the graph with the kernels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epigemm.spec.arrays.arguments import Arguments, scalar_type
+from epigemm.spec.arrays.views import to_numpy
+from epigemm.spec.dtypes import DType
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue, Kind
+from epigemm.spec.epilogue.op_table import Op
+from epigemm.spec.epilogue.tracer import is_number
+
+Array = NDArray[Any]
+_NUMPY_TYPES = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int32, Kind.REAL: np.float64}
+_EXACT_IN_F64 = 2**53
+
+
+def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
+    """`epilogue(a @ b, *ds)` as float64 NumPy arrays, with no rounding but that of its casts.
+
+    Operations on integers are done in i32, as the kernels do them.
+    """
+    graph = as_epilogue(epilogue, len(ds))
+    arguments = Arguments(a, b, ds, None, graph.reductions)
+    accumulator = arguments.accumulator_type
+    sides = [
+        np.array(d, _NUMPY_TYPES[Kind.of(scalar_type(d, accumulator))])
+        if is_number(d)
+        else to_numpy(d, f"d{index}")
+        for index, d in enumerate(ds)
+    ]
+    graph = arguments.with_logical_flags(graph)
+    results = apply_epilogue(graph, product(to_numpy(a, "a"), to_numpy(b, "b")), sides)
+    for index, reduction in enumerate(arguments.reductions):
+        if reduction:
+            results[index] = reduction.apply(results[index], arguments.result_axes)
+    return tuple(results) if graph.returns_tuple else results[0]
+
+
+def product(a: Array, b: Array) -> Array:
+    """`a @ b` in float64, or for integers in i32."""
+    with np.errstate(all="ignore"):
+        if a.dtype.kind != "i" or b.dtype.kind != "i":
+            return np.asarray(np.asarray(a, np.float64) @ np.asarray(b, np.float64))
+        largest = 2 ** (8 * (a.itemsize + b.itemsize)) * a.shape[-1]
+        wide = np.float64 if largest < _EXACT_IN_F64 else np.int64  # BLAS is far faster
+        return np.asarray(a.astype(wide) @ b.astype(wide)).astype(np.int64).astype(np.int32)
+
+
+def apply_epilogue(graph: Epilogue, acc: Array, ds: Sequence[Array]) -> list[Array]:
+    """Each result in the accumulator's shape, before any reduction."""
+    with np.errstate(all="ignore"):
+        results = graph.evaluate(NumPyInterpreter(), [widened(x) for x in (acc, *ds)])
+    return [np.broadcast_to(x, acc.shape).astype(np.float64) for x in results]
+
+
+def widened(values: Array) -> tuple[Array, Kind]:
+    if values.dtype.kind == "b":
+        return np.asarray(values.view(np.uint8) != 0), Kind.BOOL
+    kind = Kind.INTEGER if values.dtype.kind == "i" else Kind.REAL
+    return np.asarray(values, _NUMPY_TYPES[kind]), kind
+
+
+class NumPyInterpreter:
+    def constant(self, value: float, kind: Kind) -> Array:
+        return np.array(value, _NUMPY_TYPES[kind])
+
+    def convert(self, value: Array, source: Kind, kind: Kind) -> Array:
+        return np.asarray(value).astype(_NUMPY_TYPES[kind])
+
+    def cast(self, value: Array, dtype: DType) -> Array:
+        return widened(dtype.round(value))[0]
+
+    def where(self, condition: Array, if_true: Array, if_false: Array) -> Array:
+        return np.where(condition, if_true, if_false)
+
+    def apply(self, op: Op, kind: Kind, operands: Sequence[Array]) -> Array:
+        result = np.asarray(op.reference(*operands))
+        # NumPy gives floats for the rint of integers, and in older releases for floor and ceil.
+        return result.astype(np.int32) if kind is Kind.INTEGER and not op.predicate else result

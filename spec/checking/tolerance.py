@@ -1,0 +1,276 @@
+"""Decides whether a kernel's output is right, element by element.
+
+The accumulator may be off by a bound that comes from K and the types. That interval is carried
+through the epilogue, widened by each operation's own rounding, and then rounded as the store
+rounds. So the check is as tight as the arithmetic, also across steps such as `acc > 0`.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from epigemm.spec.checking.reference import Array, NumPyInterpreter, widened
+from epigemm.spec.dtypes import BF16, BOOL, F16, F32, F64, DType, dtype_of
+from epigemm.spec.epilogue.graph import Kind
+from epigemm.spec.epilogue.op_table import OPS, Op
+from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Target
+from epigemm.spec.targets.nvidia import NvidiaGpu
+
+# The relative error of transcendental functions, by the size of the widest output.
+APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
+# They may also give 0 for a result within this factor of the least normal number: in
+# `x * sigmoid(x)` the second factor underflows before the product would.
+APPROXIMATION_UNDERFLOW = 128
+
+# What a reduction may cost each term, in units of the last place. Its chains are that short.
+_ROUNDINGS = {"sum": 128, "max": 1}
+_SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
+# AMD's f16 and bf16 matrix instructions, by the start of the target's name. The MI200's take
+# subnormal inputs and results as 0 (MIOpen's manual, "MI200 MFMA behavior specifics").
+_FLUSHES_SUBNORMALS = ("gfx90a",)
+# RDNA 3's add two products at a time, and may lose a unit in the last place at each step even when
+# the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016). That is a bias four
+# times the one allowed elsewhere.
+_SUMS_INEXACTLY, _INEXACT_SUM_FACTOR = ("gfx11",), 4
+_HAS_POLE_AT_ZERO = {
+    "divide",
+    "reciprocal",
+    "power",
+    "float_power",
+    "floor_divide",
+    "arctan2",
+    "frexp_exponent",
+}
+_LOWEST_AT = {"silu": -1.278464542761074, "gelu": -0.751791524693564,
+              "gelu_tanh": -0.752461422071016, "hardswish": -1.5}  # fmt: skip
+# Each is a sawtooth, which jumps wherever its companion changes.
+_TOOTH_OF = {
+    "remainder": "floor_divide",
+    "fmod": "floor_divide",
+    "frexp_mantissa": "frexp_exponent",
+}
+
+
+def accumulator_error(
+    problem: Problem, a: Array, b: Array, acc: Array, target: Target | None = None
+) -> Array:
+    """How far the accumulator may lie from the exact `acc`, on `target` if that is known.
+
+    Rounding errors grow as sqrt(K). Matrix instructions truncate, a bias that grows as K.
+    """
+    if problem.accumulator_type.is_integer:
+        return np.zeros(())
+    with np.errstate(all="ignore"):
+        a_norms, b_norms = _line_norms(a, b)
+        rounding = float(problem.accumulator_type.info.eps) / 2
+        norms, root_k = a_norms * b_norms, math.sqrt(problem.k)
+        error = rounding * (2 * root_k * norms + problem.k / 4 * np.abs(acc))
+        if problem.k and _has_short_fp8_sums(problem, target):
+            error += _SHORT_SUM_ERROR * (norms / root_k + np.abs(acc))
+        if _is_among(_SUMS_INEXACTLY, problem, target):
+            error *= _INEXACT_SUM_FACTOR
+        if _is_among(_FLUSHES_SUBNORMALS, problem, target):
+            a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
+            error += a_lost * b_norms + a_norms * b_lost
+            error += np.minimum(norms, problem.k * float(F32.info.smallest_normal))
+        return np.asarray(np.where(np.isfinite(acc), error, 0))
+
+
+def may_sum_inexactly(problem: Problem, a: Array, b: Array, target: Target) -> bool:
+    """Whether `target` may miss a sum of these operands that IEEE arithmetic gives exactly."""
+    return _is_among(_SUMS_INEXACTLY, problem, target) or (
+        _is_among(_FLUSHES_SUBNORMALS, problem, target)
+        and any(_subnormals(x, problem.product_type).any() for x in (a, b))
+    )
+
+
+def _is_among(families: tuple[str, ...], problem: Problem, target: Target | None) -> bool:
+    is_16_bit = problem.product_type in (F16, BF16)
+    return is_16_bit and target is not None and target.name.startswith(families)
+
+
+def _subnormals(values: Array, dtype: DType) -> Array:
+    """`values`, with 0 in place of each that is not subnormal in `dtype`."""
+    values = np.asarray(values, np.float64)
+    return np.where(np.abs(values) < float(dtype.info.smallest_normal), values, 0)
+
+
+def _has_short_fp8_sums(problem: Problem, target: Target | None) -> bool:
+    is_fp8 = all(dtype_of(x.dtype).is_fp8 for x in (problem.a, problem.b))
+    return is_fp8 and isinstance(target, NvidiaGpu) and target.has_wgmma
+
+
+def cancellation_error(op: Op, result: Array) -> Array:
+    """What an op that cancels may err by near its zeros, and tan near its poles."""
+    return np.asarray(2.0**-50 * op.cancels * (1 + (result**2 if op.name == "tan" else 0)))
+
+
+class Interval(NamedTuple):
+    low: Array
+    high: Array
+    unknown: Any = False  # where the value may be anything: at a pole, or at the edge of a domain
+
+    @property
+    def ends(self) -> tuple[Array, ...]:
+        return (self.low,) if self.low is self.high else (self.low, self.high)
+
+
+def allowed_values(
+    problem: Problem, acc: Array, error: Array, ds: Sequence[Array]
+) -> list[Interval]:
+    """Each output before its store. A reduction is over all of `acc`, and keeps its axes."""
+    axes = "b" * (acc.ndim - 2) + "mn"
+    with np.errstate(all="ignore"):
+        inputs = [(Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
+        if error.any():
+            inputs[0] = Interval(acc - error, acc + error), Kind.REAL
+        results = problem.epilogue.evaluate(_Intervals(problem), inputs)
+        for index, reduction in enumerate(problem.epilogue.reductions):
+            if reduction:
+                low, high, unknown = (np.broadcast_to(x, acc.shape) for x in results[index])
+                slack = float(problem.real_type.info.eps) * _ROUNDINGS[reduction.op]
+                low, high = _widened(low, high, slack)
+                low, high, unknown = (
+                    reduction.apply(x, axes, keepdims=True) for x in (low, high, unknown * 1.0)
+                )
+                results[index] = Interval(
+                    low, high, (unknown > 0) | (np.isnan(low) != np.isnan(high))
+                )
+    return results
+
+
+def outside(problem: Problem, output: Array, allowed: Interval) -> Array:
+    """A mask of the elements of an output that no allowed rounding explains."""
+    with np.errstate(all="ignore"):
+        low, high, unknown = _Intervals(problem).cast(allowed, dtype_of(output.dtype))
+        got = output.astype(np.float64)
+        is_right = ((low <= got) & (got <= high)) | (np.isnan(got) & np.isnan(low)) | unknown
+    return np.asarray(~is_right)
+
+
+def _widened(low: Array, high: Array, relative: float) -> tuple[Array, Array]:
+    return (
+        np.minimum(low * (1 - relative), low * (1 + relative)),
+        np.maximum(high * (1 - relative), high * (1 + relative)),
+    )
+
+
+class _Intervals:
+    """Evaluates each op at the corners of its operands, and at any peak between them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self._exact = NumPyInterpreter()
+        self._info = problem.real_type.info
+        widest = 8 if problem.real_type is F64 else problem.widest_output
+        self._approximation = APPROXIMATION_ERROR[widest]
+
+    def _rounded(self, x: Interval, relative: float, underflow: float = 1) -> Interval:
+        # The CPU flushes subnormal results, and an f32 overflows where the reference does not.
+        tiny, huge = underflow * float(self._info.smallest_normal), float(self._info.max)
+        low, high = _widened(x.low, x.high, relative)
+        low, high = low - tiny * (x.low != 0), high + tiny * (x.high != 0)
+        low, high = np.where(low < -huge, -np.inf, low), np.where(high > huge, np.inf, high)
+        return Interval(low, high, x.unknown)
+
+    def _stored(self, value: Array) -> Interval:
+        """Between `value` and what the epilogue's own type makes of it."""
+        stored = value.astype(self._info.dtype).astype(np.float64)
+        if np.array_equal(stored, value, equal_nan=True):
+            return Interval(value, value)
+        return Interval(np.minimum(stored, value), np.maximum(stored, value))
+
+    def constant(self, value: float, kind: Kind) -> Interval:
+        exact = self._exact.constant(value, kind)
+        return self._stored(exact) if kind is Kind.REAL else Interval(exact, exact)
+
+    def convert(self, value: Interval, source: Kind, kind: Kind) -> Interval:
+        hull = _hull([self._exact.convert(end, source, kind) for end in value.ends], [value])
+        if kind is Kind.REAL:
+            return hull._replace(low=self._stored(hull.low).low, high=self._stored(hull.high).high)
+        if kind is Kind.BOOL:
+            return hull._replace(low=hull.low & ~_holds_zero(value))
+        return hull
+
+    def cast(self, value: Interval, dtype: DType) -> Interval:
+        if dtype is BOOL:
+            return self.convert(value, Kind.REAL, Kind.BOOL)
+        ends = list(value.ends)
+        if self._info.bits == 64 and dtype in (F32, BF16):  # it may underflow on the way
+            ends += [np.where(np.abs(end) < F32.info.smallest_normal, 0, end) for end in ends]
+        return _hull([self._exact.cast(end, dtype) for end in ends], [value])
+
+    def where(self, condition: Interval, if_true: Interval, if_false: Interval) -> Interval:
+        choices = zip(if_true[:2], if_false[:2], strict=True)
+        corners = [np.where(test, x, y) for x, y in choices for test in condition.ends]
+        unknown = (if_true.unknown & condition.high) | (if_false.unknown & ~condition.low)
+        hull = _hull(corners, [condition])
+        return hull._replace(unknown=hull.unknown | unknown)
+
+    def apply(self, op: Op, kind: Kind, operands: Sequence[Interval]) -> Interval:
+        points = list(itertools.product(*(x.ends for x in operands)))
+        if len(points) > 1:  # most kinks and peaks are at zero, or where two operands meet
+            peak = _LOWEST_AT.get(op.name, 0)
+            points.append(tuple(np.clip(peak, x.low, x.high).astype(x.low.dtype) for x in operands))
+            if op.predicate and len(operands) == 2:
+                x, y = operands
+                points.append((np.clip(y.low, x.low, x.high), np.clip(x.low, y.low, y.high)))
+        hull = _hull([self._exact.apply(op, kind, point) for point in points], operands)
+        if op.name in ("sin", "cos", "tan"):
+            hull = _across_a_turning_point(op, operands[0], hull)
+        if op.name in _TOOTH_OF:
+            teeth = _hull([OPS[_TOOTH_OF[op.name]].reference(*point) for point in points], operands)
+            hull = hull._replace(unknown=hull.unknown | (teeth.low < teeth.high))
+        if op.name in _HAS_POLE_AT_ZERO:
+            pole = operands[-1] if "divide" in op.name else operands[0]
+            hull = hull._replace(
+                unknown=hull.unknown | (_holds_zero(pole) & (pole.low < pole.high))
+            )
+        if op.predicate or kind is not Kind.REAL:
+            return hull
+        if op.cancels:
+            slack = cancellation_error(op, hull.low)
+            hull = hull._replace(low=hull.low - slack, high=hull.high + slack)
+        if op.approximate:
+            return self._rounded(hull, self._approximation, APPROXIMATION_UNDERFLOW)
+        return self._rounded(hull, float(self._info.eps))
+
+
+def _across_a_turning_point(op: Op, x: Interval, corners: Interval) -> Interval:
+    """The circular functions have peaks and poles far from zero, where the corners miss them."""
+    slope = np.sin if op.name == "cos" else np.cos
+    turns = slope(x.low) * slope(x.high) < 0
+    is_wide = x.high - x.low > 1
+    if op.name == "tan":
+        return corners._replace(unknown=corners.unknown | turns | is_wide)
+    low = np.where(is_wide | (turns & (corners.low < 0)), -1, corners.low)
+    high = np.where(is_wide | (turns & (corners.high > 0)), 1, corners.high)
+    return corners._replace(low=low, high=high)
+
+
+def _holds_zero(x: Interval) -> Array:
+    return np.asarray((x.low <= 0) & (x.high >= 0))
+
+
+def _hull(corners: Sequence[Array], operands: Sequence[Interval]) -> Interval:
+    unknown = reduce(np.logical_or, [x.unknown for x in operands])
+    if len(corners) == 1:
+        return Interval(corners[0], corners[0], unknown)
+    low, high = reduce(np.minimum, corners), reduce(np.maximum, corners)
+    if low.dtype.kind == "f" and np.isnan(low).any():
+        unknown = unknown | (np.isnan(low) & ~np.isnan(reduce(np.fmin, corners)))
+    return Interval(low, high, unknown)
+
+
+def _line_norms(a: Array, b: Array) -> tuple[Array, Array]:
+    """The 2-norms of A's rows and of B's columns, which broadcast to the product's shape."""
+    return _norms(a)[..., :, None], _norms(b.swapaxes(-1, -2))[..., None, :]
+
+
+def _norms(rows: Array) -> Array:
+    rows = np.asarray(rows, np.float64)
+    return np.asarray(np.sqrt(np.einsum("...k,...k->...", rows, rows)))

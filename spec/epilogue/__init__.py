@@ -1,0 +1,5 @@
+"""The epilogue: its graph, its ops and reductions, and the ways in which users can spell it."""
+
+from epigemm.spec.epilogue.graph import Epilogue, Node
+
+__all__ = ["Epilogue", "Node"]  # pickles from release 0.1 look for these here

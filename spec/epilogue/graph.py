@@ -1,0 +1,197 @@
+"""The epilogue as a small canonical graph, and the one walk that gives it a meaning."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from epigemm.spec.dtypes import BOOL, F32, I32, DType, dtype_of
+from epigemm.spec.epilogue.op_table import OPS, Op
+from epigemm.spec.epilogue.reductions import Reduction
+from epigemm.spec.errors import UsageError, UsageTypeError
+
+V = TypeVar("V")
+
+# fmt: off
+INFIX = {
+    "add": "+", "subtract": "-", "multiply": "*", "divide": "/", "floor_divide": "//",
+    "remainder": "%", "power": "**", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^",
+    "left_shift": "<<", "right_shift": ">>", "less": "<", "less_equal": "<=", "greater": ">",
+    "greater_equal": ">=", "equal": "==", "not_equal": "!=",
+}
+# fmt: on
+_LONGEST_PHRASE = 80  # longer subexpressions get a name, so that the text never nests deeply
+
+
+class Node(NamedTuple):
+    """`op` is a row of the op table, or one of "input", "constant", "cast" and "where"."""
+
+    op: str
+    operands: tuple[int, ...] = ()  # earlier nodes
+    # An input's name, a cast's type or a constant's repr, which tells 1 from 1.0 and 0.0 from -0.0.
+    literal: str = ""
+
+
+class Kind(IntEnum):
+    """What a value inside the epilogue is. Mixed operands are promoted to the greatest."""
+
+    BOOL = 0
+    INTEGER = 1
+    REAL = 2
+
+    @staticmethod
+    def of(dtype: DType) -> "Kind":
+        return Kind.BOOL if dtype is BOOL else Kind.INTEGER if dtype.is_integer else Kind.REAL
+
+
+class Interpreter(Protocol[V]):
+    """What the reference and the kernel generator each supply to `Epilogue.evaluate`."""
+
+    def constant(self, value: float, kind: Kind) -> V: ...
+    def convert(self, value: V, source: Kind, kind: Kind) -> V: ...
+    def cast(self, value: V, dtype: DType) -> V: ...
+    def where(self, condition: V, if_true: V, if_false: V) -> V: ...
+    def apply(self, op: Op, kind: Kind, operands: Sequence[V]) -> V: ...
+
+
+class _NoValues:
+    """An interpreter for a walk that follows only the kinds."""
+
+    def _nothing(self, *args: Any, **kwargs: Any) -> None: ...
+
+    constant = convert = cast = where = apply = _nothing
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Equal functions of `(acc, d0, ...)` have equal graphs, however they were spelled."""
+
+    nodes: tuple[Node, ...]
+    results: tuple[int, ...]
+    returns_tuple: bool = False
+    # What is then taken of each result, if anything is of any.
+    reductions: tuple[Reduction | None, ...] = ()
+
+    def reduction(self, result: int) -> Reduction | None:
+        return self.reductions[result] if self.reductions else None
+
+    def over(self, axes: str) -> "Epilogue":
+        """With the axes of its reductions settled, for a result whose own are `axes`."""
+        return replace(self, reductions=tuple(x and x.over(axes) for x in self.reductions))
+
+    def for_each_output(self, given: Any, default: Any, argument: str) -> list[Any]:
+        """Types or operands, from one for each result or one for all that are stored whole."""
+        if not isinstance(given, tuple | list):
+            is_mixed = not all(self.reductions)
+            given = [None if x and is_mixed else given for x in self.reductions or [None]]
+            given *= len(self.results) // len(given)
+        if len(given) != len(self.results):
+            raise UsageError(
+                f"the epilogue returns {len(self.results)} value(s), but {argument} has "
+                f"{len(given)}; give a tuple with one for each"
+            )
+        defaults = [F32.name if self.reduction(i) else default for i in range(len(given))]
+        return [y if x is None else x for x, y in zip(given, defaults, strict=True)]
+
+    def evaluate(self, machine: Interpreter[V], inputs: Sequence[tuple[V, Kind]]) -> list[V]:
+        """The results before any reduction, as integers or reals, from `acc` and the Ds."""
+        values: list[tuple[V, Kind]] = []
+
+        def read(index: int, kind: Kind) -> V:
+            value, source = values[index]
+            return value if source is kind else machine.convert(value, source, kind)
+
+        def common(indices: Sequence[int], least: Kind = Kind.BOOL) -> Kind:
+            return max(least, *(values[index][1] for index in indices))
+
+        def compute(node: Node) -> tuple[V, Kind]:
+            match node:
+                case Node("input", _, name):
+                    return inputs[input_index(name)]
+                case Node("constant", _, literal):
+                    number, kind = _read_constant(literal)
+                    return machine.constant(number, kind), kind
+                case Node("cast", (x,), name):
+                    dtype = dtype_of(name)
+                    return machine.cast(read(x, common([x], Kind.INTEGER)), dtype), Kind.of(dtype)
+                case Node("where", (test, x, y), _):
+                    kind = common([x, y])
+                    return machine.where(read(test, Kind.BOOL), read(x, kind), read(y, kind)), kind
+            all_bools = common(node.operands) is Kind.BOOL
+            op = OPS["logical_not" if all_bools and node.op == "invert" else node.op]
+            kind = common(node.operands, Kind.INTEGER if op.integer else Kind.REAL)
+            if kind is Kind.REAL and op.real is None:
+                raise UsageTypeError(
+                    f"the epilogue applies {INFIX.get(op.name, op.name)} to a float; it takes "
+                    "integers or comparisons, as in (acc > 0) & (d0 > 0)"
+                )
+            result = machine.apply(op, kind, [read(index, kind) for index in node.operands])
+            if all_bools and op.closed_on_bools:
+                return machine.convert(result, kind, Kind.BOOL), Kind.BOOL
+            return result, Kind.BOOL if op.predicate else kind
+
+        for node in self.nodes:
+            values.append(compute(node))
+        return [read(index, common([index], Kind.INTEGER)) for index in self.results]
+
+    def check_kinds(self, input_types: Sequence[DType]) -> None:
+        """Refuses an op on values that it cannot take, with these types of `acc` and the Ds."""
+        self.evaluate(_NoValues(), [(None, Kind.of(dtype)) for dtype in input_types])
+
+    def uses(self, name: str) -> bool:
+        return Node("input", (), name) in self.nodes
+
+    @property
+    def cast_types(self) -> set[DType]:
+        return {dtype_of(node.literal) for node in self.nodes if node.op == "cast"}
+
+    def __str__(self) -> str:
+        """Text that parses back to this graph."""
+        uses = Counter([*self.results, *(i for node in self.nodes for i in node.operands)])
+        phrases: list[str] = []
+        needs_brackets: set[int] = set()
+        statements: list[str] = []
+        for index, node in enumerate(self.nodes):
+            if node.op in INFIX:
+                x, y = (
+                    f"({phrases[i]})" if i in needs_brackets else phrases[i] for i in node.operands
+                )
+                phrase = f"{x} {INFIX[node.op]} {y}"
+            elif node.operands:
+                extra = [repr(node.literal)] if node.literal else []
+                phrase = f"{node.op}({', '.join([phrases[i] for i in node.operands] + extra)})"
+            else:
+                phrase = node.literal
+            if node.operands and (uses[index] > 1 or len(phrase) > _LONGEST_PHRASE):
+                name = f"t{len(statements)}"
+                statements.append(f"{name} = {phrase}")
+                phrase = name
+            elif node.op in INFIX or phrase.startswith("-"):
+                needs_brackets.add(index)
+            phrases.append(phrase)
+        results = ", ".join(
+            reduction.spelled(phrases[node]) if (reduction := self.reduction(i)) else phrases[node]
+            for i, node in enumerate(self.results)
+        )
+        comma = "," if self.returns_tuple and len(self.results) == 1 else ""
+        return "; ".join([*statements, results + comma])
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+
+def input_name(index: int) -> str:
+    return f"d{index - 1}" if index else "acc"
+
+
+def input_index(name: str) -> int:
+    return 0 if name == "acc" else int(name[1:]) + 1
+
+
+def _read_constant(literal: str) -> tuple[float, Kind]:
+    if literal in ("True", "False"):
+        return literal == "True", Kind.BOOL
+    if literal.lstrip("-").isdigit() and I32.info.min <= int(literal) <= I32.info.max:
+        return int(literal), Kind.INTEGER
+    return float(literal), Kind.REAL

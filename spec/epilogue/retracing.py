@@ -1,0 +1,110 @@
+"""Skips tracing a function again when its graph cannot have changed.
+
+Tracing costs about as much as the rest of a call. It is skipped for the array libraries' own
+functions and activations, and for a function that reads only those, numbers and its parameters.
+"""
+
+import dis
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.epilogue.op_table import OPS
+from epigemm.spec.epilogue.torch_spellings import SPELLINGS, bare_name
+from epigemm.spec.epilogue.tracer import trace
+
+_LIBRARIES = {"epigemm", "epigemm.ops", "numpy", "torch", "torch.nn.functional"}
+_HOMES = {*_LIBRARIES, "builtins", "torch._C._nn", "torch._C._special"}  # of their functions
+_ACTIVATIONS = "torch.nn.modules.activation"
+_ATTRIBUTES = {*OPS, *SPELLINGS, "astype", "cast", "functional", "nn", "ops", "pi"}
+_BUILTINS = {"abs": abs, "round": round}
+_EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE", "IMPORT", "MAKE_FUNCTION")
+_MOST_REMEMBERED = 256
+
+_graphs: dict[Hashable, Epilogue] = {}
+
+
+def current_graph(function: Callable[..., Any], d_count: int) -> Epilogue:
+    if (key := _all_that_it_reads(function) or _constant(function)) is None:
+        return trace(function, d_count)
+    if (graph := _graphs.get((key, d_count))) is None:
+        if len(_graphs) >= _MOST_REMEMBERED:
+            _graphs.clear()
+        graph = _graphs[key, d_count] = trace(function, d_count)
+    return graph
+
+
+def _all_that_it_reads(function: Any) -> Hashable | None:
+    if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
+        return None
+    if (names := _globals_of(function.__code__)) is None:
+        return None
+    try:
+        values = [function.__globals__.get(name, _BUILTINS.get(name)) for name in names]
+        values += [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a captured variable has no value yet
+        return None
+    return _all_constant(function.__code__, values)
+
+
+def _all_constant(first: Hashable, values: list[Any]) -> Hashable | None:
+    keys = [first]
+    for value in values:
+        if (key := _constant(value)) is None:
+            return None
+        keys.append(key)
+    return tuple(keys)
+
+
+def _constant(value: Any) -> Hashable | None:
+    """A key that changes whenever the value's effect on a graph does, if there is one."""
+    kind: Any = type(value)
+    if kind is ModuleType:
+        return value if value.__name__ in _LIBRARIES else None
+    if kind is FunctionType or kind is BuiltinFunctionType:
+        return value if _is_elementwise(value) else None
+    if kind is float:
+        return str(value.hex())  # which tells 0.0 from -0.0
+    if kind in (int, bool, str):
+        return kind, value
+    if kind.__module__ == _ACTIVATIONS and _runs_only_its_own_code(value):
+        return _all_constant(kind, [getattr(value, x) for x in getattr(kind, "__constants__", ())])
+    return None
+
+
+def _home(function: Any) -> str | None:
+    """The module of its code. A wrapper's `__module__` would name that of what it wraps."""
+    if type(function) is BuiltinFunctionType:
+        return function.__module__
+    return getattr(function, "__globals__", {}).get("__name__")
+
+
+def _is_elementwise(function: Any) -> bool:
+    return _home(function) in _HOMES and bare_name(function) in _ATTRIBUTES
+
+
+def _runs_only_its_own_code(layer: Any) -> bool:
+    base = sys.modules["torch.nn.modules.module"]
+    return _home(layer.forward) == _ACTIVATIONS and not (
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or base._global_forward_hooks
+        or base._global_forward_pre_hooks
+    )
+
+
+@lru_cache(maxsize=_MOST_REMEMBERED)
+def _globals_of(code: CodeType) -> tuple[str, ...] | None:
+    """None if the code may do more than compute."""
+    names = []
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.startswith(_EFFECTS):
+            return None
+        if instruction.opname == "LOAD_GLOBAL":
+            names.append(instruction.argval)
+        elif instruction.opcode in dis.hasname and instruction.argval not in _ATTRIBUTES:
+            return None
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,140 @@
+"""The AMD GPUs: one row of facts each.
+
+Counts, sizes and peak rates are the vendor's figures for the product that `model` names; see "AMD
+GPU specifications" in ROCm's documentation, and IREE's KnownTargets.cpp. None was measured.
+"""
+
+from dataclasses import dataclass
+
+from epigemm.spec.config import Pipeline
+from epigemm.spec.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, F64, I8, DType
+from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.targets.hardware import Gpu, MatrixInstruction
+from epigemm.spec.targets.rates import Rates
+
+_SIMDS = 4  # that a workgroup is spread over: a CU's on CDNA, a pair of CUs' on RDNA
+
+
+@dataclass(frozen=True)
+class Simd:
+    """One SIMD's limits. Registers are counted for one lane."""
+
+    waves: int
+    registers: int
+    registers_per_wave: int
+    register_granule: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class AmdGpu(Gpu):
+    driver: str = "hip"
+    model: str
+    chiplets: int = 1  # each has its own L2 cache, and they are dealt workgroups in turn
+    simd: Simd
+    lds_pool: int  # the bytes that the workgroups on four SIMDs share
+    lds_line: int = 128  # the bytes that cover each LDS bank once
+    direct_loads: bool = False  # 16 bytes a lane from memory to LDS, past the registers
+    transposing_reads: bool = False  # from LDS
+    pingpong_types: tuple[DType, ...] = ()  # those that IREE has a hand-scheduled loop for
+    byte_flops: float  # the peak for i8 and fp8
+    f32_flops: float
+
+    def peak_flops(self, dtype: DType) -> float:
+        """For A and B of this type. Wider ones than f32 are taken to be as fast, at best."""
+        return {1: self.byte_flops, 2: self.matrix_flops}.get(dtype.size, self.f32_flops)
+
+    @property
+    def pipelines(self) -> list[Pipeline]:
+        offered = {
+            Pipeline.COMPUTE_V3: True,
+            Pipeline.COMPUTE_V4: self.direct_loads,  # IREE doubles the LDS buffer only for those
+            Pipeline.MEMORY: True,
+            Pipeline.PINGPONG: self.pingpong_types,
+            Pipeline.LINALG: True,
+        }
+        return [pipeline for pipeline, exists in offered.items() if exists]
+
+    def registers_for(self, waves: int) -> int:
+        """The most that each wave of a workgroup of `waves` can have."""
+        return min(self.simd.registers_per_wave, self.simd.registers // ceil_div(waves, _SIMDS))
+
+    def occupancy(self, waves: int, registers: int, lds_bytes: int) -> int:
+        """Waves on each SIMD, for workgroups of `waves` with these needs."""
+        allotted = round_up(max(registers, 1), self.simd.register_granule)
+        per_simd = min(self.simd.waves, self.simd.registers // allotted)
+        workgroups = min(per_simd * _SIMDS // waves, self.lds_pool // max(lds_bytes, 1))
+        return ceil_div(workgroups * waves, _SIMDS)
+
+
+def _family(name: str, *rows: tuple[tuple[DType, ...], int, int]) -> tuple[MatrixInstruction, ...]:
+    """Each row gives some types, the instruction's M and N, and its K."""
+
+    def instruction(dtype: DType, size: int, depth: int) -> MatrixInstruction:
+        accumulator = {I8: "I32", F64: "F64"}.get(dtype, "F32")
+        spelling = f"{name}_{accumulator}_{size}x{size}x{depth}_{dtype.name.upper()}"
+        return MatrixInstruction(spelling, dtype, (size, size, depth))
+
+    return tuple(instruction(dtype, *shape) for dtypes, *shape in rows for dtype in dtypes)
+
+
+def _rates(units: int, bandwidth: float) -> Rates:
+    """But for these two, they are round guesses for a CU at about 2 GHz. They only rank configs."""
+    return Rates(
+        units=units, bandwidth=bandwidth, cache_bandwidth=units * 50e9, unit_bandwidth=60e9,
+        unit_operations=120e9, latency=0.6e-6, launch=3e-6,
+    )  # fmt: skip
+
+
+_CDNA = Simd(waves=8, registers=512, registers_per_wave=512, register_granule=8)
+_RDNA = Simd(waves=16, registers=1536, registers_per_wave=256, register_granule=24)
+
+_HALVES, _OCP, _FNUZ = (F16, BF16), (E4M3, E5M2), (E4M3_FNUZ, E5M2_FNUZ)
+_EVERY_MFMA = (_HALVES, 16, 16), (_HALVES, 32, 8), ((F32, F64), 16, 4)
+
+# fmt: off
+AMD_GPUS = (
+    AmdGpu(
+        name="gfx90a", model="MI210", products=("mi210", "mi250", "mi250x"),
+        compute_units=104, wave_size=64, simd=_CDNA, shared_bytes=64 << 10, lds_pool=64 << 10,
+        fp8=(), pingpong_types=_HALVES,
+        instructions=_family("MFMA", *_EVERY_MFMA, ((I8,), 16, 16), ((I8,), 32, 8)),
+        matrix_flops=181.0e12, byte_flops=181.0e12, f32_flops=45.3e12,
+        rates=_rates(units=104, bandwidth=1.6e12),
+    ),
+    AmdGpu(
+        name="gfx942", model="MI300X", products=("mi300a", "mi300x", "mi325x"), chiplets=8,
+        compute_units=304, wave_size=64, simd=_CDNA, shared_bytes=64 << 10, lds_pool=64 << 10,
+        fp8=_FNUZ, pingpong_types=(*_HALVES, E4M3_FNUZ),
+        instructions=_family("MFMA", *_EVERY_MFMA, ((I8, *_FNUZ), 16, 32), ((I8, *_FNUZ), 32, 16)),
+        matrix_flops=1307.4e12, byte_flops=2614.9e12, f32_flops=163.4e12,
+        rates=_rates(units=304, bandwidth=5.3e12),
+    ),
+    AmdGpu(
+        name="gfx950", model="MI355X", products=("mi350x", "mi355x"), chiplets=8,
+        compute_units=256, wave_size=64, simd=_CDNA, shared_bytes=160 << 10, lds_pool=160 << 10,
+        lds_line=256, direct_loads=True, transposing_reads=True,
+        fp8=_OCP, pingpong_types=(*_HALVES, E4M3),
+        instructions=_family(
+            "MFMA", (_HALVES, 16, 32), (_HALVES, 32, 16), (_OCP, 16, 128), (_OCP, 32, 64),
+            ((I8,), 16, 64), ((I8,), 32, 32),
+            *_EVERY_MFMA, ((I8, *_OCP), 16, 32), ((I8, *_OCP), 32, 16),
+        ),
+        matrix_flops=2500.0e12, byte_flops=5000.0e12, f32_flops=157.3e12,
+        rates=_rates(units=256, bandwidth=8.0e12),
+    ),
+    AmdGpu(
+        name="gfx1100", model="RX 7900 XTX", products=("rx7900xtx", "w7900"),
+        compute_units=96, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
+        fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16)),
+        matrix_flops=123.0e12, byte_flops=123.0e12, f32_flops=61.4e12,
+        rates=_rates(units=96, bandwidth=0.96e12),
+    ),
+    AmdGpu(
+        name="gfx1201", model="RX 9070 XT", products=("rx9070xt", "r9700"),
+        compute_units=64, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
+        fp8=_OCP, instructions=_family("WMMAR4", ((*_HALVES, I8, *_OCP), 16, 16)),
+        matrix_flops=195.0e12, byte_flops=389.0e12, f32_flops=48.7e12,
+        rates=_rates(units=64, bandwidth=0.64e12),
+    ),
+)
+# fmt: on

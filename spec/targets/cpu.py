@@ -1,0 +1,112 @@
+"""CPU targets: a named level plus optional extensions, as in `cpu:x86-64-v4+avx512bf16`."""
+
+import platform
+import subprocess
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from epigemm.spec.dtypes import DTYPES, DType
+from epigemm.spec.errors import UnavailableError
+from epigemm.spec.targets.cpu_limits import usable_cpus
+from epigemm.spec.targets.hardware import Target
+from epigemm.spec.targets.rates import Rates
+
+MAX_LOCAL_BYTES = 2**21  # what our runtime gives each worker
+
+
+@dataclass(frozen=True)
+class Level:
+    architecture: str
+    llvm_cpu: str
+    features: tuple[str, ...]  # as LLVM and iree-cpuinfo both name them
+    vector_bytes: int
+    vector_registers: int
+    l2_bytes: int  # of one core, on most such CPUs
+    extensions: tuple[str, ...] = ()  # further features that our kernels can use
+
+    @property
+    def elf_name(self) -> str:
+        """The architecture as IREE's loader names it."""
+        return self.architecture.replace("aarch64", "arm_64")
+
+
+_V2 = ("sse3", "ssse3", "sse4.1", "sse4.2")
+_V3 = (*_V2, "avx", "avx2", "fma", "f16c")
+_V4 = (*_V3, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
+
+CPU_LEVELS = {  # best first
+    "x86-64-v4": Level("x86_64", "x86-64-v4", _V4, 64, 32, 2**20, ("avx512bf16", "avx512vnni")),
+    "x86-64-v3": Level("x86_64", "x86-64-v3", _V3, 32, 16, 2**19),
+    "x86-64-v2": Level("x86_64", "x86-64-v2", _V2, 16, 16, 2**19),
+    "aarch64": Level("aarch64", "generic", (), 16, 32, 2**19),
+}
+_ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu(Target):
+    driver: str = "cpu"
+    alignment: int = 1
+    fp8: tuple[DType, ...] = tuple(dtype for dtype in DTYPES if dtype.is_fp8)
+    level: Level
+    features: tuple[str, ...]
+    vector_rate: float = 6.5e9  # multiply-add instructions a second, on one core
+
+    def runs_on(self, device: Target) -> bool:
+        return (
+            isinstance(device, Cpu)
+            and self.level.architecture == device.level.architecture
+            and set(self.features) <= set(device.features)
+        )
+
+
+def cpu_named(name: str) -> Cpu | None:
+    if name == "cpu":
+        return host_cpu()
+    level_name, *extensions = name.removeprefix("cpu:").split("+")
+    level = CPU_LEVELS.get(level_name)
+    if not name.startswith("cpu:") or not level or not set(extensions) <= set(level.extensions):
+        return None
+    return _cpu(level_name, set(extensions))
+
+
+@cache
+def host_cpu() -> Cpu:
+    """The best level that this machine runs.
+
+    Not LLVM's `host`: that enables features which nothing could check before loading elsewhere.
+    """
+    machine = platform.machine().lower()
+    features = _host_features()
+    for name, level in CPU_LEVELS.items():
+        if level.architecture == _ARCHITECTURES.get(machine, machine) and features >= set(
+            level.features
+        ):
+            return _cpu(name, features)
+    raise UnavailableError(f"this {machine} CPU is none of {', '.join(CPU_LEVELS)}")
+
+
+def _cpu(level_name: str, available: set[str]) -> Cpu:
+    level = CPU_LEVELS[level_name]
+    extensions = [extension for extension in level.extensions if extension in available]
+    name = "+".join([f"cpu:{level_name}", *extensions])
+    # Estimates for Zen 5 cores. Work is shared out for as many as this process may use.
+    cores = usable_cpus()
+    rates = Rates(
+        units=cores, bandwidth=min(cores, 8) * 25e9, cache_bandwidth=cores * 60e9,
+        unit_bandwidth=30e9, unit_operations=level.vector_bytes * 0.5e9, latency=0, launch=20e-6,
+    )  # fmt: skip
+    return Cpu(name=name, level=level, features=(*level.features, *extensions), rates=rates)
+
+
+def _host_features() -> set[str]:
+    package = find_spec("iree._runtime_libs")
+    assert package and package.origin
+    program = Path(package.origin).with_name("iree-cpuinfo")
+    try:
+        report = subprocess.run([program], capture_output=True, text=True, check=True, timeout=30)
+    except (OSError, subprocess.SubprocessError) as error:
+        raise UnavailableError(f"cannot read this CPU's features: {error}") from error
+    return {line.split()[0] for line in report.stdout.splitlines() if line.endswith(" 1")}

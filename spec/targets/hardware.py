@@ -1,0 +1,44 @@
+"""The kinds of fact that describe a target."""
+
+from dataclasses import dataclass, field
+
+from epigemm.spec.dtypes import DType
+from epigemm.spec.targets.rates import Rates
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """What code is compiled for."""
+
+    name: str
+    driver: str  # the kind of device that runs it: "hip", "cuda" or "cpu"
+    fp8: tuple[DType, ...]  # the fp8 types that it takes
+    products: tuple[str, ...] = ()  # other names for it
+    alignment: int = 16  # of each operand's first element, in bytes, beyond the element's own
+    rates: Rates = field(compare=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def runs_on(self, device: "Target") -> bool:
+        """Whether code for this target runs on a device whose own target is `device`."""
+        return self.name == device.name
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    name: str  # IREE's
+    dtype: DType  # of A and B
+    shape: tuple[int, int, int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu(Target):
+    compute_units: int
+    wave_size: int
+    shared_bytes: int  # the LDS or shared memory that one workgroup may have
+    instructions: tuple[MatrixInstruction, ...]  # those that IREE can use, best first
+    matrix_flops: float  # dense f16 FLOP/s
+
+    def instructions_for(self, dtype: DType) -> list[MatrixInstruction]:
+        return [instruction for instruction in self.instructions if instruction.dtype is dtype]

@@ -1,0 +1,1 @@
+"""What a complete config implies. The cost model and the generator both read it."""
