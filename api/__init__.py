@@ -14,7 +14,8 @@ from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.checking.reference import reference
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import ArtifactError, CompileError, Error, UnavailableError
-from epigemm.spec.problem import Operand, Problem
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
 
 __all__ = [
     "Artifact",

@@ -11,7 +11,9 @@ from epigemm.spec.checking.tolerance import Interval, accumulator_error, allowed
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import BOOL
 from epigemm.spec.epilogue.reductions import IDENTITIES, UFUNCS
-from epigemm.spec.problem import Matrix, Operand, Problem
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Target
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache

@@ -18,7 +18,7 @@ from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.config import Pipeline
 from epigemm.spec.epilogue.reductions import IDENTITIES
 from epigemm.spec.errors import OutOfMemoryError
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 
 # Our own pipelines read each element of a D once, before they store that element of the output.
 # IREE is free to keep its accumulator in the output.

@@ -15,7 +15,7 @@ from epigemm.runtime.devices.streams import Launcher
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.views import View
 from epigemm.spec.limits import round_up
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 
 Progress = Callable[[int], None]  # told how many more launches have ended
 

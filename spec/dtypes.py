@@ -1,6 +1,7 @@
 """The element types, their names, and the rules that combine them."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +13,21 @@ from numpy.typing import NDArray
 from epigemm.spec.errors import UsageTypeError, brief
 
 
+class TypeKind(Enum):
+    """What the bits of an element mean."""
+
+    FLOAT = auto()
+    INTEGER = auto()
+    BOOL = auto()
+
+
 @dataclass(frozen=True, eq=False)
 class DType:
+    """An element type. Its width is counted in bits, so use `bytes_for` to size memory."""
+
     name: str
+    kind: TypeKind
+    bits: int
     numpy: np.dtype[Any]  # its name is also PyTorch's
     mlir: str
     dlpack_code: int
@@ -26,18 +39,26 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_of, (self.name,)  # types are compared by identity, in other processes too
 
-    @cached_property
-    def size(self) -> int:
-        return self.numpy.itemsize
+    @property
+    def size(self) -> int:  # TRANSITIONAL
+        return self.bits // 8
+
+    def bytes_for(self, count: Any) -> Any:
+        """The bytes that hold `count` packed elements. `count` may be a kernel's value."""
+        return count * (self.bits // 8) if self.bits % 8 == 0 else (count * self.bits + 7) // 8
+
+    def count_in(self, byte_count: int) -> int:
+        """How many whole elements fit in `byte_count` bytes."""
+        return 8 * byte_count // self.bits
 
     @cached_property
     def is_integer(self) -> bool:
         """`bool` counts, as an integer from 0 to 1."""
-        return self.numpy.kind in "ib"
+        return self.kind is not TypeKind.FLOAT
 
     @cached_property
     def is_fp8(self) -> bool:
-        return self.size == 1 and not self.is_integer
+        return self.kind is TypeKind.FLOAT and self.bits == 8
 
     @cached_property
     def info(self) -> Any:
@@ -69,17 +90,21 @@ class DType:
         return np.asarray(np.ldexp(1.0, exponent - 1 - self.info.nmant))
 
 
-F16 = DType("f16", np.dtype(np.float16), "f16", 2, ("fp16", "half"))
-BF16 = DType("bf16", np.dtype(ml_dtypes.bfloat16), "bf16", 4)
-F32 = DType("f32", np.dtype(np.float32), "f32", 2, ("fp32",))
-F64 = DType("f64", np.dtype(np.float64), "f64", 2, ("fp64", "double"))
-E4M3 = DType("f8e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), "f8E4M3FN", 10)
-E5M2 = DType("f8e5m2", np.dtype(ml_dtypes.float8_e5m2), "f8E5M2", 12)
-E4M3_FNUZ = DType("f8e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz), "f8E4M3FNUZ", 11)
-E5M2_FNUZ = DType("f8e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
-I8 = DType("i8", np.dtype(np.int8), "i8", 0)
-I32 = DType("i32", np.dtype(np.int32), "i32", 0)
-BOOL = DType("bool", np.dtype(np.bool_), "i8", 6, ("bool_",))  # any byte but 0 is true
+_FLOAT, _INTEGER = TypeKind.FLOAT, TypeKind.INTEGER
+
+F16 = DType("f16", _FLOAT, 16, np.dtype(np.float16), "f16", 2, ("fp16", "half"))
+BF16 = DType("bf16", _FLOAT, 16, np.dtype(ml_dtypes.bfloat16), "bf16", 4)
+F32 = DType("f32", _FLOAT, 32, np.dtype(np.float32), "f32", 2, ("fp32",))
+F64 = DType("f64", _FLOAT, 64, np.dtype(np.float64), "f64", 2, ("fp64", "double"))
+E4M3 = DType("f8e4m3fn", _FLOAT, 8, np.dtype(ml_dtypes.float8_e4m3fn), "f8E4M3FN", 10)
+E5M2 = DType("f8e5m2", _FLOAT, 8, np.dtype(ml_dtypes.float8_e5m2), "f8E5M2", 12)
+E4M3_FNUZ = DType("f8e4m3fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e4m3fnuz), "f8E4M3FNUZ", 11)
+E5M2_FNUZ = DType("f8e5m2fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
+I8 = DType("i8", _INTEGER, 8, np.dtype(np.int8), "i8", 0)
+I32 = DType("i32", _INTEGER, 32, np.dtype(np.int32), "i32", 0)
+BOOL = DType(
+    "bool", TypeKind.BOOL, 8, np.dtype(np.bool_), "i8", 6, ("bool_",)
+)  # any byte but 0 is true
 
 DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32, BOOL)
 
@@ -126,7 +151,7 @@ def product_type(a: DType, b: DType) -> DType:
         return I32
     if {a, b} & {F64, I32}:
         return F64
-    wide = {t for t in (a, b) if t.size > 1}
+    wide = {t for t in (a, b) if t.bits > 8}
     return F16 if not wide else wide.pop() if len(wide) == 1 else F32
 
 

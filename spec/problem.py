@@ -1,10 +1,11 @@
 """What is computed: the shapes, the operands and the epilogue."""
 
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from epigemm.spec import dtypes
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
@@ -12,82 +13,13 @@ from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
-from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, not_one_of
+from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
+from epigemm.spec.operand import Operand
+from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
 from epigemm.spec.targets.hardware import Target
 
 JSON_VERSION = 1
-AXES = ("mn", "m", "n", "")
-
-
-@dataclass(frozen=True)
-class Operand:
-    """How one of A, B, the Ds and the outputs lies in memory.
-
-    `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
-    `axes` is what a D varies along. A `shared` operand is the same for the whole batch, or for
-    every group.
-    """
-
-    dtype: Any
-    layout: str = "R"
-    stride: int = 0
-    axes: str = "mn"
-    shared: bool = False
-
-    def __post_init__(self) -> None:
-        name = type_name(self.dtype)
-        layout = str(self.layout).strip().upper()
-        if layout not in ("R", "C"):
-            raise not_one_of("layout", self.layout, "RC")
-        if self.axes not in AXES:
-            raise not_one_of("axes", self.axes, map(repr, AXES))
-        stride = whole_number("stride", self.stride)
-        if stride and self.axes != "mn":
-            raise UsageError(f"stride is {stride}, but a D with axes={self.axes!r} is packed")
-        if self.shared not in (True, False):
-            raise UsageError(f"shared is {brief(self.shared)}; give True or False")
-        layout = layout if self.axes == "mn" else "R"
-        _assign(self, dtype=name, layout=layout, stride=stride, shared=bool(self.shared))
-
-
-class Matrix(NamedTuple):
-    """An operand placed in its problem. Extents and strides are in elements.
-
-    When a kernel takes M at run time, those that depend on M are the kernel's own values.
-    """
-
-    name: str
-    dtype: DType
-    layout: str
-    shape: tuple[Any, Any, Any]  # batch, rows, columns
-    strides: tuple[Any, Any, Any]  # 0 where it is broadcast
-
-    @property
-    def span(self) -> Any:
-        """The elements from its first to its last. The last row has no gap after it."""
-        if any(isinstance(extent, int) and extent == 0 for extent in self.shape):
-            return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def own_shape(self) -> tuple[int, ...]:
-        """Its shape with extent 1 wherever it is broadcast."""
-        if 0 in self.shape:  # its strides may be 0 without any broadcast
-            return self.shape
-        return tuple(n if step else 1 for n, step in zip(self.shape, self.strides, strict=True))
-
-    @property
-    def byte_span(self) -> Any:
-        return self.span * self.dtype.size
-
-    def transposed(self) -> "Matrix":
-        (batch, rows, columns), (batch_step, row_step, column_step) = self.shape, self.strides
-        return self._replace(
-            layout="C" if self.layout == "R" else "R",
-            shape=(batch, columns, rows),
-            strides=(batch_step, column_step, row_step),
-        )
 
 
 @dataclass(frozen=True, init=False)
@@ -134,30 +66,30 @@ class Problem:
         if not isinstance(ds, tuple | list):
             raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
         graph = as_epilogue(epilogue, len(ds)).over("mn" if batch is None else "bmn")
-        a = self._placed("a", a, "mk")
-        b = self._placed("b", Operand(a.dtype, "C") if b is None else b, "kn")
+        a = self._placed("a", Role.A, a)
+        b = self._placed("b", Role.B, Operand(a.dtype, "C") if b is None else b)
         default = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
         given = graph.for_each_output(e, default, "e")
         outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
-        _assign(self, ds=tuple(self._placed(f"d{i}", d, "mn") for i, d in enumerate(ds)))
+        _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
         graph.check_kinds([self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)])
-        for matrix in self.matrices(self.m_range[0]):
+        for matrix in self.matrices(Extents(self.m_range[0])):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
                     f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB"
                 )
 
-    def _placed(self, name: str, operand: Any, dimensions: str) -> Operand:
+    def _placed(self, name: str, role: Role, operand: Any) -> Operand:
         """`operand` checked against its place, in the one spelling that equal operands share."""
         if not isinstance(operand, Operand):
             operand = Operand(type_name(operand, name))
         assert isinstance(operand, Operand)
-        if operand.axes != "mn" and not name.startswith("d"):
+        if operand.axes != "mn" and role is not Role.D:
             raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
-        if operand.shared and name == "e":
+        if operand.shared and role is Role.OUTPUT:
             raise UsageError("e is shared; each member of a batch needs its own output")
-        along = dimensions[operand.layout == "R"]
+        along = role.axes[operand.layout == "R"]
         extent = getattr(self, along)
         least = extent[-1] if isinstance(extent, range) else extent or 0
         if 0 < operand.stride < least:
@@ -168,22 +100,22 @@ class Problem:
         return replace(
             operand,
             stride=0 if operand.stride == extent else operand.stride,
-            shared=operand.shared and (self.batch is not None or self._is_per_group(name, operand)),
+            shared=operand.shared and (self.batch is not None or self._is_per_group(role, operand)),
         )
 
     def _output(self, operand: Any, reduction: Reduction | None) -> Operand:
         """A reduction lies as a D would that varies along the axes which it keeps."""
         if not reduction:
-            return self._placed("e", operand, "mn")
+            return self._placed("e", Role.OUTPUT, operand)
         dtype = operand.dtype if isinstance(operand, Operand) else type_name(operand, "e")
         if dtype not in (F32.name, F64.name):
             raise UsageTypeError(f"the output for {reduction.op} is {dtype}; give f32 or f64")
-        kept = "".join(axis for axis in "mn" if axis not in reduction.letters)
+        kept = "".join(of_output("mn", "mn", reduction))
         return Operand(dtype, axes=kept, shared="b" in reduction.letters and self.batch is not None)
 
-    def _is_per_group(self, name: str, operand: Operand) -> bool:
+    def _is_per_group(self, role: Role, operand: Operand) -> bool:
         """Whether each group may have its own. The others have rows, which the groups share out."""
-        has_no_rows = name == "b" or (not name.startswith("e") and "m" not in operand.axes)
+        has_no_rows = role is Role.B or (role is not Role.OUTPUT and "m" not in operand.axes)
         return bool(self.groups) and has_no_rows
 
     @staticmethod
@@ -264,20 +196,24 @@ class Problem:
         return 1 if self.batch is None else self.batch
 
     @property
-    def input_count(self) -> int:
+    def input_count(self) -> int:  # TRANSITIONAL
         """A, B, the Ds, and the offsets of any groups."""
         return 2 + len(self.ds) + bool(self.groups)
 
     @property
-    def reductions(self) -> dict[int, Reduction]:
+    def reductions(self) -> dict[int, Reduction]:  # TRANSITIONAL
         """By the index of their outputs among the matrices."""
         return {i: x for i, x in enumerate(self.epilogue.reductions, self.input_count) if x}
 
     @property
-    def widest_output(self) -> int:
-        """The bytes of an element, among the outputs that are stored whole if there are any."""
+    def widest_output(self) -> int:  # TRANSITIONAL
+        return self.widest_output_bits // 8
+
+    @property
+    def widest_output_bits(self) -> int:
+        """The widest output sets the accuracy of functions. Reductions count only if alone."""
         whole = [e for e in self.outputs if e.axes == "mn"]
-        return max(dtype_of(e.dtype).size for e in whole or self.outputs)
+        return max(dtype_of(e.dtype).bits for e in whole or self.outputs)
 
     @property
     def product_type(self) -> DType:
@@ -293,32 +229,55 @@ class Problem:
         inputs = [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
         return precision.real_type(self.epilogue, inputs, [dtype_of(e.dtype) for e in self.outputs])
 
-    def _operands(self) -> Iterator[tuple[str, Operand]]:
-        yield from (("a", self.a), ("b", self.b))
-        yield from ((f"d{i}", d) for i, d in enumerate(self.ds))
-        yield from [("offsets", Operand(I32, axes=""))] if self.groups else []
-        yield from ((f"e{i or ''}", e) for i, e in enumerate(self.outputs))
+    @cached_property
+    def signature(self) -> Signature[Parameter]:
+        """The operands that a kernel for this problem takes."""
+        bindings = itertools.count()
+
+        def parameter(name: str, role: Role, operand: Operand, reduction: Any = None) -> Parameter:
+            batch = (self._is_per_group(role, operand) and self.groups) or self.batch_count
+            return Parameter(name, role, next(bindings), operand, batch, reduction)
+
+        return Signature(
+            parameter("a", Role.A, self.a),
+            parameter("b", Role.B, self.b),
+            tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds)),
+            parameter("offsets", Role.OFFSETS, Operand(I32, axes="")) if self.groups else None,
+            tuple(
+                parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
+                for i, e in enumerate(self.outputs)
+            ),
+        )
+
+    @property
+    def largest(self) -> Extents:
+        """The greatest sizes that a call may have."""
+        return Extents(self.m_range[-1])
+
+    @property
+    def open_extents(self) -> tuple[str, ...]:
+        """The fields of `Extents` that a kernel reads at launch. The others are compiled in."""
+        return tuple(name for name in Extents._fields if not isinstance(getattr(self, name), int))
+
+    def sizes(self, extents: Extents) -> dict[str, Any]:
+        """The extent of each loop in a call: "m", "n" and "k"."""
+        return {"n": self.n, "k": self.k} | extents._asdict()
 
     def work(self, m: int) -> int:
         """In floating-point operations, with the epilogue counted as 16 more steps of K."""
         return 2 * self.batch_count * m * self.n * (self.k + 16)
 
-    def matrices(self, m: Any) -> list[Matrix]:
-        """The inputs and then the outputs for this M, in the order that a kernel takes them."""
-        shapes = {"a": (m, self.k), "b": (self.k, self.n)}
+    def matrices(self, extents: Any) -> Signature[Matrix]:  # TRANSITIONAL: it takes only Extents
+        """The operands with their shapes and strides in a call of these sizes."""
+        sizes = self.sizes(extents if isinstance(extents, Extents) else Extents(extents))
+        return self.signature.map(lambda parameter: parameter.matrix(sizes))
 
-        def place(name: str, operand: Operand) -> Matrix:
-            members = (self._is_per_group(name, operand) and self.groups) or self.batch_count
-            return _place(name, operand, members, *shapes.get(name, (m, self.n)))
-
-        return [place(*named) for named in self._operands()]
-
-    def terms(self, m: Any, block: tuple[int, int] = (1, 1)) -> Matrix:
-        """What a reduction is taken of, once each `block` of it has been reduced to one number."""
+    def terms(self, m: Any, block: tuple[int, int] = (1, 1)) -> Matrix:  # TRANSITIONAL
         rows, columns = (
             (x + (size - 1)) // size for x, size in zip((m, self.n), block, strict=True)
         )
-        return _place("terms", Operand(self.real_type), self.batch_count, rows, columns)
+        terms = Parameter("terms", Role.OUTPUT, -1, Operand(self.real_type), self.batch_count)
+        return terms.matrix({"m": rows, "n": columns})
 
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
@@ -335,7 +294,7 @@ class Problem:
         alike = ("epilogue", "batch_count", "groups", "input_count")
         if any(getattr(self, name) != getattr(other, name) for name in alike):
             return False
-        operands = [operand for _, operand in self._operands()]
+        operands = [x.operand for x in self.signature]
         ends = {other.m_range[0], other.m_range[-1], min(other.m_range[0] + 2, other.m_range[-1])}
         return all(
             m in self.m_range and all(map(takes, operands, self.matrices(m), other.matrices(m)))
@@ -345,8 +304,8 @@ class Problem:
     def on(self, target: Target) -> "Problem":
         """This problem with `fp8` and `bf8` as the target's own, if the target has every type."""
 
-        def resolved(name: str, operand: Operand) -> Operand:
-            dtype = dtype_of(operand.dtype)
+        def resolved(parameter: Parameter) -> Operand:
+            name, operand, dtype = parameter.name, parameter.operand, parameter.dtype
             if not dtype.is_fp8:
                 return operand
             flavours = next(pair for pair in FLAVOURED.values() if dtype in pair)
@@ -357,12 +316,16 @@ class Problem:
                 raise UsageTypeError(
                     f"{name} is {operand.dtype}, which {target} lacks; "
                     f"use {native[0] if native else 'f16 or bf16'}"
-                    + ("" if name.startswith("e") else _how_to_convert(name, dtype, native))
+                    + (
+                        ""
+                        if parameter.role is Role.OUTPUT
+                        else _how_to_convert(name, dtype, native)
+                    )
                 )
             return operand
 
-        a, b, *rest = (resolved(*named) for named in self._operands())
-        changes: Any = {"a": a, "b": b, "ds": rest[: len(self.ds)], "e": rest[-len(self.outputs) :]}
+        own = self.signature.map(resolved)
+        changes: Any = {"a": own.a, "b": own.b, "ds": own.ds, "e": own.outputs}
         return replace(self, **changes)
 
 
@@ -381,20 +344,6 @@ def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
         + f", and multiply {factor} by 2 in the epilogue"
         * is_halved
     )
-
-
-def _place(name: str, operand: Operand, batch: int, rows: Any, columns: Any) -> Matrix:
-    if operand.axes != "mn":
-        row_step, column_step = int(operand.axes == "m"), int(operand.axes == "n")
-        batch_step = {"m": rows, "n": columns, "": 1}[operand.axes]
-    elif operand.layout == "R":
-        row_step, column_step = operand.stride or columns, 1
-        batch_step = rows * row_step
-    else:
-        row_step, column_step = 1, operand.stride or rows
-        batch_step = columns * column_step
-    strides = (0 if operand.shared or batch == 1 else batch_step, row_step, column_step)
-    return Matrix(name, dtype_of(operand.dtype), operand.layout, (batch, rows, columns), strides)
 
 
 def _read_m(m: Any) -> int | range | None:

@@ -13,8 +13,8 @@ class Workspace:
     fixed: int = 0
     per_row: int = 0
 
-    def bytes_for(self, m: Any) -> Any:
-        """`m` is a number, or a kernel's value."""
+    def bytes_for(self, extents: Any) -> Any:  # TRANSITIONAL: it takes only Extents
+        m = getattr(extents, "m", extents)
         return self.fixed + self.per_row * m
 
     def __add__(self, other: "Workspace") -> "Workspace":

@@ -11,7 +11,8 @@ from epigemm._validation import validate_rows
 from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 
 Contender = Callable[..., Any]  # takes A, B and the Ds
 

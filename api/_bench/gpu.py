@@ -24,7 +24,8 @@ from epigemm.runtime.kernel import Kernel
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.errors import UnavailableError
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 
 PEERS = ("eager", "torch.compile", "triton", "blaslt")
 

@@ -7,7 +7,8 @@ from epigemm.compiler.choice import candidates
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
-from epigemm.spec.problem import Operand, Problem
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Target
 
 SIDE_STREAM, GRAPH = "PyTorch side stream", "PyTorch graph"

@@ -11,7 +11,8 @@ from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import d_count_of
 from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
-from epigemm.spec.problem import Operand, Problem
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
 
 FIELDS = {
     "m": "rows of A and E (3840); to compile for M at run time, * or a range such as 1..64",

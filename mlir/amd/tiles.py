@@ -21,7 +21,7 @@ from epigemm.mlir.parts import groups
 from epigemm.mlir.parts import split_k as finish
 from epigemm.spec.config import Pipeline
 from epigemm.spec.limits import round_up
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, Tiling
 

@@ -16,7 +16,7 @@ from epigemm.mlir.dsl.values import (
     scalar_type,
     shaped_type,
 )
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 
 _DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr marks an index that is an operand
 

@@ -21,7 +21,8 @@ from epigemm.mlir.numerics.elementary import Math
 from epigemm.mlir.numerics.emitter import EpilogueEmitter
 from epigemm.mlir.parts import split_k as finish
 from epigemm.spec.dtypes import DType
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.slices import Slices
 

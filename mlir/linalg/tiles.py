@@ -14,7 +14,8 @@ from epigemm.mlir.linalg.form import Kernel, Lowering, View, sliced_plan
 from epigemm.mlir.module.plan import Dispatch, Frame, Plan
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts import split_k as finish
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.slices import Slices
 

@@ -23,7 +23,8 @@ from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, s
 from epigemm.mlir.module.bindings import Bindings
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.module.targets import DEVICE
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 
 VARIANT = "code"
 

@@ -11,7 +11,8 @@ from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, address_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, scalar_type
 from epigemm.mlir.module.bindings import Bindings
 from epigemm.mlir.numerics.conversions import storage_type
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.workspace import Workspace
 
@@ -62,7 +63,7 @@ class Frame:
         self.matrices = self.matrices_at(self.m)
 
     def matrices_at(self, m: Index) -> list[Matrix]:
-        matrices = self.problem.matrices(m)
+        matrices = list(self.problem.matrices(m))
         for index, stand_in in self._stand_ins.items():
             matrices[index] = self.problem.terms(m, stand_in.block)
         return matrices

@@ -17,7 +17,8 @@ from epigemm.mlir.parts.elementwise import Run, over_matrix
 from epigemm.spec.config import Config
 from epigemm.spec.epilogue.reductions import IDENTITIES, Reduction
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix, Role
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.workspace import Workspace
 
@@ -125,7 +126,9 @@ class _Fold:
 
     def _bound(self, frame: Frame, after: Workspace | None, length: Index) -> BoundMatrix:
         shape, strides = (1, self._lines.count(frame.m), length), (0, length, 1)
-        matrix = Matrix("lines", frame.problem.real_type, "R", shape, strides)
+        matrix = Matrix(
+            "lines", Role.OUTPUT, -1, "mn", frame.problem.real_type, "R", shape, strides
+        )
         if after is None:
             matrix = matrix._replace(dtype=frame.matrices[self._output].dtype)
             return replace(frame.bind(matrix, frame.address(self._output)), alignment=1)

@@ -7,7 +7,8 @@ from epigemm.mlir.module.plan import Dispatch, Frame
 from epigemm.mlir.numerics.emitter import EpilogueEmitter
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.elementwise import Run, over_outputs
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix, Role
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.workspace import Workspace
 
@@ -23,7 +24,16 @@ def workspace(problem: Problem, slice_count: int) -> Workspace:
 def partials(problem: Problem, m: Index, slice_count: int) -> Matrix:
     """The workspace as packed, row-major matrices. Slice s of batch b is number s * batch + b."""
     shape = (slice_count * problem.batch_count, m, problem.n)
-    return Matrix("partials", problem.accumulator_type, "R", shape, (m * problem.n, problem.n, 1))
+    return Matrix(
+        "partials",
+        Role.OUTPUT,
+        -1,
+        "mn",
+        problem.accumulator_type,
+        "R",
+        shape,
+        (m * problem.n, problem.n, 1),
+    )
 
 
 def bound_partials(frame: Frame, slice_count: int) -> BoundMatrix:

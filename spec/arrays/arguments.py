@@ -28,7 +28,9 @@ from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.limits import MAX_DIMENSION
-from epigemm.spec.problem import Matrix, Operand, Problem
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 
 
 class Arguments:

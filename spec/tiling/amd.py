@@ -5,7 +5,8 @@ from functools import cached_property
 
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix, Role
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.slices import Slices
 
@@ -88,7 +89,11 @@ class Tiling:
         if self.slices.count > 1:
             shape = (self.slices.count * problem.batch_count, m, problem.n)
             strides = (m * problem.n, problem.n, 1)
-            sides = [Matrix("partials", problem.accumulator_type, "R", shape, strides)]
+            sides = [
+                Matrix(
+                    "partials", Role.OUTPUT, -1, "mn", problem.accumulator_type, "R", shape, strides
+                )
+            ]
         return [("mk", a), ("kn", b), *(("mn", side) for side in sides)]
 
     @property

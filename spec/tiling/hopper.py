@@ -5,14 +5,15 @@ transpose, so "rows" are always those of a row-major output.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.problem import Matrix, Problem
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.slices import Slices
 
@@ -41,7 +42,7 @@ def is_transposed(problem: Problem) -> bool:
     return problem.outputs[0].layout == "C" and not problem.groups
 
 
-def oriented(problem: Problem, matrices: Sequence[Matrix]) -> list[Matrix]:
+def oriented(problem: Problem, matrices: Iterable[Matrix]) -> list[Matrix]:
     """A as [rows, K], B as [columns, K], then the others as [rows, columns]."""
     a, b, *sides = matrices
     if not is_transposed(problem):

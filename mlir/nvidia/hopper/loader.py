@@ -9,7 +9,7 @@ from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import ATOM_BYTES, WGMMA_ROWS, Feed, HopperTiling
 
 _WARM_BYTES = 3 * 2**14  # about what arrives while a tensor map is built

@@ -12,7 +12,7 @@ from epigemm.mlir.dsl.values import Index, Value, minimum, pack
 from epigemm.mlir.numerics.conversions import storage_type, widen
 from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import round_up
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 
 THREADS = 256
 _LINE_ALIGNMENT = 128

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from epigemm.mlir.dsl.memory import is_known
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, where
 from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, sync_warp
-from epigemm.spec.problem import Matrix
+from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, TMA_ALIGNMENT
 
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size; TMA only moves the bits

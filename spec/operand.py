@@ -1,0 +1,41 @@
+"""`eg.Operand`: the type of one operand, and how it lies in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from epigemm.spec.dtypes import type_name
+from epigemm.spec.errors import UsageError, brief, not_one_of
+from epigemm.spec.limits import whole_number
+
+AXES = ("mn", "m", "n", "")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """How one of A, B, the Ds and the outputs lies in memory.
+
+    `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
+    `axes` is what a D varies along. A `shared` operand is the same for the whole batch, or for
+    every group.
+    """
+
+    dtype: Any
+    layout: str = "R"
+    stride: int = 0
+    axes: str = "mn"
+    shared: bool = False
+
+    def __post_init__(self) -> None:
+        name = type_name(self.dtype)
+        layout = str(self.layout).strip().upper()
+        if layout not in ("R", "C"):
+            raise not_one_of("layout", self.layout, "RC")
+        if self.axes not in AXES:
+            raise not_one_of("axes", self.axes, map(repr, AXES))
+        stride = whole_number("stride", self.stride)
+        if stride and self.axes != "mn":
+            raise UsageError(f"stride is {stride}, but a D with axes={self.axes!r} is packed")
+        if self.shared not in (True, False):
+            raise UsageError(f"shared is {brief(self.shared)}; give True or False")
+        layout = layout if self.axes == "mn" else "R"
+        vars(self).update(dtype=name, layout=layout, stride=stride, shared=bool(self.shared))

@@ -1,0 +1,169 @@
+"""A kernel's signature: which operands it takes, what each is for, and where its elements lie.
+
+This is the only module that knows the order of the operands. Other code asks a `Signature` for
+`.a`, `.ds` or `.outputs`, and asks an operand for its role or its binding.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from epigemm.spec.dtypes import DType, dtype_of
+from epigemm.spec.epilogue.reductions import Reduction
+from epigemm.spec.operand import Operand
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Role(Enum):
+    """What an operand is for."""
+
+    A = auto()
+    B = auto()
+    D = auto()
+    OFFSETS = auto()  # the row at which each group ends
+    OUTPUT = auto()
+
+    @property
+    def axes(self) -> str:
+        """The loops that run over the rows and the columns of such an operand."""
+        return {Role.A: "mk", Role.B: "kn"}.get(self, "mn")
+
+
+class Extents(NamedTuple):
+    """The sizes that are passed at launch, in order.
+
+    Each is a number on the host. Inside a kernel it is an MLIR value, unless the problem fixes it.
+    """
+
+    m: Any
+
+
+@dataclass(frozen=True)
+class Signature(Generic[T]):
+    """One item for each operand of a kernel. Iterating gives them in the order of their bindings.
+
+    The items may be parameters, matrices, a caller's arrays or anything else that `map` makes.
+    """
+
+    a: T
+    b: T
+    ds: tuple[T, ...]
+    offsets: T | None
+    outputs: tuple[T, ...]
+
+    @property
+    def inputs(self) -> tuple[T, ...]:
+        return self.a, self.b, *self.ds, *([] if self.offsets is None else [self.offsets])
+
+    def __iter__(self) -> Iterator[T]:
+        return iter((*self.inputs, *self.outputs))
+
+    def __len__(self) -> int:
+        return len(self.inputs) + len(self.outputs)
+
+    def __getitem__(self, index: Any) -> Any:  # TRANSITIONAL
+        return list(self)[index]
+
+    def of(self, items: Iterable[U]) -> "Signature[U]":
+        """Names `items`, which come in the order of the bindings."""
+        rest = iter(items)
+        a, b, ds = next(rest), next(rest), tuple(next(rest) for _ in self.ds)
+        return Signature(a, b, ds, None if self.offsets is None else next(rest), tuple(rest))
+
+    def map(self, function: Callable[[T], U]) -> "Signature[U]":
+        return self.of(map(function, self))
+
+
+class Matrix(NamedTuple):
+    """An operand with its extents and strides, both in elements.
+
+    Inside a kernel, those that depend on a size passed at launch are MLIR values.
+    """
+
+    name: str
+    role: Role
+    binding: int
+    axes: str  # the loops over its rows and its columns, such as "mk"
+    dtype: DType
+    layout: str
+    shape: tuple[Any, Any, Any]  # batch, rows, columns
+    strides: tuple[Any, Any, Any]  # 0 where it is broadcast
+    region: str | None = None  # of the workspace, if a kernel finds it there
+
+    @property
+    def span(self) -> Any:
+        """The number of elements from its first to its last. The last row has no gap after it."""
+        if any(isinstance(extent, int) and extent == 0 for extent in self.shape):
+            return 0
+        return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        """Its shape, with extent 1 wherever it is broadcast."""
+        if 0 in self.shape:  # its strides may be 0 without any broadcast
+            return self.shape
+        return tuple(n if step else 1 for n, step in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def byte_span(self) -> Any:
+        return self.dtype.bytes_for(self.span)
+
+    @property
+    def is_k_major(self) -> bool:
+        """Whether consecutive elements of K are next to each other in memory."""
+        return self.axes[self.layout == "R"] == "k"
+
+    def transposed(self) -> "Matrix":
+        (batch, rows, columns), (batch_step, row_step, column_step) = self.shape, self.strides
+        return self._replace(
+            axes=self.axes[::-1],
+            layout="C" if self.layout == "R" else "R",
+            shape=(batch, columns, rows),
+            strides=(batch_step, column_step, row_step),
+        )
+
+
+class Parameter(NamedTuple):
+    """An operand in its place in a problem, before the sizes of a call are known."""
+
+    name: str  # "a", "d0", "offsets", "e1" and so on, for messages
+    role: Role
+    binding: int
+    operand: Operand
+    batch: int  # how many matrices it has: one for each batch index, or for each group
+    reduction: Reduction | None = None
+
+    @property
+    def dtype(self) -> DType:
+        return dtype_of(self.operand.dtype)
+
+    def matrix(self, sizes: Mapping[str, Any]) -> Matrix:
+        """`sizes` gives the extent of "m", "n" and "k"."""
+        operand, axes = self.operand, self.role.axes
+        rows, columns = sizes[axes[0]], sizes[axes[1]]
+        if operand.axes != "mn":
+            row_step, column_step = int(operand.axes == "m"), int(operand.axes == "n")
+            batch_step = {"m": rows, "n": columns, "": 1}[operand.axes]
+        elif operand.layout == "R":
+            row_step, column_step = operand.stride or columns, 1
+            batch_step = rows * row_step
+        else:
+            row_step, column_step = 1, operand.stride or rows
+            batch_step = columns * column_step
+        strides = (0 if operand.shared or self.batch == 1 else batch_step, row_step, column_step)
+        shape = (self.batch, rows, columns)
+        return Matrix(
+            self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides
+        )
+
+
+def of_output(per_axis: Sequence[T], axes: str, reduction: Reduction | None) -> tuple[T, ...]:
+    """Takes the product's extents or strides, and keeps those of the axes that an output has.
+
+    `axes` has a letter for each entry, as "bbmn" does.
+    """
+    reduced = reduction.letters if reduction else ""
+    return tuple(x for x, axis in zip(per_axis, axes, strict=True) if axis not in reduced)
