@@ -1,4 +1,4 @@
-"""(Problem, Config, Target) -> Artifact."""
+"""Compiles a problem for a target, and checks that IREE built what was asked for."""
 
 import hashlib
 import logging
@@ -8,14 +8,15 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from epigemm.compiler import toolchain
-from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import attempts
-from epigemm.compiler.nvidia.launches import launches_in
+from epigemm.compiler.families import family_of
+from epigemm.compiler.search.loop import record_of
 from epigemm.runtime.store.artifact import Artifact, Description
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import CompileError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Target
+from epigemm.spec.tiling.base import Tiling
 
 log = logging.getLogger("epigemm")
 
@@ -24,12 +25,13 @@ def build(problem: Problem, target: Target, given: Config) -> Artifact:
     """Compiles the best config, and goes on to plainer ones while they fail or take scratch."""
     built: list[Artifact] = []
     failures: list[CompileError] = []
-    for config in attempts(problem, target, given):
+    for tiling in attempts(problem, target, given):
+        config = tiling.config
         is_last_resort = config.pipeline is Pipeline.UNFUSED and not given.pipeline
         if is_last_resort and built:
             break
         try:
-            built.append(artifact := _compile(problem, target, config))
+            built.append(artifact := _compile(tiling))
         except toolchain.TimedOutError:
             raise
         except CompileError as failure:
@@ -46,24 +48,33 @@ def build(problem: Problem, target: Target, given: Config) -> Artifact:
     return min(built, key=lambda artifact: artifact.resources.scratch_bytes or 0)
 
 
-def _compile(problem: Problem, target: Target, config: Config) -> Artifact:
-    from epigemm.mlir.planning import build_module  # imports IREE's compiler
+def _compile(tiling: Tiling) -> Artifact:
+    from epigemm.mlir.planning import build_module  # this imports IREE's compiler
 
+    problem, config, target = tiling.problem, tiling.config.stored, tiling.target
     log.info("compiling %s for %s with %s", problem, target, config)
-    backend = backend_for(target)
-    mlir, workspace = build_module(problem, config, target)
-    flags, is_cuda = backend.flags(problem, config), target.driver == "cuda"
-    output = toolchain.compile_mlir(mlir, flags, backend.listing_suffix, keep_translated=is_cuda)
-    if discrepancy := backend.discrepancy(problem, config, output.listings):
+    family, module = family_of(target), build_module(tiling)
+    output = toolchain.compile_mlir(
+        module.mlir, flags_for(tiling), family.listing_suffix, family.reads_launches
+    )
+    record = record_of(family, tiling.config.pipeline, target)
+    if discrepancy := record.discrepancy(tiling, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
     versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}
-    resources, launches = backend.resources(output.listings), launches_in(output)
-    if launches:
+    resources = family.resources(output.listings, target)
+    if launches := family.launches(output.listings, output.translated):
         resources = replace(resources, shared_bytes=max(x.shared_bytes for x in launches))
-    if "hal.command_buffer.copy_buffer" in mlir:
-        launches = ()  # the kernels alone are not the whole call
+    if module.copies_ds:
+        launches = ()  # release 0.1 would launch the kernels without making the copies
+    workspace = module.workspace
     description = Description(problem, config, target, resources, workspace, versions, launches)
-    return Artifact.assemble(output.vmfb, description, mlir, "".join(output.listings))
+    return Artifact.assemble(output.vmfb, description, module.mlir, "".join(output.listings))
+
+
+def flags_for(tiling: Tiling) -> list[str]:
+    family = family_of(tiling.target)
+    record = record_of(family, tiling.config.pipeline, tiling.target)
+    return [*family.flags(tiling.target), *record.flags(tiling)]
 
 
 @cache

@@ -1,46 +1,75 @@
-"""Completes a Config. This needs neither a device nor the compiler."""
+"""Completes a Config. This needs neither a device nor IREE's compiler."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 
-from epigemm.compiler.backends import backend_for
-from epigemm.compiler.search.base import overridden, require, require_unset
-from epigemm.compiler.search.cost_model import Prediction, predict
+from epigemm.compiler.families import family_of
+from epigemm.compiler.search.cost_model import Prediction
+from epigemm.compiler.search.loop import Found, overridden, record_of, search
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Target
+from epigemm.spec.tiling.base import Tiling
+
+log = logging.getLogger("epigemm")
+
+
+def pipelines_of(target: Target) -> list[Pipeline]:
+    """The pipelines that a target has, beside `unfused`."""
+    return [record.pipeline for record in family_of(target).records if record.exists_on(target)]
 
 
 def candidates(problem: Problem, target: Target, given: Config) -> list[Config]:
-    """Complete configs that have every given field, best first. There is at least one."""
-    if given.pipeline is Pipeline.UNFUSED:
-        require_unset(given, "tile", "waves", "instruction", "stages")
-        require(given.split_k in (None, 1), given, "that pipeline does not split K")
-        return [replace(given, split_k=1)]
-    if (given.batch_invariant or problem.groups) and not given.split_k:
-        given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
-    return backend_for(target).candidates(problem, given)
+    """The complete configs that have every given field, best first. There is at least one."""
+    return [tiling.config.stored for tiling in _search(problem, target, given).ranked]
 
 
-def attempts(problem: Problem, target: Target, given: Config) -> Iterator[Config]:
+def best_tiling(problem: Problem, target: Target, given: Config) -> Tiling:
+    return _search(problem, target, given).ranked[0]
+
+
+def attempts(problem: Problem, target: Target, given: Config) -> Iterator[Tiling]:
     """What to compile in turn: the best candidate, then ever plainer ones. All honour `given`."""
-    ranked = candidates(problem, target, given)
+    ranked = _search(problem, target, given).ranked
     yield ranked[0]
-    tried, fallbacks = {ranked[0]}, backend_for(target).fallbacks(problem, ranked)
+    if given.pipeline is Pipeline.UNFUSED:
+        return
+    tried, fallbacks = {ranked[0]}, family_of(target).fallbacks(ranked)
     if not given.batch_invariant:  # the unfused kernel sums in an order of its own
         fallbacks.append(Config(pipeline=Pipeline.UNFUSED))
     for fallback in fallbacks:
         try:
-            config = candidates(problem, target, overridden(fallback, given))[0]
+            tiling = best_tiling(problem, target, overridden(fallback, given))
         except UsageError:
             continue
-        if config not in tried:
-            tried.add(config)
-            yield config
+        if tiling not in tried:
+            tried.add(tiling)
+            yield tiling
 
 
 def prediction(problem: Problem, target: Target, config: Config) -> Prediction:
-    """For a complete config."""
-    [schedule, *_] = backend_for(target).schedules(problem, config).values()
-    return predict(problem, schedule, target.rates)
+    """What the cost model expects of a complete config."""
+    tiling = best_tiling(problem, target, config)
+    return record_of(family_of(target), tiling.config.pipeline, target).prediction(tiling)
+
+
+def fallback_reason(problem: Problem, target: Target, given: Config) -> str | None:
+    """Why the problem gets the `linalg` pipeline though the target has better ones, if it does."""
+    ranked, refusals = _search(problem, target, given)
+    return refusals[0] if refusals and _has_fallen_back(ranked[0], given) else None
+
+
+def _has_fallen_back(best: Tiling, given: Config) -> bool:
+    has_others = len(pipelines_of(best.target)) > 1
+    return best.config.pipeline is Pipeline.LINALG and has_others and not given.pipeline
+
+
+def _search(problem: Problem, target: Target, given: Config) -> Found:
+    if (given.batch_invariant or problem.groups) and not given.split_k:
+        given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
+    found = search(family_of(target), problem, target, given)
+    if found.refusals and _has_fallen_back(found.ranked[0], given):
+        log.info("%s falls back to linalg, since %s", problem, found.refusals[0])
+    return found

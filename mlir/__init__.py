@@ -1,1 +1,1 @@
-"""(Problem, Config, Target) -> MLIR. Importing anything below this package imports the compiler."""
+"""Generates the MLIR module for a tiling. Importing anything below this imports IREE's compiler."""

@@ -20,10 +20,6 @@ from epigemm.spec.epilogue.reductions import IDENTITIES
 from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.signature import Matrix
 
-# Our own pipelines read each element of a D once, before they store that element of the output.
-# IREE is free to keep its accumulator in the output.
-_READ_D_BEFORE_STORING = (Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG)
-
 
 @dataclass(frozen=True)
 class _Slot:
@@ -57,7 +53,8 @@ class Call:
         self._slots = [self._slot(*pair) for pair in zip(matrices, views, strict=True)]
         self._may_overwrite_d = (
             len(problem.outputs) - len(problem.reductions) == 1
-            and artifact.config.pipeline in _READ_D_BEFORE_STORING
+            and isinstance(pipeline := artifact.config.pipeline, Pipeline)
+            and pipeline.may_overwrite_d
         )
         self._hazards = [
             self._hazard(output, other)

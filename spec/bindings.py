@@ -7,6 +7,7 @@ itself, so they are part of the artifact's format.
 from typing import Any, Self
 
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.workspace import Workspace
 
@@ -21,11 +22,12 @@ class BindingTable:
     """
 
     def __init__(self, problem: Problem, target: Target, scratch: Workspace) -> None:
-        self._problem, self._scratch = problem, scratch
-        count = problem.input_count + len(problem.outputs) + 1
+        self.problem, self._scratch, ds = problem, scratch, problem.signature.ds
+        self.workspace_binding = len(problem.signature)
+        count = self.workspace_binding + 1
         excess = max(count - _MOST_ON_A_GPU, 0) if isinstance(target, Gpu) else 0
-        self.copied = range(2 + len(problem.ds) - excess, 2 + len(problem.ds))
-        self.bound = [index for index in range(count) if index not in self.copied]
+        self.copied = [d.binding for d in ds[len(ds) - excess :]]
+        self.bound = [binding for binding in range(count) if binding not in self.copied]
 
     @classmethod
     def of_artifact(cls, problem: Problem, target: Target, workspace: Workspace) -> Self:
@@ -34,20 +36,22 @@ class BindingTable:
         scratch = Workspace(workspace.fixed - copies.fixed, workspace.per_row - copies.per_row)
         return cls(problem, target, scratch)
 
-    def offset(self, copied: int, m: Any) -> Any:
-        """Where in the workspace a copied D is. `m` is a number, or a kernel's value."""
-        sizes = [self._scratch.bytes_for(m)]
-        sizes += [d.byte_span for d in self._problem.matrices(m)[self.copied.start : copied]]
+    def copied_ds(self, extents: Extents) -> list[Matrix]:
+        return [d for d in self.problem.matrices(extents).ds if d.binding in self.copied]
+
+    def offset(self, copied: int, extents: Extents) -> Any:
+        """Where in the workspace the D with this binding is copied to."""
+        sizes = [self._scratch.bytes_for(extents)]
+        sizes += [d.byte_span for d in self.copied_ds(extents) if d.binding < copied]
         return sum((size + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT for size in sizes)
 
     @property
     def workspace(self) -> Workspace:
         """The plan's scratch, and the copies."""
-        one, two = (
-            sum(
-                d.byte_span for d in self._problem.matrices(m)[self.copied.start : self.copied.stop]
-            )
-            for m in (1, 2)
-        )
-        fixed = self._scratch.fixed + one + len(self.copied) * _ALIGNMENT
-        return Workspace(fixed, self._scratch.per_row + two - one)
+
+        def size(extents: Extents) -> Any:
+            # The extra row keeps the fixed part positive when there are gaps between the rows.
+            ds = self.copied_ds(extents._replace(m=extents.m + 1))
+            return sum(d.byte_span + _ALIGNMENT for d in ds)
+
+        return self._scratch + Workspace.holding(size)

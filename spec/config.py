@@ -21,6 +21,14 @@ class Pipeline(StrEnum):
     LINALG = "linalg"
     UNFUSED = "unfused"
 
+    @property
+    def may_overwrite_d(self) -> bool:
+        """Whether it reads each element of a D before it stores that element of the output.
+
+        The pipelines that we schedule do. IREE is free to keep its accumulator in the output.
+        """
+        return self in (Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:

@@ -272,13 +272,6 @@ class Problem:
         sizes = self.sizes(extents if isinstance(extents, Extents) else Extents(extents))
         return self.signature.map(lambda parameter: parameter.matrix(sizes))
 
-    def terms(self, m: Any, block: tuple[int, int] = (1, 1)) -> Matrix:  # TRANSITIONAL
-        rows, columns = (
-            (x + (size - 1)) // size for x, size in zip((m, self.n), block, strict=True)
-        )
-        terms = Parameter("terms", Role.OUTPUT, -1, Operand(self.real_type), self.batch_count)
-        return terms.matrix({"m": rows, "n": columns})
-
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
 

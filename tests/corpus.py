@@ -5,8 +5,9 @@
 
 For each case it records the ranked configs, the MLIR of the best, its workspace and compiler flags,
 and the problem's JSON; or else the text of the refusal. Nothing is compiled to record a case. When
-the MLIR differs, `compare` tries it again after CSE and canonicalisation, and then compiles both
-and compares their instructions. `-k` keeps the cases whose names contain TEXT, such as a target.
+the MLIR differs, `compare` tries it again after CSE and canonicalisation, then as a graph of
+values, and at last compiles both and compares their instructions. `-k` keeps the cases whose
+names contain TEXT, such as a target.
 """
 
 import argparse
@@ -25,8 +26,9 @@ from iree.compiler.passmanager import PassManager
 import epigemm as eg
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler import toolchain
-from epigemm.compiler.backends import backend_for
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.build import flags_for
+from epigemm.compiler.choice import best_tiling, candidates
+from epigemm.compiler.families import family_of
 from epigemm.mlir.planning import build_module
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.targets import target_named
@@ -49,6 +51,10 @@ PIPELINES = {
 }
 MAIN_TARGETS = ["gfx942", "sm_90", "cpu:x86-64-v4+avx512bf16+avx512vnni"]
 CORES = 8
+PURE = re.compile(
+    r"arith\.|math\.|vector\.(broadcast|extract|from_elements|shuffle|bitcast)|hal\.interface\."
+    r"|llvm\.(getelementptr|inttoptr|ptrtoint)|memref\.(extract_|reinterpret_cast|subview|view)"
+)
 
 TYPES = [("f16", "f16")] * 4 + [("bf16", "bf16")] * 3 + [
     ("f32", "f32"), ("f64", "f64"), ("i8", "i8"), ("fp8", "fp8"), ("fp8", "bf8"), ("bf16", "i8"),
@@ -181,14 +187,13 @@ def outcome(case):
         configs = candidates(problem, target, case.config)
     except eg.Error as refusal:
         return {"refusal": str(refusal)}, ""
-    mlir, workspace = build_module(problem, configs[0], target)
-    backend = backend_for(target)
+    mlir, workspace, _ = build_module(tiling := best_tiling(problem, target, case.config))
     facts = {
         "problem": problem.to_json(),
         "configs": list(map(str, configs)),
         "workspace": asdict(workspace),
-        "flags": list(backend.flags(problem, configs[0])),
-        "listing": backend.listing_suffix,
+        "flags": flags_for(tiling),
+        "listing": family_of(target).listing_suffix,
     }
     return facts, mlir
 
@@ -197,8 +202,23 @@ def _canonical(mlir):
     with ir.Context() as context:
         context.enable_multithreading(False)
         module = ir.Module.parse(mlir)
-        PassManager.parse("builtin.module(cse,canonicalize,cse)").run(module.operation)
+        PassManager.parse("builtin.module(canonicalize,cse,canonicalize,cse)").run(module.operation)
         return str(module)
+
+
+def _dataflow(mlir):
+    """Lists the ops that have effects, with each operand named after how it was computed."""
+    names, effects = {}, []
+    for line in mlir.splitlines():
+        indent, results, op = re.fullmatch(r"( *)(?:(%[\w:-]+(?:, %\w+)*) = )?(.*)", line).groups()
+        op = re.sub(r"%[\w-]+", lambda name: names.get(name[0], name[0]), op)
+        if results and PURE.match(op):
+            names[results] = f"%{hash((indent, op))}"
+            continue
+        for number, name in enumerate(re.findall(r"%\w+", results or "")):
+            names[name] = f"%effect{len(effects)}_{number}"
+        effects.append(indent + op)
+    return effects
 
 
 def _instructions(mlir, facts):
@@ -215,8 +235,11 @@ def verdict(before, after, may_compile):
         return f"DIFFERENT {', '.join(changed)}"
     if old_mlir == new_mlir:
         return "same"
-    if _canonical(old_mlir) == _canonical(new_mlir):
+    before, after = _canonical(old_mlir), _canonical(new_mlir)
+    if before == after:
         return "same once canonical"
+    if _dataflow(before) == _dataflow(after):
+        return "same but for the order of pure ops"
     if not may_compile:
         return "DIFFERENT MLIR"
     is_same = _instructions(old_mlir, old) == _instructions(new_mlir, new)

@@ -25,8 +25,8 @@ def fma_peak(like: Problem, device: Device) -> float:
 
     problem = Problem(1, 1, 64, a=like.a.dtype, b=like.b.dtype, e=like.accumulator_type.name)
     plan, flop = fma_loop.plan(problem, host_cpu(), workgroups=8 * thread_count())
-    mlir = module_of(plan, problem, device.target)
-    description = Description(problem, Config(), device.target, Resources(1), plan.workspace, {})
+    mlir, workspace, _ = module_of(plan, problem, device.target)
+    description = Description(problem, Config(), device.target, Resources(1), workspace, {})
     artifact = Artifact.assemble(toolchain.compile_mlir(mlir, [], ".s").vmfb, description, mlir, "")
     operands = [np.ones(matrix.shape, matrix.dtype.numpy) for matrix in problem.matrices(1)[:2]]
     resident = ResidentProblem(artifact, device, operands)

@@ -8,8 +8,7 @@ from epigemm._artifacts import request_for
 from epigemm.cli.flags import Flags, case_of
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
-from epigemm.compiler.backends import backend_for
-from epigemm.compiler.choice import candidates, prediction
+from epigemm.compiler.choice import candidates, fallback_reason, prediction
 from epigemm.compiler.search.cost_model import typical_m
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
@@ -48,7 +47,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
     at_m = f", chosen for M = {typical_m(problem)}" * problem.has_runtime_m
     yield f"Problem:    {problem} on {target}{at_m}"
     yield f"Config:     {config} ({source})"
-    if reason := backend_for(target).fallback_reason(problem, request.config):
+    if reason := fallback_reason(problem, target, request.config):
         yield f"Fallback:   to linalg, since {reason}"
     if artifact:
         used = (f"{x}={y}" for x, y in asdict(artifact.resources).items() if y is not None)

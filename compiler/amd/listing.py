@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from epigemm.compiler.amd.limits import LEAST_PIPELINED_STEPS
+from epigemm.compiler.search.checks import spelled
 from epigemm.runtime.store.artifact import Resources
 from epigemm.spec.config import Pipeline
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import Tiling
+from epigemm.spec.tiling.amd import AmdTiling
 
 MATRIX_INSTRUCTION = re.compile(r"v_(?:mfma|wmma)_\w+")
 _JUMP = re.compile(r"s_c?branch")
@@ -84,7 +85,7 @@ def resources(listings: Sequence[Listing], target: AmdGpu) -> Resources:
     )
 
 
-def discrepancy(tiling: Tiling, listings: Sequence[Listing]) -> str | None:
+def discrepancy(tiling: AmdTiling, listings: Sequence[Listing]) -> str | None:
     """IREE drops a pin, a prefetch or a direct load that it cannot manage, and says nothing."""
     listing = next((x for x in listings if x.name in ("gemm", "gemm_slices")), None)
     if listing is None:
@@ -96,7 +97,7 @@ def discrepancy(tiling: Tiling, listings: Sequence[Listing]) -> str | None:
     if not config.instruction:
         return None
     used = set(listing.opcodes(MATRIX_INSTRUCTION))
-    shape = "x".join(map(str, config.instruction))
+    shape = spelled(config.instruction)
     if not used or not all(re.search(rf"_{shape}(?!\d)", name) for name in used):
         return f"its matrix instruction is {', '.join(sorted(used)) or 'missing'}, not {shape}"
     if (lds := listing.number("group_segment_fixed_size")) < tiling.lds_bytes:
@@ -112,7 +113,7 @@ def discrepancy(tiling: Tiling, listings: Sequence[Listing]) -> str | None:
     # A pipelined loop leaves the last tile to be multiplied after it.
     must_prefetch = config.stages != 1 and tiling.steps >= LEAST_PIPELINED_STEPS
     inside, total = (count(MATRIX_INSTRUCTION, x) for x in (listing.main_loop, listing.lines))
-    per_step = math.prod(config.tile or ()) // math.prod(config.instruction) // tiling.waves
+    per_step = math.prod(config.tile) // math.prod(config.instruction) // tiling.waves
     if must_prefetch and inside == total < tiling.steps * per_step:
         return "its main loop does not prefetch"
     return None

@@ -1,225 +1,200 @@
-"""AMD GPUs: which configs to try, best first."""
+"""The records of the AMD pipelines. All are IREE's TileAndFuse, so they share most of a record."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
-from epigemm.compiler.amd import limits as amd_limits
-from epigemm.compiler.amd import listing as amd_listing
-from epigemm.compiler.amd import scratch as amd_scratch
-from epigemm.compiler.search.base import Backend
-from epigemm.compiler.search.cost_model import Schedule, predict, tile_count, typical_m
-from epigemm.runtime.store.artifact import Resources
+from epigemm.compiler.amd import limits, listing, scratch
+from epigemm.compiler.search.checks import either, require
+from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count, typical_m
+from epigemm.compiler.search.features import MIXED_TYPES, USUAL_FEATURES
+from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import Tiling
+from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.base import GpuConfig
 
-# M and N in elements, and K in bytes.
+Tiles = Sequence[tuple[int, int, int]]  # M and N in elements, and K in bytes
+
 _LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 128), (64, 64, 128))
 _SMALL_TILES = ((128, 32, 128), (32, 128, 128), (64, 64, 256), (32, 32, 256), (16, 64, 256),
                 (64, 16, 256), (16, 16, 256))  # fmt: skip
-_TILES = {
-    Pipeline.PINGPONG: _LARGE_TILES[:1],
-    Pipeline.COMPUTE_V4: _LARGE_TILES,
-    Pipeline.COMPUTE_V3: _LARGE_TILES,
-    Pipeline.MEMORY: _SMALL_TILES,
-    Pipeline.LINALG: (*_LARGE_TILES, *_SMALL_TILES),
-}
-# Transposing both A and B takes more registers. Neither is read along K, so a short step is free.
-_SHALLOW_TILE = (256, 256, 64)
 _FMA_TILES = ((64, 64, 64), (32, 32, 64))  # IREE unrolls a step, and a longer one spills
 _MOST_SLICES = 64
-_MOST_CANDIDATES = 32
 
-# Guesses at how fast each loop multiplies, next to the best. They only rank configs.
-_SPEED = {
-    Pipeline.PINGPONG: 1.0,
-    Pipeline.COMPUTE_V4: 1.0,
-    Pipeline.COMPUTE_V3: 0.85,
-    Pipeline.MEMORY: 0.8,
-    Pipeline.LINALG: 0.5,
-}
-_LDS_BOUND_REUSE = 10  # at which a wave spends half its time on reading LDS
+_LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS takes half the time
 _RAGGED_EPILOGUE_SPEED = 0.3  # it moves one element at a time
 
 
-class Amd(Backend):
-    listing_suffix = ".rocmasm"
-    target: AmdGpu
+class AmdRecord(PipelineRecord):
+    stages: tuple[int, ...]  # the tiles of K on their way or in use at once; the first is usual
+    speed: float  # an estimate of its main loop beside the best one, which only ranks configs
+    tiles: Tiles = _LARGE_TILES
 
-    def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
-        return {tiling.config: _schedule(tiling) for tiling in self._tilings(problem, given)}
+    def proposals(self, problem: Problem, target: AmdGpu, given: Config) -> Iterator[Config]:
+        for tile in [given.tile] if given.tile else self._usual_tiles(problem, target):
+            instruction = given.instruction or self.instruction(problem, target, tile)
+            grids = [given.waves] if given.waves else _waves(problem, target, tile, instruction)
+            # Each slice keeps a few steps, and no CU gets two workgroups.
+            most = min(
+                filling_split(problem, tile, target.compute_units, 3 * tile[2]), _MOST_SLICES
+            )
+            for waves, split_k in product(grids, sorted({1, max(most // 2, 1), most})):
+                yield Config(
+                    pipeline=self.pipeline, tile=tile, waves=waves, instruction=instruction,
+                    stages=self.stages[0], split_k=split_k,
+                )  # fmt: skip
 
-    def candidates(self, problem: Problem, given: Config) -> list[Config]:
-        def rank(tiling: Tiling) -> tuple[float, float]:
-            prediction = predict(problem, _schedule(tiling), self.target.rates)
-            return amd_scratch.risk(tiling), prediction.total
-
-        # Each tile's best config comes before any second best, so that the tuner meets them all.
-        ranked = [tiling.config for tiling in sorted(self._tilings(problem, given), key=rank)]
-        best: dict[object, Config] = {}
-        for config in ranked:
-            best.setdefault((config.tile, config.waves, config.pipeline), config)
-        return list(dict.fromkeys([*best.values(), *ranked]))[:_MOST_CANDIDATES]
-
-    def fallbacks(self, problem: Problem, ranked: Sequence[Config]) -> list[Config]:
-        """The best with ever fewer accumulators, then plain loops. All sum in the same order."""
-        lighter = [Tiling(problem, ranked[0], self.target)]
-        for tiling in (Tiling(problem, config, self.target) for config in ranked):
-            if tiling.accumulator_registers < lighter[-1].accumulator_registers:
-                lighter.append(tiling)
+    def _usual_tiles(self, problem: Problem, target: AmdGpu) -> list[tuple[int, ...]]:
         dtype = problem.product_type
-        depth = 128 // dtype.size if self.target.instructions_for(dtype) else 8
-        return [
-            *(tiling.config for tiling in lighter[1:4]),
-            Config(tile=(32, 64, depth)),
-            Config(pipeline=Pipeline.LINALG, tile=(64, 64, depth)),
-            Config(pipeline=Pipeline.LINALG, tile=(16, 32, depth), waves=(1, 1), split_k=1),
-        ]
-
-    def fallback_reason(self, problem: Problem, given: Config) -> str | None:
-        if given.pipeline or given.stages:
-            return None
-        if self.candidates(problem, given)[0].pipeline is not Pipeline.LINALG:
-            return None
-        if problem.a.dtype == problem.b.dtype:
-            return "IREE prefetches a tile only if the threads share its loads evenly"
-        return "IREE prefetches A and B of two types only in whole tiles"
-
-    def _tilings(self, problem: Problem, given: Config) -> list[Tiling]:
-        """The valid ones. The plain loop is among them only when it is asked for, or needed."""
-        amd_limits.check_pipeline(given, self.target)
-        valid: list[Tiling] = []
-        refusals = []
-        for pipeline in self._pipelines(given):
-            if valid and pipeline is Pipeline.LINALG and problem.a.dtype == problem.b.dtype:
-                break
-            for config in self._proposals(problem, pipeline, given):
-                try:
-                    amd_limits.check(tiling := Tiling(problem, config, self.target))
-                    valid.append(tiling)
-                except UsageError as refusal:
-                    refusals.append(refusal)
-        if not valid:
-            raise refusals[0]
-        return valid
-
-    def _proposals(self, problem: Problem, pipeline: Pipeline, given: Config) -> Iterator[Config]:
-        dtype = problem.product_type
-        tiles = _TILES[pipeline] if self.target.instructions_for(dtype) else _FMA_TILES
-        if pipeline is Pipeline.COMPUTE_V3 and problem.layouts[:2] == "CR" and dtype.size == 2:
-            tiles = (*tiles, _SHALLOW_TILE)
+        tiles = self.tiles if target.instructions_for(dtype) else _FMA_TILES
+        tiles = (*tiles, *self.extra_tiles(problem))
         # A tile that is half empty is worth trying only if there is no smaller one.
         most_m = max(2 * typical_m(problem) - 1, min(tile[0] for tile in tiles))
         most_n = max(2 * problem.n - 1, min(tile[1] for tile in tiles))
-        usual = [(m, n, k // dtype.size) for m, n, k in tiles if m <= most_m and n <= most_n]
-        for tile in [given.tile] if given.tile else usual:
-            instruction = given.instruction or self._instruction(problem, pipeline, tile)
-            grids = [given.waves] if given.waves else self._waves(problem, tile, instruction)
-            splits = [given.split_k] if given.split_k else self._splits(problem, tile)
-            for waves, split_k in product(grids, splits):
-                yield Config(
-                    pipeline=pipeline,
-                    tile=tile,
-                    waves=waves,
-                    instruction=instruction,
-                    stages=given.stages or amd_limits.STAGES[pipeline][0],
-                    split_k=split_k,
-                    batch_invariant=given.batch_invariant,
-                )
+        return [(m, n, dtype.count_in(k)) for m, n, k in tiles if m <= most_m and n <= most_n]
 
-    def _pipelines(self, given: Config) -> list[Pipeline]:
-        if given.pipeline:
-            return [Pipeline(given.pipeline)]
-        offered = [Pipeline.COMPUTE_V3, Pipeline.MEMORY]
-        if self.target.direct_loads:
-            offered.append(Pipeline.COMPUTE_V4)  # pingpong's instruction runs at half rate there
-        elif self.target.pingpong_types:
-            offered.append(Pipeline.PINGPONG)
-        offered.append(Pipeline.LINALG)
-        return [x for x in offered if given.stages in amd_limits.STAGES[x]] or offered
+    def extra_tiles(self, problem: Problem) -> Tiles:
+        return ()
 
-    def _instruction(
-        self, problem: Problem, pipeline: Pipeline, tile: Sequence[int]
+    def instruction(
+        self, problem: Problem, target: AmdGpu, tile: Sequence[int]
     ) -> tuple[int, ...] | None:
-        """The best whose K divides the tile's."""
-        if pipeline is Pipeline.PINGPONG:
-            return amd_limits.pingpong_config(problem.product_type).instruction
-        shapes = [x.shape for x in self.target.instructions_for(problem.product_type)]
+        """The best 16x16 matrix instruction whose K divides the tile's."""
+        shapes = [x.shape for x in target.instructions_for(problem.product_type)]
         fitting = [shape for shape in shapes if tile[2] % shape[2] == 0 and shape[0] == 16]
         return next(iter(fitting or shapes), None)
 
-    def _waves(
-        self, problem: Problem, tile: Sequence[int], instruction: Sequence[int] | None
-    ) -> list[tuple[int, ...]]:
-        """Four, unless a lane then has too many accumulators; and eight, unless it has few."""
-        step = instruction or (self.target.wave_size // 8, 8)
-
-        def squarest(most: int) -> tuple[int, ...]:
-            grids = [
-                (rows, columns)
-                for rows, columns in product(range(1, most + 1), repeat=2)
-                if rows * columns <= most
-                and tile[0] % (rows * step[0]) == tile[1] % (columns * step[1]) == 0
-            ]
-            return min(
-                grids,
-                key=lambda grid: (-math.prod(grid), tile[0] // grid[0] + tile[1] // grid[1]),
-                default=(1, 1),
+    def checked(self, problem: Problem, config: Config, target: AmdGpu) -> AmdTiling:
+        if config.stages not in self.stages:
+            counts = (
+                f"{x.pipeline} has {either(x.stages)}" for x in RECORDS if x.exists_on(target)
             )
+            require(False, config, f"stages follow from the pipeline: {', '.join(counts)}")
+        self.check(tiling := AmdTiling(problem, GpuConfig.of(config), target))
+        return tiling
 
-        registers = tile[0] * tile[1] * problem.accumulator_type.size // 4
-        per_lane, roomy = registers // (4 * self.target.wave_size), amd_scratch.ROOMY_ACCUMULATORS
-        counts = [4] * (per_lane <= roomy) + [8] * (per_lane >= roomy // 2)
-        return list(dict.fromkeys(map(squarest, counts)))
+    def check(self, tiling: AmdTiling) -> None:
+        limits.check_resources(tiling)
 
-    def _splits(self, problem: Problem, tile: Sequence[int]) -> list[int]:
-        """None, and the most that leave no CU two workgroups and each slice a few steps."""
-        spare = self.target.compute_units // tile_count(problem, tile)
-        most = max(min(spare, problem.k // (3 * tile[2]), _MOST_SLICES), 1)
-        largest = 1 << most.bit_length() - 1
-        return sorted({1, max(largest // 2, 1), largest})
+    def schedule(self, tiling: AmdTiling) -> Schedule:
+        problem, config, target = tiling.problem, tiling.config, tiling.target
+        (m, n, k), slices = config.tile, tiling.slices
+        per_unit = ceil_div(tile_count(problem, (m, n)) * slices.count, target.compute_units)
+        by_registers = 4 * (target.simd.registers // scratch.loop_registers(tiling)) // tiling.waves
+        resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
 
-    def flags(self, problem: Problem, config: Config) -> list[str]:
-        if config.pipeline is not Pipeline.PINGPONG:
-            return []
+        busy_simds = min(tiling.waves * resident / 4, 1)
+        reuse = 1 / (config.waves[0] / m + config.waves[1] / n)  # products for each element of LDS
+        speed = self.speed * busy_simds * reuse / (reuse + _LDS_BOUND_REUSE)
+        loaded = problem.product_type.bytes_for(m + n)
+        return Schedule(
+            tile=(m, n),
+            depth=round_up(slices.length, k),
+            slices=slices.count,
+            flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
+            loaded=loaded,
+            in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),
+            overlaps=resident > 1,
+            epilogue_share=busy_simds * (1 if tiling.has_whole_tiles else _RAGGED_EPILOGUE_SPEED),
+        )
+
+    def discrepancy(self, tiling: AmdTiling, listings: Sequence[str]) -> str | None:
+        return listing.discrepancy(tiling, listing.kernels_in("\n".join(listings)))
+
+
+class _Prefetching(AmdRecord):
+    def check(self, tiling: AmdTiling) -> None:
+        super().check(tiling)
+        limits.check_prefetch(tiling)
+
+
+class _ComputeV3(_Prefetching):
+    pipeline, stages, speed = Pipeline.COMPUTE_V3, (2,), 0.85
+
+    def extra_tiles(self, problem: Problem) -> Tiles:
+        """Transposing both A and B takes more registers, and then a shorter step costs nothing."""
+        is_weight_gradient = problem.layouts[:2] == "CR" and problem.product_type.bits == 16
+        return [(256, 256, 64)] * is_weight_gradient
+
+
+class _Memory(_Prefetching):
+    pipeline, stages, speed, tiles = Pipeline.MEMORY, (3,), 0.8, _SMALL_TILES
+
+
+class _ComputeV4(AmdRecord):
+    pipeline, stages, speed = Pipeline.COMPUTE_V4, (2, 3), 1.0
+    features = USUAL_FEATURES - {MIXED_TYPES}
+
+    def exists_on(self, target: AmdGpu) -> bool:
+        return target.direct_loads  # IREE doubles the LDS buffer only for those
+
+    def check(self, tiling: AmdTiling) -> None:
+        super().check(tiling)
+        limits.check_direct_loads(tiling)
+
+
+class _PingPong(AmdRecord):
+    pipeline, stages, speed, tiles = Pipeline.PINGPONG, (2,), 1.0, _LARGE_TILES[:1]
+    features = USUAL_FEATURES - {MIXED_TYPES}
+
+    def exists_on(self, target: AmdGpu) -> bool:
+        return bool(target.pingpong_types)
+
+    def is_default_on(self, target: AmdGpu) -> bool:
+        return not target.direct_loads  # on such a chip its instruction runs at half rate
+
+    def refusal(self, problem: Problem, target: AmdGpu) -> str | None:
+        if problem.product_type not in target.pingpong_types:
+            types = either(target.pingpong_types)
+            return f"pingpong needs A and B of type {types}; the nearest is {Pipeline.COMPUTE_V3}"
+        return super().refusal(problem, target)
+
+    def instruction(self, problem: Problem, target: AmdGpu, tile: Sequence[int]) -> tuple[int, ...]:
+        return limits.pingpong_shape(problem.product_type)["instruction"]
+
+    def check(self, tiling: AmdTiling) -> None:
+        limits.check_pingpong(tiling)
+        super().check(tiling)
+
+    def flags(self, tiling: AmdTiling) -> list[str]:
         # Without linking, the loop's source stays in the module and cannot be translated.
         return ["--iree-rocm-enable-tensor-ukernels", "--iree-hal-link-executables=true"]
 
-    def resources(self, listings: Sequence[str]) -> Resources:
-        return amd_listing.resources(amd_listing.kernels_in("\n".join(listings)), self.target)
 
-    def discrepancy(self, problem: Problem, config: Config, listings: Sequence[str]) -> str | None:
-        if config.pipeline is Pipeline.UNFUSED:
-            return None
-        kernels = amd_listing.kernels_in("\n".join(listings))
-        return amd_listing.discrepancy(Tiling(problem, config, self.target), kernels)
+class _Linalg(AmdRecord):
+    pipeline, stages, speed, tiles = Pipeline.LINALG, (1,), 0.5, (*_LARGE_TILES, *_SMALL_TILES)
+
+    def is_last_resort(self, problem: Problem) -> bool:
+        """With A and B of two types the others may be left with only small tiles."""
+        return bool(problem.a.dtype == problem.b.dtype)
 
 
-def _schedule(tiling: Tiling) -> Schedule:
-    problem, config, target = tiling.problem, tiling.config, tiling.target
-    (m, n, k), slices = tiling.tile.values(), tiling.slices
-    per_unit = ceil_div(tile_count(problem, (m, n)) * slices.count, target.compute_units)
-    by_registers = 4 * (target.simd.registers // amd_scratch.loop_registers(tiling)) // tiling.waves
-    resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
+RECORDS = (_ComputeV3(), _Memory(), _ComputeV4(), _PingPong(), _Linalg())
 
-    busy_simds = min(tiling.waves * resident / 4, 1)
-    assert config.waves
-    reuse = 1 / (config.waves[0] / m + config.waves[1] / n)  # products for each element from LDS
-    speed = (
-        _SPEED[Pipeline(config.pipeline or "")] * busy_simds * reuse / (reuse + _LDS_BOUND_REUSE)
-    )
-    loaded = (m + n) * problem.product_type.size
-    return Schedule(
-        tile=(m, n),
-        depth=round_up(slices.length, k),
-        slices=slices.count,
-        flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
-        loaded=loaded,
-        in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),
-        overlaps=resident > 1,
-        epilogue_share=busy_simds * (1 if tiling.has_whole_tiles else _RAGGED_EPILOGUE_SPEED),
-    )
+
+def _waves(
+    problem: Problem, target: AmdGpu, tile: Sequence[int], instruction: Sequence[int] | None
+) -> list[tuple[int, ...]]:
+    """Four waves, unless a lane then has too many accumulators; and eight, unless it has few."""
+    step = instruction or target.fma_shape
+
+    def squarest(most: int) -> tuple[int, ...]:
+        grids = [
+            (rows, columns)
+            for rows, columns in product(range(1, most + 1), repeat=2)
+            if rows * columns <= most
+            and tile[0] % (rows * step[0]) == tile[1] % (columns * step[1]) == 0
+        ]
+        return min(
+            grids,
+            key=lambda grid: (-math.prod(grid), tile[0] // grid[0] + tile[1] // grid[1]),
+            default=(1, 1),
+        )
+
+    registers = tile[0] * tile[1] * problem.accumulator_type.bits // 32
+    per_lane, roomy = registers // (4 * target.wave_size), scratch.ROOMY_ACCUMULATORS
+    counts = [4] * (per_lane <= roomy) + [8] * (per_lane >= roomy // 2)
+    return list(dict.fromkeys(map(squarest, counts)))

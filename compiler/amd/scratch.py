@@ -7,7 +7,7 @@ import math
 
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.op_table import OPS
-from epigemm.spec.tiling.amd import Tiling
+from epigemm.spec.tiling.amd import AmdTiling
 
 # IREE turns an epilogue over more accumulators than this into a loop over an array. Unless the
 # body is short enough for LLVM to unroll that loop, the array is scratch.
@@ -19,7 +19,7 @@ _VECTOR_REGISTERS = 256  # CDNA's other 256 serve only the matrix instructions
 _ADDRESS_REGISTERS = 32
 
 
-def risk(tiling: Tiling) -> float:
+def risk(tiling: AmdTiling) -> float:
     """Zero if no scratch is expected. Otherwise it grows with what the kernel lacks."""
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
@@ -30,54 +30,57 @@ def risk(tiling: Tiling) -> float:
     return pressure if pressure > 1 else float(_indexes_an_array(tiling))
 
 
-def loop_registers(tiling: Tiling) -> int:
+def loop_registers(tiling: AmdTiling) -> int:
     """The accumulators, the tiles on their way to LDS, and a lane's share of A and B."""
     config, dtype, wave_size = tiling.config, tiling.problem.product_type, tiling.target.wave_size
-    assert config.waves
-    dwords = tiling.tile["k"] * dtype.size / 4
+    dwords = tiling.tile["k"] * dtype.bits / 32
     # An i32 multiply-add has a 64-bit result.
     total: float = tiling.accumulator_registers * (2 if dtype is I32 else 1)
-    for factor, lines in enumerate((tiling.tile["m"], tiling.tile["n"])):
+    for factor, lines, waves, lanes in zip(
+        tiling.factors, config.tile, config.waves, tiling.target.fma_shape, strict=False
+    ):
         # A second copy is live while a tile is masked or transposed, or gathered byte by byte.
-        is_gathered = not tiling.runs_along_k(factor) and dtype.size == 1
-        copies = 2 if tiling.masks(factor) or tiling.is_turned(factor) or is_gathered else 1
+        is_gathered = not factor.is_k_major and dtype.bits == 8
+        copies = (
+            2 if tiling.masks(factor) or tiling.is_transposed_in_lds(factor) or is_gathered else 1
+        )
         total += copies * lines * dwords / tiling.threads
-        sharing = wave_size if config.instruction else (wave_size // 8, 8)[factor]
-        share = lines / config.waves[factor] * dwords / sharing
+        sharing = wave_size if config.instruction else lanes
+        share = lines / waves * dwords / sharing
         total += share * (1.5 if is_gathered and wave_size == 32 else 1)
     return math.ceil(total)
 
 
-def _epilogue_registers(tiling: Tiling) -> float:
+def _epilogue_registers(tiling: AmdTiling) -> float:
     """IREE emits each operation for all of a lane's elements before it emits the next."""
     problem, functions = tiling.problem, _functions(tiling)
-    if tiling.accumulator_registers > ROOMY_ACCUMULATORS or tiling.slices.count > 1:
+    if tiling.accumulator_registers > ROOMY_ACCUMULATORS or tiling.is_split:
         return 0
     is_short = len(functions) <= 1 and set(functions) <= set(_SHORT_FUNCTIONS)
     live = 1 if not functions else 3 if is_short else 5  # registers for each element
-    if functions and problem.widest_output >= 4:  # they are then computed in f64
+    if functions and problem.widest_output_bits >= 32:  # they are then computed in f64
         live = 9 if is_short else 14
     return _ADDRESS_REGISTERS + live * tiling.tile["m"] * tiling.tile["n"] / tiling.threads
 
 
-def _lds_bytes(tiling: Tiling) -> int:
+def _lds_bytes(tiling: AmdTiling) -> int:
     """IREE may pass a ragged tile through LDS, if it is stored in the accumulator's type."""
     problem, accumulator = tiling.problem, tiling.problem.accumulator_type
     is_staged = (
         not tiling.has_whole_tiles
-        and (problem.groups or (problem.reductions and problem.has_runtime_m))
-        and any(output.dtype is accumulator for output in tiling.outputs)
+        and (problem.groups or (problem.epilogue.reductions and problem.open_extents))
+        and any(output.dtype is accumulator for output in tiling.operands.outputs)
     )
-    staged = tiling.tile["m"] * tiling.tile["n"] * accumulator.size
+    staged: int = accumulator.bytes_for(tiling.tile["m"] * tiling.tile["n"])
     return tiling.lds_bytes + (staged if is_staged else 0)
 
 
-def _functions(tiling: Tiling) -> list[str]:
+def _functions(tiling: AmdTiling) -> list[str]:
     nodes = tiling.problem.epilogue.nodes
     return [node.op for node in nodes if node.op in OPS and OPS[node.op].approximate]
 
 
-def _indexes_an_array(tiling: Tiling) -> bool:
+def _indexes_an_array(tiling: AmdTiling) -> bool:
     instruction = tiling.config.instruction
     per_wave = tiling.tile["m"] * tiling.tile["n"] // tiling.waves
     if instruction and per_wave == math.prod(instruction[:2]) and not tiling.has_whole_tiles:
@@ -85,19 +88,19 @@ def _indexes_an_array(tiling: Tiling) -> bool:
     if tiling.accumulator_registers <= ROOMY_ACCUMULATORS:
         return False
     functions = _functions(tiling)
-    sizes = {output.dtype.size for output in tiling.outputs}
+    widths = {output.dtype.bits for output in tiling.operands.outputs}
     is_short = (
         len(tiling.problem.epilogue.nodes) <= _SHORT_EPILOGUE_NODES
-        and 1 not in sizes
+        and 8 not in widths
         and (
             not functions
-            or (len(functions) == 1 and functions[0] in _SHORT_FUNCTIONS and sizes == {2})
+            or (len(functions) == 1 and functions[0] in _SHORT_FUNCTIONS and widths == {16})
         )
     )
     return not (
-        (is_short or tiling.slices.count > 1)
+        (is_short or tiling.is_split)
         and tiling.problem.a.dtype == tiling.problem.b.dtype
-        and not any(map(tiling.masks, (0, 1)))
+        and not any(map(tiling.masks, tiling.factors))
         and tiling.target.wave_size == 64  # RDNA's lanes also hold more of A and B
         and 2 * tiling.accumulator_registers <= tiling.target.registers_for(tiling.waves)
     )

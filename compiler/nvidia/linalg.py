@@ -1,99 +1,63 @@
-"""NVIDIA GPUs: their configs, and what their PTX says."""
+"""The record of the `linalg` pipeline on NVIDIA GPUs. It serves whatever Hopper's do not."""
 
-import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator
 
-from epigemm.compiler.nvidia import hopper
-from epigemm.compiler.search.base import (
-    Backend,
-    check_tile_and_fuse,
-    filling_split,
-    overridden,
-    require,
-    require_pipeline,
-    valid_ones,
-)
-from epigemm.compiler.search.cost_model import Schedule
-from epigemm.runtime.store.artifact import Resources
+from epigemm.compiler.search.checks import check_tile_and_fuse, require
+from epigemm.compiler.search.cost_model import Schedule, filling_split
+from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.slices import Slices
+from epigemm.spec.tiling.base import GpuConfig
+from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
 
-log = logging.getLogger("epigemm")
-
-# The share of the peak matrix rate that the linalg pipeline reaches.
+# The share of the peak matrix rate that it reaches, with mma.sync and with plain FMAs.
 _MMA_SYNC_SPEED, _FMA_SPEED = 0.3, 0.03
+_LEAST_SLICE = 512
 
 
-class Nvidia(Backend):
-    listing_suffix = ".ptx"
-    target: NvidiaGpu
+class Linalg(PipelineRecord):
+    pipeline = Pipeline.LINALG
 
-    def schedules(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
-        offered = [*hopper.PIPELINES * self.target.has_wgmma, Pipeline.LINALG]
-        require_pipeline(given, offered, self.target)
-        if given.pipeline is Pipeline.LINALG or not self.target.has_wgmma:
-            return self._linalg(problem, given)
-        try:
-            return hopper.schedules(problem, self.target, given)
-        except UsageError as refusal:
-            if given.pipeline:
-                raise
-            log.info("%s falls back to linalg, since %s", problem, refusal)
-            return self._linalg(problem, given)
+    def is_last_resort(self, problem: Problem) -> bool:
+        return True
 
-    def fallback_reason(self, problem: Problem, given: Config) -> str | None:
-        if given.pipeline or not self.target.has_wgmma:
-            return None
-        try:
-            hopper.schedules(problem, self.target, given)
-        except UsageError as refusal:
-            return str(refusal)
-        return None
+    def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
+        offered = target.instructions_for(target.linalg_operand_type(problem.product_type))
+        instruction = offered[0].shape if offered else None
+        tiles = [(128, 128, 64), (64, 64, 64)] if offered else [(64, 64, 16), (32, 32, 16)]
+        step = instruction or target.fma_shape
+        for tile in [given.tile] if given.tile else tiles:
+            waves = (2 - tile[0] // step[0] % 2, 2 - tile[1] // step[1] % 2)
+            for split_k in (1, filling_split(problem, tile, target.compute_units, _LEAST_SLICE)):
+                yield Config(
+                    pipeline=self.pipeline, tile=tile, waves=waves, instruction=instruction,
+                    stages=1, split_k=split_k,
+                )  # fmt: skip
 
-    def _linalg(self, problem: Problem, given: Config) -> dict[Config, Schedule]:
-        dtype = self.target.linalg_operand_type(problem.product_type)
-        units = self.target.compute_units
-        shapes = [instruction.shape for instruction in self.target.instructions_for(dtype)]
-        tiles = [(128, 128, 64), (64, 64, 64)] if shapes else [(64, 64, 16), (32, 32, 16)]
-        step = shapes[0] if shapes else (4, 8)
-
-        def check(config: Config) -> None:
-            check_tile_and_fuse(config, self.target, dtype.size, shapes)
-            require(
-                config.stages == 1, config, "IREE prefetches only on AMD, so linalg has 1 stage"
-            )
-
-        def schedule(config: Config) -> Schedule:
-            assert config.tile and config.split_k
-            rows, columns, depth = config.tile
-            slices = Slices.of(max(problem.k, 1), config.split_k, depth, 16)
-            speed = _MMA_SYNC_SPEED if shapes else _FMA_SPEED * 4 / max(dtype.size, 4)
-            loaded = (rows + columns) * dtype.size
-            flops = self.target.matrix_flops / units * speed
-            padded = round_up(slices.length, depth)
-            return Schedule((rows, columns), padded, slices.count, flops, loaded, loaded * depth)
-
-        defaults = (
-            Config(
-                pipeline=Pipeline.LINALG,
-                tile=tile,
-                waves=(2 - tile[0] // step[0] % 2, 2 - tile[1] // step[1] % 2),
-                instruction=shapes[0] if shapes else None,
-                stages=1,
-                split_k=split_k,
-            )
-            for tile in ([given.tile] if given.tile else tiles)
-            for split_k in (1, filling_split(problem, tile, units, 512))
+    def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> NvidiaLinalgTiling:
+        tiling = NvidiaLinalgTiling(problem, GpuConfig.of(config), target)
+        check_tile_and_fuse(tiling.config, target, tiling.operand_type)
+        m, n, k = tiling.config.tile
+        # IREE pads each row of a tile by 8 bytes against bank conflicts, whichever way it lies.
+        shared = tiling.operand_type.bytes_for((m + n) * k) + 8 * (max(m, k) + max(n, k))
+        require(
+            shared <= target.shared_bytes,
+            config,
+            f"it needs {shared} bytes of shared memory, and {target} has {target.shared_bytes}",
         )
-        configs = valid_ones((overridden(default, given) for default in defaults), check)
-        return {config: schedule(config) for config in configs}
+        require(config.stages == 1, config, "IREE prefetches only on AMD, so linalg has 1 stage")
+        return tiling
 
-    def resources(self, listings: Sequence[str]) -> Resources:
-        """Registers and spills are for the driver's assembler to decide, so they are not known."""
-        instruction = re.search(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", "\n".join(listings))
-        return Resources(len(listings), instruction[0] if instruction else None)
+    def schedule(self, tiling: NvidiaLinalgTiling) -> Schedule:
+        (rows, columns, depth), dtype, slices = (
+            tiling.config.tile,
+            tiling.operand_type,
+            tiling.slices,
+        )
+        speed = _FMA_SPEED * 32 / max(dtype.bits, 32)
+        speed = _MMA_SYNC_SPEED if tiling.config.instruction else speed
+        flops = tiling.target.matrix_flops / tiling.target.compute_units * speed
+        loaded, padded = dtype.bytes_for(rows + columns), round_up(slices.length, depth)
+        return Schedule((rows, columns), padded, slices.count, flops, loaded, loaded * depth)

@@ -1,7 +1,7 @@
 """Predicts a config's time. One model serves every target.
 
-A back end says what the config makes a workgroup do (`Schedule`), and the hardware table says how
-fast the target is (`Rates`). The prediction is good for ranking; it is not a measurement.
+A pipeline's record says what the config makes a workgroup do (`Schedule`), and the hardware table
+says how fast the target is (`Rates`). The prediction is good for ranking; it is not a measurement.
 """
 
 import math
@@ -13,6 +13,7 @@ from typing import NamedTuple
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.rates import Rates
 
 _TYPICAL_LARGE_M, _TYPICAL_GROUP = 4096, 512
@@ -30,10 +31,16 @@ def typical_m(problem: Problem) -> int:
 
 
 def tile_count(problem: Problem, tile: Sequence[int]) -> int:
-    """At the typical M. On average each further group adds half a tile of padding."""
+    """Counts the tiles at the typical M. On average each group adds half a tile of padding."""
     m = typical_m(problem)
     down = ceil_div(m, tile[0]) + min(problem.groups or 1, m) // 2
     return max(down * ceil_div(problem.n, tile[1]) * problem.batch_count, 1)
+
+
+def filling_split(problem: Problem, tile: Sequence[int], units: int, least_k: int) -> int:
+    """The largest power of two that gives no unit two workgroups, nor a slice under `least_k`."""
+    most = min(units // tile_count(problem, tile), problem.k // least_k)
+    return 1 << max(most, 1).bit_length() - 1
 
 
 class Schedule(NamedTuple):
@@ -54,7 +61,7 @@ class Schedule(NamedTuple):
 
 @dataclass(frozen=True)
 class Prediction:
-    """In seconds."""
+    """The model's estimate of a call. Times are in seconds."""
 
     total: float
     compute: float  # the busiest unit's main loops and epilogues
@@ -78,12 +85,14 @@ class _Work(NamedTuple):
 @lru_cache(maxsize=64)
 def _work(problem: Problem) -> _Work:
     m = typical_m(problem)
-    a, b, *sides = (math.prod(x.own_shape) * x.dtype.size for x in problem.matrices(m))
+    sizes = problem.matrices(Extents(m)).map(lambda x: x.dtype.bytes_for(math.prod(x.own_shape)))
     operations = sum(
         _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
         for node in problem.epilogue.nodes
     )
-    return _Work(m, a + b, sum(sides), operations + len(problem.outputs))
+    return _Work(
+        m, sizes.a + sizes.b, sum(sizes) - sizes.a - sizes.b, operations + len(problem.outputs)
+    )
 
 
 def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
@@ -108,7 +117,7 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
     burst = math.inf if schedule.overlaps else _BURST
     store_rate = min(rates.unit_bandwidth, burst * rates.bandwidth / active)
     if schedule.slices > 1:
-        partial_sums = elements * schedule.slices * problem.accumulator_type.size
+        partial_sums = problem.accumulator_type.bytes_for(elements * schedule.slices)
         stored, operations = _PARTIAL_SUM_COST * partial_sums, 1
         reducing = partial_sums / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
         other_kernels += rates.launch + reducing

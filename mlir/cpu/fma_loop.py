@@ -7,11 +7,12 @@ from epigemm.mlir.cpu.data_tiled.tile import multiply_add
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import constant
-from epigemm.mlir.module.plan import Dispatch, Frame, Plan
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.cpu import Multiplier
-from epigemm.spec.workspace import Workspace
+from epigemm.spec.workspace import Region
 
 _STEPS = 200_000
 
@@ -23,12 +24,12 @@ def plan(problem: Problem, target: Cpu, workgroups: int) -> tuple[Plan, int]:
 
     def body(frame: Frame) -> None:
         # The operand comes from memory and the sums go there, so that none of it is folded away.
-        x = Pointer.at(frame.address(0), multiplier.word).load().splat(lanes)
+        x = Pointer.at(frame.address(frame.matrices.a), multiplier.word).load().splat(lanes)
         acc = [constant(chain, wide, lanes) for chain in range(chains)]
         for _ in loop(0, constant(_STEPS), carry=acc):
             acc[:] = [multiply_add(multiplier, x, x, total) for total in acc]
         (Pointer.at(frame.workspace(), wide) + frame.workgroup() * lanes).store(reduce(add, acc))
 
-    workspace = Workspace(workgroups * target.level.vector_bytes)
+    sums = Region("sums", lambda _: workgroups * target.level.vector_bytes)
     flop = 2 * workgroups * _STEPS * chains * lanes * multiplier.depth
-    return Plan([Dispatch("fma_loop", body, lambda _: [workgroups])], workspace), flop
+    return Plan([Dispatch("fma_loop", body, lambda _: [workgroups])], [sums]), flop

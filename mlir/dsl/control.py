@@ -27,8 +27,11 @@ def loop(
     carry[:] = map(Value, op.results)
 
 
-def unseen_loop(stop: int, *, carry: list[Value]) -> Iterator[Value]:
-    """From 0 to `stop`, as an `scf.while`. IREE prefetches only in a kernel's first `scf.for`."""
+def while_loop(stop: int, *, carry: list[Value]) -> Iterator[Value]:
+    """A loop from 0 to `stop` that IREE's prefetching pass does not see.
+
+    That pass works only on a kernel's first `scf.for`, which must be the main loop.
+    """
     initial = [constant(0).ir, *(x.ir for x in carry)]
     types = [x.type for x in initial]
     op = scf.WhileOp(types, initial)
@@ -42,7 +45,7 @@ def unseen_loop(stop: int, *, carry: list[Value]) -> Iterator[Value]:
 
 
 class Branch:
-    """`with branch.taken():`, then `with branch.otherwise():`."""
+    """An if with two sides: write `with branch.taken():`, then `with branch.otherwise():`."""
 
     def __init__(self, condition: Value, *, carry: list[Value] | None = None) -> None:
         self._carry = [] if carry is None else carry

@@ -18,7 +18,17 @@ from epigemm.mlir.dsl.values import (
 )
 from epigemm.spec.signature import Matrix
 
+Position = tuple[Any, Any, Any]  # a batch index, a row and a column, each an Index
+
 _DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr marks an index that is an operand
+
+
+def bytes_of(element: str) -> int:
+    """Memory is addressed in bytes, so narrower elements must be accessed packed in wider ones."""
+    whole, spare_bits = divmod(int(scalar_type(element).width), 8)
+    if spare_bits:
+        raise TypeError(f"an {element} has no address of its own")
+    return whole
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class Pointer:
 
     @property
     def element_bytes(self) -> int:
-        return int(scalar_type(self.type).width) // 8
+        return bytes_of(self.type)
 
     def __add__(self, elements: Index) -> "Pointer":
         offset = as_value(elements, "i64")
@@ -81,6 +91,7 @@ def address_of(buffer: Any, name: str = "i64") -> Value:
 
 
 def is_known(x: Index, number: int) -> bool:
+    """Whether `x` is this number already while the kernel is being built."""
     return isinstance(x, int) and x == number
 
 
@@ -99,29 +110,29 @@ class BoundMatrix:
         return replace(self, matrix=self.matrix.transposed())
 
     def above(self, row: Index | None) -> "BoundMatrix":
-        """Only its rows before `row`, if one is given."""
+        """The same matrix, cut off before `row` if one is given."""
         batch, rows, columns = self.matrix.shape
         shape = (batch, rows if row is None else row, columns)
         return replace(self, matrix=self.matrix._replace(shape=shape))
 
     def pointer(self, *position: Index) -> Pointer:
-        """To the element at (batch, row, column)."""
+        """The address of the element at (batch index, row, column)."""
         offset = constant(0, "i64")
         for index, step in zip(position, self.matrix.strides, strict=True):
             offset = offset + as_value(index, "i64") * step
         return self.base + offset
 
     def has_aligned_vectors(self, lanes: int) -> bool:
-        wanted = min(lanes * self.matrix.dtype.size, self.alignment)
+        wanted = min(self.matrix.dtype.bytes_for(lanes), self.alignment)
         return is_known(self.matrix.strides[2], 1) and self._vector_alignment(lanes) >= wanted
 
     def _vector_alignment(self, lanes: int) -> int:
-        size = self.matrix.dtype.size
+        size = self.base.element_bytes
         steps = (step if isinstance(step, int) else 1 for step in self.matrix.strides[:2])
         return max(math.gcd(self.alignment, size * math.gcd(lanes, *steps)), size)
 
     def load(self, *position: Index, lanes: int | None = None, mask: Value | None = None) -> Value:
-        """`lanes` elements from `position` on, which must itself be in bounds."""
+        """Loads `lanes` elements from `position` on. That position must itself be in bounds."""
         if not lanes or is_known(self.matrix.strides[2], 0):
             return self.pointer(*position).load().splat(lanes)
         pointer, mask, align = self._lanes(position, lanes, mask)

@@ -119,7 +119,7 @@ class Value:
         return constant(number, self.type, self.lanes)
 
     def to(self, name: str) -> "Value":
-        """The plain conversion: no saturation, and floats to integers toward zero."""
+        """Converts as C does: nothing saturates, and floats become integers toward zero."""
         if name == self.type:
             return self
         result = shaped_type(name, self.lanes)
@@ -163,11 +163,14 @@ Index = int | Value  # folded in Python when it is known, computed by the kernel
 
 
 def constant(number: float, name: str = "i32", lanes: int | None = None) -> Value:
+    """An integer may be given as unsigned, as a mask of bits often is."""
     element = scalar_type(name)
     if name[0] in "fb":
         attribute = ir.FloatAttr.get(element, float(number))
     else:
         width = 64 if name == "index" else element.width
+        if not -(2 ** (width - 1)) <= number < 2**width:
+            raise OverflowError(f"{number} fits in {name} neither signed nor unsigned")
         signed = (int(number) + 2 ** (width - 1)) % 2**width - 2 ** (width - 1)
         attribute = ir.IntegerAttr.get(element, signed)
     if lanes:
@@ -180,7 +183,7 @@ def as_value(x: Index, name: str = "i32") -> Value:
 
 
 def unify(*operands: Any) -> list[Value]:
-    """The operands as values of the widest type among them."""
+    """Converts the operands to values of the widest type and the lane count among them."""
     values = [x for x in operands if isinstance(x, Value)]
     name = values[0].type if values else "i32"
     if any(x.type != name for x in values):
@@ -231,7 +234,7 @@ def pack(elements: Sequence[Value]) -> Value:
 
 
 def shuffle(x: Value, y: Value, lanes: Sequence[int]) -> Value:
-    """The chosen lanes of `x` followed by `y`."""
+    """Picks lanes from the concatenation of `x` and `y`."""
     return Value(vector.shuffle(x.ir, y.ir, list(lanes)))
 
 

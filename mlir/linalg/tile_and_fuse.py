@@ -5,11 +5,10 @@ from typing import Any
 
 from iree.compiler import ir
 
-from epigemm.mlir.dsl.values import Index
-from epigemm.mlir.linalg.form import Lowering
-from epigemm.spec.config import Config
+from epigemm.mlir.linalg.lowering import Lowering
 from epigemm.spec.dtypes import DType
 from epigemm.spec.targets.hardware import Gpu
+from epigemm.spec.tiling.base import GpuConfig
 
 
 class TileAndFuse(Lowering):
@@ -18,15 +17,15 @@ class TileAndFuse(Lowering):
     IREE deals the tiles to the workgroups, unless the contraction `is_one_tile` already.
     """
 
-    def __init__(self, config: Config, target: Gpu, operand_type: DType, is_one_tile: bool) -> None:
-        super().__init__(operand_type)
-        self.is_one_tile = is_one_tile
-        assert config.tile and config.waves
+    def __init__(
+        self, config: GpuConfig, target: Gpu, operand_type: DType, is_one_tile: bool
+    ) -> None:
+        self.operand_type, self.is_one_tile = operand_type, is_one_tile
         self.config, self.target, self.tile, self.waves = config, target, config.tile, config.waves
         offered = target.instructions_for(operand_type)
         self.instruction = next((x for x in offered if x.shape == config.instruction), None)
 
-    def pin(self, loops: str, extents: dict[str, Index]) -> dict[str, Any]:
+    def pin(self, loops: str) -> dict[str, Any]:
         if self.is_one_tile:
             return {"lowering_config": ir.Attribute.parse(self.lowering_config(loops))}
         attribute = f"""#iree_codegen.compilation_info<
@@ -35,7 +34,7 @@ class TileAndFuse(Lowering):
         return {"compilation_info": ir.Attribute.parse(attribute)}
 
     def lowering_config(self, loops: str) -> str:
-        return f"#iree_gpu.lowering_config<{{{_listed(self.tiling(loops))}}}>"
+        return f"#iree_gpu.lowering_config<{{{_listed(self.entries(loops))}}}>"
 
     def translation(self) -> str:
         threads = self.waves[0] * self.waves[1] * self.target.wave_size
@@ -43,7 +42,9 @@ class TileAndFuse(Lowering):
             workgroup_size = [{threads}, 1, 1] subgroup_size = {self.target.wave_size},
             {{gpu_pipeline_options = #iree_gpu.pipeline_options<{_listed(self.options())}>}}>"""
 
-    def tiling(self, loops: str) -> dict[str, Any]:
+    def entries(self, loops: str) -> dict[str, Any]:
+        """The fields of the lowering config, most of which have a number for each loop."""
+
         def per_loop(outer: int, mnk: Sequence[int]) -> list[int]:
             return [dict(zip("mnk", mnk, strict=True)).get(loop, outer) for loop in loops]
 
@@ -61,7 +62,7 @@ class TileAndFuse(Lowering):
                 "subgroup": per_loop(1, (m // waves_m // step_m, n // waves_n // step_n, 0)),
                 "reduction": per_loop(0, (0, 0, k // step_k)),
             }
-        lanes_m, lanes_n = self.target.wave_size // 8, 8
+        lanes_m, lanes_n, _ = self.target.fma_shape
         per_thread = (m // self.waves[0] // lanes_m, n // self.waves[1] // lanes_n, 0)
         return entries | {"thread": per_loop(1, per_thread), "reduction": per_loop(0, (0, 0, k))}
 

@@ -1,88 +1,88 @@
-"""The `linalg` form of a grouped product, in which each workgroup finds its own tile.
+"""The `linalg` form over one tile, which each workgroup finds for itself.
 
-IREE cannot place these tiles: it derives its grid on the host, and the offsets are on the device.
+A grouped product needs this on every target: IREE derives its grid on the host, and the offsets are
+on the device.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from iree.compiler import ir
 from iree.compiler.dialects import affine
 
-from epigemm.mlir.dsl.values import Index, Value, as_value, ceil_div
-from epigemm.mlir.linalg.form import Kernel, Lowering, View, sliced_plan
-from epigemm.mlir.module.plan import Dispatch, Frame, Plan
-from epigemm.mlir.parts import groups
-from epigemm.mlir.parts import split_k as finish
-from epigemm.spec.problem import Problem
+from epigemm.mlir.dsl.values import Index, Value, as_value
+from epigemm.mlir.linalg.builder import Builder
+from epigemm.mlir.linalg.lowering import Lowering
+from epigemm.mlir.linalg.whole_problem import sliced_plan
+from epigemm.mlir.linalg.window import Window
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
+from epigemm.mlir.parts.tile_order import TileGrid, TilePosition, down_columns
 from epigemm.spec.signature import Matrix
-from epigemm.spec.targets.hardware import Target
-from epigemm.spec.tiling.slices import Slices
+from epigemm.spec.tiling.base import Tiling
 
 
 def plan(
-    problem: Problem, target: Target, slices: Slices, lowering: Lowering, tile: Sequence[int]
-) -> Plan:
+    tiling: Tiling, lowering: Lowering, tile: tuple[int, int],
+    body: Callable[[Frame, TileGrid], None],
+) -> Plan:  # fmt: skip
+    """One workgroup for each tile. `body` finds the tile and multiplies it."""
+
     def dispatch(name: str, numbers: range) -> Dispatch:
-        across = ceil_div(problem.n, tile[1]) * len(numbers)
+        grid = TileGrid(tiling, tile, numbers)
         return Dispatch(
             name,
-            lambda frame: _TileKernel(frame, lowering, tile, slices, numbers).build(),
-            lambda m: [groups.most_tiles_down(problem, m, tile[0]) * across],
+            lambda frame: body(frame, grid),
+            lambda extents: [grid.count(extents)],
             attributes={"translation_info": lowering.translation()},
         )
 
-    return sliced_plan(problem, target, slices, dispatch)
+    return sliced_plan(tiling.slices, dispatch)
+
+
+def plan_groups(tiling: Tiling, lowering: Lowering, tile: tuple[int, int]) -> Plan:
+    """The tiles at the ends of a group and of N are cut short, and IREE masks them."""
+    n, (rows, columns) = tiling.problem.n, tile
+
+    def body(frame: Frame, grid: TileGrid) -> None:
+        down, across = grid.shape(frame.extents)
+        cell = down_columns(frame.workgroup(), as_value(down), across)
+        at = grid.locate(frame, cell)
+        extents: dict[str, Index] = {
+            "m": _at_most(at.bottom - at.top, rows),
+            "n": min(n, columns) if n % min(n, columns) == 0 else _at_most(n - at.left, columns),
+            "k": tiling.slices.length_of(grid.slices[0]),
+        }
+        with lowering.only_if(at.top < at.bottom):
+            TileBuilder(frame, lowering, tiling, at, extents).build()
+
+    return plan(tiling, lowering, tile, body)
+
+
+class TileBuilder(Builder):
+    def __init__(
+        self, frame: Frame, lowering: Lowering, tiling: Tiling, position: TilePosition,
+        extents: dict[str, Index],
+    ) -> None:  # fmt: skip
+        super().__init__(frame, lowering, tiling, frame.extents, extents)
+        self.position = position
+        self.origin = {"m": position.top, "n": position.left, "k": position.first_k}
+
+    def window(self, matrix: Matrix) -> Window:
+        window, at = super().window(matrix), self.position
+        batch = at.batch if "k" in matrix.axes else at.output_batch(self.tiling)
+        offset = start = as_value(batch, "i64") * matrix.strides[0]
+        strides = {axis: step for axis, step in window.strides.items() if axis != "b"}
+        for axis, step in strides.items():
+            offset += self.origin[axis].to("i64") * step
+        return self.bounded(replace(window, strides=strides, offset=offset), start).in_index_type()
+
+    def bounded(self, window: Window, start: Value) -> Window:
+        """Lets a subclass end the window early. `start` is the offset of its batch index."""
+        return window
 
 
 def _at_most(value: Value, limit: int) -> Value:
-    """In the form from which IREE learns what to pad the extent to."""
+    """An `affine.min`, which is the form from which IREE learns what to pad an extent to."""
     bound = ir.AffineMap.get(1, 0, [ir.AffineDimExpr.get(0), ir.AffineConstantExpr.get(limit)])
     return Value(affine.AffineMinOp(bound, [value.to("index").ir]).result)
-
-
-class _TileKernel(Kernel):
-    """Multiplies one tile over one of the slices `numbers`, which all have the same length."""
-
-    def __init__(
-        self, frame: Frame, lowering: Lowering, tile: Sequence[int], slices: Slices, numbers: range
-    ) -> None:
-        self.frame, self.lowering, self.problem = frame, lowering, frame.problem
-        self.matrices, self.batch, self._slices = frame.matrices, "", slices
-        n, number = self.problem.n, frame.workgroup()
-        down = as_value(groups.most_tiles_down(self.problem, frame.m, tile[0]))
-        across = ceil_div(n, tile[1])
-        self._rows = rows = groups.rows_of_tile(frame, number % down, tile[0])
-        self._slice, left = number // down // across + numbers[0], number // down % across * tile[1]
-        self._origin = {"m": rows.top, "n": left, "k": self._slice * slices.length}
-        self.extents = {
-            "m": _at_most(rows.bottom - rows.top, tile[0]),
-            "n": min(n, tile[1]) if n % min(n, tile[1]) == 0 else _at_most(n - left, tile[1]),
-            "k": slices.length_of(numbers[0]),
-        }
-
-    def build(self) -> None:
-        with self.lowering.only_if(self._rows.top < self._rows.bottom):
-            if self._slices.count == 1:
-                self.fused()
-            else:
-                self._partial()
-
-    def _partial(self) -> None:
-        partials = finish.partials(self.problem, self.frame.m, self._slices.count)
-        sums = self.view(self.frame.workspace_index, "mn", partials)
-        self.store_product(self.view(0, "mk"), self.view(1, "kn"), sums)
-
-    def view(self, binding: int, axes: str, matrix: Matrix | None = None) -> View:
-        member = self._slice if matrix else self._rows.group
-        matrix = matrix or self.matrices[binding]
-        view = super().view(binding, axes, matrix)
-        offset = member.to("i64") * matrix.strides[0]
-        for axis, step in view.strides.items():
-            offset += self._origin[axis].to("i64") * step
-        strides = {axis: _index(step) for axis, step in view.strides.items()}
-        return replace(view, span=_index(view.span), strides=strides, offset=_index(offset))
-
-
-def _index(x: Index) -> Index:
-    return x.to("index") if isinstance(x, Value) else x

@@ -1,46 +1,61 @@
 """Builds the module: one executable for each kernel of a plan, and the host functions."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import builtin, func, hal, iree_tensor_ext
 
 from epigemm.mlir.dsl.values import Value, as_value
-from epigemm.mlir.module.bindings import Bindings
+from epigemm.mlir.module.bindings import extents_of, index_attribute, pipeline_layout
+from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.host import VARIANT, HostFunctions
-from epigemm.mlir.module.plan import Dispatch, Frame, Plan
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.module.targets import declare_device, executable_target
+from epigemm.spec.bindings import BindingTable
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.hardware import Gpu, Target
+from epigemm.spec.workspace import Workspace, lay_out
 
 
-def module_of(plan: Plan, problem: Problem, target: Target) -> str:
-    bindings = Bindings(problem, target, plan.workspace)
+class Module(NamedTuple):
+    mlir: str
+    workspace: Workspace
+    copies_ds: bool  # whether a call copies some Ds into the workspace before its kernels run
+
+
+def module_of(plan: Plan, problem: Problem, target: Target) -> Module:
+    region_starts, scratch = lay_out(plan.regions)
+    bindings = BindingTable(problem, target, scratch)
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.create()
         with ir.InsertionPoint(module.body):
             declare_device(module, target)
             for dispatch in plan.dispatches:
-                _executable(dispatch, problem, target, bindings)
-            HostFunctions(problem, plan, bindings).build()
+                with _executable(dispatch, target, bindings):
+                    dispatch.body(Frame(target, bindings, region_starts, plan.reduced_blocks))
+            HostFunctions(plan, bindings).build()
         module.operation.verify()
-        return str(module)
+        return Module(str(module), bindings.workspace, bool(bindings.copied))
 
 
-def _executable(dispatch: Dispatch, problem: Problem, target: Target, bindings: Bindings) -> None:
-    layout = bindings.layout()
+@contextmanager
+def _executable(dispatch: Dispatch, target: Target, bindings: BindingTable) -> Iterator[None]:
+    """The `with` block is the body of the executable's one function."""
     executable = hal.ExecutableOp(dispatch.name, sym_visibility="private")
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         variant = hal.ExecutableVariantOp(VARIANT, executable_target(target))
         with ir.InsertionPoint(variant.regions[0].blocks.append()):
-            _export(dispatch, problem, layout)
+            _export(dispatch, bindings.problem, pipeline_layout(bindings))
             with ir.InsertionPoint(builtin.ModuleOp().body):
                 function = func.FuncOp(dispatch.name, ([], []))
                 for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
                     function.attributes[name] = ir.Attribute.parse(text)
                 with ir.InsertionPoint(function.add_entry_block()):
-                    dispatch.body(Frame(problem, target, bindings, dispatch.stand_ins))
+                    yield
                     func.ReturnOp([])
             hal.ExecutableVariantEndOp()
         hal.ExecutableEndOp()
@@ -58,20 +73,18 @@ def _schedule(dispatch: Dispatch, target: Target) -> dict[str, str]:
 
 
 def _export(dispatch: Dispatch, problem: Problem, layout: Any) -> None:
-    index = ir.IndexType.get()
-
-    def attribute(number: int) -> Any:
-        return ir.IntegerAttr.get(index, number)
-
-    export = hal.ExecutableExportOp(dispatch.name, layout, ordinal=attribute(0))
+    """Declares the kernel, with the function that computes its grid from a call's sizes."""
+    export = hal.ExecutableExportOp(dispatch.name, layout, ordinal=index_attribute(0))
     if dispatch.shared_bytes:
-        export.workgroup_local_memory = attribute(dispatch.shared_bytes)
-    block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), index)
+        export.workgroup_local_memory = index_attribute(dispatch.shared_bytes)
+    sizes = [ir.IndexType.get()] * len(Extents._fields)
+    block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *sizes)
+    passed = dict(zip(Extents._fields, list(block.arguments)[1:], strict=True))
     with ir.InsertionPoint(block):
         if dispatch.grid:
-            m = problem.m if isinstance(problem.m, int) else Value(block.arguments[1]).to("i64")
-            counts = [as_value(count, "index").ir for count in (*dispatch.grid(m), 1, 1)[:3]]
+            grid = dispatch.grid(extents_of(problem, lambda name: Value(passed[name]).to("i64")))
+            counts = [as_value(count, "index").ir for count in (*grid, 1, 1)[:3]]
         else:
-            workload = [block.arguments[1]] * problem.has_runtime_m
+            workload = [passed[name] for name in problem.open_extents]
             counts = iree_tensor_ext.DispatchWorkgroupCountFromSliceOp(workload).results
         hal.ReturnOp(counts)

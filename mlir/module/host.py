@@ -2,9 +2,12 @@
 
 They are written in the `hal` dialect, so that a call allocates nothing and copies nothing:
 
-    launch(buffers..., workspace, m, repeats, copies, wait, signal)   asynchronous; our runtime's
-    grids(m) -> x, y, z of each kernel                                for launching them directly
-    main(inputs..., [m]) -> outputs                                   for iree-run-module
+    launch(buffers..., workspace, extents..., repeats, copies, wait, signal)
+        is asynchronous, and is what our runtime calls.
+    grids(extents...) -> x, y, z of each kernel
+        serves a runtime that launches the kernels itself.
+    main(inputs..., open extents...) -> outputs
+        serves iree-run-module.
 
 `launch` runs the kernels `repeats` times in one submission. For timing, each operand's buffer may
 hold several `copies` of it, which the repeats take in turn.
@@ -20,11 +23,11 @@ from iree.compiler.dialects import hal, util
 
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, scalar_type
-from epigemm.mlir.module.bindings import Bindings
+from epigemm.mlir.module.bindings import extents_of
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.module.targets import DEVICE
-from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.bindings import BindingTable
+from epigemm.spec.signature import Extents, Matrix, Parameter, of_output
 
 VARIANT = "code"
 
@@ -43,8 +46,9 @@ def _export(dispatch: Dispatch) -> Any:
     return ir.SymbolRefAttr.get([dispatch.name, VARIANT, dispatch.name])
 
 
-def _grid(device: Any, dispatch: Dispatch, m: Any) -> Any:
-    return hal.executable_calculate_workgroups(device, _export(dispatch), [_index(Value(m))])
+def _grid(device: Any, dispatch: Dispatch, passed: Extents) -> Any:
+    workload = [_index(Value(size)) for size in passed]
+    return hal.executable_calculate_workgroups(device, _export(dispatch), workload)
 
 
 def _barrier(commands: Any) -> None:
@@ -62,9 +66,10 @@ def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> I
 
 
 class HostFunctions:
-    def __init__(self, problem: Problem, plan: Plan, bindings: Bindings) -> None:
-        self.problem, self.plan, self.bindings = problem, plan, bindings
-        self.input_count = problem.input_count
+    """In these methods `passed` holds a function's own i32 arguments, one for each extent."""
+
+    def __init__(self, plan: Plan, bindings: BindingTable) -> None:
+        self.problem, self.plan, self.bindings = bindings.problem, plan, bindings
 
     def build(self) -> None:
         self._launch()
@@ -72,10 +77,12 @@ class HostFunctions:
         self._main()
 
     def _launch(self) -> None:
-        buffer_count = self.input_count + len(self.problem.outputs) + 1
-        parameters = [_type("buffer")] * buffer_count + [scalar_type("i32")] * 3
+        buffer_count, number_count = len(self.problem.signature) + 1, len(Extents._fields) + 2
+        parameters = [_type("buffer")] * buffer_count + [scalar_type("i32")] * number_count
         with _function("launch", parameters + [_type("fence")] * 2, []) as arguments:
-            *operands, workspace, m, repeats, copies, wait, signal = arguments
+            *operands, workspace = arguments[:buffer_count]
+            *numbers, repeats, copies, wait, signal = arguments[buffer_count:]
+            passed = Extents(*numbers)
             device, commands = self._begin()
             copies = Value(copies).to("index")
             sizes = [Value(hal.buffer_length(buffer)) // copies for buffer in operands]
@@ -83,10 +90,12 @@ class HostFunctions:
                 ranges = [(repeat % copies * size, size) for size in sizes]
                 ranges.append((constant(0, "index"), Value(hal.buffer_length(workspace))))
                 for index in self.bindings.copied:
-                    self._copy(commands, index, operands[index], ranges[index][0], workspace, m)
+                    self._copy(
+                        commands, index, operands[index], ranges[index][0], workspace, passed
+                    )
                 bound = [([*operands, workspace][i], *ranges[i]) for i in self.bindings.bound]
                 for dispatch in self.plan.dispatches:
-                    self._record(device, commands, dispatch, bound, m)
+                    self._record(device, commands, dispatch, bound, passed)
             hal.command_buffer_finalize(commands)
             queue = constant(_ANY_QUEUE, "i64").ir
             hal.device_queue_execute(device, queue, wait, signal, commands, 0)
@@ -94,8 +103,10 @@ class HostFunctions:
 
     def _grids(self) -> None:
         i32 = scalar_type("i32")
-        with _function("grids", [i32], [i32] * 3 * len(self.plan.dispatches)) as [m]:
-            counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, m)]
+        parameters, results = [i32] * len(Extents._fields), [i32] * 3 * len(self.plan.dispatches)
+        with _function("grids", parameters, results) as numbers:
+            passed = Extents(*numbers)
+            counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, passed)]
             # A count that wrapped around would pass the runtime's check on the size of a launch.
             util.ReturnOp([minimum(Value(count), 2**32 - 1).to("i32").ir for count in counts])
 
@@ -113,10 +124,17 @@ class HostFunctions:
         return device, commands.result
 
     def _copy(
-        self, commands: Any, index: int, source: Any, start: Value, workspace: Any, rows: Any
+        self,
+        commands: Any,
+        binding: int,
+        source: Any,
+        start: Value,
+        workspace: Any,
+        passed: Extents,
     ) -> None:
-        m = self.problem.m if isinstance(self.problem.m, int) else Value(rows).to("i64")
-        offset, size = self.bindings.offset(index, m), self.problem.matrices(m)[index].byte_span
+        extents = extents_of(self.problem, lambda name: Value(getattr(passed, name)).to("i64"))
+        offset = self.bindings.offset(binding, extents)
+        [size] = (d.byte_span for d in self.bindings.copied_ds(extents) if d.binding == binding)
         hal.command_buffer_copy_buffer(
             commands, source, start.ir, workspace, _index(offset), _index(size), 0
         )
@@ -128,15 +146,15 @@ class HostFunctions:
         commands: Any,
         dispatch: Dispatch,
         bound: Sequence[tuple[Any, Value, Value]],
-        m: Any,
+        passed: Extents,
     ) -> None:
         executable = hal.executable_lookup(device, dispatch.name)
         hal.CommandBufferDispatchOp(
             commands,
             executable,
             hal.executable_lookup_function(executable, _export(dispatch)),
-            *_grid(device, dispatch, m),
-            [m] * self.problem.has_runtime_m,
+            *_grid(device, dispatch, passed),
+            [getattr(passed, name) for name in self.problem.open_extents],
             [buffer for buffer, _, _ in bound],
             [offset.ir for _, offset, _ in bound],
             [length.ir for _, _, length in bound],
@@ -145,35 +163,37 @@ class HostFunctions:
         _barrier(commands)
 
     def _main(self) -> None:
-        """Takes each input as it lies in memory, and gives each output so."""
-        problem, i32 = self.problem, scalar_type("i32")
-        parameters = [_type("buffer_view")] * self.input_count + [i32] * problem.has_runtime_m
-        results = [_type("buffer_view")] * len(problem.outputs)
+        """Takes each input as it lies in memory, and returns each output in the same way."""
+        problem, signature = self.problem, self.problem.signature
+        views = [_type("buffer_view")] * len(signature.inputs)
+        parameters = views + [scalar_type("i32")] * len(problem.open_extents)
+        results = [_type("buffer_view")] * len(signature.outputs)
         with _function("main", parameters, results) as arguments:
-            m = problem.m if isinstance(problem.m, int) else Value(arguments.pop()).to("i64")
+            passed = dict(zip(problem.open_extents, arguments[len(views) :], strict=True))
+            extents = extents_of(problem, lambda name: Value(passed[name]).to("i64"))
             device = self._device()
-            outputs = problem.matrices(m)[self.input_count :]
-            shapes = [self._stored_shape(*x) for x in enumerate(outputs, self.input_count)]
-            buffers = [hal.buffer_view_buffer(_type("buffer"), view) for view in arguments]
-            for matrix, shape in zip(outputs, shapes, strict=True):
-                size = math.prod(shape, start=constant(matrix.dtype.size, "i64"))
-                buffers.append(self._allocate(device, size))
-            workspace = self._allocate(device, self.bindings.workspace.bytes_for(m) + 1)
+            outputs = problem.matrices(extents).outputs
+            shapes = list(map(self._stored_shape, signature.outputs, outputs))
+            inputs = [hal.buffer_view_buffer(_type("buffer"), x) for x in arguments[: len(views)]]
+            buffers = [
+                self._allocate(device, output.dtype.bytes_for(math.prod(shape)))
+                for output, shape in zip(outputs, shapes, strict=True)
+            ]
+            workspace = self._allocate(device, self.bindings.workspace.bytes_for(extents) + 1)
             done, once = hal.fence_create(device, 0), constant(1).ir
-            no_wait = util.null(_type("fence"))
-            launch = [*buffers, workspace, as_value(m).ir, once, once, no_wait, done]
+            no_wait, sizes = util.null(_type("fence")), [as_value(size).ir for size in extents]
+            launch = [*inputs, *buffers, workspace, *sizes, once, once, no_wait, done]
             util.CallOp([], "launch", launch)
             util.status_check_ok(hal.fence_await(constant(_FOREVER).ir, 0, [done]))
-            stored = zip(buffers[self.input_count :], outputs, shapes, strict=True)
-            util.ReturnOp([self._view(*output) for output in stored])
+            util.ReturnOp(list(map(self._view, buffers, outputs, shapes)))
 
-    def _stored_shape(self, index: int, matrix: Matrix) -> list[Index]:
-        if reduction := self.problem.reductions.get(index):
-            extents = zip("bmn", matrix.shape, strict=True)
-            kept = [n for axis, n in extents if axis not in reduction.letters]
-            return kept[self.problem.batch is None and "b" not in reduction.letters :]
-        batch, rows, _ = (matrix := matrix if matrix.layout == "R" else matrix.transposed()).shape
-        return [*([] if self.problem.batch is None else [batch]), rows, matrix.strides[1]]
+    def _stored_shape(self, output: Parameter, matrix: Matrix) -> Sequence[Index]:
+        """The shape of the packed array that holds an output, with any gaps between its rows."""
+        shape, skipped = matrix.shape, int(self.problem.batch is None)
+        if not output.reduction:
+            matrix = matrix if matrix.layout == "R" else matrix.transposed()
+            shape = (*matrix.shape[:2], matrix.strides[1])
+        return of_output(shape[skipped:], "bmn"[skipped:], output.reduction)
 
     def _allocate(self, device: Any, size: Index) -> Any:
         usage = hal.BufferUsageBitfield.Transfer | hal.BufferUsageBitfield.DispatchStorage

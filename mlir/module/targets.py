@@ -6,11 +6,13 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import util
 
+from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.tiling.amd import LOAD_BYTES
 
-DEVICE = "device"  # the global that holds it
+DEVICE = "device"  # the name of the global that holds the device
 
 
 def declare_device(module: Any, target: Target) -> None:
@@ -46,6 +48,22 @@ def _(target: Cpu) -> str:
         target_triple = "{level.architecture}-unknown-unknown-eabi-elf",
         native_vector_size = {level.vector_bytes} : i64, ukernels = "none",
         max_stack_allocation_size = 65536 : i64}}>"""
+
+
+@describe.register
+def _(target: AmdGpu) -> str:
+    instructions = ", ".join(f"<{instruction.name}>" for instruction in target.instructions)
+    direct_loads = ", dma_sizes = [32, 128]" * target.direct_loads
+    return f"""#hal.executable.target<"rocm", "rocm-hsaco-fb", {{abi = "hip", ukernels = "none",
+        iree_codegen.ukernel_provider = #rocm.tensor_ukernel_provider,
+        iree_codegen.target_info = #iree_gpu.target<arch = "{target.name}", features = "", wgp = <
+            compute = fp64|fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8,
+            subgroup = shuffle|arithmetic, dot = dp4xi8toi32, mma = [{instructions}],
+            subgroup_size_choices = [{target.wave_size}], max_workgroup_sizes = [1024, 1024, 1024],
+            max_thread_count_per_workgroup = 1024,
+            max_workgroup_memory_bytes = {target.shared_bytes},
+            max_workgroup_counts = [2147483647, 2147483647, 2147483647],
+            max_load_instruction_bits = {8 * LOAD_BYTES}, simds_per_wgp = 4{direct_loads}>>}}>"""
 
 
 @describe.register

@@ -1,4 +1,4 @@
-"""Between stored types and the epilogue's: exact on the way in, one rounding on the way out."""
+"""Converts between stored types and the epilogue's. A load is exact, and a store rounds once."""
 
 from iree.compiler.dialects import math
 
@@ -28,7 +28,7 @@ def narrow(value: Value, dtype: DType) -> Value:
         return (value != 0).to(dtype.mlir)
     if dtype.is_integer:
         return _saturated_integer(value, dtype)
-    if dtype.size >= 4:
+    if dtype.bits >= 32:
         return value.to(dtype.mlir)
     value = _rounded_to_odd(value)
     return _encode_fp8(value, dtype) if dtype.is_fp8 else value.to(dtype.mlir)

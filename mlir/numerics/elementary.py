@@ -1,7 +1,8 @@
 """The mathematics behind the op table's formulas, in plain arithmetic on f32 or f64.
 
 IREE's own expansions will not do: it has none for f64 on the CPU, and its f32 ones go wrong for
-large arguments and infinities. These give the same answers on every target.
+large arguments and infinities. These are as accurate on every target, though a GPU's
+pipelines replace the exponential and the reciprocal with its own instructions.
 """
 
 import math

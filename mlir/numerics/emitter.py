@@ -1,11 +1,11 @@
-"""Emits a traced epilogue. Every pipeline uses this, on scalars or on vectors."""
+"""Emits the arithmetic of a traced epilogue, on scalars or on vectors."""
 
 from collections.abc import Sequence
 
 from epigemm.mlir.dsl.values import Value, constant, where, without_contraction
-from epigemm.mlir.numerics.conversions import narrow, rounded, widen
+from epigemm.mlir.numerics.conversions import rounded, widen
 from epigemm.mlir.numerics.elementary import Math
-from epigemm.spec.dtypes import F32, F64, DType, dtype_of
+from epigemm.spec.dtypes import F32, F64, DType
 from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.problem import Problem
@@ -21,25 +21,18 @@ class EpilogueEmitter:
     def __init__(self, problem: Problem, hardware_math: type[Math] = Math) -> None:
         self._problem = problem
         self._real = problem.real_type.mlir
-        self._outputs = [
-            dtype_of(e.dtype) if e.axes == "mn" else problem.real_type for e in problem.outputs
-        ]
         self._lanes: int | None = None
         if problem.real_type is F64:
             self._math, self._approximate_in = Math(_BITS_FOR_F64, F64), "f64"
-        elif problem.widest_output >= 4:
+        elif problem.widest_output_bits >= 32:
             self._math, self._approximate_in = Math(_BITS_FOR_F32, F32), "f64"
         else:
             self._math, self._approximate_in = hardware_math(_BITS_FOR_NARROW, F32), "f32"
 
     def __call__(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
-        """The outputs, or a reduction's terms, from the accumulator and the Ds. All as stored."""
-        results = self.unrounded(acc, ds)
-        return [narrow(x, dtype) for x, dtype in zip(results, self._outputs, strict=True)]
-
-    def unrounded(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
+        """Computes the unrounded results from the accumulator and the Ds as they are stored."""
         problem, self._lanes = self._problem, acc.lanes
-        types = [problem.accumulator_type, *(dtype_of(d.dtype) for d in problem.ds)]
+        types = [problem.accumulator_type, *(d.dtype for d in problem.signature.ds)]
         inputs = [
             (widen(stored, dtype, self._real).splat(acc.lanes), Kind.of(dtype))
             for stored, dtype in zip([acc, *ds], types, strict=True)

@@ -1,63 +1,78 @@
-"""Operands of the epilogue that go straight between global memory and wgmma's register layout."""
+"""How wgmma and mma.sync lay out an accumulator over a warp, and global accesses in that layout.
 
-from collections.abc import Iterator
+A *piece* is 16 rows by 16 columns. Each lane holds four pairs of adjacent elements of it. See the
+figures for the accumulator's fragments in the PTX ISA.
+"""
+
+from collections.abc import Iterator, Sequence
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import BoundMatrix, is_known
+from epigemm.mlir.dsl.memory import BoundMatrix, Position, is_known
 from epigemm.mlir.dsl.values import Value, as_value, minimum, pack
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.hopper.staging import PAIR_OFFSETS, Position
-from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
+
+PIECE_COLUMNS = 16
+# Where a lane's pairs and elements lie, down and across from its first, in the order of registers.
+PAIR_OFFSETS = ((0, 0), (8, 0), (0, 8), (8, 8))
+ELEMENT_OFFSETS = tuple((down, across + x) for down, across in PAIR_OFFSETS for x in (0, 1))
+ACROSS_BITS, DOWN_BITS = (1, 2), (4, 8, 16)  # the bits of a lane's number that give its place
 
 
-def _clamped_load(d: BoundMatrix, at: Position, count: int = 1) -> Value:
-    """Reads outside the matrix are moved inside it. Their results are never stored."""
-    (member, row, column), (_, height, width) = at, map(as_value, d.matrix.shape)
-    inside = (member, minimum(row, height - 1), minimum(column, width - count))
+def first_row(lane: Value) -> Value:
+    return lane // 4
+
+
+def first_column(lane: Value) -> Value:
+    return lane % 4 * 2
+
+
+def clamped_load(d: BoundMatrix, at: Position, count: int = 1) -> Value:
+    """A read outside the matrix is moved inside it. Its result is never stored."""
+    (batch, row, column), (_, height, width) = at, map(as_value, d.matrix.shape)
+    inside = (batch, minimum(row, height - 1), minimum(column, width - count))
     return d.load(*inside, lanes=count if count > 1 else None)
 
 
 class HeldVector:
-    """A broadcast D. It is read before the main loop, and held in a few registers through it."""
+    """A broadcast D. It is read before the main loop, and held in a few registers through it.
 
-    def __init__(self, d: BoundMatrix, tiling: HopperTiling, corner: Position, lane: Value) -> None:
-        member, top, left = corner
+    The warp's part of the tile starts at `corner`, and has a row of pieces at each of `tops`.
+    """
+
+    def __init__(
+        self, d: BoundMatrix, corner: Position, tops: Sequence[int], columns: int, lane: Value
+    ) -> None:
+        batch, top, left = corner
         self._lane, self._runs_across = lane, not is_known(d.matrix.strides[2], 0)
-        if self._runs_across:  # spread over the warp, an element of every 32 to each lane
-            places = [(top, left + lane + column) for column in range(0, tiling.columns, 32)]
+        if self._runs_across:  # it is spread over the warp, an element of every 32 to each lane
+            places = [(top, left + lane + column) for column in range(0, columns, 32)]
         else:
-            rows = [
-                block * WGMMA_ROWS + down for block in range(tiling.row_blocks) for down in (0, 8)
-            ]
-            places = [(top + lane // 4 + row, left) for row in rows]
-        self._held = [_clamped_load(d, (member, *place)) for place in places]
+            places = [(top + first_row(lane) + (x + down), left) for x in tops for down in (0, 8)]
+        self._held = [clamped_load(d, (batch, *place)) for place in places]
 
     @staticmethod
     def suits(d: BoundMatrix) -> bool:
-        return d.matrix.dtype.size <= 4 and any(is_known(step, 0) for step in d.matrix.strides[1:])
+        return d.matrix.dtype.bits <= 32 and any(is_known(step, 0) for step in d.matrix.strides[1:])
 
-    def piece(self, block: int, column: int) -> Value:
+    def piece(self, row_of_pieces: int, column: int) -> Value:
         if not self._runs_across:
-            return pack(
-                [self._held[2 * block + down // 8] for down, _ in PAIR_OFFSETS for _ in (0, 1)]
-            )
-        held, first = self._held[column // 32], self._lane % 4 * 2 + column % 32
+            return pack([self._held[2 * row_of_pieces + down // 8] for down, _ in ELEMENT_OFFSETS])
+        held, first = self._held[column // 32], first_column(self._lane) + column % 32
         got = {across: ptx.from_lane(held, first + across) for across in (0, 1, 8, 9)}
-        return pack([got[across + element] for _, across in PAIR_OFFSETS for element in (0, 1)])
+        return pack([got[across] for _, across in ELEMENT_OFFSETS])
 
 
 def _accesses(bound: BoundMatrix, corner: Position, lane: Value) -> Iterator[tuple[Position, int]]:
-    """This thread's part of a piece, as pairs where those are aligned and whole, else singly."""
-    member, row, column = corner[0], corner[1] + lane // 4, corner[2] + lane % 4 * 2
+    """Lists a lane's part of a piece, as pairs where those are aligned and whole, else singly."""
+    batch, row, column = corner[0], corner[1] + first_row(lane), corner[2] + first_column(lane)
     width = bound.matrix.shape[2]
     in_pairs = isinstance(width, int) and width % 2 == 0 and bound.has_aligned_vectors(2)
-    for down, across in PAIR_OFFSETS:
-        for element in range(1 if in_pairs else 2):
-            yield (member, row + down, column + (across + element)), 2 if in_pairs else 1
+    for down, across in PAIR_OFFSETS if in_pairs else ELEMENT_OFFSETS:
+        yield (batch, row + down, column + across), 2 if in_pairs else 1
 
 
 def load_piece(d: BoundMatrix, corner: Position, lane: Value) -> Value:
-    loads = [_clamped_load(d, at, count) for at, count in _accesses(d, corner, lane)]
+    loads = [clamped_load(d, at, count) for at, count in _accesses(d, corner, lane)]
     return pack([element for load in loads for element in load.elements()])
 
 

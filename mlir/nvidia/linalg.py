@@ -4,33 +4,28 @@ from contextlib import AbstractContextManager, nullcontext
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.values import Value
-from epigemm.mlir.linalg import form as linalg_form
-from epigemm.mlir.linalg import tiles as linalg_groups
+from epigemm.mlir.linalg import tiles, whole_problem
 from epigemm.mlir.linalg.tile_and_fuse import TileAndFuse
-from epigemm.mlir.module.plan import Dispatch, Frame, Plan
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.parts import split_k as finish
-from epigemm.spec.config import Config
+from epigemm.mlir.parts.split_k import with_split_k
 from epigemm.spec.problem import Problem
-from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.slices import Slices
+from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
 
 
-def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
-    assert config.tile and config.split_k
-    slices = Slices.of(problem.k, config.split_k, config.tile[2], 16)
-    operand_type = target.linalg_operand_type(problem.product_type)
-    lowering = _Lowering(config, target, operand_type, is_one_tile=bool(problem.groups))
+def plan(tiling: NvidiaLinalgTiling) -> Plan:
+    problem, config = tiling.problem, tiling.config
+    lowering = _Lowering(config, tiling.target, tiling.operand_type, bool(problem.groups))
     if problem.groups:
-        return linalg_groups.plan(problem, target, slices, lowering, config.tile)
-    if slices.count > 1 or not _has_strided_vector(problem):
-        return linalg_form.plan(problem, target, slices, lowering)
+        return tiles.plan_groups(tiling, lowering, (config.tile[0], config.tile[1]))
+    if tiling.is_split or not _has_strided_vector(problem):
+        return whole_problem.plan(tiling, lowering)
 
     def product(frame: Frame) -> None:
-        linalg_form.Kernel(frame, lowering).partial(slices, range(1))
+        whole_problem.ProblemBuilder(frame, lowering, tiling, range(1)).partial()
 
-    dispatches = [Dispatch("gemm", product), finish.dispatch(problem, target, 1)]
-    return Plan(dispatches, finish.workspace(problem, 1))
+    return with_split_k(Plan([Dispatch("gemm", product)]), tiling)
 
 
 class _Lowering(TileAndFuse):
@@ -42,6 +37,9 @@ class _Lowering(TileAndFuse):
 
 
 def _has_strided_vector(problem: Problem) -> bool:
-    """IREE drops such an operand's unit dimension, and cannot lower the scatter that is left."""
+    """Whether a D or an output is one strided row or column, so the epilogue must be apart.
+
+    IREE drops such an operand's unit dimension, and cannot lower the scatter that is left.
+    """
     sides = (*problem.ds, *problem.outputs)
     return any(x.stride and (problem.n if x.layout == "R" else problem.m) == 1 for x in sides)

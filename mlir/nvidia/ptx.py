@@ -1,4 +1,4 @@
-"""Hopper's instructions as functions. Addresses in shared memory are i32, and global ones i64."""
+"""PTX instructions as functions. Addresses in shared memory are i32, and global ones are i64."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ from iree.compiler.dialects import llvm
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type
+from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, DType
 
@@ -53,7 +54,7 @@ def asm(
 
 
 def from_lane(value: Value, lane: Index) -> Value:
-    """Another lane's value, of up to 32 bits."""
+    """Reads another lane's value, which may have up to 32 bits."""
     bits = value.bitcast(f"i{value.bits}") if value.is_real else value
     [word] = asm(
         "shfl.sync.idx.b32 {out}, {0}, {1}, 31, -1;", bits.to("i32"), lane, results=["i32"]
@@ -154,7 +155,7 @@ def await_stores(pending: int) -> None:
 
 
 def load_matrices(address: Value) -> list[Value]:
-    """Four 8x8 matrices of 16-bit elements. Each lane gives the address of one row."""
+    """Loads four 8x8 matrices of 16-bit elements. Each lane gives the address of one row."""
     return asm(
         "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{out}}}, [{0}];", address, results=["i32"] * 4
     )
@@ -175,12 +176,12 @@ class Wgmma:
 
     def __call__(self, acc: list[Value] | None, a: Value, b: Value) -> list[Value]:
         """Starts `acc += a @ b` from two descriptors. With no `acc`, it starts `a @ b`."""
-        is_integer, size = self.types[0].is_integer, self.types[0].size
+        is_integer, depth = self.types[0].is_integer, self.types[0].count_in(32)
         names = ".".join(["s32" if is_integer else "f32", *map(_TYPE_NAMES.get, self.types)])  # type: ignore[list-item]
         options = [int(acc is not None), *[1, 1] * (not is_integer)]
-        options += [int(not k_major) for k_major in self.k_major] * (size == 2)
+        options += [int(not k_major) for k_major in self.k_major] * (self.types[0].bits == 16)
         text = (
-            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{32 // size}.{names} "
+            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{depth}.{names} "
             "{{{out}}}, {0}, {1}, " + ", ".join(map(str, options)) + ";"
         )
         if acc is None:
@@ -202,7 +203,7 @@ def await_wgmmas(pending: int, acc: Sequence[Value] = ()) -> list[Value]:
 
 
 def settled(acc: Sequence[Value]) -> list[Value]:
-    """`acc`, with every write to it kept before this point."""
+    """Returns `acc`, and keeps the compiler from moving any write to it past this point."""
     return asm("// {out}", updates=acc)
 
 
@@ -218,7 +219,7 @@ def _each_lane(instruction: str) -> Callable[[Value], Value]:
 
 
 def maximum(x: Value, y: Value) -> Value:
-    """Of two f32s. NaN wins."""
+    """The greater of two f32s, or NaN if either is."""
     return asm("max.NaN.f32 {out}, {0}, {1};", x, y, results=["f32"], pure=True)[0]
 
 
@@ -239,7 +240,9 @@ class HardwareMath(Math):
 
 
 def round_pairs(values: Value, dtype: DType) -> Value:
-    """f32 lanes as 16-bit or fp8 floats, two to an instruction. Only fp8 saturates."""
+    """Rounds as `narrow` does. From f32 to a narrower float, one instruction takes two lanes."""
+    if values.type != "f32" or dtype.bits > 16 or dtype.is_integer:
+        return narrow(values, dtype)
     word, modifier = ("i16", ".satfinite") if dtype.is_fp8 else ("i32", "")
     text = f"cvt.rn{modifier}.{_TYPE_NAMES[dtype]}x2.f32 {{out}}, {{1}}, {{0}};"
     lanes = values.elements()

@@ -1,12 +1,15 @@
-"""Spreads the elements of the output over a simple kernel's threads."""
+"""Spreads the elements of a matrix over the threads of a simple kernel."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.memory import Position
 from epigemm.mlir.dsl.values import Index, Value, ceil_div, lane_numbers, minimum
-from epigemm.mlir.module.plan import Dispatch, Frame
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.targets.hardware import Target
 
@@ -14,11 +17,10 @@ _GPU_THREADS = 128
 _RUNS_PER_CPU_TASK = 256
 
 
-@dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """Some consecutive elements of one row. `mask` leaves out those past its end."""
 
-    position: tuple[Index, Index, Index]  # batch, row, column
+    position: Position
     lanes: int | None
     mask: Value | None
 
@@ -30,33 +32,29 @@ def over_outputs(
     name: str, problem: Problem, target: Target, body: Body, *, gpu_lanes: int = 1
 ) -> Dispatch:
     """A kernel that calls `body` on every run of the output."""
-    return over_matrix(name, target, lambda m: (problem.batch_count, m, problem.n), body, gpu_lanes)
+    return over_matrix(name, target, problem.batch_count, lambda x: x.m, problem.n, body, gpu_lanes)
 
 
 def over_matrix(
-    name: str,
-    target: Target,
-    shape_at: Callable[[Index], tuple[int, Index, int]],
-    body: Body,
-    gpu_lanes: int = 1,
-) -> Dispatch:
-    """The same for any batch of matrices whose rows are a function of M."""
+    name: str, target: Target, batch: int, rows_in: Callable[[Extents], Index], columns: int,
+    body: Body, gpu_lanes: int = 1,
+) -> Dispatch:  # fmt: skip
+    """A kernel that calls `body` on every run of a batch of matrices."""
     lanes = target.level.vector_bytes // 4 if isinstance(target, Cpu) else gpu_lanes
     per_workgroup = _RUNS_PER_CPU_TASK if isinstance(target, Cpu) else _GPU_THREADS
-    members, _, columns = shape_at(1)
     per_row: int = ceil_div(columns, lanes)
 
-    def run_count(m: Index) -> Index:
-        return shape_at(m)[1] * (per_row * members)
+    def run_count(extents: Extents) -> Index:
+        return rows_in(extents) * (per_row * batch)
 
     def visit(frame: Frame, number: Value) -> None:
-        line, column, rows = number // per_row, number % per_row * lanes, shape_at(frame.m)[1]
+        row, column, rows = number // per_row, number % per_row * lanes, rows_in(frame.extents)
         mask = lane_numbers(lanes) < (columns - column).to("i32") if columns % lanes else None
-        position = (line // rows if members > 1 else 0, line % rows, column)
+        position = (row // rows if batch > 1 else 0, row % rows, column)
         body(frame, Run(position, lanes if lanes > 1 else None, mask))
 
     def kernel(frame: Frame) -> None:
-        first, count = frame.workgroup().to("i64") * per_workgroup, run_count(frame.m)
+        first, count = frame.workgroup().to("i64") * per_workgroup, run_count(frame.extents)
         if isinstance(target, Cpu):
             for number in loop(first, minimum(first + per_workgroup, count)):
                 visit(frame, number)
@@ -65,7 +63,7 @@ def over_matrix(
             with when(number < count):
                 visit(frame, number)
 
-    def grid(m: Index) -> Sequence[Index]:
-        return [ceil_div(run_count(m), per_workgroup)]
+    def grid(extents: Extents) -> Sequence[Index]:
+        return [ceil_div(run_count(extents), per_workgroup)]
 
     return Dispatch(name, kernel, grid, threads=_GPU_THREADS)

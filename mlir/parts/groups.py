@@ -7,7 +7,7 @@ and M, so no value can lead a kernel outside its operands.
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epigemm.mlir.dsl.control import loop, unseen_loop
+from epigemm.mlir.dsl.control import loop, while_loop
 from epigemm.mlir.dsl.values import (
     Index,
     Value,
@@ -18,7 +18,8 @@ from epigemm.mlir.dsl.values import (
     minimum,
     where,
 )
-from epigemm.mlir.module.plan import Dispatch, Frame
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Gpu, Target
 
@@ -26,7 +27,7 @@ _CLEARING_THREADS = 256
 
 
 class Rows(NamedTuple):
-    """From `top` to the end of its group."""
+    """The rows from `top` up to `bottom`, which is where their group ends."""
 
     group: Value
     top: Value
@@ -34,25 +35,26 @@ class Rows(NamedTuple):
 
 
 def most_tiles_down(problem: Problem, m: Index, height: int) -> Index:
-    """Tiles start afresh with each group. So at the worst each group's last tile has one row."""
+    """Bounds the tiles down M. Each group starts a new tile, so its last may have one row."""
     count: Index = (m + (problem.groups or 1) * (height - 1)) // height
     return minimum(count, m) if problem.groups else count
 
 
 def each_group(frame: Frame, *, carry: list[Value]) -> Iterator[Rows]:
-    """A loop in the kernel."""
-    index = frame.problem.input_count - 1
-    offsets = frame.bind(frame.matrices[index], frame.address(index))
+    """A loop in the kernel over the groups, in order."""
+    assert frame.matrices.offsets
+    offsets = frame.bind(frame.matrices.offsets)
     state = [constant(0), *carry]
-    for group in unseen_loop(frame.problem.groups or 0, carry=state):
+    for group in while_loop(frame.problem.groups or 0, carry=state):
         top, *carry[:] = state
-        bottom = minimum(maximum(offsets.load(group, 0, 0), top), as_value(frame.m))
+        bottom = minimum(maximum(offsets.load(group, 0, 0), top), as_value(frame.extents.m))
         yield Rows(group, top, bottom)
         state[:] = [bottom, *carry]
     carry[:] = state[1:]
 
 
 def tiles_down(frame: Frame, height: int) -> Value:
+    """Counts the tiles down M that the groups really have."""
     count = [constant(0)]
     for rows in each_group(frame, carry=count):
         count[0] += ceil_div(rows.bottom - rows.top, height)
@@ -60,7 +62,7 @@ def tiles_down(frame: Frame, height: int) -> Value:
 
 
 def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
-    """Of the `number`th tile down. Past the last one there are none, and the group is 0."""
+    """Finds the `number`th tile down M. Past the last tile the rows are empty, in group 0."""
     state = [as_value(number), *[constant(0)] * 3]
     for rows in each_group(frame, carry=state):
         to_go, *found = state
@@ -73,8 +75,8 @@ def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
 
 def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: int) -> None:
     """Zeroes the outputs' rows past the last group. Each team of threads takes whole rows."""
-    *_, outputs = frame.operands()
-    for row in loop(tiles_down(frame, 1).to("i64") + team, frame.m, teams):
+    outputs = [frame.bind(output) for output in frame.matrices.outputs]
+    for row in loop(tiles_down(frame, 1).to("i64") + team, frame.extents.m, teams):
         for column in loop(as_value(thread), frame.problem.n, threads):
             for output in outputs:
                 output.store(constant(0, output.base.type), 0, row, column)

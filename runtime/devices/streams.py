@@ -18,6 +18,7 @@ from epigemm.runtime.devices.driver import Handle
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.bindings import BindingTable
+from epigemm.spec.signature import Extents
 
 _NO_WORKSPACE = (0, 0, None)
 
@@ -32,7 +33,7 @@ class Launcher:
             problem, artifact.description.target, artifact.description.workspace
         )
         self._copies = [
-            (index, bindings.offset(index, m), matrices[index].byte_span)
+            (index, bindings.offset(index, Extents(m)), matrices[index].byte_span)
             for index in bindings.copied
         ]
         # The values are the operands, the workspace and M. The driver takes a pointer to each one

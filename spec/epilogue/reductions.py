@@ -1,7 +1,9 @@
-"""A final sum or maximum of an epilogue's value, and the axes that it may run over."""
+"""Reductions of an epilogue's value: one row for each, and the axes that they may run over."""
 
 import math
 import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +11,37 @@ from numpy.typing import NDArray
 
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 
-UFUNCS = {"sum": np.add, "max": np.maximum}
-IDENTITIES = {"sum": 0.0, "max": -math.inf}
+State = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """A reduction that can be taken in pieces. Each piece is summed up by a state of a few floats.
+
+    As in the op table, a formula takes `m`, which has a kernel's mathematical functions.
+    """
+
+    identity: State  # the state of no terms
+    combine: Callable[[Any, State, State], State]
+    reference: Callable[..., Any]  # takes an array, `axis` and `keepdims`
+    roundings: int  # how many units in the last place it may cost each term
+    start: Callable[[Any, Any], State] = lambda m, term: (term,)
+    finish: Callable[[Any, State], Any] = lambda m, state: state[0]
+
+
+REDUCERS = {
+    # The kernels add in short chains, so a term passes through few roundings.
+    "sum": Reducer((0.0,), lambda m, x, y: (x[0] + y[0],), np.sum, roundings=128),
+    "max": Reducer(
+        (-math.inf,),
+        lambda m, x, y: (m.maximum(x[0], y[0]),),
+        lambda x, axis=None, keepdims=False: np.max(x, axis, keepdims=keepdims, initial=-math.inf),
+        roundings=1,
+    ),
+}
+
+UFUNCS = {"sum": np.add, "max": np.maximum}  # TRANSITIONAL
+IDENTITIES = {"sum": 0.0, "max": -math.inf}  # TRANSITIONAL
 
 _LETTERS = ("n", "m", "mn", "bm", "bmn")  # b is the batch, however many axes it has
 
@@ -59,6 +90,10 @@ class Reduction(NamedTuple):
         )
 
     @property
+    def reducer(self) -> Reducer:
+        return REDUCERS[self.op]
+
+    @property
     def letters(self) -> str:
         assert isinstance(self.axis, str)
         return self.axis
@@ -71,7 +106,4 @@ class Reduction(NamedTuple):
         """The reference."""
         numbers = tuple(i for i, axis in enumerate(axes) if axis in self.over(axes).letters)
         with np.errstate(all="ignore"):
-            reduce: Any = UFUNCS[self.op].reduce
-            return np.asarray(
-                reduce(terms, numbers, keepdims=keepdims, initial=IDENTITIES[self.op])
-            )
+            return np.asarray(self.reducer.reference(terms, axis=numbers, keepdims=keepdims))

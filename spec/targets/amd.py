@@ -6,13 +6,12 @@ GPU specifications" in ROCm's documentation, and IREE's KnownTargets.cpp. None w
 
 from dataclasses import dataclass
 
-from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, F64, I8, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.targets.hardware import Gpu, MatrixInstruction
 from epigemm.spec.targets.rates import Rates
 
-_SIMDS = 4  # that a workgroup is spread over: a CU's on CDNA, a pair of CUs' on RDNA
+_SIMDS = 4  # a workgroup is spread over a CU's on CDNA, and over a pair of CUs' on RDNA
 
 
 @dataclass(frozen=True)
@@ -40,45 +39,39 @@ class AmdGpu(Gpu):
     f32_flops: float
 
     def peak_flops(self, dtype: DType) -> float:
-        """For A and B of this type. Wider ones than f32 are taken to be as fast, at best."""
-        return {1: self.byte_flops, 2: self.matrix_flops}.get(dtype.size, self.f32_flops)
-
-    @property
-    def pipelines(self) -> list[Pipeline]:
-        offered = {
-            Pipeline.COMPUTE_V3: True,
-            Pipeline.COMPUTE_V4: self.direct_loads,  # IREE doubles the LDS buffer only for those
-            Pipeline.MEMORY: True,
-            Pipeline.PINGPONG: self.pingpong_types,
-            Pipeline.LINALG: True,
-        }
-        return [pipeline for pipeline, exists in offered.items() if exists]
+        """The peak rate for A and B of this type. Types wider than f32 are given f32's."""
+        return {8: self.byte_flops, 16: self.matrix_flops}.get(dtype.bits, self.f32_flops)
 
     def registers_for(self, waves: int) -> int:
-        """The most that each wave of a workgroup of `waves` can have."""
+        """The most registers that a lane can have in a workgroup of this many waves."""
         return min(self.simd.registers_per_wave, self.simd.registers // ceil_div(waves, _SIMDS))
 
     def occupancy(self, waves: int, registers: int, lds_bytes: int) -> int:
-        """Waves on each SIMD, for workgroups of `waves` with these needs."""
+        """How many waves each SIMD holds, for workgroups of `waves` with these needs."""
         allotted = round_up(max(registers, 1), self.simd.register_granule)
         per_simd = min(self.simd.waves, self.simd.registers // allotted)
         workgroups = min(per_simd * _SIMDS // waves, self.lds_pool // max(lds_bytes, 1))
         return ceil_div(workgroups * waves, _SIMDS)
 
 
-def _family(name: str, *rows: tuple[tuple[DType, ...], int, int]) -> tuple[MatrixInstruction, ...]:
+def _family(
+    name: str, *rows: tuple[tuple[DType, ...], int, int], copies: int = 1
+) -> tuple[MatrixInstruction, ...]:
     """Each row gives some types, the instruction's M and N, and its K."""
 
     def instruction(dtype: DType, size: int, depth: int) -> MatrixInstruction:
         accumulator = {I8: "I32", F64: "F64"}.get(dtype, "F32")
         spelling = f"{name}_{accumulator}_{size}x{size}x{depth}_{dtype.name.upper()}"
-        return MatrixInstruction(spelling, dtype, (size, size, depth))
+        return MatrixInstruction(spelling, dtype, (size, size, depth), copies)
 
     return tuple(instruction(dtype, *shape) for dtypes, *shape in rows for dtype in dtypes)
 
 
 def _rates(units: int, bandwidth: float) -> Rates:
-    """But for these two, they are round guesses for a CU at about 2 GHz. They only rank configs."""
+    """The CU count and the bandwidth are the chip's. The other rates are estimates.
+
+    They are round numbers for a CU at about 2 GHz, and serve only to rank configs.
+    """
     return Rates(
         units=units, bandwidth=bandwidth, cache_bandwidth=units * 50e9, unit_bandwidth=60e9,
         unit_operations=120e9, latency=0.6e-6, launch=3e-6,
@@ -125,7 +118,7 @@ AMD_GPUS = (
     AmdGpu(
         name="gfx1100", model="RX 7900 XTX", products=("rx7900xtx", "w7900"),
         compute_units=96, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
-        fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16)),
+        fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16), copies=2),
         matrix_flops=123.0e12, byte_flops=123.0e12, f32_flops=61.4e12,
         rates=_rates(units=96, bandwidth=0.96e12),
     ),

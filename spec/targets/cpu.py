@@ -54,6 +54,10 @@ class Cpu(Target):
     features: tuple[str, ...]
     vector_rate: float = 6.5e9  # multiply-add instructions a second, on one core
 
+    @property
+    def is_x86(self) -> bool:
+        return self.level.architecture == "x86_64"
+
     def runs_on(self, device: Target) -> bool:
         return (
             isinstance(device, Cpu)

@@ -30,6 +30,7 @@ class MatrixInstruction:
     name: str  # IREE's
     dtype: DType  # of A and B
     shape: tuple[int, int, int]
+    copies: int = 1  # how many lanes of a wave hold each element of A and B
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,11 @@ class Gpu(Target):
     shared_bytes: int  # the LDS or shared memory that one workgroup may have
     instructions: tuple[MatrixInstruction, ...]  # those that IREE can use, best first
     matrix_flops: float  # dense f16 FLOP/s
+
+    @property
+    def fma_shape(self) -> tuple[int, int, int]:
+        """With no matrix instruction, a wave's lanes form this grid, and K comes in fours."""
+        return self.wave_size // 8, 8, 4
 
     def instructions_for(self, dtype: DType) -> list[MatrixInstruction]:
         return [instruction for instruction in self.instructions if instruction.dtype is dtype]

@@ -1,137 +1,170 @@
-"""The geometry of the Hopper pipelines: who computes what, and what lies where in shared memory.
+"""What a config implies on Hopper: which warps compute what, and what lies where in shared memory.
 
-Both the choice of a config and the generator read it. A column-major output is computed as its
-transpose, so "rows" are always those of a row-major output.
+A column-major output is computed as its transpose, so rows here are always those of a row-major
+output. Shared memory is swizzled in lines of 128 bytes, and an *atom* is that much of K.
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from typing import Self
 
-from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.dtypes import DType
+from epigemm.spec.config import Pipeline
+from epigemm.spec.dtypes import F32, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Extents, Matrix, Signature
 from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
-ATOM_BYTES = 128  # a swizzled line of shared memory
-ATOM_ALIGNMENT = 1024  # eight of them, the period of the swizzle
+ATOM_BYTES = 128
+ATOM_ALIGNMENT = 1024  # the swizzle repeats every eight lines
 TMA_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
 WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
 WARP_ROWS = 16
 
-_MOST_STAGED_BYTES = 8  # for each element, over the Ds and again over the outputs
+_MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
 _BARRIER_BYTES = 1024
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 
 
-@lru_cache(maxsize=64)
 def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     """The types in which wgmma multiplies A and B, or None if it would lose precision."""
-    a, b = (matrix.dtype for matrix in problem.matrices(1)[:2])
+    a, b = problem.signature.a.dtype, problem.signature.b.dtype
     if a.is_fp8 and b.is_fp8:
         return a, b
-    return (problem.product_type,) * 2 if problem.product_type.size <= 2 else None
+    return (product, product) if (product := problem.product_type).bits <= 16 else None
 
 
-def is_transposed(problem: Problem) -> bool:
-    return problem.outputs[0].layout == "C" and not problem.groups
-
-
-def oriented(problem: Problem, matrices: Iterable[Matrix]) -> list[Matrix]:
-    """A as [rows, K], B as [columns, K], then the others as [rows, columns]."""
-    a, b, *sides = matrices
-    if not is_transposed(problem):
-        return [a, b.transposed(), *sides]
-    return [b.transposed(), a, *(side.transposed() for side in sides)]
+def orientation_of(problem: Problem) -> Orientation:
+    return Orientation(problem.outputs[0].layout == "C" and not problem.groups)
 
 
 @lru_cache(maxsize=64)
-def _samples(problem: Problem) -> list[list[Matrix]]:
-    """What holds for two consecutive values of a run-time M holds for all."""
-    return [oriented(problem, problem.matrices(m)) for m in problem.m_range[-2:]]
+def _samples(problem: Problem) -> dict[int, tuple[Matrix, ...]]:
+    """Each oriented operand, by its binding, at the two greatest values of M.
+
+    An alignment that holds for two consecutive values of M holds for all.
+    """
+    calls = (problem.matrices(Extents(m)) for m in problem.m_range[-2:])
+    oriented = map(orientation_of(problem).operands, calls)
+    return {matrices[0].binding: matrices for matrices in zip(*oriented, strict=True)}
+
+
+@lru_cache(maxsize=64)
+def _largest(problem: Problem) -> Signature[Matrix]:
+    return orientation_of(problem).operands(problem.matrices(problem.largest))
 
 
 @dataclass(frozen=True)
 class Feed:
     """How A or B reaches shared memory."""
 
+    binding: int
     dtype: DType
     repacked: bool  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
     k_major: bool
-    lines: int  # rows or columns of the tile that are loaded
-    shared_by: int  # thread blocks, which each load a part and multicast it
+    lines: int  # how many of the tile's rows or columns are loaded
+    shared_by: int  # how many thread blocks each load a part of it, and multicast that
     box: tuple[int, int]  # what TMA moves at once: a block's part of the lines, one atom wide
     used_once: bool  # the output is only one tile wide in the other direction
 
     @property
     def atom_bytes(self) -> int:
-        """Of all its lines, for one atom's worth of K."""
+        """The bytes that all its lines take for one atom of K."""
         return self.lines * ATOM_BYTES
 
 
-class HopperTiling:
-    def __init__(self, problem: Problem, config: Config, target: NvidiaGpu) -> None:
-        assert config.tile and config.waves and config.split_k
-        self.problem, self.config, self.target = problem, config, target
-        self.rows, self.columns, self.depth = config.tile
-        self.is_transposed = is_transposed(problem)
-        self.takes_turns = config.pipeline is Pipeline.WGMMA_PINGPONG
-        self.groups_per_tile = config.waves[0] // 4
-        self.consumer_groups = 2 if self.takes_turns else self.groups_per_tile
-        self.row_blocks = self.rows // self.groups_per_tile // WGMMA_ROWS  # of each warpgroup
-        self.slices = Slices(
-            problem.k, round_up(ceil_div(max(problem.k, 1), config.split_k), self.depth)
-        )
-        self.k_steps = self.slices.length // self.depth
+@dataclass(frozen=True)
+class HopperTiling(Tiling):
+    config: GpuConfig
+    target: NvidiaGpu
 
-        types = operand_types(problem)
-        assert types
-        self._types = types[::-1] if self.is_transposed else types
-        self.atom_depth = ATOM_BYTES // types[0].size
-        self.atoms = self.depth // self.atom_depth
-        self.promotes = types[0].is_fp8  # its instruction sums in only about 14 bits
-        self._samples = _samples(problem)
-        self.most_rows, self.most_columns = self._samples[-1][-1].shape[1:]
-        self.stages = config.stages or self._best_stages()
+    # The tile
+
+    @property
+    def rows(self) -> int:
+        return self.config.tile[0]
+
+    @property
+    def columns(self) -> int:
+        return self.config.tile[1]
+
+    @property
+    def depth(self) -> int:
+        return self.config.tile[2]
+
+    @cached_property
+    def orientation(self) -> Orientation:
+        return orientation_of(self.problem)
+
+    @cached_property
+    def largest_output(self) -> tuple[int, int]:
+        """The rows and columns of the product in the largest call."""
+        return self.orientation.pair(self.problem.largest.m, self.problem.n)
+
+    @cached_property
+    def slices(self) -> Slices:
+        """TMA cannot stop inside a step, so a slice is whole steps even if that makes fewer."""
+        return Slices.of(self.problem.k, self.config.split_k).rounded_up(self.depth)
+
+    @property
+    def k_steps(self) -> int:
+        return self.slices.length // self.depth
 
     # Threads
 
     @property
-    def threads(self) -> int:
-        return 128 * (1 + self.consumer_groups)
+    def is_pingpong(self) -> bool:
+        return self.config.pipeline is Pipeline.WGMMA_PINGPONG
+
+    @property
+    def warpgroups_per_tile(self) -> int:
+        return self.config.waves[0] // 4
+
+    @property
+    def consumer_warpgroups(self) -> int:
+        return 2 if self.is_pingpong else self.warpgroups_per_tile
 
     @property
     def consumer_warps(self) -> int:
-        return 4 * self.consumer_groups
+        return 4 * self.consumer_warpgroups
+
+    @property
+    def threads(self) -> int:
+        return 128 * (1 + self.consumer_warpgroups)
+
+    @property
+    def row_blocks(self) -> int:
+        """How many blocks of 64 rows each consumer warpgroup multiplies."""
+        return self.rows // self.warpgroups_per_tile // WGMMA_ROWS
 
     @property
     def accumulators(self) -> int:
-        """Registers of each consumer thread."""
+        """The registers in which each consumer thread holds sums."""
         return (self.row_blocks + self.promotes) * self.columns // 2
 
     @cached_property
     def cluster(self) -> tuple[int, int]:
-        """Tiles down and across. A pair shares its larger operand, if padding to pairs is free.
+        """A cluster's tiles down and across. A pair shares its larger operand, if that is free.
 
         With one tile for each block, starting a cluster costs more than multicast saves. With
         groups, a tile that is partly empty would wait for a neighbour that is full.
         """
         if self.problem.groups:
             return 1, 1
-        down = ceil_div(self.most_rows, self.rows)
-        across = ceil_div(self.most_columns, self.columns)
+        down, across = map(ceil_div, self.largest_output, (self.rows, self.columns))
 
-        def rounds(pair: tuple[int, int]) -> int:
+        def waves(pair: tuple[int, int]) -> int:
             tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count
             return ceil_div(tiles, self.target.compute_units)
 
-        alone, pairs = rounds((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
-        free = (pair for pair in pairs if alone > 1 and rounds(pair) <= alone + alone // 32)
+        alone, pairs = waves((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
+        free = (pair for pair in pairs if alone > 1 and waves(pair) <= alone + alone // 32)
         return next(free, (1, 1))
 
     @property
@@ -141,37 +174,62 @@ class HopperTiling:
     # The main loop
 
     @cached_property
-    def feeds(self) -> tuple[Feed, Feed]:
-        def feed(index: int, lines: int, most_lines: int, shared_by: int, used_once: bool) -> Feed:
-            matrix, dtype = self._samples[-1][index], self._types[index]
-            # wgmma transposes only 16-bit types, and then in whole atoms.
-            readable = matrix.layout == "R" or (dtype.size == 2 and lines % self.atom_depth == 0)
-            repacked = not (matrix.dtype is dtype and readable and self._is_aligned(index))
-            k_major = repacked or matrix.layout == "R"
-            height = self.atom_depth // shared_by
-            if k_major:  # lines past the operand's end only make results that are thrown away
-                lines = min(lines, round_up(max(most_lines, 1), 8 * shared_by))
-                height = lines // shared_by
-            if k_major and index == 0 and self.problem.groups:  # as do those past a group's end
-                height = min(lines, WGMMA_ROWS)
-                lines = round_up(lines, height)
-            box = (height, self.atom_depth)
-            return Feed(dtype, repacked, k_major, lines, shared_by, box, used_once)
+    def _types(self) -> tuple[DType, DType]:
+        types = operand_types(self.problem)
+        assert types
+        return self.orientation.pair(*types)
 
-        down, across = self.cluster
+    @property
+    def atom_depth(self) -> int:
+        return self._types[0].count_in(ATOM_BYTES)
+
+    @property
+    def atoms(self) -> int:
+        """How many atoms of K a step has."""
+        return self.depth // self.atom_depth
+
+    @property
+    def promotes(self) -> bool:
+        """Whether sums move to f32 after each atom. The fp8 instructions keep about 14 bits."""
+        return self._types[0].is_fp8
+
+    @cached_property
+    def feeds(self) -> tuple[Feed, Feed]:
+        """The feeds of the rows' factor and of the columns' factor."""
+        operands, (down, across) = _largest(self.problem), self.cluster
+        height, width = self.largest_output
         return (
-            feed(0, self.rows, self.most_rows, across, self.most_columns <= self.columns),
-            feed(1, self.columns, self.most_columns, down, self.most_rows <= self.rows),
+            self._feed(operands.a, self._types[0], self.rows, across, width <= self.columns),
+            self._feed(operands.b, self._types[1], self.columns, down, height <= self.rows),
         )
 
-    def _is_aligned(self, index: int) -> bool:
+    def _feed(
+        self, factor: Matrix, dtype: DType, lines: int, shared_by: int, used_once: bool
+    ) -> Feed:
+        # wgmma transposes only 16-bit types, and then in whole atoms.
+        readable = factor.is_k_major or (dtype.bits == 16 and lines % self.atom_depth == 0)
+        repacked = not (factor.dtype is dtype and readable and self._is_aligned(factor.binding))
+        k_major = repacked or factor.is_k_major
+        height = self.atom_depth // shared_by
+        if k_major:  # lines past the operand's end only make results that are thrown away
+            lines = min(lines, round_up(max(factor.shape[1], 1), 8 * shared_by))
+            height = lines // shared_by
+        if k_major and "m" in factor.axes and self.problem.groups:  # as do those past a group's
+            height = min(lines, WGMMA_ROWS)
+            lines = round_up(lines, height)
+        box = (height, self.atom_depth)
+        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box, used_once)
+
+    def _is_aligned(self, binding: int) -> bool:
+        """Whether every stride of this operand but the innermost is one that TMA takes."""
+
         def aligned(matrix: Matrix) -> bool:
             if matrix.layout == "C":
                 return aligned(matrix.transposed())
             outer = zip(matrix.shape[:2], matrix.strides, strict=False)
-            return all(n == 1 or step * matrix.dtype.size % TMA_ALIGNMENT == 0 for n, step in outer)
+            return all(n == 1 or _suits_tma(matrix.dtype, step) for n, step in outer)
 
-        return all(aligned(sample[index]) for sample in self._samples)
+        return all(map(aligned, _samples(self.problem)[binding]))
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -181,51 +239,52 @@ class HopperTiling:
 
     @cached_property
     def staged_ds(self) -> dict[int, DType]:
-        """By their index among the operands."""
-        return self._staged(range(2, 2 + len(self.problem.ds)))
+        """The types of the Ds that pass through shared memory, by their bindings."""
+        return self._staged(_largest(self.problem).ds)
 
     @cached_property
     def staged_outputs(self) -> dict[int, DType]:
-        return self._staged(range(self.problem.input_count, len(self._samples[0])))
+        return self._staged(_largest(self.problem).outputs)
 
-    def _staged(self, indices: range) -> dict[int, DType]:
+    def _staged(self, sides: Sequence[Matrix]) -> dict[int, DType]:
         staged: dict[int, DType] = {}
-        for index in indices if self.slices.count == 1 else ():
-            matrix = self._samples[-1][index]
-            fits = sum(x.size for x in (*staged.values(), matrix.dtype)) <= _MOST_STAGED_BYTES
-            if fits and matrix.dtype.size <= 4 and 0 not in matrix.strides[1:]:
-                staged[index] = matrix.dtype
+        for side in () if self.is_split else sides:
+            fits = sum(x.bits for x in (*staged.values(), side.dtype)) <= _MOST_STAGED_BITS
+            if fits and side.dtype.bits <= 32 and 0 not in side.strides[1:]:
+                staged[side.binding] = side.dtype
         return staged
 
     @cached_property
     def mapped(self) -> list[int]:
-        """The operands that TMA moves: A, B, and the staged ones with whole, aligned rows."""
+        """The bindings that TMA moves: A, B, and the staged operands with whole, aligned rows."""
 
         def has_whole_rows(matrix: Matrix) -> bool:
-            return matrix.layout == "R" and matrix.shape[2] * matrix.dtype.size % TMA_ALIGNMENT == 0
+            return matrix.layout == "R" and _suits_tma(matrix.dtype, matrix.shape[2])
 
-        return [0, 1] + [
-            index
-            for index in (*self.staged_ds, *self.staged_outputs)
-            if self._is_aligned(index) and all(has_whole_rows(x[index]) for x in self._samples)
+        samples = _samples(self.problem)
+        return [feed.binding for feed in self.feeds] + [
+            binding
+            for binding in (*self.staged_ds, *self.staged_outputs)
+            if self._is_aligned(binding) and all(map(has_whole_rows, samples[binding]))
         ]
 
     @cached_property
     def chunk_columns(self) -> int:
-        sizes = [x.size for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
-        return 64 if self.columns % 64 == 0 and max(sizes, default=2) <= 2 else 32
+        widths = [x.bits for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
+        return 64 if self.columns % 64 == 0 and max(widths, default=16) <= 16 else 32
 
     @property
     def chunks(self) -> int:
         return self.row_blocks * self.columns // self.chunk_columns
 
     def box_bytes(self, dtype: DType) -> int:
-        return WARP_ROWS * self.chunk_columns * dtype.size
+        """The bytes of one chunk of an operand."""
+        return int(dtype.bytes_for(WARP_ROWS * self.chunk_columns))
 
     @cached_property
     def slots(self) -> tuple[int, int]:
-        """For the Ds and for the outputs: as many as the main loop's stages leave room for."""
-        room = self._room - self.stages * self.stage_bytes
+        """How many chunks of the Ds, and of the outputs, fit in a warp's share of what is left."""
+        room = self._room - self.config.stages * self.stage_bytes
         depths = [depth for depth in (4, 3, 2, 1) if self.chunks % depth == 0]
         choices = ((ds, outputs) for ds in depths for outputs in (2, 1))
         return next((x for x in choices if self._slots_bytes(*x) <= room), (1, 1))
@@ -241,29 +300,43 @@ class HopperTiling:
             for staged in (self.staged_ds, self.staged_outputs)
         ]
 
-    # Shared memory: slack for alignment, the stages, the slots and the barriers.
+    @property
+    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+        """Each warp reduces its own rows of a tile, with shuffles, which move only 32 bits."""
+        down, across = self.orientation.axes
+        return {
+            x.binding: self.orientation.pair(
+                WARP_ROWS if down in x.reduction.letters else 1,
+                self.columns if across in x.reduction.letters else 1,
+            )
+            for x in self.problem.signature.outputs
+            if x.reduction and self.may_reduce_early and self.problem.real_type is F32
+        }
 
-    def _best_stages(self) -> int:
-        """Beyond four stages, a second slot is worth more than another stage."""
+    # Shared memory holds slack for alignment, the stages, the slots, and then the barriers.
+
+    def with_best_stages(self) -> Self:
+        """As many stages as fit, except that beyond four a second slot is worth more."""
         most, roomy = (
             (self._room - self._slots_bytes(slots, slots)) // self.stage_bytes for slots in (1, 2)
         )
-        return max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), 2)
+        stages = max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), 2)
+        return replace(self, config=replace(self.config, stages=stages))
 
     @cached_property
     def _overreach(self) -> int:
-        """wgmma reads whole tiles, also where fewer lines are loaded."""
+        """The bytes past the last stage that wgmma reads where fewer lines are loaded."""
         a, b = self.feeds
         return max(self.rows - a.lines - b.lines, self.columns - b.lines, 0) * ATOM_BYTES
 
     @property
     def _room(self) -> int:
-        """For the stages and the slots."""
+        """The bytes that the stages and the slots can share."""
         return self.target.shared_bytes - ATOM_ALIGNMENT - self._overreach - _BARRIER_BYTES
 
     @property
     def ring_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self._overreach
+        return self.config.stages * self.stage_bytes + self._overreach
 
     @cached_property
     def barriers_offset(self) -> int:
@@ -272,3 +345,7 @@ class HopperTiling:
     @property
     def shared_bytes(self) -> int:
         return ATOM_ALIGNMENT + self.barriers_offset + _BARRIER_BYTES
+
+
+def _suits_tma(dtype: DType, elements: int) -> bool:
+    return elements % dtype.count_in(TMA_ALIGNMENT) == 0

@@ -16,8 +16,12 @@ class Slices:
     def of(k: int, split_k: int, *granules: int) -> "Slices":
         """At most `split_k` slices, in multiples of the first granule that loses no slice."""
         finest = Slices(k, max(ceil_div(k, split_k), 1))
-        rounded = (Slices(k, round_up(finest.length, granule)) for granule in granules)
+        rounded = (finest.rounded_up(granule) for granule in granules)
         return next((slices for slices in rounded if slices.count == finest.count), finest)
+
+    def rounded_up(self, granule: int) -> "Slices":
+        """With the length a multiple of `granule`, which may leave fewer slices."""
+        return Slices(self.k, round_up(self.length, granule))
 
     def length_of(self, number: int) -> int:
         return min(self.length, self.k - number * self.length)

@@ -3,7 +3,7 @@
 from epigemm.mlir.cpu.data_tiled.prefetching import walk
 from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile
 from epigemm.mlir.dsl.control import Branch, loop, when
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import Pointer, Position
 from epigemm.mlir.dsl.values import Value, minimum, where
 
 
@@ -51,14 +51,15 @@ def _stream_prefetcher(tile: Tile, block: Block, row: Value) -> Prefetcher:
 
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
-    """One register tile's share of what comes next: A's panel, and B's block or the Ds."""
+    """Each register tile fetches a share of what comes next: A's panel, and B's block or the Ds."""
     top, next_k, steps = tile.top + row, block.k + tile.block_depth, tile.words // tile.lanes
     part, parts = column // tile.panel_columns, tile.columns // tile.panel_columns
     is_bottom = row + tile.panel_rows >= tile.height
     below = where(is_bottom, tile.top, top + tile.panel_rows), where(is_bottom, next_k, block.k)
+    corner: Position
     corner, shape = (tile.batch, *below), (tile.panel_rows, tile.block_depth)
     a = walk(tile.a.source, corner, shape, part, parts, steps)
-    corner, shape = (tile.member, top, tile.left), (tile.panel_rows, tile.columns)
+    corner, shape = (tile.output_batch, top, tile.left), (tile.panel_rows, tile.columns)
     sides = [walk(x, corner, shape, part, parts, steps) for x in tile.epilogue.whole_operands]
     part = part + row // tile.panel_rows * parts
     parts = parts * (tile.rows // tile.panel_rows)

@@ -40,7 +40,7 @@ def full_or_masked(
 
 
 class Panel(NamedTuple):
-    """A few lines of words."""
+    """A few rows of A or columns of B, as the register-tile kernel steps through them."""
 
     start: Pointer
     line_step: int
@@ -48,7 +48,10 @@ class Panel(NamedTuple):
 
 
 class Packer:
-    """Reads a [lines, K] matrix as words. K is padded with zeros, and lines with anything."""
+    """Reads a factor as words. A *line* is a row of A or a column of B.
+
+    K is padded with zeros. Lines past the end hold anything, since their results are not stored.
+    """
 
     def __init__(
         self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int,
@@ -56,16 +59,16 @@ class Packer:
     ) -> None:  # fmt: skip
         self.source, self.batch, self.multiplier = source, batch, multiplier
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
-        self.runs_along_k = source.matrix.layout == "R"
+        self.is_k_major = source.matrix.is_k_major
         self._block_words = block_words
-        self._k_granule = math.gcd(slices.k, slices.length)  # at which a workgroup's K may end
-        self._line_step = block_words + self.lanes  # which keeps lines in different cache sets
+        self._k_granule = math.gcd(slices.k, slices.length)  # every slice ends on a multiple
+        self._line_step = block_words + self.lanes  # this keeps lines in different cache sets
 
     def is_packed_already(self, count: int) -> bool:
         """Whether every panel of `count` lines can be read where it lies, as whole words."""
         matrix, step = self.source.matrix, self.source.matrix.strides[1]
         return (
-            self.runs_along_k
+            self.is_k_major
             and matrix.dtype.mlir == self.multiplier.element
             and isinstance(step, int) and step % self.multiplier.depth == 0
             and isinstance(self.lines, int) and self.lines % count == 0
@@ -79,15 +82,15 @@ class Packer:
     def pack(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> Panel:
         """Packs `count` lines in whichever order is cheapest."""
         panel = self.panel_at(to, count)
-        if self.runs_along_k:
+        if self.is_k_major:
             self.pack_lines(to, first, count, k, depth)
         else:
             self.pack_panels(to, first, constant(count), panel.word_step, k, depth)
         return panel
 
     def panel_at(self, start: Pointer, count: int) -> Panel:
-        """As `pack` leaves it."""
-        if self.runs_along_k:
+        """The panel that `pack` leaves at `start`."""
+        if self.is_k_major:
             return Panel(start, self._line_step, 1)
         return Panel(start, 1, round_up(count, self.lanes))
 
@@ -104,7 +107,7 @@ class Packer:
     ) -> None:
         """Packs `count` lines as panels, in which each word of K is `width` consecutive words."""
         lanes = self.lanes
-        if self.runs_along_k:
+        if self.is_k_major:
             for line in loop(0, ceil_div(count, width) * width, lanes):
                 place = to + (line // width * width * self._block_words + line % width)
                 for word, mask in self.steps_along_k(depth):
@@ -122,14 +125,14 @@ class Packer:
     def steps_along_k(
         self, depth: Value, carry: list[Value] | None = None
     ) -> Iterator[tuple[Value, Value | None]]:
-        """The first word of each vector in a block, and its mask."""
+        """A loop over a block that gives the first word of each vector, and its mask."""
         elements = self.multiplier.vector_depth
         for offset in loop(0, depth, elements, carry=carry):
             for mask in full_or_masked(depth - offset, elements, self._k_granule, carry):
                 yield offset // self.multiplier.depth, mask
 
     def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
-        """A vector of one line's consecutive words."""
+        """Loads a vector of consecutive words from one line."""
         at = (self.batch, minimum(line, self.lines - 1), k + word * self.multiplier.depth)
         stored = self.source.load(*at, lanes=self.multiplier.vector_depth, mask=mask)
         return self._as_words(self._widened(stored))
@@ -137,7 +140,7 @@ class Packer:
     def _across_lines(
         self, line: Value, k: Value, word: Value, depth: Value, mask: Value | None
     ) -> Value:
-        """A vector of consecutive lines' words."""
+        """Loads a vector that has the same word from each of several consecutive lines."""
         parts = []
         for part in range(self.multiplier.depth):
             offset = word * self.multiplier.depth + part

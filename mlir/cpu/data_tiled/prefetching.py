@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from iree.compiler.dialects import llvm
 
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, is_known
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position, is_known
 from epigemm.mlir.dsl.values import Index, Value, minimum
 from epigemm.spec.limits import ceil_div
 
@@ -19,7 +19,6 @@ _MOST_AT_ONCE = 32  # more would only wait for the first ones
 _STREAM_LEAD_BYTES = 1024
 _READ, _DATA = 0, 1
 
-Corner = tuple[Index, Index, Index]  # batch, row, column
 Shape = tuple[int, int]
 
 
@@ -28,7 +27,7 @@ def prefetch(pointer: Pointer, cache: int) -> None:
 
 
 class Walk(NamedTuple):
-    """Lines to fetch at each step of a loop. They move evenly, so a step costs one addition."""
+    """The cache lines to fetch at each step. They move evenly, so a step costs one addition."""
 
     start: Pointer
     pace: Index = 0
@@ -40,15 +39,15 @@ class Walk(NamedTuple):
 
 
 def walk(
-    source: BoundMatrix, corner: Corner, shape: Shape, part: Value, parts: int, steps: int
+    source: BoundMatrix, corner: Position, shape: Shape, part: Value, parts: int, steps: int
 ) -> Walk:
-    """Over one of `parts` bands of the block at `corner`."""
+    """Plans a walk of `steps` steps over one of `parts` bands of the block at `corner`."""
     (batch, row, column), (rows, columns) = corner, shape
     if any(is_known(stride, 0) for stride in source.matrix.strides[1:]):
         return Walk(source.base)  # a vector stays in the cache by itself
     if source.matrix.layout == "C":
         source, row, column, rows, columns = source.transposed(), column, row, columns, rows
-    stride, per_line = source.matrix.strides[1], CACHE_LINE // source.matrix.dtype.size
+    stride, per_line = source.matrix.strides[1], source.matrix.dtype.count_in(CACHE_LINE)
     band, length = ceil_div(rows, parts), columns + per_line  # a row rarely starts on a line
     pieces = max(parts // rows, 1)  # of each row, if there are parts to spare
     length = ceil_div(length, pieces)
@@ -64,12 +63,12 @@ def walk(
 
 
 def prefetch_ahead(
-    source: BoundMatrix, corner: Corner, shape: Shape, done: Value, piece: Shape
+    source: BoundMatrix, corner: Position, shape: Shape, done: Value, piece: Shape
 ) -> None:
-    """A piece a little past column `done` of a block, running on into the block below it."""
-    (batch, row, column), (rows, columns), size = corner, shape, source.matrix.dtype.size
-    ahead = done + _STREAM_LEAD_BYTES // size
+    """Fetches a piece a little past column `done` of a block, running on into the block below."""
+    (batch, row, column), (rows, columns), dtype = corner, shape, source.matrix.dtype
+    ahead = done + dtype.count_in(_STREAM_LEAD_BYTES)
     first = source.pointer(batch, row + ahead // columns * rows, column + ahead % columns)
     for down in range(piece[0]):
-        for along in range(0, piece[1], CACHE_LINE // size):
+        for along in range(0, piece[1], dtype.count_in(CACHE_LINE)):
             prefetch(first + (down * source.matrix.strides[1] + along), L2)

@@ -27,7 +27,7 @@ def compute(tile: Tile) -> None:
 
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
-    """Further along B's rows, which the panels of A share out."""
+    """Fetches further along the rows of B. Each panel of A takes a share of those rows."""
     if tile.fits_in_cache:
         return lambda step: None
     source, pace = tile.b.source.transposed(), tile.multiplier.vector_depth

@@ -12,22 +12,19 @@ from epigemm.mlir.cpu.data_tiled.prefetching import CACHE_LINE, L1, prefetch, pr
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
 from epigemm.mlir.dsl.values import Index, Value, ceil_div, constant, fma, minimum
-from epigemm.mlir.module.plan import Frame
-from epigemm.mlir.parts import groups
-from epigemm.spec.config import Config
-from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.tiling.cpu import LocalMemory, Multiplier, Order, is_transposed
-from epigemm.spec.tiling.slices import Slices
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.parts.tile_order import TilePosition
+from epigemm.spec.tiling.cpu import CpuTiling, Multiplier, Order
 
 _UNROLL = 2
 _LEAD_WORDS = 8  # B's panel is fetched from L2 this far ahead
 _CACHED_BYTES = 2**20  # a problem this small needs no prefetching
 
-Prefetcher = Callable[[Value], None]  # given the number of a step
+Prefetcher = Callable[[Value], None]  # it is called with the number of each step
 
 
 class Block(NamedTuple):
-    """Of K."""
+    """One block of the K loop: its start, its length, and whether it is first or last."""
 
     k: Value
     depth: Value
@@ -43,46 +40,31 @@ def multiply_add(multiplier: Multiplier, x: Value, y: Value, total: Value) -> Va
 
 
 class Tile:
-    def __init__(
-        self, frame: Frame, number: Value, config: Config, target: Cpu, slices: Slices
-    ) -> None:
-        assert config.tile and config.instruction
-        self.problem, self.slices = frame.problem, slices
-        self.rows, self.columns, self.block_depth = config.tile
-        self.panel_rows, self.panel_columns, _ = config.instruction
-        self.multiplier = Multiplier.of(self.problem, target)
-        self.order = Order.of(self.problem, config.instruction, self.multiplier)
+    """A *word* is what a lane multiplies at once: one element of K, or a packed pair of them."""
+
+    def __init__(self, frame: Frame, tiling: CpuTiling, position: TilePosition) -> None:
+        self.problem, self.slices = frame.problem, tiling.slices
+        self.rows, self.columns, self.block_depth = tiling.config.tile
+        self.panel_rows, self.panel_columns, _ = tiling.config.instruction
+        self.multiplier, self.order = tiling.multiplier, tiling.order
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
         self.words = self.block_depth // self.multiplier.depth
-        self.is_only_block = slices.length <= self.block_depth
-
-        largest = self.problem.matrices(self.problem.m_range[-1])
+        self.is_only_block = self.slices.length <= self.block_depth
+        largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
-        a, b, _, _ = frame.operands()
-        if is_transposed(self.problem):
-            a, b = b.transposed(), a.transposed()
-        self.epilogue = PanelEpilogue(frame, config, slices.count, self.lanes)
-        m, n = a.matrix.shape[1], b.matrix.shape[2]
+        operands = tiling.orientation.operands(frame.matrices)
+        a, b = frame.bind(operands.a), frame.bind(operands.b)
+        self.epilogue = PanelEpilogue(frame, tiling)
 
-        # Consecutive workgroups go down a column of tiles, and find B's part in the shared cache.
-        tiles_down = groups.most_tiles_down(self.problem, m, self.rows)
-        tiles = tiles_down * ceil_div(n, self.columns)
-        self.member = number // tiles  # of the batch, or with split-K of the partial sums
-        self.batch = self.member % self.problem.batch_count
-        self.top, bottom = number % tiles_down * self.rows, m
-        self.first_k = self.member // self.problem.batch_count * slices.length
-        if self.problem.groups:
-            rows = groups.rows_of_tile(frame, number % tiles_down, self.rows)
-            self.batch, self.top, bottom = (x.to("i64") for x in rows)
-            self.member = self.batch if slices.count == 1 else self.member
-        self.left = number % tiles // tiles_down * self.columns
-        self.height = minimum(bottom - self.top, self.rows)
-        self.width = minimum(n - self.left, self.columns)
+        self.batch, self.output_batch = position.batch, position.output_batch(tiling)
+        self.top, self.left, self.first_k = position.top, position.left, position.first_k
+        self.height = minimum(position.bottom - self.top, self.rows)
+        self.width = minimum(b.matrix.shape[1] - self.left, self.columns)
 
-        self.a = Packer(a, self.batch, self.multiplier, self.words, slices)
-        self.b = Packer(b.transposed(), self.batch, self.multiplier, self.words, slices)
-        self.local = LocalMemory.of(config, self.multiplier, self.order)
+        self.a = Packer(a, self.batch, self.multiplier, self.words, self.slices)
+        self.b = Packer(b, self.batch, self.multiplier, self.words, self.slices)
+        self.local = tiling.local_memory
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)
         self.packed_b = self.packed_a + self.local.a_panel * self.local.a_panels
         self.sums = (self.packed_b + self.local.b).cast(self.wide)
@@ -133,16 +115,16 @@ class Tile:
             place.store(total)
 
     def prefetch_row(self, start: Pointer) -> None:
-        """As wide as a register tile, into L1."""
+        """Fetches one row of a register tile into L1."""
         for word in range(0, self.panel_columns, CACHE_LINE // self.multiplier.word_bytes):
             prefetch(start + word, L1)
 
     def prefetch_stream(self, row: Value, block: Block, done: Value) -> None:
-        """For a panel of A that is read where it lies, `done` elements into the block."""
+        """Fetches ahead of a panel of A that is read in place, `done` elements into the block."""
         corner, shape = (self.batch, self.top + row, block.k), (self.panel_rows, self.block_depth)
         prefetch_ahead(self.a.source, corner, shape, done, (self.panel_rows, 1))
 
     def store_rows(self, sums: Pointer, first: Index, count: int) -> None:
         for row in loop(0, minimum(self.height - first, count)):
-            at = (self.member, self.top + first + row, self.left)
+            at = (self.output_batch, self.top + first + row, self.left)
             self.epilogue.store_row(sums + row * self.columns, at, self.width)

@@ -9,13 +9,8 @@ IREE has no lowering for Hopper, so we schedule these ourselves and IREE compile
     main_loop   wgmma
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory
-    fragments   those that do not
-    reduction   sums and maxima of a warp's part of a tile
+    reduction   reductions of a warp's part of a tile
     repack      a first kernel, for operands that TMA or wgmma cannot take as they lie
+    workspace   where tensor maps and repacked operands are kept
     tensor_map  TMA descriptors, built on the device
-    ptx         the instructions
 """
-
-from epigemm.mlir.nvidia.hopper.kernel import plan
-
-__all__ = ["plan"]

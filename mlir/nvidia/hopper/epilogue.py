@@ -1,95 +1,108 @@
-"""From a consumer warp's accumulators, through the traced function, to the outputs."""
+"""Takes a consumer warp's accumulators through the epilogue, a chunk of columns at a time."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from epigemm.mlir.dsl.memory import BoundMatrix
+from epigemm.mlir.dsl.memory import BoundMatrix, Position
 from epigemm.mlir.dsl.values import Index, Value, pack
-from epigemm.mlir.numerics.conversions import narrow
-from epigemm.mlir.numerics.emitter import EpilogueEmitter
+from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.fragments import HeldVector, load_piece, store_piece
+from epigemm.mlir.nvidia.fragments import PIECE_COLUMNS, HeldVector, load_piece, store_piece
 from epigemm.mlir.nvidia.hopper.reduction import WarpReduction
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
-from epigemm.mlir.nvidia.hopper.staging import PIECE_COLUMNS, Position, Staging
-from epigemm.spec.dtypes import DType
+from epigemm.mlir.nvidia.hopper.staging import Staging
+from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
+from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
 
 _MOST_HELD_VECTORS = 3
 
 
+class WarpEpilogue:
+    """What a warp's epilogue keeps from tile to tile."""
+
+    def __init__(self, frame: Frame, tiling: HopperTiling, first_row: Value, lane: Value) -> None:
+        self.tiling, self.first_row, self.lane = tiling, first_row, lane
+        self.driver = EpilogueDriver(
+            frame, tiling, tiling.orientation, ptx.HardwareMath, ptx.round_pairs
+        )
+        self.operands: Mapping[int, BoundMatrix] = self.driver.bind()
+        self.reductions = {
+            binding: WarpReduction(frame, tiling, self.operands[binding], lane)
+            for binding in tiling.reduced_blocks
+        }
+
+
 class TileEpilogue:
-    """Made before the tile's main loop, so that the first Ds arrive during it.
+    """This is made before the tile's main loop, so that the first Ds arrive during it.
 
     An operand is staged in shared memory if it can be, held in registers if it is broadcast, and
-    otherwise read or written where it lies.
+    otherwise read or written in global memory.
     """
 
-    def __init__(
-        self,
-        tiling: HopperTiling,
-        ds: Mapping[int, BoundMatrix],
-        outputs: Mapping[int, BoundMatrix],
-        staging: Staging,
-        tile: Tile,
-        first_row: Value,
-        lane: Value,
-    ) -> None:
-        self.tiling, self._ds, self._outputs, self._staging = tiling, ds, outputs, staging
-        self._corner, self._lane = (tile.member, tile.top + first_row, tile.left), lane
-        self._bottom = tile.bottom
-        vectors = [index for index, d in ds.items() if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
-        self._held = {i: HeldVector(ds[i], tiling, self._corner, lane) for i in vectors}
-        staging.fetch_by_warp(self._position)
+    def __init__(self, warp: WarpEpilogue, staging: Staging, tile: Tile) -> None:
+        self.warp, self.staging, self.group_end = warp, staging, tile.group_end
+        self._tiling = tiling = warp.tiling
+        self._corner = (tile.at.output_batch(tiling), tile.at.top + warp.first_row, tile.at.left)
+        ds = [warp.operands[d.binding] for d in warp.driver.ds]
+        tops = range(0, tiling.row_blocks * WGMMA_ROWS, WGMMA_ROWS)
+        self.held = {
+            d.matrix.binding: HeldVector(d, self._corner, tops, tiling.columns, warp.lane)
+            for d in [d for d in ds if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
+        }
+        staging.fetch_by_warp(self.position)
 
     def request_ds(self, prefetch_rest: bool) -> None:
-        self._staging.request_by_tma(self._position, prefetch_rest)
+        self.staging.request_by_tma(self.position, prefetch_rest)
 
-    def store(
-        self, acc: Sequence[Value], tiles_done: Index, reductions: Mapping[int, WarpReduction]
-    ) -> None:
-        pieces = iter(pack(acc[i : i + 8]) for i in range(0, len(acc), 8))
-        columns = range(0, self.tiling.chunk_columns, PIECE_COLUMNS)
-        for chunk in range(self.tiling.chunks):
-            self._staging.begin(chunk, tiles_done)
-            # The assembler keeps shared memory's reads and writes in order, so group them.
-            sides = [[self._read(index, chunk, x) for index in self._ds] for x in columns]
-            results = [self._results(next(pieces), ds) for ds in sides]
-            for column, values in zip(columns, results, strict=True):
-                for index, value in zip(self._outputs, values, strict=True):
-                    if index in reductions:
-                        reductions[index].take(self._position(chunk, column), value)
-                    else:
-                        self._write(index, chunk, column, value)
-            self._staging.end(chunk, self._position, self._bottom)
+    def store(self, acc: Sequence[Value], tiles_done: Index) -> None:
+        registers = (acc[i : i + 8] for i in range(0, len(acc), 8))
+        columns = range(0, self._tiling.chunk_columns, PIECE_COLUMNS)
+        for chunk in range(self._tiling.chunks):
+            self.staging.begin(chunk, tiles_done)
+            self.warp.driver.run([_Fragment(self, chunk, x, next(registers)) for x in columns])
+            self.staging.end(chunk, self.position, self.group_end)
 
-    def _position(self, chunk: int, column: int = 0) -> Position:
-        member, top, left = self._corner
-        block, first = divmod(chunk * self.tiling.chunk_columns, self.tiling.columns)
-        return member, top + block * WGMMA_ROWS, left + (first + column)
+    def place_in_tile(self, chunk: int, column: int) -> tuple[int, int]:
+        """The block of rows and the column of the tile, for a column of a chunk."""
+        return divmod(chunk * self._tiling.chunk_columns + column, self._tiling.columns)
 
-    def _read(self, index: int, chunk: int, column: int) -> Value:
-        if index in self._staging:
-            return self._staging.read(index, chunk, column)
-        if index in self._held:
-            within_tile = chunk * self.tiling.chunk_columns + column
-            return self._held[index].piece(*divmod(within_tile, self.tiling.columns))
-        return load_piece(self._ds[index], self._position(chunk, column), self._lane)
+    def position(self, chunk: int, column: int = 0) -> Position:
+        (batch, top, left), (block, across) = self._corner, self.place_in_tile(chunk, column)
+        return batch, top + block * WGMMA_ROWS, left + across
 
-    def _write(self, index: int, chunk: int, column: int, piece: Value) -> None:
-        if index in self._staging:
-            self._staging.write(index, chunk, column, piece)
+
+@dataclass
+class _Fragment(Piece):
+    """A lane's eight elements of the piece at `column` of a chunk."""
+
+    tile: TileEpilogue
+    chunk: int
+    column: int
+    registers: Sequence[Value]
+
+    @property
+    def position(self) -> Position:
+        return self.tile.position(self.chunk, self.column)
+
+    def accumulator(self) -> Value:
+        return pack(self.registers)
+
+    def load(self, d: Matrix) -> Value:
+        tile, warp = self.tile, self.tile.warp
+        if d.binding in tile.staging:
+            return tile.staging.read(d.binding, self.chunk, self.column)
+        if d.binding in tile.held:
+            return tile.held[d.binding].piece(*tile.place_in_tile(self.chunk, self.column))
+        return load_piece(warp.operands[d.binding], self.position, warp.lane)
+
+    def store(self, output: Matrix, value: Value) -> None:
+        tile, warp = self.tile, self.tile.warp
+        if output.binding in tile.staging:
+            tile.staging.write(output.binding, self.chunk, self.column, value)
         else:
-            output = self._outputs[index].above(self._bottom)
-            store_piece(output, self._position(chunk, column), self._lane, piece)
+            own_rows = warp.operands[output.binding].above(tile.group_end)
+            store_piece(own_rows, self.position, warp.lane, value)
 
-    def _results(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
-        if self.tiling.slices.count > 1:
-            return [acc]
-        results = EpilogueEmitter(self.tiling.problem, ptx.HardwareMath).unrounded(acc, ds)
-        pairs = zip(results, self._outputs.values(), strict=True)
-        return [_rounded(result, output.matrix.dtype) for result, output in pairs]
-
-
-def _rounded(values: Value, dtype: DType) -> Value:
-    has_instruction = values.type == "f32" and dtype.size <= 2 and not dtype.is_integer
-    return ptx.round_pairs(values, dtype) if has_instruction else narrow(values, dtype)
+    def reduce(self, terms: Matrix, value: Value) -> None:
+        self.tile.warp.reductions[terms.binding].take(self.position, value)

@@ -10,103 +10,62 @@ from iree.compiler import ir
 from iree.compiler.dialects import memref
 
 from epigemm.mlir.dsl.control import Branch, when
-from epigemm.mlir.dsl.memory import BoundMatrix, address_of
+from epigemm.mlir.dsl.memory import address_of
 from epigemm.mlir.dsl.values import Index, Value, ceil_div
-from epigemm.mlir.module.plan import Dispatch, Frame, Plan
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.hopper import repack
-from epigemm.mlir.nvidia.hopper.epilogue import TileEpilogue
+from epigemm.mlir.nvidia.hopper import repack, workspace
+from epigemm.mlir.nvidia.hopper.epilogue import TileEpilogue, WarpEpilogue
 from epigemm.mlir.nvidia.hopper.loader import Loader, operand_map
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
-from epigemm.mlir.nvidia.hopper.reduction import WarpReduction, reduced_blocks
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
 from epigemm.mlir.parts import groups
-from epigemm.mlir.parts import split_k as finish
-from epigemm.spec.config import Config
-from epigemm.spec.problem import Problem
-from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.hopper import (
     ATOM_ALIGNMENT,
     TENSOR_MAP_BYTES,
     WARP_ROWS,
     WGMMA_ROWS,
     HopperTiling,
-    oriented,
 )
-from epigemm.spec.workspace import Workspace
 
-# Of a producer's and a consumer's threads. Walking through groups takes the producer more.
+# The registers of a producer's and of a consumer's threads. With groups the producer needs more.
 _REGISTERS, _REGISTERS_WITH_GROUPS = (24, 240), (40, 232)
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
 _D_LEAD_STEPS = 8
 
 
-def plan(problem: Problem, config: Config, target: NvidiaGpu) -> Plan:
-    tiling = HopperTiling(problem, config, target)
+def plan(tiling: HopperTiling) -> Plan:
     attributes = {"nvvm.minctasm": "1 : i32"}  # without it ptxas ignores setmaxnreg
     if tiling.cluster_size > 1:
         attributes["nvvm.cluster_dim"] = f"array<i32: {tiling.cluster_size}, 1, 1>"
-    dispatches = [
-        Dispatch(
-            "gemm",
-            lambda frame: _ThreadBlock(frame, tiling).run(),
-            lambda m: [Scheduler(tiling, m).blocks],
-            tiling.threads,
-            tiling.shared_bytes,
-            attributes,
-        )
-    ]
-    if any(feed.repacked for feed in tiling.feeds):
-        dispatches.insert(0, _repack_dispatch(tiling))
-    if tiling.slices.count > 1:
-        dispatches.append(finish.dispatch(problem, target, tiling.slices.count))
-    none, one = (_Scratch(tiling, m).end for m in (0, 1))
-    assert isinstance(none, int) and isinstance(one, int)
-    workspace = Workspace(none + TENSOR_MAP_BYTES, one - none)
-    blocks = {i: x[::-1] if tiling.is_transposed else x for i, x in reduced_blocks(tiling).items()}
-    return Plan(dispatches, workspace, blocks, clears_tail=tiling.slices.count == 1)
-
-
-class _Scratch:
-    """The workspace: split-K's partial sums; then, aligned, tensor maps and repacked operands."""
-
-    def __init__(self, tiling: HopperTiling, m: Index) -> None:
-        slices = tiling.slices.count
-        self._start = m * (finish.workspace(tiling.problem, slices).per_row if slices > 1 else 0)
-        size: Index = tiling.target.compute_units * len(tiling.mapped) * TENSOR_MAP_BYTES
-        self.repackings: dict[int, tuple[repack.Repacking, Index]] = {}
-        for index, feed in enumerate(tiling.feeds):
-            if feed.repacked:
-                source = oriented(tiling.problem, tiling.problem.matrices(m))[index]
-                repacking = repack.Repacking(source, feed.dtype)
-                self.repackings[index] = repacking, size
-                size += repacking.byte_count
-        self.end = self._start + size
-
-    def address(self, frame: Frame, offset: Index) -> Value:
-        unaligned = frame.workspace() + self._start
-        return ((unaligned + (TENSOR_MAP_BYTES - 1)) & -TENSOR_MAP_BYTES) + offset
-
-
-def _binding(tiling: HopperTiling, operand: int) -> int:
-    return 1 - operand if tiling.is_transposed and operand < 2 else operand
+    gemm = Dispatch(
+        "gemm",
+        lambda frame: _ThreadBlock(frame, tiling).run(),
+        lambda extents: [Scheduler(tiling, extents).blocks],
+        tiling.threads,
+        tiling.shared_bytes,
+        attributes,
+    )
+    before = [_repack_dispatch(tiling)] if any(feed.repacked for feed in tiling.feeds) else []
+    return Plan([*before, gemm], workspace.regions(tiling), clears_tail=not tiling.is_split)
 
 
 def _repack_dispatch(tiling: HopperTiling) -> Dispatch:
     def body(frame: Frame) -> None:
-        scratch = _Scratch(tiling, frame.m)
         thread = frame.workgroup().to("i64") * repack.THREADS + frame.thread()
-        for index, (repacking, offset) in scratch.repackings.items():
-            source = frame.bind(repacking.source, frame.address(_binding(tiling, index)))
-            destination = frame.bind(repacking.destination, scratch.address(frame, offset))
+        for region, repacking in workspace.repackings(tiling, frame.extents).items():
+            source = frame.bind(repacking.source)
+            destination = frame.bind(repacking.destination, workspace.address(frame, region))
             repacking.copy(source, destination, thread)
             thread -= repacking.thread_count
 
-    def grid(m: Index) -> Sequence[Index]:
-        threads = sum(x.thread_count for x, _ in _Scratch(tiling, m).repackings.values())
+    def grid(extents: Extents) -> Sequence[Index]:
+        threads = sum(x.thread_count for x in workspace.repackings(tiling, extents).values())
         return [ceil_div(threads, repack.THREADS)]
 
     return Dispatch("repack", body, grid, repack.THREADS)
@@ -115,10 +74,9 @@ def _repack_dispatch(tiling: HopperTiling) -> Dispatch:
 class _ThreadBlock:
     def __init__(self, frame: Frame, tiling: HopperTiling) -> None:
         self.frame, self.tiling, self.block = frame, tiling, frame.workgroup()
-        self.scheduler = Scheduler(tiling, frame.m)
-        self.matrices = oriented(tiling.problem, frame.matrices)
+        self.scheduler = Scheduler(tiling, frame.extents)
         self.registers = _REGISTERS_WITH_GROUPS if tiling.problem.groups else _REGISTERS
-        # Taken from one lane, so that the assembler knows that the whole warp agrees.
+        # It is taken from one lane, so that the assembler knows that the whole warp agrees.
         self.warp, self.lane = ptx.from_lane(frame.thread() // 32, 0), frame.thread() % 32
 
         shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
@@ -126,28 +84,32 @@ class _ThreadBlock:
         self.memory = (start + (ATOM_ALIGNMENT - 1)) & -ATOM_ALIGNMENT
         barriers = ptx.Barrier(self.memory + tiling.barriers_offset)
         self.ring = Ring(tiling, self.memory, barriers)
-        self.turns = barriers[self.ring.barrier_count]
+        self.turns = barriers[self.ring.barrier_count]  # for ping-pong, one for each consumer
         self.staging_barriers = self.turns[2]
 
         self.maps = self._tensor_maps()
         rank = self.block % tiling.cluster_size
-        self.loader = Loader(tiling, self.ring, [self.maps[0], self.maps[1]], rank)
+        self.loader = Loader(tiling, self.ring, [self.maps[x.binding] for x in tiling.feeds], rank)
 
     def _tensor_maps(self) -> dict[int, TensorMap]:
+        """The descriptors of the operands that TMA moves, by their bindings."""
         frame, tiling, maps = self.frame, self.tiling, {}
-        scratch = _Scratch(tiling, frame.m)
-        for number, index in enumerate(tiling.mapped):
-            own = self.block * len(tiling.mapped) + number
-            address = scratch.address(frame, own * TENSOR_MAP_BYTES)
-            matrix, base = self.matrices[index], frame.address(_binding(tiling, index))
-            if index in scratch.repackings:
-                repacking, offset = scratch.repackings[index]
-                matrix, base = repacking.destination, scratch.address(frame, offset)
-            if index < 2:
-                maps[index] = operand_map(tiling.feeds[index], matrix, base, address)
+        matrices = {x.binding: x for x in tiling.orientation.operands(frame.matrices)}
+        feeds = {feed.binding: feed for feed in tiling.feeds}
+        repackings = workspace.repackings(tiling, frame.extents)
+        regions = {x.source.binding: region for region, x in repackings.items()}
+        for number, binding in enumerate(tiling.mapped):
+            offset = (self.block * len(tiling.mapped) + number) * TENSOR_MAP_BYTES
+            address = workspace.address(frame, workspace.TENSOR_MAPS) + offset
+            if region := regions.get(binding):
+                matrix, base = repackings[region].destination, workspace.address(frame, region)
+            else:
+                matrix, base = matrices[binding], frame.address(matrices[binding])
+            if binding in feeds:
+                maps[binding] = operand_map(feeds[binding], matrix, base, address)
             else:
                 box = (WARP_ROWS, tiling.chunk_columns)
-                maps[index] = TensorMap(matrix, base, box, address, used_once=True)
+                maps[binding] = TensorMap(matrix, base, box, address, used_once=True)
         return maps
 
     def run(self) -> None:
@@ -182,12 +144,12 @@ class _ThreadBlock:
             ptx.await_cluster()
 
     def produce(self) -> None:
-        if self.tiling.consumer_groups > 1:
+        if self.tiling.consumer_warpgroups > 1:
             ptx.resize_registers("dec", self.registers[0])
         with when(self.warp == 0), ptx.one_lane():
             for tile in self.scheduler.tiles(self.frame):
                 self.loader.load(tile)
-        if self.tiling.problem.groups and self.tiling.slices.count == 1:
+        if self.tiling.problem.groups and not self.tiling.is_split:
             with when(self.warp > 0):  # these three have nothing else to do
                 blocks, thread = self.scheduler.blocks, self.frame.thread() - 32
                 groups.clear_tail(self.frame, self.block, blocks, thread, 96)
@@ -195,31 +157,27 @@ class _ThreadBlock:
 
     def consume(self) -> None:
         tiling = self.tiling
-        if tiling.consumer_groups > 1:
+        if tiling.consumer_warpgroups > 1:
             ptx.resize_registers("inc", self.registers[1])
-        group = self.warp // 4 - 1
-        group_row = group % tiling.groups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
-        warp_row = group_row + self.warp % 4 * WARP_ROWS
-        main_loop = MainLoop(tiling, self.ring, group_row, self.lane)
-        ds, outputs = self._sides()
+        warpgroup = self.warp // 4 - 1
+        first_row = warpgroup % tiling.warpgroups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
+        warp_row = first_row + self.warp % 4 * WARP_ROWS
+        main_loop = MainLoop(tiling, self.ring, first_row, self.lane)
+        warp = WarpEpilogue(self.frame, tiling, warp_row, self.lane)
         slots = self.memory + tiling.ring_bytes
         staging = Staging(
-            tiling, ds | outputs, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane
+            tiling, warp.operands, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane
         )
-        reductions = {
-            index: WarpReduction(tiling, index, outputs[index], self.frame.m, self.lane)
-            for index in reduced_blocks(tiling)
-        }
-        first, step = (group, 2) if tiling.takes_turns else (0, 1)
+        first, step = (warpgroup, 2) if tiling.is_pingpong else (0, 1)
         for tile in self.scheduler.tiles(self.frame, first, step):
-            epilogue = TileEpilogue(tiling, ds, outputs, staging, tile, warp_row, self.lane)
-            acc = self._multiply(main_loop, epilogue, tile, group)
-            epilogue.store(acc, tile.number // step, reductions)
+            epilogue = TileEpilogue(warp, staging, tile)
+            acc = self._multiply(main_loop, epilogue, tile, warpgroup)
+            epilogue.store(acc, tile.number // step)
         staging.drain()
         self.leave()
 
     def _multiply(
-        self, main_loop: MainLoop, epilogue: TileEpilogue, tile: Tile, group: Value
+        self, main_loop: MainLoop, epilogue: TileEpilogue, tile: Tile, warpgroup: Value
     ) -> list[Value]:
         request_step = self.tiling.k_steps - _D_LEAD_STEPS
 
@@ -229,25 +187,15 @@ class _ThreadBlock:
                     epilogue.request_ds(prefetch_rest=False)
 
         def pass_turn() -> None:
-            if self.tiling.takes_turns:
+            if self.tiling.is_pingpong:
                 with ptx.one_lane():
-                    self.turns[1 - group].arrive()
+                    self.turns[1 - warpgroup].arrive()
 
         if request_step <= 0:
             epilogue.request_ds(prefetch_rest=True)
-        if self.tiling.takes_turns:
-            self.turns[group].wait((tile.number - 1) >> 1)
+        if self.tiling.is_pingpong:
+            self.turns[warpgroup].wait((tile.number - 1) >> 1)
         return main_loop.multiply(tile, request_ds, pass_turn)
-
-    def _sides(self) -> tuple[dict[int, BoundMatrix], dict[int, BoundMatrix]]:
-        """The Ds and the outputs, by their index. With split-K there is only the partial sums."""
-        frame, tiling = self.frame, self.tiling
-        if tiling.slices.count > 1:
-            partials = finish.bound_partials(frame, tiling.slices.count)
-            partials = partials.transposed() if tiling.is_transposed else partials
-            return {}, {frame.workspace_index: partials}
-        sides = [(i, frame.bind(x, frame.address(i))) for i, x in enumerate(self.matrices)][2:]
-        return dict(sides[: len(tiling.problem.ds)]), dict(sides[-len(tiling.problem.outputs) :])
 
     def leave(self) -> None:
         """A block's barriers must stay while its neighbour may still arrive at them."""

@@ -29,7 +29,7 @@ class Loader:
         self.tiling, self.ring, self.maps, self._rank = tiling, ring, maps, rank
 
     def load(self, tile: Tile) -> None:
-        """Blocks of A's rows that start past the group's end are left out."""
+        """Loads each step of a tile. It skips the blocks of A's rows past the group's end."""
         tiling, (a_map, b_map), lines = self.tiling, self.maps, self.tiling.feeds[0].lines
         blocks = ceil_div(lines, WGMMA_ROWS)
         left_out = (blocks - tile.live_blocks(0, blocks)) * min(lines, WGMMA_ROWS)
@@ -39,16 +39,18 @@ class Loader:
         for k_step in loop(0, as_value(tiling.k_steps)):
             stage, full = self.ring.fill(tile.number * tiling.k_steps + k_step, byte_count)
             for atom in range(tiling.atoms):
-                k = tile.first_k + k_step * tiling.depth + atom * tiling.atom_depth
+                k = tile.at.first_k + k_step * tiling.depth + atom * tiling.atom_depth
                 a, b = (stage + self.ring.offset(operand, atom) for operand in (0, 1))
-                for line, offset, at in self._boxes(tiling.feeds[0], tile.top, k):
-                    with when(True if tile.bottom is None else line < tile.bottom):
-                        a_map.load(a + offset, (tile.batch, *at), full, tiling.feeds[0].shared_by)
-                for _, offset, at in self._boxes(tiling.feeds[1], tile.left, k):
-                    b_map.load(b + offset, (tile.batch, *at), full, tiling.feeds[1].shared_by)
+                for line, offset, at in self._boxes(tiling.feeds[0], tile.at.top, k):
+                    with when(True if tile.group_end is None else line < tile.group_end):
+                        a_map.load(
+                            a + offset, (tile.at.batch, *at), full, tiling.feeds[0].shared_by
+                        )
+                for _, offset, at in self._boxes(tiling.feeds[1], tile.at.left, k):
+                    b_map.load(b + offset, (tile.at.batch, *at), full, tiling.feeds[1].shared_by)
 
     def _boxes(self, feed: Feed, first: Value, k: Value) -> Iterator[_Box]:
-        """This block's part of one atom of K."""
+        """Lists the boxes that make up this thread block's part of one atom of K."""
         (height, width), own = feed.box, self._rank % feed.shared_by * feed.box[0]
         lines, step = (
             (feed.lines // feed.shared_by, height) if feed.k_major else (feed.lines, width)
@@ -63,14 +65,17 @@ class Loader:
         tiling = self.tiling
         atoms = min(_WARM_BYTES // tiling.stage_bytes, tiling.k_steps) * tiling.atoms
         for feed, tensor_map, first in zip(
-            tiling.feeds, self.maps, (tile.top, tile.left), strict=True
+            tiling.feeds, self.maps, (tile.at.top, tile.at.left), strict=True
         ):
             if not (feed.used_once and feed.k_major and atoms):
                 continue
             matrix = tensor_map.matrix
             for number in loop(thread, feed.lines * atoms, threads):
-                line, k = first + number // atoms, tile.first_k + number % atoms * tiling.atom_depth
-                places = zip((tile.batch, line, k), matrix.strides, strict=True)
+                line, k = (
+                    first + number // atoms,
+                    tile.at.first_k + number % atoms * tiling.atom_depth,
+                )
+                places = zip((tile.at.batch, line, k), matrix.strides, strict=True)
                 offset = sum(index.to("i64") * step for index, step in places)
                 with when((line < matrix.shape[1]) & (k < matrix.shape[2])):
-                    ptx.prefetch_to_l2(tensor_map.base + offset * feed.dtype.size)
+                    ptx.prefetch_to_l2(tensor_map.base + feed.dtype.bytes_for(offset))

@@ -28,7 +28,7 @@ class MainLoop:
     def multiply(
         self, tile: Tile, each_step: Callable[[Value], None], all_issued: Callable[[], None]
     ) -> list[Value]:
-        """The accumulators: for each block of 64 rows, wgmma's fragment of it."""
+        """Returns this thread's accumulators, for one block of 64 rows after another."""
         tiling, first = self.tiling, tile.number * self.tiling.k_steps
         zero = constant(0, tiling.problem.accumulator_type.mlir)
         acc = ptx.settled([zero] * (tiling.row_blocks * tiling.columns // 2))
@@ -86,12 +86,12 @@ class MainLoop:
             acc[own] = ptx.settled([x + y for x, y in zip(acc[own], partial, strict=True)])
 
     def _blocks(self, blocks: int) -> list[tuple[int, slice]]:
-        """Each block of rows, and its part of the accumulators."""
+        """Lists each block of rows with its part of the accumulators."""
         count = self.tiling.columns // 2
         return [(i, slice(i * count, (i + 1) * count)) for i in range(blocks)]
 
     def _descriptors(self, stage: Value, atom: int, part: int, block: int) -> list[Value]:
-        """Where wgmma finds A and B: an address and two strides, each in units of 16 bytes."""
+        """wgmma's descriptors of A and B. Each has an address and two strides, all in 16 bytes."""
         descriptors = []
         for operand, feed in enumerate(self.tiling.feeds):
             start = stage + self._first_row * ATOM_BYTES if operand == 0 else stage

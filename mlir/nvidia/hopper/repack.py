@@ -20,51 +20,51 @@ _LINE_ALIGNMENT = 128
 
 @dataclass(frozen=True)
 class Repacking:
-    source: Matrix  # as [lines, K]
+    source: Matrix  # the rows of A or the columns of B, by K
     dtype: DType
 
     @property
-    def _members(self) -> int:
+    def _batch(self) -> int:
         return 1 if is_known(self.source.strides[0], 0) else int(self.source.shape[0])
 
     @property
     def _line_length(self) -> int:
-        return round_up(self.source.shape[2], _LINE_ALIGNMENT // self.dtype.size)
+        return round_up(self.source.shape[2], self.dtype.count_in(_LINE_ALIGNMENT))
 
     @property
     def _run(self) -> int:
         """The elements that a thread writes: a whole sector, if its neighbours write elsewhere."""
-        return (16 if self.source.layout == "R" else 32) // self.dtype.size
+        return self.dtype.count_in(16 if self.source.is_k_major else 32)
 
     @property
     def destination(self) -> Matrix:
-        member_step = self.source.shape[1] * self._line_length if self._members > 1 else 0
+        batch_step = self.source.shape[1] * self._line_length if self._batch > 1 else 0
         return self.source._replace(
-            dtype=self.dtype, layout="R", strides=(member_step, self._line_length, 1)
+            dtype=self.dtype, layout="R", strides=(batch_step, self._line_length, 1)
         )
 
     @property
     def byte_count(self) -> Index:
-        return self.source.shape[1] * (self._members * self._line_length * self.dtype.size)  # type: ignore[no-any-return]
+        return self.source.shape[1] * self.dtype.bytes_for(self._batch * self._line_length)  # type: ignore[no-any-return]
 
     @property
     def thread_count(self) -> Index:
-        return self.byte_count // (self._run * self.dtype.size)
+        return self.byte_count // self.dtype.bytes_for(self._run)  # type: ignore[no-any-return]
 
     def copy(self, source: BoundMatrix, destination: BoundMatrix, thread: Value) -> None:
         """Consecutive threads read consecutive memory."""
         _, lines, depth = self.source.shape
         runs = self._line_length // self._run
         with when((thread >= 0) & (thread < self.thread_count)):
-            member, within = thread // (lines * runs), thread % (lines * runs)
-            if self.source.layout == "R":
+            batch, within = thread // (lines * runs), thread % (lines * runs)
+            if self.source.is_k_major:
                 line, k = within // runs, within % runs * self._run
             else:
                 line, k = within % lines, within // lines * self._run
             # TMA will not read the padding, so the last element may as well fill it.
             run = pack(
-                [source.load(member, line, minimum(k + i, depth - 1)) for i in range(self._run)]
+                [source.load(batch, line, minimum(k + i, depth - 1)) for i in range(self._run)]
             )
             if self.source.dtype is not self.dtype:
                 run = widen(run, self.source.dtype, "f32").to("f32").to(storage_type(self.dtype))
-            destination.store(run, member, line, k)
+            destination.store(run, batch, line, k)

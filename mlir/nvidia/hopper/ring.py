@@ -11,21 +11,21 @@ from epigemm.spec.tiling.hopper import HopperTiling
 
 class Ring:
     def __init__(self, tiling: HopperTiling, memory: Value, barriers: Barrier) -> None:
-        self.tiling, self._memory, self._stages = tiling, memory, tiling.stages
-        self._full, self._empty = barriers, barriers[tiling.stages]
-        self.barrier_count = 2 * tiling.stages
+        self.tiling, self._memory, self._stages = tiling, memory, tiling.config.stages
+        self._full, self._empty = barriers, barriers[tiling.config.stages]
+        self.barrier_count = 2 * tiling.config.stages
 
     def initialise(self, lane: Value) -> None:
         # A multicast fills every block's stage, so it waits for every block's consumers.
-        readers = 4 * self.tiling.groups_per_tile * self.tiling.cluster_size
+        readers = 4 * self.tiling.warpgroups_per_tile * self.tiling.cluster_size
         with when(lane < self._stages):
             self._full[lane].initialise(1)
             self._empty[lane].initialise(readers)
 
-    def offset(self, operand: int, atom: int) -> int:
-        """Of A's (0) or B's (1) part for one atom of K, within a stage."""
+    def offset(self, feed: int, atom: int) -> int:
+        """Where in a stage one atom of K starts, for the first feed (0) or the second (1)."""
         a, b = self.tiling.feeds
-        return atom * (a.atom_bytes + b.atom_bytes) + operand * a.atom_bytes
+        return atom * (a.atom_bytes + b.atom_bytes) + feed * a.atom_bytes
 
     def fill(self, step: Value, byte_count: Index) -> tuple[Value, Barrier]:
         """Waits until the step's stage is free. Returns it, and the barrier for its loads."""

@@ -7,10 +7,10 @@ are aligned, and the warp itself moves the others. No warp waits for another.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
-from epigemm.mlir.dsl.values import Index, Value, as_value, minimum, pack
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.numerics.conversions import storage_type
-from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia import fragments, ptx
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
 from epigemm.spec.limits import round_up
 from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, WARP_ROWS, HopperTiling
@@ -18,16 +18,11 @@ from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, WARP_ROWS, HopperTiling
 _SHARED = 3  # LLVM's address space
 _ACCESSES_IN_FLIGHT = 16
 
-# A piece is 16 rows by 16 columns. Each thread holds four pairs of it, in wgmma's order.
-PIECE_COLUMNS = 16
-PAIR_OFFSETS = ((0, 0), (8, 0), (0, 8), (8, 8))
-
-Position = tuple[Value, Value, Value]  # batch, row, column
 ChunkPosition = Callable[[int], Position]
 
 
 class Staging:
-    """Operands are known by their index among the kernel's."""
+    """Each `operand` here is the binding of a D or an output."""
 
     def __init__(
         self,
@@ -41,17 +36,17 @@ class Staging:
     ) -> None:
         self.tiling, self._operands, self._maps, self._lane = tiling, operands, maps, lane
         self._d_slots, self._output_slots = tiling.slots
-        self._tma_ds = [index for index in tiling.staged_ds if index in maps]
-        self._tma_outputs = [index for index in tiling.staged_outputs if index in maps]
+        self._tma_ds = [operand for operand in tiling.staged_ds if operand in maps]
+        self._tma_outputs = [operand for operand in tiling.staged_outputs if operand in maps]
         self._loaded = barriers[warp * self._d_slots]
         self._boxes: dict[int, list[int]] = {}  # each operand's offset in each of its slots
         end = 0
         for staged, slots in zip(
             (tiling.staged_ds, tiling.staged_outputs), tiling.slots, strict=True
         ):
-            for index, dtype in staged.items():
+            for operand, dtype in staged.items():
                 size = round_up(tiling.box_bytes(dtype), ATOM_ALIGNMENT)
-                self._boxes[index] = [end + slot * size for slot in range(slots)]
+                self._boxes[operand] = [end + slot * size for slot in range(slots)]
                 end += slots * size
         self._memory = memory + warp * end
 
@@ -72,8 +67,8 @@ class Staging:
             for chunk in range(self._d_slots):
                 self._request(chunk, position(chunk))
             for chunk in range(self._d_slots, self.tiling.chunks * prefetch_rest):
-                for index in self._tma_ds:
-                    self._maps[index].prefetch(position(chunk))
+                for operand in self._tma_ds:
+                    self._maps[operand].prefetch(position(chunk))
 
     def fetch_by_warp(self, position: ChunkPosition) -> None:
         """Fills the slots of the Ds that TMA cannot load."""
@@ -105,8 +100,8 @@ class Staging:
             if self._tma_ds and later < self.tiling.chunks:
                 self._request(later, position(later))
             with when(is_whole):
-                for index in self._tma_outputs:
-                    self._maps[index].store(self._box(index, chunk), corner)
+                for operand in self._tma_outputs:
+                    self._maps[operand].store(self._box(operand, chunk), corner)
             if self._tma_outputs:
                 ptx.commit_stores()
         self._send(self.tiling.staged_outputs.keys() - self._maps, chunk, corner, bottom)
@@ -125,40 +120,33 @@ class Staging:
     def _request(self, chunk: int, at: Position) -> None:
         loaded = self._loaded[chunk % self._d_slots]
         loaded.expect(sum(self.tiling.box_bytes(self.tiling.staged_ds[i]) for i in self._tma_ds))
-        for index in self._tma_ds:
-            self._maps[index].load(self._box(index, chunk), at, loaded)
+        for operand in self._tma_ds:
+            self._maps[operand].load(self._box(operand, chunk), at, loaded)
 
     def _fetch(self, chunk: int, corner: Position) -> None:
-        member, top, left = corner
-        for index in self.tiling.staged_ds.keys() - self._maps:
-            d = self._operands[index]
-            _, height, width = map(as_value, d.matrix.shape)
-            for places in self._sweep(index):
-                # Reads outside the matrix are moved inside it. Their results are never stored.
-                values = [
-                    d.load(
-                        member, minimum(top + row, height - 1), minimum(left + column, width - 1)
-                    )
-                    for row, column in places
-                ]
+        batch, top, left = corner
+        for operand in self.tiling.staged_ds.keys() - self._maps:
+            d = self._operands[operand]
+            for places in self._sweep(operand):
+                values = [fragments.clamped_load(d, (batch, top + r, left + c)) for r, c in places]
                 for place, value in zip(places, values, strict=True):
-                    self._pointer(index, chunk, *place).store(value)
+                    self._pointer(operand, chunk, *place).store(value)
 
     def _send(
         self, outputs: Iterable[int], chunk: int, corner: Position, bottom: Value | None
     ) -> None:
-        member, top, left = corner
-        for index in outputs:
-            output = self._operands[index].above(bottom)
+        batch, top, left = corner
+        for operand in outputs:
+            output = self._operands[operand].above(bottom)
             _, height, width = map(as_value, output.matrix.shape)
-            for places in self._sweep(index):
-                values = [self._pointer(index, chunk, *place).load() for place in places]
+            for places in self._sweep(operand):
+                values = [self._pointer(operand, chunk, *place).load() for place in places]
                 for (row, column), value in zip(places, values, strict=True):
                     is_inside = (top + row < height) & (left + column < width)
-                    ptx.store_if(is_inside, output.pointer(member, top + row, left + column), value)
+                    ptx.store_if(is_inside, output.pointer(batch, top + row, left + column), value)
 
     def _sweep(self, operand: int) -> Iterator[list[tuple[Value, Value]]]:
-        """Covers a chunk in batches, with consecutive lanes on consecutive memory."""
+        """Covers a chunk in rounds, with consecutive lanes on consecutive memory."""
         lane, steps = self._lane, range(_ACCESSES_IN_FLIGHT)
         for left in loop(0, as_value(self.tiling.chunk_columns), 32):
             if self._operands[operand].matrix.layout == "R":
@@ -169,31 +157,35 @@ class Staging:
     # Between the slots and registers
 
     def read(self, operand: int, chunk: int, column: int) -> Value:
-        """This thread's eight elements of the piece that starts at `column` of the chunk."""
+        """Reads this lane's eight elements of the piece that starts at `column` of the chunk."""
         dtype = self.tiling.staged_ds[operand]
-        if dtype.size == 2:
+        if dtype.bits == 16:
             return pack(ptx.load_matrices(self._matrix_row(operand, chunk, column))).bitcast(
                 dtype.mlir
             )
-        pairs = [x.load(2, align=2 * dtype.size) for x in self._pairs(operand, chunk, column)]
+        pairs = [x.load(2, align=dtype.bytes_for(2)) for x in self._pairs(operand, chunk, column)]
         return pack([element for pair in pairs for element in pair.elements()])
 
     def write(self, operand: int, chunk: int, column: int, piece: Value) -> None:
-        size = self.tiling.staged_outputs[operand].size
-        if size == 2:
+        dtype = self.tiling.staged_outputs[operand]
+        if dtype.bits == 16:
             ptx.store_matrices(
                 self._matrix_row(operand, chunk, column), piece.bitcast("i32").elements()
             )
             return
         for number, pointer in enumerate(self._pairs(operand, chunk, column)):
-            pointer.store(pack([piece[2 * number], piece[2 * number + 1]]), align=2 * size)
+            pointer.store(
+                pack([piece[2 * number], piece[2 * number + 1]]), align=dtype.bytes_for(2)
+            )
 
     def _matrix_row(self, operand: int, chunk: int, column: int) -> Value:
         return self._address(operand, chunk, self._lane % 16, self._lane // 16 * 8 + column)
 
     def _pairs(self, operand: int, chunk: int, first: int) -> list[Pointer]:
-        row, column = self._lane // 4, self._lane % 4 * 2 + first
-        return [self._pointer(operand, chunk, row + r, column + c) for r, c in PAIR_OFFSETS]
+        row, column = fragments.first_row(self._lane), fragments.first_column(self._lane) + first
+        return [
+            self._pointer(operand, chunk, row + r, column + c) for r, c in fragments.PAIR_OFFSETS
+        ]
 
     def _pointer(self, operand: int, chunk: int, row: Value, column: Value) -> Pointer:
         element = storage_type(self._operands[operand].matrix.dtype)
@@ -201,7 +193,8 @@ class Staging:
 
     def _address(self, operand: int, chunk: int, row: Value, column: Value) -> Value:
         """TMA's swizzle: an offset's 16-byte unit is XORed with the bits above its 128 bytes."""
-        size = self._operands[operand].matrix.dtype.size
-        line_bytes = self.tiling.chunk_columns * size
-        offset = row * line_bytes + column * size
-        return self._box(operand, chunk) + (offset ^ ((offset >> 3) & (line_bytes - 16)))
+        dtype = self._operands[operand].matrix.dtype
+        line_bytes = dtype.bytes_for(self.tiling.chunk_columns)
+        offset = row * line_bytes + dtype.bytes_for(column)
+        swizzled: Value = offset ^ ((offset >> 3) & (line_bytes - 16))
+        return self._box(operand, chunk) + swizzled

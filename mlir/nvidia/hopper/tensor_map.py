@@ -1,20 +1,17 @@
 """TMA descriptors. IREE passes a kernel only pointers, so each thread block builds its own."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from epigemm.mlir.dsl.memory import is_known
+from epigemm.mlir.dsl.memory import Position, is_known
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, where
 from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, sync_warp
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, TMA_ALIGNMENT
 
-_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2}  # by size; TMA only moves the bits
+_UNSIGNED_TYPES = {8: 0, 16: 1, 32: 2}  # by width; TMA only moves the bits
 _SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}  # by the bytes in a line of the box
 # The L2 policies that `createpolicy.fractional` makes.
 _EVICT_FIRST, _EVICT_NORMALLY = 0x12F0000000000000, 0x1000000000000000
-
-Position = Sequence[Index]  # batch, line, and element along the line
 
 
 @dataclass(frozen=True)
@@ -25,15 +22,15 @@ class TensorMap:
     base: Value
     box: tuple[int, int]  # lines, and elements along each
     address: Value  # of the descriptor, in global memory
-    used_once: bool | Value = False  # so that it does not push A and B out of L2
+    used_once: bool | Value = False  # if so, it must not push A and B out of L2
 
     @property
     def _rank(self) -> int:
         return 2 if is_known(self.matrix.strides[0], 0) else 3
 
     def build(self, scratch: Value, lane: Value) -> None:
-        """Run by one whole warp, with 128 bytes of shared memory to do it in."""
-        size, rank = self.matrix.dtype.size, self._rank
+        """One whole warp must call this. `scratch` is 128 bytes of shared memory to work in."""
+        dtype, rank = self.matrix.dtype, self._rank
 
         def put(field: str, value: Index, axis: int | None = None, bits: int = 32) -> None:
             prefix = f"tensormap.replace.tile.{field}.shared::cta.b1024.b{bits} [{{0}}], "
@@ -54,16 +51,20 @@ class TensorMap:
                 put("box_dim", box_extent, axis)
                 put("element_stride", 1, axis)
                 if axis:
-                    step = TMA_ALIGNMENT if is_known(extents[axis], 1) else steps[axis] * size
+                    step = (
+                        TMA_ALIGNMENT
+                        if is_known(extents[axis], 1)
+                        else dtype.bytes_for(steps[axis])
+                    )
                     put("global_stride", as_value(step, "i64"), axis - 1, bits=64)
-            put("elemtype", _UNSIGNED_TYPES[size])
+            put("elemtype", _UNSIGNED_TYPES[dtype.bits])
             put("interleave_layout", 0)
-            put("swizzle_mode", _SWIZZLE_MODES[self.box[1] * size])
+            put("swizzle_mode", _SWIZZLE_MODES[dtype.bytes_for(self.box[1])])
             put("fill_mode", 0)
         sync_warp()
         publish = "tensormap.cp_fenceproxy.global.shared::cta.tensormap::generic.release.gpu"
         asm(f"{publish}.sync.aligned [{{0}}], [{{1}}], {TENSOR_MAP_BYTES};", self.address, scratch)
-        # Or TMA may find the last launch's descriptor in its cache. It serves the whole block.
+        # Without this fence TMA may use the last launch's descriptor. It serves the whole block.
         acquire = "fence.proxy.tensormap::generic.acquire.gpu"
         asm(f"{acquire} [{{0}}], {TENSOR_MAP_BYTES};", self.address)
         asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")

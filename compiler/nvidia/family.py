@@ -1,0 +1,32 @@
+"""NVIDIA GPUs: their pipelines, and what can be read from their PTX."""
+
+import re
+from collections.abc import Sequence
+
+from epigemm.compiler.nvidia.hopper import Wgmma, WgmmaPingPong
+from epigemm.compiler.nvidia.linalg import Linalg
+from epigemm.compiler.search.record import Family
+from epigemm.runtime.store.artifact import Launch, Resources
+from epigemm.spec.targets.nvidia import NvidiaGpu
+
+
+class NvidiaFamily(Family):
+    records, listing_suffix, reads_launches = (Wgmma(), WgmmaPingPong(), Linalg()), ".ptx", True
+
+    def resources(self, listings: Sequence[str], target: NvidiaGpu) -> Resources:
+        """Registers and spills are for the driver's assembler to decide, so they are not known."""
+        instruction = re.search(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", "\n".join(listings))
+        return Resources(len(listings), instruction[0] if instruction else None)
+
+    def launches(self, listings: Sequence[str], lowered: str) -> tuple[Launch, ...]:
+        """PTX does not say how much shared memory it is launched with, but IREE's exports do."""
+        launches = []
+        for export in lowered.split("hal.executable.export public @")[1:]:
+            name, attributes = export.partition(" ")[0], export.partition("builtin.module")[0]
+            threads = re.findall(r"workgroup_size = \[(\d+)", attributes)
+            shared = re.findall(r"workgroup_local_memory = (\d+)", attributes) or [0]
+            number = next(i for i, ptx in enumerate(listings) if f".entry {name}(" in ptx)
+            start = sum(map(len, listings[:number]))
+            stop = start + len(listings[number])
+            launches.append(Launch(name, int(threads[0]), int(shared[0]), start, stop))
+        return tuple(launches)

@@ -1,0 +1,109 @@
+"""A kernel's view of its arguments, of the workspace, and of its place in the grid."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from iree.compiler import ir
+from iree.compiler.dialects import gpu, hal, memref, util
+
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, address_of
+from epigemm.mlir.dsl.values import Index, Value, as_value, scalar_type
+from epigemm.mlir.module.bindings import extents_of, index_attribute, pipeline_layout
+from epigemm.mlir.numerics.conversions import storage_type
+from epigemm.spec.bindings import BindingTable
+from epigemm.spec.signature import Extents, Matrix, Signature
+from epigemm.spec.targets.hardware import Gpu, Target
+from epigemm.spec.tiling.intermediates import product_operands
+from epigemm.spec.workspace import Workspace
+
+_GLOBAL_MEMORY = 1  # LLVM's address space for it on a GPU
+
+
+class Frame:
+    """`matrices` are the operands as the product's kernels see them, with this call's sizes."""
+
+    def __init__(
+        self, target: Target, bindings: BindingTable, region_starts: Mapping[str, Workspace],
+        reduced_blocks: Mapping[int, tuple[int, int]],
+    ) -> None:  # fmt: skip
+        self.problem, self.target, self.reduced_blocks = bindings.problem, target, reduced_blocks
+        self._bindings, self._layout = bindings, pipeline_layout(bindings)
+        self._region_starts = region_starts
+        self.extents = extents_of(self.problem, lambda name: self._load_extent(name).to("i64"))
+        self.matrices = self.matrices_at(self.extents)
+
+    # Sizes
+
+    def matrices_at(self, extents: Extents) -> Signature[Matrix]:
+        return product_operands(self.problem, extents, self.reduced_blocks)
+
+    def _load_extent(self, name: str) -> Value:
+        ordinal = index_attribute(self.problem.open_extents.index(name))
+        return Value(hal.interface_constant_load(scalar_type("i32"), self._layout, ordinal))
+
+    def bounded_extent(self, name: str) -> Value:
+        """A size passed at launch, as an index whose range IREE knows. It is never 0."""
+        values = getattr(self.problem, f"{name}_range")
+        low, high = max(values[0], 1), max(values[-1], 1)
+        bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = {low}, umax = {high}>]]")
+        size = self._load_extent(name).to("index").ir
+        return Value(util.AssumeIntOp([size.type], [size], bounds).results[0])
+
+    # Memory
+
+    def bind(self, matrix: Matrix, address: Value | None = None) -> BoundMatrix:
+        """The matrix with a pointer to it, which is its own address unless another is given."""
+        address = self.address(matrix) if address is None else address
+        space = _GLOBAL_MEMORY if isinstance(self.target, Gpu) else 0
+        base = Pointer.at(address, storage_type(matrix.dtype), space)
+        return BoundMatrix(matrix, base, self.target.alignment)
+
+    def address(self, matrix: Matrix) -> Value:
+        if (offset := self._offset_in_workspace(matrix)) is not None:
+            return self.workspace() + offset
+        return self._address_of(matrix.binding)
+
+    def workspace(self) -> Value:
+        return self._address_of(self._bindings.workspace_binding)
+
+    def region_offset(self, name: str) -> Any:
+        return self._region_starts[name].bytes_for(self.extents)
+
+    def flat_memref(self, matrix: Matrix, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
+        """The memory of a matrix as a memref with one axis, for `linalg`."""
+        if (offset := self._offset_in_workspace(matrix)) is None:
+            return self._subspan(matrix.binding, memref_type, dynamic_sizes)
+        unknown, space = ir.ShapedType.get_dynamic_size(), memref_type.memory_space
+        size = as_value(self._bindings.workspace.bytes_for(self.extents), "index")
+        raw = ir.MemRefType.get([unknown], scalar_type("i8"), memory_space=space)
+        workspace = self._subspan(self._bindings.workspace_binding, raw, [size.ir])
+        start = as_value(offset, "index").ir
+        return memref.ViewOp(memref_type, workspace, start, dynamic_sizes).result
+
+    def _offset_in_workspace(self, matrix: Matrix) -> Index | None:
+        offset: Index | None = None
+        if matrix.region:
+            offset = self.region_offset(matrix.region)
+        elif matrix.binding in self._bindings.copied:
+            offset = self._bindings.offset(matrix.binding, self.extents)
+        return offset
+
+    def _address_of(self, binding: int) -> Value:
+        return address_of(self._subspan(binding, ir.MemRefType.get([1], scalar_type("i8")), ()))
+
+    def _subspan(self, binding: int, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
+        number = index_attribute(self._bindings.bound.index(binding))
+        alignment = index_attribute(self.target.alignment)
+        return hal.InterfaceBindingSubspanOp(
+            memref_type, self._layout, number, dynamic_sizes, alignment=alignment
+        ).result
+
+    # The grid has one axis, as does a workgroup.
+
+    @staticmethod
+    def workgroup() -> Value:
+        return Value(hal.interface_workgroup_id(index_attribute(0))).to("i32")
+
+    @staticmethod
+    def thread() -> Value:
+        return Value(gpu.thread_id(gpu.Dimension.x)).to("i32")

@@ -1,0 +1,48 @@
+"""The matrices that a product's kernel leaves in the workspace, for later kernels to finish."""
+
+from collections.abc import Mapping
+
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature
+
+
+def product_operands(
+    problem: Problem, extents: Extents, reduced_blocks: Mapping[int, tuple[int, int]]
+) -> Signature[Matrix]:
+    """The operands of a call, with each reduction's terms in place of its output."""
+    sizes = problem.sizes(extents)
+    return problem.signature.map(
+        lambda x: (
+            terms(problem, x, extents, reduced_blocks.get(x.binding))
+            if x.reduction
+            else x.matrix(sizes)
+        )
+    )
+
+
+def partial_sums(problem: Problem, extents: Extents, slice_count: int) -> Matrix:
+    """Split-K's accumulators. Those of slice s and batch index b are matrix s * batch + b.
+
+    They are the workspace's first region, so their binding is the workspace's own.
+    """
+    m, n = extents.m, problem.n
+    shape, strides = (slice_count * problem.batch_count, m, n), (m * n, n, 1)
+    binding, dtype = len(problem.signature), problem.accumulator_type
+    return Matrix("partial_sums", Role.OUTPUT, binding, "mn", dtype, "R", shape, strides)
+
+
+def terms(
+    problem: Problem, output: Parameter, extents: Extents, block: tuple[int, int] | None
+) -> Matrix:
+    """The values that are to be reduced to `output`. The product's kernel writes them instead.
+
+    With a `block`, the kernel has reduced each block of that shape to the reduction's state.
+    Value v of the states of batch index b is then matrix v * batch + b.
+    """
+    assert output.reduction
+    values = len(output.reduction.reducer.identity) if block else 1
+    steps = zip("mn", (extents.m, problem.n), block or (1, 1), strict=True)
+    sizes = {axis: (extent + (step - 1)) // step for axis, extent, step in steps}
+    stand_in = output._replace(operand=Operand(problem.real_type), batch=values * output.batch)
+    return stand_in.matrix(sizes)._replace(region=f"{output.name}_terms")

@@ -1,0 +1,33 @@
+"""Whether a pipeline computes E = A B, or its transpose with the roles of A and B exchanged."""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from epigemm.spec.signature import Matrix, Signature
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Orientation:
+    """A main loop is written for rows and columns. They are M and N, or if transposed, N and M."""
+
+    is_transposed: bool = False
+
+    def pair(self, first: T, second: T) -> tuple[T, T]:
+        """Turns something's M and N into its rows and columns, or back again."""
+        return (second, first) if self.is_transposed else (first, second)
+
+    @property
+    def axes(self) -> tuple[str, str]:
+        """The axes that the rows and the columns run along."""
+        return self.pair("m", "n")
+
+    def side(self, matrix: Matrix) -> Matrix:
+        """A D or an output as [rows, columns]."""
+        return matrix.transposed() if self.is_transposed else matrix
+
+    def operands(self, matrices: Signature[Matrix]) -> Signature[Matrix]:
+        """`a` is the factor that is [rows, K], and `b` the one that is [columns, K]."""
+        a, b = self.pair(matrices.a, matrices.b.transposed())
+        return replace(matrices.map(self.side), a=a, b=b)
