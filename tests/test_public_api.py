@@ -80,7 +80,7 @@ def test_pipelines_commands_and_the_fields_of_a_problem():
     assert " ".join(eg.Pipeline) == (
         "compute_v3 compute_v4 memory pingpong wgmma wgmma_pingpong data_tiled linalg unfused"
     )
-    assert " ".join(COMMANDS) == "run compile explain tune bench devices cache"
+    assert " ".join(COMMANDS) == "run compile explain tune bench devices doctor cache"
     assert " ".join(FIELDS) == (
         "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e kbatch "
         "batch groups dtype b_dtype e_dtype ds epilogue pipeline tile waves instruction stages"
