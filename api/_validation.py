@@ -10,10 +10,10 @@ from epigemm.spec.checking.reference import Array, apply_epilogue, product
 from epigemm.spec.checking.tolerance import Interval, accumulator_error, allowed_values, outside
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import BOOL
-from epigemm.spec.epilogue.reductions import IDENTITIES, UFUNCS
+from epigemm.spec.epilogue.reductions import Reducer
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.targets.hardware import Target
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache
@@ -35,11 +35,11 @@ def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
             return generator.random(shape) < 0.5
         if matrix.dtype.is_integer:
             return generator.integers(-limit, limit, shape, matrix.dtype.numpy, endpoint=True)
-        unit = generator.random(shape, np.float64 if matrix.dtype.size == 8 else np.float32)
+        unit = generator.random(shape, np.float64 if matrix.dtype.bits == 64 else np.float32)
         return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
 
-    a, b, *ds = problem.matrices(m)[: 2 + len(problem.ds)]
-    inputs = [draw(a, 5), draw(b, 5), *(draw(d, 1) for d in ds)]
+    matrices = problem.matrices(Extents(m))
+    inputs = [draw(matrices.a, 5), draw(matrices.b, 5), *(draw(d, 1) for d in matrices.ds)]
     if problem.groups:
         sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
         inputs.append(np.cumsum(sizes, dtype=np.int32)[:, None, None])
@@ -77,17 +77,17 @@ def validate(
     The product is computed here in float64, unless a device has supplied it.
     """
     checker = _Checker(problem, outputs)
-    a, b, *ds = inputs
-    m, members = a.shape[1], problem.groups or problem.batch_count
-    ends = [0, *ds.pop().ravel().tolist()] if problem.groups else None
-    a, b = (np.broadcast_to(x, (members, *x.shape[1:])) for x in (a, b))
-    ds = [np.broadcast_to(d, (members, m, problem.n)) for d in ds]
-    for member in range(members):
-        columns = b[member] if problem.accumulator_type.is_integer else b[member].astype(np.float64)
-        first, last, stored = (*ends[member : member + 2], 0) if ends else (0, m, member)
+    given = problem.signature.of(inputs)
+    m, count = given.a.shape[1], problem.groups or problem.batch_count
+    ends = None if given.offsets is None else [0, *given.offsets.ravel().tolist()]
+    a, b = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (given.a, given.b))
+    ds = [np.broadcast_to(d, (count, m, problem.n)) for d in given.ds]
+    for batch in range(count):
+        columns = b[batch] if problem.accumulator_type.is_integer else b[batch].astype(np.float64)
+        first, last, stored = (*ends[batch : batch + 2], 0) if ends else (0, m, batch)
         for top in range(first, last, _ROWS_PER_PRODUCT):
             rows = slice(top, min(top + _ROWS_PER_PRODUCT, last))
-            lines = a[member, rows]
+            lines = a[batch, rows]
             acc = product(lines, columns) if known_product is None else known_product[stored, rows]
             error = accumulator_error(problem, lines, columns, acc, target)
             if known_product is not None:
@@ -96,7 +96,7 @@ def validate(
             height = max(_ELEMENTS_PER_BLOCK // max(problem.n, 1), 1)
             for row in range(0, len(acc), height):
                 block = np.s_[row : row + height]
-                sides = [d[member, rows][block] for d in ds]
+                sides = [d[batch, rows][block] for d in ds]
                 checker.check(acc[block], error[block], sides, stored, top + row)
             progress(len(acc))
     return checker.finish()
@@ -106,11 +106,16 @@ def validate_rows(
     problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], rows: Array, target: Target
 ) -> Verdict:
     """Only these rows, if the others have no bearing on them."""
-    if problem.groups or problem.reductions:
+    if problem.groups or any(problem.epilogue.reductions):
         return validate(problem, inputs, outputs, target=target)
-    a, b, *ds = inputs
-    sampled = [a[:, rows], b, *(d[:, rows] if d.shape[1] > 1 else d for d in ds)]
+    sampled = sampled_rows(problem, inputs, rows)
     return validate(problem, sampled, [output[:, rows] for output in outputs], target=target)
+
+
+def sampled_rows(problem: Problem, inputs: Sequence[Array], rows: Array) -> list[Array]:
+    """The inputs of the smaller product that has only these rows."""
+    given = problem.signature.of(inputs)
+    return [given.a[:, rows], given.b, *(d[:, rows] if d.shape[1] > 1 else d for d in given.ds)]
 
 
 class _Checker:
@@ -118,37 +123,40 @@ class _Checker:
 
     def __init__(self, problem: Problem, outputs: Sequence[Array]) -> None:
         self._problem, self._outputs, self._verdict = problem, outputs, Verdict()
-        self._totals: dict[int, Interval] = {}
+        # For each reduced output: the reducer's states for the lower and the upper bound, as
+        # [state, bound, batch, rows, columns], and where no bound is known.
+        self._totals: dict[int, tuple[Reducer, Array, Array]] = {}
         for index, reduction in enumerate(problem.epilogue.reductions):
             if reduction:
-                low, high = np.full((2, *outputs[index].shape), IDENTITIES[reduction.op])
-                self._totals[index] = Interval(low, high, np.zeros(low.shape, bool))
+                reducer, shape = reduction.reducer, outputs[index].shape
+                states = np.array([np.full((2, *shape), x) for x in reducer.identity])
+                self._totals[index] = reducer, states, np.zeros(shape, bool)
 
-    def check(self, acc: Array, error: Array, ds: Sequence[Array], member: int, top: int) -> None:
+    def check(self, acc: Array, error: Array, ds: Sequence[Array], batch: int, top: int) -> None:
         problem, rows = self._problem, slice(top, top + len(acc))
         expected = apply_epilogue(problem.epilogue, acc, ds)
         for index, allowed in enumerate(allowed_values(problem, acc, error, ds)):
             if reduction := problem.epilogue.reduction(index):
                 kept = [x not in reduction.letters for x in "bm"]
-                place = member if kept[0] else 0, rows if kept[1] else slice(1)
-                combines = (UFUNCS[reduction.op], UFUNCS[reduction.op], np.logical_or)
-                for total, part, combine in zip(
-                    self._totals[index], allowed, combines, strict=True
-                ):
-                    total[place] = combine(total[place], part)
+                place = batch if kept[0] else 0, rows if kept[1] else slice(1)
+                reducer, states, unknown = self._totals[index]
+                so_far, bounds = states[:, :, *place], np.array([allowed.low, allowed.high])
+                so_far[...] = reducer.combine(np, tuple(so_far), reducer.start(np, bounds))
+                unknown[place] |= allowed.unknown
             else:
-                output = self._outputs[index][member, rows]
-                self._judge(output, allowed, expected[index], member, top)
+                output = self._outputs[index][batch, rows]
+                self._judge(output, allowed, expected[index], batch, top)
 
     def finish(self) -> Verdict:
-        for index, total in self._totals.items():
-            for member, output in enumerate(self._outputs[index]):
-                low, high, unknown = (x[member] for x in total)
-                self._judge(output, Interval(low, high, unknown), (low + high) / 2, member, 0)
+        for index, (reducer, states, unknowns) in self._totals.items():
+            lows, highs = reducer.finish(np, tuple(states))
+            for batch, output in enumerate(self._outputs[index]):
+                low, high, unknown = lows[batch], highs[batch], unknowns[batch]
+                self._judge(output, Interval(low, high, unknown), (low + high) / 2, batch, 0)
         return self._verdict
 
     def _judge(
-        self, output: Array, allowed: Interval, expected: Array, member: int, top: int
+        self, output: Array, allowed: Interval, expected: Array, batch: int, top: int
     ) -> None:
         verdict, mask = self._verdict, outside(self._problem, output, allowed)
         largest = np.abs(expected).max(initial=0, where=np.isfinite(expected))
@@ -157,7 +165,7 @@ class _Checker:
             row, column = np.argwhere(mask)[0]
             verdict.first_wrong = (
                 f"row {top + row}, column {column}"
-                f"{f' of batch member {member}' if self._problem.batch else ''} is "
+                f"{f' of batch index {batch}' if self._problem.batch else ''} is "
                 f"{float(output[row, column]):g}, not {expected[row, column]:g}"
             )
         verdict.wrong += int(mask.sum())

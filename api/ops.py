@@ -11,7 +11,7 @@ import numpy as np
 from epigemm.spec.dtypes import dtype_of as _dtype_of
 from epigemm.spec.epilogue import tracer as _tracer
 from epigemm.spec.epilogue.op_table import OPS as _OPS
-from epigemm.spec.epilogue.reductions import IDENTITIES as _IDENTITIES
+from epigemm.spec.epilogue.reductions import REDUCERS as _REDUCERS
 
 __all__ = [
     "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "max", "relu", "sigmoid", "silu",
@@ -103,4 +103,4 @@ def max(x: Any, axis: Any = None) -> Any:
     """As `sum`, but the greatest. It is NaN if any is, and -inf of nothing."""
     if _is_traced(x):
         return _tracer.reduce("max", x, axis)
-    return np.max(np.asarray(x, np.float64), axis, initial=_IDENTITIES["max"])
+    return _REDUCERS["max"].reference(np.asarray(x, np.float64), axis)

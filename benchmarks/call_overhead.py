@@ -36,7 +36,7 @@ def measure(case):
         torch.randn(x.span, device="cuda")
         .to(getattr(torch, x.dtype.numpy.name))
         .as_strided(x.own_shape[1:], x.strides[1:])
-        for x in kernel.artifact.problem.matrices(case.problem.m)
+        for x in kernel.artifact.problem.matrices(case.problem.largest)
     )
     kernel(*inputs, out=out)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):

@@ -28,7 +28,7 @@ USUAL_CK_TILES = ((256, 256), (128, 32))
 
 def ck_rule(request):
     compute, memory = CK_TILES.get(request.target.driver, USUAL_CK_TILES)
-    depth = 128 if request.problem.product_type.size == 1 else 64
+    depth = 128 if request.problem.product_type.bits == 8 else 64
     given = Config(tile=(*(compute if request.problem.m > 512 else memory), depth), split_k=1)
     return candidates(request.problem, request.target, given)[0]
 

@@ -23,6 +23,7 @@ from epigemm.spec.arrays.views import (
 )
 from epigemm.spec.dtypes import I8
 from epigemm.spec.errors import UsageError
+from epigemm.spec.signature import Matrix
 
 # These packages promise that an array never changes, but their DLPack capsules need not say so.
 _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "tensorflow", "pyarrow"})
@@ -140,10 +141,10 @@ class _Dlpack(ArrayLibrary):
 
     def empty(self, view: View) -> Any:
         if view.device == "cpu":
-            return _Exported(view, np.empty(view.shape, f"u{view.dtype.size}").__dlpack__)
+            return _Exported(view, np.empty(view.shape, f"uint{view.dtype.bits}").__dlpack__)
         queue = open_device(view.device).queue()
-        buffer = queue.allocate(math.prod(view.shape) * view.dtype.size)
-        element = getattr(rt.HalElementType, f"UINT_{8 * view.dtype.size}")
+        buffer = queue.allocate(view.dtype.bytes_for(math.prod(view.shape)))
+        element = getattr(rt.HalElementType, f"UINT_{view.dtype.bits}")
         shaped = rt.HalBufferView(buffer, view.shape, element)
         driver, _, index = view.device.partition(":")
         place = dlpack.DEVICE_TYPES[driver], int(index)
@@ -183,9 +184,14 @@ class _Dlpack(ArrayLibrary):
         open_device(device).wait_for_default_stream()
 
 
+def host_view(matrix: Matrix) -> View:
+    """The view of a NumPy array that has the layout in which a kernel takes `matrix`."""
+    return View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
+
+
 def array_over(memory: NDArray[np.uint8], view: View) -> NDArray[Any]:
     """The array that lies in these host bytes as `view` says."""
-    strides = [stride * view.dtype.size for stride in view.strides]
+    strides = [view.dtype.bytes_for(stride) for stride in view.strides]
     return np.ndarray(
         view.shape, view.dtype.numpy, memory, strides=strides if memory.size else None
     )
@@ -198,7 +204,7 @@ def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
         steps = zip(view.shape, own.strides, view.strides, strict=True)
         if (
             own.plain
-            and not address % view.dtype.size
+            and not address % view.dtype.bytes_for(1)
             and all(n == 1 or x == y for n, x, y in steps)
         ):
             return values

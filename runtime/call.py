@@ -16,9 +16,8 @@ from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.config import Pipeline
-from epigemm.spec.epilogue.reductions import IDENTITIES
 from epigemm.spec.errors import OutOfMemoryError
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Extents, Matrix, Role
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,8 @@ class _Slot:
     """One operand of the kernel."""
 
     name: str
+    role: Role
+    binding: int
     given: View  # the caller's array, as [*batch, rows, columns]
     wanted: View  # what the kernel takes, with extent 1 along the axes that it broadcasts
     size: int
@@ -34,6 +35,11 @@ class _Slot:
     low: int  # the bytes of `given` lie from its address + low up to its address + high
     high: int
 
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a D that the caller gave as one number on the host."""
+        return self.role is Role.D and self.given.library == "numpy" and not any(self.given.strides)
+
 
 class Call:
     def __init__(self, artifact: Artifact, device: Device, arguments: Arguments) -> None:
@@ -41,52 +47,47 @@ class Call:
         problem = artifact.problem
         self._flop = problem.work(arguments.m)
         self._library = LIBRARIES[arguments.a.library]
-        self._input_count = problem.input_count
-        matrices = problem.matrices(arguments.m)
-        outputs = enumerate(matrices[self._input_count :])
-        self._new_outputs = [arguments.new_output(*output) for output in outputs]
-        self._makers = [self._library.maker(view) for view in self._new_outputs]
-        outs = arguments.outs or [
-            arguments.unsqueezed(x, i) for i, x in enumerate(self._new_outputs)
-        ]
+        self._extents = Extents(arguments.m)
+        matrices = problem.matrices(self._extents)
+        self._input_count = len(matrices.inputs)
+        new = [arguments.new_output(*output) for output in enumerate(matrices.outputs)]
+        self._new_outputs = {x.binding: y for x, y in zip(matrices.outputs, new, strict=True)}
+        self._makers = [self._library.maker(view) for view in new]
+        outs = arguments.outs or [arguments.unsqueezed(x, i) for i, x in enumerate(new)]
         views = [*arguments.inputs, *outs]
-        self._slots = [self._slot(*pair) for pair in zip(matrices, views, strict=True)]
+        self._slots = list(map(self._slot, matrices, views))
+        self._outputs = matrices.of(self._slots).outputs
+        self._reductions = {x.binding: x.reduction for x in problem.signature if x.reduction}
         self._may_overwrite_d = (
-            len(problem.outputs) - len(problem.reductions) == 1
+            len(self._outputs) - len(self._reductions) == 1
             and isinstance(pipeline := artifact.config.pipeline, Pipeline)
             and pipeline.may_overwrite_d
         )
-        self._hazards = [
-            self._hazard(output, other)
-            for output in range(self._input_count, len(views))
-            for other in range(len(views))
-            if other != output
-        ]
+        self._hazards = [self._hazard(x, y) for x in self._outputs for y in self._slots if y != x]
         self._sizes = [slot.size for slot in self._slots]
         self._alignment = max(slot.alignment for slot in self._slots)
         self._is_all_in_place = all(slot.in_place for slot in self._slots)
         self._has_work = 0 not in arguments.result_shape
         self._returns_tuple = problem.epilogue.returns_tuple
         device.queue(self._flop).load(artifact)
-        self._stream = self._torch_stream(views)
+        self._stream = self._torch_stream()
         if self._has_work and not self._stream:
-            device.check_launch(artifact, arguments.m)
+            device.check_launch(artifact, self._extents)
         # Through IREE a kernel runs on IREE's own stream, so it must wait for the callers' first.
         self._waits = {
             (x.library, x.device) for x in views if x.device != "cpu" and not self._stream
         }
 
-    def _torch_stream(self, views: Sequence[View]) -> TorchStream | None:
+    def _torch_stream(self) -> TorchStream | None:
         """PyTorch's own stream, if every operand is PyTorch's and the kernel can be put there."""
-        device, ds = self.device, range(2, 2 + len(self.artifact.problem.ds))
+        device = self.device
         is_all_torch = all(
-            (x.library, x.device) == ("torch", device.name) or (index in ds and _is_number(x))
-            for index, x in enumerate(views)
+            (x.given.library, x.given.device) == ("torch", device.name) or x.is_number
+            for x in self._slots
         )
-        if not (is_all_torch and self._has_work):
-            return None
-        if isinstance(device, GpuDevice) and gpu_kernels(self.artifact):
-            return TorchStream(self.artifact, device, self._arguments.m)
+        is_possible = is_all_torch and self._has_work
+        if is_possible and isinstance(device, GpuDevice) and gpu_kernels(self.artifact):
+            return TorchStream(self.artifact, device, self._extents)
         return None
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
@@ -96,10 +97,12 @@ class Call:
         )
         return _Slot(
             matrix.name,
+            matrix.role,
+            matrix.binding,
             given,
             View(given.library, device, matrix.dtype, shape, strides),
             matrix.byte_span,
-            max(matrix.dtype.size, self.artifact.description.target.alignment),
+            max(matrix.dtype.bytes_for(1), self.artifact.description.target.alignment),
             given.device == device and self._arguments.lies_as(given, matrix),
             *byte_bounds(given, 0),
         )
@@ -110,7 +113,7 @@ class Call:
         aliased: Sequence[int] = ()
         try:
             if is_given := bool(results):
-                for slot, out in zip(self._slots[self._input_count :], results, strict=True):
+                for slot, out in zip(self._outputs, results, strict=True):
                     LIBRARIES[slot.given.library].claim(out)
                 aliased = self._aliased(addresses)
             else:
@@ -123,7 +126,7 @@ class Call:
             elif aliased or not self._is_all_in_place or math.gcd(*addresses) % self._alignment:
                 self._run_with_stand_ins(arrays, addresses, aliased)
             elif self._stream:
-                self._stream.run(self.artifact, addresses, self._arguments.m)
+                self._stream.run(self.artifact, addresses, self._extents)
             else:
                 queue = self.device.queue(self._flop)
                 self._launch(queue, list(map(queue.borrow, addresses, self._sizes)))
@@ -135,10 +138,10 @@ class Call:
         return tuple(results) if self._returns_tuple else results[0]
 
     def _fill_reductions(self, arrays: list[Any]) -> None:
-        """Those of an empty result."""
-        for index, reduction in self.artifact.problem.reductions.items():
+        """An empty product launches no kernel, so each reduction gets its value for no terms."""
+        for index, reduction in self._reductions.items():
             given = self._slots[index].given
-            identity = np.array(IDENTITIES[reduction.op], given.dtype.numpy)
+            identity = np.array(reduction.reducer.reference(np.empty(0)), given.dtype.numpy)
             LIBRARIES[given.library].copy(arrays[index], identity)
 
     def _aliased(self, addresses: Sequence[int]) -> Sequence[int]:
@@ -150,12 +153,12 @@ class Call:
             and not (may_coincide and distance == 0)
         ]
 
-    def _hazard(self, output: int, other: int) -> tuple[int, int, int, int, bool]:
+    def _hazard(self, output: _Slot, other: _Slot) -> tuple[int, int, int, int, bool]:
         """The distances from an output's address to another operand's at which they overlap."""
-        x, y = self._slots[output], self._slots[other]
-        is_d = y.name.startswith("d") and output not in self.artifact.problem.reductions
-        may_coincide = self._may_overwrite_d and is_d and x.given == y.given
-        return output, other, x.low - y.high, x.high - y.low, may_coincide
+        is_d = other.role is Role.D and output.binding not in self._reductions
+        may_coincide = self._may_overwrite_d and is_d and output.given == other.given
+        low, high = output.low - other.high, output.high - other.low
+        return output.binding, other.binding, low, high, may_coincide
 
     def _run_with_stand_ins(
         self, arrays: list[Any], addresses: list[int], aliased: Sequence[int]
@@ -167,29 +170,28 @@ class Call:
             if slot.in_place and not address % slot.alignment and index not in aliased:
                 buffers.append(queue.borrow(address, slot.size))
             else:
-                source = arrays[index] if index < self._input_count else None
+                source = None if slot.role is Role.OUTPUT else arrays[index]
                 stand_ins[index], buffer = self._stand_in(queue, slot, source)
                 buffers.append(buffer)
         self._launch(queue, buffers)
         for index, stand_in in stand_ins.items():
-            if index >= self._input_count:
+            if index in self._new_outputs:
                 self._copy_out(queue, index, stand_in, buffers[index], arrays[index])
 
     def _launch(self, queue: Any, buffers: Sequence[Buffer]) -> None:
         for library, device in self._waits:
             LIBRARIES[library].wait(device)
-        queue.run(self.artifact, buffers, self._arguments.m)
+        queue.run(self.artifact, buffers, self._extents)
 
     def _stand_in(self, queue: Queue, slot: _Slot, source: Any) -> tuple[Any, Buffer]:
         """Memory that the kernel can take, filled from `source` if there is one."""
         given, wanted = slot.given, slot.wanted
         # A number beside GPU tensors is made by their library, which need not wait for a copy.
-        is_number = source is not None and slot.name.startswith("d") and _is_number(given)
-        home = self._arguments.a if is_number else given
+        home = self._arguments.a if slot.is_number else given
         library = LIBRARIES[home.library]
         if home.device == wanted.device and library.copies_on_device:
             array = library.empty(wanted)
-            if is_number:
+            if slot.is_number:
                 library.copy(array, np.asarray(source.flat[0]))
             elif source is not None:
                 library.copy(array, self._trimmed(slot, source))
@@ -207,11 +209,7 @@ class Call:
         return self._arguments.as_matrix(slot.name, array)[tuple(map(slice, slot.wanted.shape))]
 
     def _copy_out(self, queue: Queue, index: int, result: Any, buffer: Buffer, out: Any) -> None:
-        slot, shape = self._slots[index], self._new_outputs[index - self._input_count].shape
+        slot, shape = self._slots[index], self._new_outputs[index].shape
         if result is None:
             result = array_over(queue.download(buffer), slot.wanted)
         LIBRARIES[slot.given.library].copy(out, result.reshape(shape))
-
-
-def _is_number(view: View) -> bool:
-    return view.library == "numpy" and not any(view.strides)

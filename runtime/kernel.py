@@ -14,6 +14,7 @@ from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
+from epigemm.spec.signature import Extents, Role
 
 _MOST_REMEMBERED_CALLS = 1024
 INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)), "offsets")
@@ -102,8 +103,8 @@ class Kernel:
         if arguments.outs and len(arguments.outs) != len(problem.outputs):
             raise UsageError(f"out has {len(arguments.outs)} array(s), not {len(problem.outputs)}")
         views = [*arguments.inputs, *arguments.outs]
-        for matrix, view in zip(problem.matrices(arguments.m), views, strict=False):
-            name = "out" if matrix.name.startswith("e") else matrix.name
+        for matrix, view in zip(problem.matrices(Extents(arguments.m)), views, strict=False):
+            name = "out" if matrix.role is Role.OUTPUT else matrix.name
             if view.dtype is not matrix.dtype:
                 raise UsageTypeError(
                     f"{name} is {view.dtype}, but this kernel takes {matrix.dtype}"

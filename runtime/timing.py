@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.runtime.arrays import array_over, host_copy, span_bytes
+from epigemm.runtime.arrays import array_over, host_copy, host_view, span_bytes
 from epigemm.runtime.devices import Device, GpuDevice
 from epigemm.runtime.devices.cuda_driver import CudaDriver
 from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import Launcher
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.arrays.views import View
 from epigemm.spec.limits import round_up
-from epigemm.spec.signature import Matrix
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents, Role
 
 Progress = Callable[[int], None]  # told how many more launches have ended
 
@@ -37,47 +37,49 @@ class ResidentProblem:
     def __init__(
         self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]], cold: bool = False
     ) -> None:
-        self._artifact, self._device, self._m = artifact, device, inputs[0].shape[-2]
+        self._artifact, self._device = artifact, device
+        self._extents = Extents(m=inputs[0].shape[-2])
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
-        self._matrices, self._input_count = artifact.problem.matrices(self._m), len(inputs)
-        device.check_launch(artifact, self._m)
+        self._matrices = artifact.problem.matrices(self._extents)
+        self._is_empty = 0 in (self._extents.m, artifact.problem.n, artifact.problem.batch_count)
+        device.check_launch(artifact, self._extents)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
         self.copies = (
             min(math.ceil(_LARGER_THAN_L2 / max(footprint, 1)), _MOST_COPIES) if cold else 1
         )
         self._buffers = []
-        for index, matrix in enumerate(self._matrices):
+        for matrix in self._matrices:
             # All ones is NaN in most float types, so an output that is not written cannot pass.
             content = np.full(round_up(matrix.byte_span or 1, _COPY_ALIGNMENT), 0xFF, np.uint8)
-            if index < len(inputs):
-                placed = host_copy(inputs[index], _view(matrix))
+            if matrix.role is not Role.OUTPUT:
+                placed = host_copy(inputs[matrix.binding], host_view(matrix))
                 content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
     def swap(self, artifact: Artifact) -> None:
         """Goes on with another kernel for the same problem, and unwritten outputs."""
-        self._device.check_launch(artifact, self._m)
+        self._device.check_launch(artifact, self._extents)
         self._artifact = artifact
         for buffer in self._first_outputs():
             self._queue.upload(np.full(buffer.byte_length(), 0xFF, np.uint8), buffer)
 
     def _first_outputs(self) -> list[Buffer]:
         """The copies that a single launch writes."""
-        queue, buffers = self._queue, self._buffers[self._input_count :]
+        queue, buffers = self._queue, self._matrices.of(self._buffers).outputs
         if self.copies == 1:
-            return buffers
+            return [*buffers]
         return [queue.borrow(queue.address(x), x.byte_length() // self.copies) for x in buffers]
 
     def launch(self, count: int) -> float:
         """Runs `count` launches in one submission, and returns the seconds that it took."""
-        if 0 in self._matrices[-1].shape:
+        if self._is_empty:
             return 0.0
-        return self._queue.run(self._artifact, self._buffers, self._m, count, self.copies)
+        return self._queue.run(self._artifact, self._buffers, self._extents, count, self.copies)
 
     def outputs(self) -> list[NDArray[Any]]:
         """Each as [batch, M, N]."""
-        stored = zip(self._matrices[self._input_count :], self._first_outputs(), strict=True)
-        return [array_over(self._queue.download(buffer), _view(x)) for x, buffer in stored]
+        stored = zip(self._matrices.outputs, self._first_outputs(), strict=True)
+        return [array_over(self._queue.download(buffer), host_view(x)) for x, buffer in stored]
 
     def seconds_per_launch(self, count: int, progress: Progress = lambda _: None) -> float:
         """The mean time of `count` launches. On a GPU, without the host's share."""
@@ -94,7 +96,7 @@ class ResidentProblem:
 
     def _device_seconds(self, count: int) -> float:
         """The difference from a submission of one cancels the cost of starting and stopping."""
-        if 0 in self._matrices[-1].shape:
+        if self._is_empty:
             return 0.0
         is_direct = self._device.target.driver == "cuda" and self._artifact.description.launches
         submit = self._replay if is_direct else self.launch
@@ -105,8 +107,8 @@ class ResidentProblem:
     def _replay(self, count: int) -> float:
         """As a CUDA graph. On a stream the gap between kernels is a tenth of a 15 us kernel."""
         assert isinstance(self._device, GpuDevice) and isinstance(self._device.driver, CudaDriver)
-        launcher = Launcher(self._artifact, self._device, self._m)
-        size = self._artifact.description.workspace.bytes_for(self._m)
+        launcher = Launcher(self._artifact, self._device, self._extents)
+        size = self._artifact.description.workspace.bytes_for(self._extents)
         workspace = self._queue.workspace(size)
         scratch = self._queue.address(workspace)
         places = [(self._queue.address(x), x.byte_length() // self.copies) for x in self._buffers]
@@ -119,8 +121,9 @@ class ResidentProblem:
         return self._device.driver.graph_seconds(record)
 
 
-def _view(matrix: Matrix) -> View:
-    return View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
+def bytes_moved(problem: Problem) -> int:
+    """The least memory traffic of a call, in which each operand is read or written once."""
+    return sum(x.dtype.bytes_for(math.prod(x.own_shape)) for x in problem.matrices(problem.largest))
 
 
 def _batch_for(seconds: float) -> int:

@@ -47,18 +47,18 @@ class StandIn(devices.Device):
         if not path.exists():
             artifact.save(path)
 
-    def run(self, artifact, buffers, m, repeats=1, copies=1):
+    def run(self, artifact, buffers, extents, repeats=1, copies=1):
         self.load(artifact)
         problem = artifact.problem
-        a, b, *rest = (
-            np.ndarray(x.shape, x.dtype.numpy, buffer, 0, [s * x.dtype.size for s in x.strides])
+        arrays = problem.signature.of(
+            np.ndarray(x.shape, x.dtype.numpy, buffer, 0, [*map(x.dtype.bytes_for, x.strides)])
             if x.span
             else np.empty(x.shape, x.dtype.numpy)
-            for x, buffer in zip(problem.matrices(m), buffers, strict=True)
+            for x, buffer in zip(problem.matrices(extents), buffers, strict=True)
         )
-        ds, outputs = rest[: len(problem.ds)], rest[-len(problem.outputs) :]
+        a, b, ds, outputs = arrays.a, arrays.b, arrays.ds, arrays.outputs
         if problem.groups:
-            results = _grouped(problem, a, b, ds, rest[len(ds)][:, 0, 0])
+            results = _grouped(problem, a, b, ds, arrays.offsets[:, 0, 0])
         else:
             results = apply_epilogue(problem.epilogue, product(a, b), ds)
         for index, (output, result) in enumerate(zip(outputs, results, strict=True)):

@@ -8,11 +8,12 @@ import numpy as np
 
 from epigemm._bench.results import OURS, CaseResult
 from epigemm._validation import validate_rows
+from epigemm.runtime.timing import bytes_moved
 from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Matrix, Role
 
 Contender = Callable[..., Any]  # takes A, B and the Ds
 
@@ -25,9 +26,8 @@ class CannotExpressError(Exception):
 
 def new_result(name: str, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
     """The floor is the longer of the product at `flops`, and moving each operand once."""
-    matrices = problem.matrices(problem.m)
-    flop = 2 * math.prod(matrices[-1].shape) * problem.k
-    moved = sum(math.prod(matrix.own_shape) * matrix.dtype.size for matrix in matrices)
+    flop = 2 * problem.batch_count * problem.largest.m * problem.n * problem.k
+    moved = bytes_moved(problem)
     return CaseResult(name, str(problem), flop, 1e6 * max(flop / flops, moved / bandwidth))
 
 
@@ -35,7 +35,7 @@ def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:
     """A [batch, rows, columns] operand as a user would hold it: a bias is 1-D, and so on."""
     if problem.batch is not None and matrix.strides[0]:
         return array
-    is_bias = matrix.name.startswith("d") and not matrix.strides[1]
+    is_bias = matrix.role is Role.D and not matrix.strides[1]
     return array[0, 0] if is_bias else array[0]
 
 

@@ -32,9 +32,9 @@ from epigemm._bench.contenders import (
 from epigemm._bench.fma_peak import fma_peak
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
 from epigemm._gemm import gemm
-from epigemm._validation import random_inputs
+from epigemm._validation import random_inputs, sampled_rows
 from epigemm.cli.cases import Case
-from epigemm.runtime.arrays import LIBRARIES, host_copy
+from epigemm.runtime.arrays import LIBRARIES, host_copy, host_view
 from epigemm.runtime.devices import Device, thread_count
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.views import View, to_numpy
@@ -105,14 +105,11 @@ class Bench:
         result = new_result(case.name, problem, ceilings[multiplier.element], ceilings["bytes"])
         result.config = str(_supply.obtain_all([request])[0].config)
 
-        assert isinstance(problem.m, int)
-        placed = list(
-            zip(random_inputs(problem, problem.m), problem.matrices(problem.m), strict=False)
-        )
+        matrices = problem.matrices(problem.largest).inputs
         whole = [
-            host_copy(x, View("numpy", "cpu", y.dtype, y.own_shape, y.strides)) for x, y in placed
+            *map(host_copy, random_inputs(problem, problem.largest.m), map(host_view, matrices))
         ]
-        arrays = [natural(x, y, problem) for x, (_, y) in zip(whole, placed, strict=True)]
+        arrays = [natural(x, y, problem) for x, y in zip(whole, matrices, strict=True)]
         types = [e.dtype for e in problem.outputs]
         ours = partial(
             gemm, *arrays, epilogue=problem.epilogue, out_dtype=types, config=case.config
@@ -153,10 +150,8 @@ def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
 
 def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequence[Any]], float]:
     """The relative error in norm, on rows spread over the output."""
-    a, b, *ds = inputs
-    rows = np.unique(np.linspace(0, a.shape[1] - 1, _SAMPLED_ROWS).astype(int))
-    sides = (d[:, rows] if d.shape[1] > 1 else d for d in ds)
-    exact = as_sequence(reference(a[:, rows], b, *sides, epilogue=problem.epilogue))
+    rows = np.unique(np.linspace(0, problem.largest.m - 1, _SAMPLED_ROWS).astype(int))
+    exact = as_sequence(reference(*sampled_rows(problem, inputs, rows), epilogue=problem.epilogue))
     expected = [
         dtype_of(e.dtype).round(x).astype(np.float64)
         for x, e in zip(exact, problem.outputs, strict=True)

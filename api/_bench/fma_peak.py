@@ -28,6 +28,6 @@ def fma_peak(like: Problem, device: Device) -> float:
     mlir, workspace, _ = module_of(plan, problem, device.target)
     description = Description(problem, Config(), device.target, Resources(1), workspace, {})
     artifact = Artifact.assemble(toolchain.compile_mlir(mlir, [], ".s").vmfb, description, mlir, "")
-    operands = [np.ones(matrix.shape, matrix.dtype.numpy) for matrix in problem.matrices(1)[:2]]
+    operands = [np.ones(x.shape, x.dtype.numpy) for x in problem.matrices(problem.largest).inputs]
     resident = ResidentProblem(artifact, device, operands)
     return flop / min(resident.launch(1) for _ in range(_TRIES))

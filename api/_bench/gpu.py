@@ -52,11 +52,11 @@ class Bench:
     def measure(self, case: Case) -> CaseResult:
         request = request_for(case.problem, self._device.target, case.config)
         problem, [artifact] = request.problem, _supply.obtain_all([request])
-        flops = self.run.ceilings["matrix"] * (2 if problem.product_type.size == 1 else 1)
+        flops = self.run.ceilings["matrix"] * (2 if problem.product_type.bits == 8 else 1)
         result = new_result(case.name, problem, flops, self.run.ceilings["bytes"])
         result.config = str(artifact.config)
 
-        matrices = problem.matrices(problem.m)[: 2 + len(problem.ds)]
+        matrices = problem.matrices(problem.largest).inputs
         copies = min(max(math.ceil(_LARGER_THAN_L2 / sum(x.byte_span for x in matrices)), 2), 64)
         whole = [[_random(matrix) for matrix in matrices] for _ in range(copies)]
         sets = [[natural(*x, problem) for x in zip(one, matrices, strict=True)] for one in whole]

@@ -76,7 +76,7 @@ def reference(problem: Problem, a: Any, b: Any, *ds: Any) -> list[Any]:
     """In float64, on the operands' device; for integer outputs, rounded as a store would."""
     exact = _epilogue(problem, a.double() @ b.double(), [d.double() for d in ds])
     types = [dtype_of(e.dtype) for e in problem.outputs]
-    return [_stored(x, t).double() if t.size == 1 else x for x, t in zip(exact, types, strict=True)]
+    return [_stored(x, t).double() if t.bits == 8 else x for x, t in zip(exact, types, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def _program(problem: Problem) -> dict[str, Any]:
     if (
         not is_plain
         or problem.a.dtype != problem.b.dtype
-        or problem.product_type.size > 2
+        or problem.product_type.bits > 16
         or problem.product_type.is_integer
     ):
         raise CannotExpressError("our Triton kernel takes packed RCR problems in narrow floats")

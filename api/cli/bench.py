@@ -67,7 +67,7 @@ def _cases(path: Path) -> list[Case]:
         problem = case.problem
         if problem.has_runtime_m or 0 in (problem.m, problem.n, problem.k, problem.batch):
             raise UsageError(f"{case.name} cannot be timed; give M, N and K as positive numbers")
-        if problem.reductions or problem.groups:
+        if any(problem.epilogue.reductions) or problem.groups:
             raise UsageError(f"{case.name} has groups or a reduction; time it with epigemm run")
     return cases
 

@@ -14,6 +14,7 @@ from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import UsageError
+from epigemm.spec.signature import Extents
 
 _RUNNERS_UP = 4
 
@@ -51,7 +52,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         yield f"Fallback:   to linalg, since {reason}"
     if artifact:
         used = (f"{x}={y}" for x, y in asdict(artifact.resources).items() if y is not None)
-        workspace = artifact.description.workspace.bytes_for(typical_m(problem))
+        workspace = artifact.description.workspace.bytes_for(Extents(typical_m(problem)))
         yield f"Resources:  {' '.join(used)} workspace_bytes={workspace}"
     else:
         yield "Resources:  unknown, since there is no compiler and no library has the kernel"

@@ -2,9 +2,8 @@
 
 import argparse
 import json
-import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from epigemm import _supply
@@ -14,10 +13,11 @@ from epigemm.cli.cases import Case
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shell import WRONG, chosen_device, note, progress
 from epigemm.runtime.store.files import write_atomically
-from epigemm.runtime.timing import ResidentProblem
+from epigemm.runtime.timing import ResidentProblem, bytes_moved
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 
 _WARMUP_SECONDS, _TIMED_SECONDS = 0.5, 2.0
 _MOST_WARMUPS, _MOST_REPEATS = 50, 100  # CK's defaults
@@ -59,7 +59,7 @@ class TimedRun:
         seconds = _time(resident, options.warmup, options.repeat)
         verdict, product = None, None
         if checker:
-            without_ds = inputs[:2] + inputs[2 + len(problem.ds) :]
+            without_ds = replace(problem.signature.of(inputs), ds=()).inputs
             unfused = ResidentProblem(checker[0], device, without_ds)
             unfused.launch(1)
             [product] = unfused.outputs()
@@ -73,20 +73,19 @@ class TimedRun:
     @property
     def strides(self) -> dict[str, int]:
         """The leading strides, by the names that CK prints."""
-        matrices = self.problem.matrices(self.problem.m)[: self.problem.input_count + 1]
-        matrices = [x for x in matrices if x.name != "offsets"]
-        return {f"Stride{x.name.upper()}": x.strides[1 if x.layout == "R" else 2] for x in matrices}
+        matrices = self.problem.matrices(self.problem.largest)
+        shown = matrices.a, matrices.b, *matrices.ds, matrices.outputs[0]
+        return {f"Stride{x.name.upper()}": x.strides[1 if x.layout == "R" else 2] for x in shown}
 
     @property
     def rates(self) -> tuple[float, float]:
         """TFLOP/s and GB/s as CK counts them: two operations for each D, and each operand once."""
         problem = self.problem
-        matrices = problem.matrices(problem.m)
-        batch, m, n = matrices[-1].shape
-        flop = 2 * batch * m * n * (problem.k + len(problem.ds))
-        moved = sum(math.prod(matrix.own_shape) * matrix.dtype.size for matrix in matrices)
+        flop = (
+            2 * problem.batch_count * problem.largest.m * problem.n * (problem.k + len(problem.ds))
+        )
         milliseconds = self.milliseconds or float("inf")
-        return flop / 1e9 / milliseconds, moved / 1e6 / milliseconds
+        return flop / 1e9 / milliseconds, bytes_moved(problem) / 1e6 / milliseconds
 
     @property
     def perf_line(self) -> str:
@@ -114,7 +113,9 @@ class TimedRun:
 
 def require_memory(problem: Problem, m: int) -> None:
     """Refuses at once what the kernel would kill this process for later."""
-    needed = 3 * sum(matrix.byte_span for matrix in problem.matrices(m))  # with the host's copies
+    needed = 3 * sum(
+        matrix.byte_span for matrix in problem.matrices(Extents(m))
+    )  # with the host's copies
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > installed:
         raise UnavailableError(

@@ -15,6 +15,7 @@ from epigemm.spec.config import Config
 from epigemm.spec.dtypes import FLAVOURED, DType, default_output_type, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.errors import UsageError
+from epigemm.spec.signature import of_output
 
 
 def torch_type(dtype: DType) -> Any:
@@ -53,8 +54,7 @@ def _shapes_only(
     default = default_output_type(dtype_of(a.dtype, "a"), dtype_of(b.dtype, "b")).name
     outputs = []
     for index, name in enumerate(graph.for_each_output(_types(out_dtypes), default, "out_dtype")):
-        gone = reduction.letters if (reduction := graph.reduction(index)) else ""
-        kept = [extent for extent, axis in zip(shape, axes, strict=True) if axis not in gone]
+        kept = of_output(shape, axes, graph.reduction(index))
         outputs.append(a.new_empty(kept, dtype=torch_type(_type_on(a.device, name))))
     return outputs
 

@@ -27,6 +27,7 @@ from epigemm.runtime.devices.scheduling import inheriting_affinity, waking_polit
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.limits import whole_number
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, host_cpu
 from epigemm.spec.targets.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
 from epigemm.spec.targets.hardware import Target
@@ -63,7 +64,7 @@ class Device(ABC):
                 _queues[key] = queue
         return queue
 
-    def check_launch(self, artifact: Artifact, m: int) -> None:  # noqa: B027
+    def check_launch(self, artifact: Artifact, extents: Extents) -> None:  # noqa: B027
         """Raises if the problem is too large for this device to launch."""
 
     def wait_for_default_stream(self) -> None:  # noqa: B027
@@ -127,14 +128,14 @@ class GpuDevice(Device):
                 )
         return self._driver
 
-    def grids(self, artifact: Artifact, m: int) -> list[list[int]]:
+    def grids(self, artifact: Artifact, extents: Extents) -> list[list[int]]:
         """The workgroup counts of each kernel. Raises if one cannot be launched."""
-        check_grids(artifact, m, grids := self.queue().grids(artifact, m))
+        check_grids(artifact, extents, grids := self.queue().grids(artifact, extents))
         return grids
 
-    def check_launch(self, artifact: Artifact, m: int) -> None:
-        if m and artifact.problem.n and artifact.problem.batch_count:
-            self.grids(artifact, m)
+    def check_launch(self, artifact: Artifact, extents: Extents) -> None:
+        if extents.m and artifact.problem.n and artifact.problem.batch_count:
+            self.grids(artifact, extents)
 
     def wait_for_default_stream(self) -> None:
         self.driver.wait_for_default_stream()

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.errors import ArtifactError, UsageError
+from epigemm.spec.signature import Extents
 
 _AMDGPU_ELF = re.compile(rb"\x7fELF\x02\x01\x01\x40")  # 64 bits, little-endian, for HSA
 _SECTION_HEADERS = struct.Struct("<40xQ10xHH")  # their offset, size and count, in the ELF header
@@ -65,7 +66,7 @@ def _code_objects(vmfb: bytes) -> Iterator[bytes]:
         yield vmfb[header.start() : header.start() + offset + size * count]
 
 
-def check_grids(artifact: Artifact, m: int, grids: Sequence[Sequence[int]]) -> None:
+def check_grids(artifact: Artifact, extents: Extents, grids: Sequence[Sequence[int]]) -> None:
     """Refuses a grid that the driver would refuse in the middle of a call, or would cut short."""
     limits: list[Sequence[int]] = [_MOST_WORKGROUPS] * len(grids)
     if artifact.description.target.driver == "hip":
@@ -78,7 +79,7 @@ def check_grids(artifact: Artifact, m: int, grids: Sequence[Sequence[int]]) -> N
             if count > most:
                 needed = f"{count} or more" if count == _SATURATED else count
                 raise UsageError(
-                    f"{artifact.problem} is too large for one launch at M = {m}: a kernel needs "
-                    f"{needed} workgroups along {axis}, and {artifact.target} allows it {most}; "
-                    "split M or the batch over several calls"
+                    f"{artifact.problem} is too large for one launch at M = {extents.m}: a kernel "
+                    f"needs {needed} workgroups along {axis}, and {artifact.target} allows it "
+                    f"{most}; split M or the batch over several calls"
                 )

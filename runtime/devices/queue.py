@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays import dlpack
 from epigemm.spec.errors import Error, OutOfMemoryError, UnavailableError
+from epigemm.spec.signature import Extents
 
 Buffer = Any  # IREE's HalBuffer
 
@@ -145,24 +146,25 @@ class Queue:
                 program = self._programs[artifact] = context, launch, grids
             return program
 
-    def grids(self, artifact: Artifact, m: int) -> list[list[int]]:
+    def grids(self, artifact: Artifact, extents: Extents) -> list[list[int]]:
         """The workgroup counts of each kernel. The module gives them as unsigned i32s."""
         with self._lock:
             context, _, function = self.load(artifact)
-            arguments, results = rt.VmVariantList(1), rt.VmVariantList(0)
-            arguments.push_int(m)
+            arguments, results = rt.VmVariantList(len(extents)), rt.VmVariantList(0)
+            for extent in extents:
+                arguments.push_int(extent)
             context.invoke(function, arguments, results)
             counts = [results.get_variant(index) % 2**32 for index in range(len(results))]
             return [counts[first : first + 3] for first in range(0, len(counts), 3)]
 
     def run(
-        self, artifact: Artifact, buffers: Sequence[Buffer], m: int, repeats: int = 1,
+        self, artifact: Artifact, buffers: Sequence[Buffer], extents: Extents, repeats: int = 1,
         copies: int = 1,
     ) -> float:  # fmt: skip
         """Runs the kernel `repeats` times. Returns the seconds from submitting it to its end."""
         with self._lock, self._current():
             try:
-                started = self._submit(artifact, buffers, m, repeats, copies)
+                started = self._submit(artifact, buffers, extents, repeats, copies)
                 started = started if self.name == "cpu" else time.perf_counter()
                 self._wait()
             except BaseException:  # after Ctrl-C, the caller frees the arrays that it still uses
@@ -172,15 +174,20 @@ class Queue:
             return time.perf_counter() - started
 
     def _submit(
-        self, artifact: Artifact, buffers: Sequence[Buffer], m: int, repeats: int, copies: int
+        self,
+        artifact: Artifact,
+        buffers: Sequence[Buffer],
+        extents: Extents,
+        repeats: int,
+        copies: int,
     ) -> float:
         """Returns the time at which it was handed to IREE."""
         context, launch, _ = self.load(artifact)
-        arguments = rt.VmVariantList(len(buffers) + 6)
+        arguments = rt.VmVariantList(len(buffers) + len(extents) + 5)
         for buffer in buffers:
             arguments.push_ref(buffer.ref)
-        arguments.push_ref(self.workspace(artifact.description.workspace.bytes_for(m)).ref)
-        for number in (m, repeats, copies):
+        arguments.push_ref(self.workspace(artifact.description.workspace.bytes_for(extents)).ref)
+        for number in (*extents, repeats, copies):
             arguments.push_int(number)
         arguments.push_ref(self._now)
         arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time + 1).ref)

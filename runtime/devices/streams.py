@@ -24,28 +24,29 @@ _NO_WORKSPACE = (0, 0, None)
 
 
 class Launcher:
-    """Does what the module's `launch` does, for one M. ctypes converts each argument only once."""
+    """Does what the module's `launch` does, for fixed extents. Each argument is converted once."""
 
-    def __init__(self, artifact: Artifact, device: GpuDevice, m: int) -> None:
+    def __init__(self, artifact: Artifact, device: GpuDevice, extents: Extents) -> None:
         self.driver, problem = device.driver, artifact.problem
-        matrices = problem.matrices(m)
-        bindings = BindingTable.of_artifact(
-            problem, artifact.description.target, artifact.description.workspace
-        )
+        target, workspace = artifact.description.target, artifact.description.workspace
+        bindings = BindingTable.of_artifact(problem, target, workspace)
         self._copies = [
-            (index, bindings.offset(index, Extents(m)), matrices[index].byte_span)
-            for index in bindings.copied
+            (d.binding, bindings.offset(d.binding, extents), d.byte_span)
+            for d in bindings.copied_ds(extents)
         ]
-        # The values are the operands, the workspace and M. The driver takes a pointer to each one
-        # that is bound, and reads as many as the kernel has arguments.
-        count = len(matrices) + 1
-        self._values = (ctypes.c_uint64 * (count + 1))(*[0] * count, m)
+        # The values are the addresses of the operands and the workspace, and then the extents.
+        # The driver takes a pointer to each, and reads as many as the kernel has arguments.
+        count = bindings.workspace_binding + 1
+        values = [*[0] * count, *extents]
+        self._values = (ctypes.c_uint64 * len(values))(*values)
         self._fill = struct.Struct(f"{count}Q").pack_into
-        pointers = [ctypes.addressof(self._values) + 8 * i for i in (*bindings.bound, count)]
+        passed = (*bindings.bound, *range(count, len(values)))
+        pointers = [ctypes.addressof(self._values) + 8 * i for i in passed]
         parameters = (Handle * len(pointers))(*pointers)
+        grids = device.grids(artifact, extents)
         self._kernels = [
             self.driver.bind(kernel, grid, parameters)
-            for kernel, grid in zip(gpu_kernels(artifact), device.grids(artifact, m), strict=True)
+            for kernel, grid in zip(gpu_kernels(artifact), grids, strict=True)
             if all(grid)  # IREE skips an empty grid, which the drivers would refuse
         ]
 
@@ -61,17 +62,17 @@ class Launcher:
 class TorchStream:
     """Takes the place of a `Queue`, on PyTorch's current stream. Its buffers are addresses."""
 
-    def __init__(self, artifact: Artifact, device: GpuDevice, m: int) -> None:
+    def __init__(self, artifact: Artifact, device: GpuDevice, extents: Extents) -> None:
         self._driver, self._torch = device.driver, sys.modules["torch"]
         self._driver.check_shared_with(self._torch)
-        self._launcher = Launcher(artifact, device, m)
+        self._launcher = Launcher(artifact, device, extents)
         self._current_stream = self._torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
-        self._workspace_bytes = artifact.description.workspace.bytes_for(m)
+        self._workspace_bytes = artifact.description.workspace.bytes_for(extents)
 
     def borrow(self, address: int, size: int) -> int:
         return address
 
-    def run(self, artifact: Artifact, buffers: Sequence[int], m: int) -> None:
+    def run(self, artifact: Artifact, buffers: Sequence[int], extents: Extents) -> None:
         """Returns at once. PyTorch frees in stream order, so the operands outlive the kernel."""
         driver = self._driver
         stream = self._current_stream(driver.index)

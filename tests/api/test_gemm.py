@@ -31,7 +31,7 @@ BYTES = make((4, 4), "i8")
         ((A, B, E[:, 0]), {"epilogue": "Add"}, "give d0[:, None]"),
         ((A, B, E[None]), {"epilogue": "Add"}, "d0 has shape (1, 6, 8)"),
         ((A, B, None), {"epilogue": "Add"}, "d0 is None"),
-        ((A, B, E > 0), {"epilogue": "Add"}, "d0.view(np.int8)"),
+        ((A > 0, B), {}, "a.astype(np.int8)"),
         ((A, B, lambda acc: acc), {}, "give it as epilogue="),
         ((BYTES, BYTES, 2**31), {"epilogue": "Add"}, "give it as a float"),
         ((A, B), {"out": E.T}, "out has shape (8, 6)"),

@@ -21,6 +21,7 @@ from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.runtime.store import artifact, tunings
 from epigemm.spec.epilogue.expressions import CK_EPILOGUES, as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
+from epigemm.spec.signature import Extents
 
 DATA = Path(__file__).parents[1] / "data"
 SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()
@@ -62,7 +63,7 @@ def trailer(path):
         artifact.Description.read(path)
     opened = eg.Artifact.read(path)
     (repr(opened) + opened.mlir + opened.assembly).encode()
-    assert opened.description.workspace.bytes_for(3) >= 0
+    assert opened.description.workspace.bytes_for(Extents(3)) >= 0
     assert all(opened.assembly[x.start : x.stop] is not None for x in opened.description.launches)
 
 

@@ -86,7 +86,8 @@ def test_the_peers_compute_the_suite(case, peer):
     problem = eg.Problem(24, 16, 32, a=big.a, b=big.b, ds=big.ds, e=big.e, epilogue=big.epilogue)
     inputs = random_inputs(problem, 24)
     arrays = [
-        natural(x, matrix, problem) for x, matrix in zip(inputs, problem.matrices(24), strict=False)
+        natural(x, matrix, problem)
+        for x, matrix in zip(inputs, problem.matrices(problem.largest), strict=False)
     ]
     assert cpu._error_meter(problem, inputs)(cpu._peer(peer, problem, arrays)()) < 0.01
 

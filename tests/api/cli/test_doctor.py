@@ -216,7 +216,7 @@ def test_only_without_the_compiler_do_kernels_come_from_a_library(tmp_path, cold
     assert "from the libraries" in served.stdout
 
     unreadable = """
-        from epigemm.runtime import library, tunings
+        from epigemm.runtime.store import library, tunings
         library.matches = tunings.tuned_config = None
     """
     assert doctor(*flags, setup=unreadable, EPIGEMM_LIBRARY_PATH=str(folder)).returncode == 0

@@ -160,10 +160,10 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
     from epigemm.mlir.cpu import data_tiled  # not above: a GPU machine may have no compiler
 
     artifact = eg.compile(DEFAULT, target="cpu")
-    [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.m)
+    [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.largest)
     assert artifact.config.pipeline == "data_tiled"
     assert workgroups // data_tiled._RESERVATION >= devices.thread_count()
-    assert artifact.description.workspace.bytes_for(DEFAULT.m) == 0, "the product reaches memory"
+    assert artifact.description.workspace.bytes_for(DEFAULT.largest) == 0, "acc reaches memory"
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_the_caller_waits_without_displacing_a_worker_and_then_has_its_policy_ba
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
-@pytest.mark.parametrize(("setting", "workers"), [("", 1), ("eg.set_num_threads(3)", 3)])
+@pytest.mark.parametrize(("setting", "workers"), [("", 0), ("eg.set_num_threads(3)", 3)])
 @pytest.mark.one_in(2)
 def test_workers_follow_the_setting_and_stay_inside_the_affinity_mask(setting, workers):
     script = f"""

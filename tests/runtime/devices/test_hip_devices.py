@@ -15,6 +15,7 @@ from epigemm.runtime.devices import best_device, open_device
 from epigemm.runtime.devices import discovery as gpu_discovery
 from epigemm.runtime.devices.launches import check_grids
 from epigemm.runtime.timing import ResidentProblem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
 from tests.emulator import CHIPS, build_library
 from tests.emulator.attach import emulating, hip_from
@@ -151,19 +152,19 @@ def test_a_launch_of_2_to_the_32_threads_is_refused_before_anything_is_allocated
             eg.load(artifact)(a, a[: 2**17].T)
         with pytest.raises(ValueError, match=message):
             ResidentProblem(artifact, open_device("hip"), [a[None], a[: 2**17].T[None]])
-        open_device("hip").check_launch(artifact, 2**17 - 16)
+        open_device("hip").check_launch(artifact, Extents(2**17 - 16))
         with pytest.raises(ValueError, match="needs 67108864 workgroups"):
-            open_device("hip").check_launch(artifact, 2**17)
+            open_device("hip").check_launch(artifact, Extents(2**17))
         with pytest.raises(ValueError, match="needs 4294967295 or more workgroups"):
-            open_device("hip").check_launch(artifact, 2**23 + 16)
+            open_device("hip").check_launch(artifact, Extents(2**23 + 16))
 
 
 @pytest.mark.parametrize("grid", [(2**31, 1, 1), (1, 2**16, 1), (1, 1, 2**16)], ids=str)
 def test_so_is_a_grid_past_cudas_limits(grid):
     artifact = eg.compile(PROBLEM, target="sm_80")
-    check_grids(artifact, 32, [(2**31 - 1, 2**16 - 1, 2**16 - 1)])
+    check_grids(artifact, Extents(32), [(2**31 - 1, 2**16 - 1, 2**16 - 1)])
     with pytest.raises(ValueError, match=f"needs {max(grid)} workgroups"):
-        check_grids(artifact, 32, [grid])
+        check_grids(artifact, Extents(32), [grid])
 
 
 def test_waiting_uses_irees_library_and_keeps_the_callers_device(stand_in):

@@ -12,7 +12,8 @@ from tests.helpers import python
 # The stand-in has no GPU here, so the report is the library that opening `hip` left loaded.
 SCRIPT = """
 import ctypes, os, pathlib
-from epigemm.runtime import devices, hip_library
+from epigemm.runtime import devices
+from epigemm.runtime.devices import hip_library
 hip_library._INSTALLS = pathlib.Path("opt").absolute()
 {before}
 variable = os.environ.get("IREE_HIP_DYLIB_PATH")

@@ -51,7 +51,7 @@ def test_a_full_disk(path, monkeypatch):
 
 def test_a_process_killed_while_writing(path):
     script = "import os; os.fsync = lambda _: os.kill(os.getpid(), 9); "
-    script += "from epigemm.runtime import tunings; tunings.merge({})"
+    script += "from epigemm.runtime.store import tunings; tunings.merge({})"
     assert python("-c", script).returncode == -signal.SIGKILL
     assert path.read_bytes() == SOUND
     tunings.merge({}, forget=[(DEVICE, LAYER)])  # its lock died with it
