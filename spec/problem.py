@@ -3,11 +3,11 @@
 import itertools
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-from epigemm.spec import dtypes
+from epigemm.spec import dtypes, matching
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
@@ -20,6 +20,12 @@ from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, 
 from epigemm.spec.targets.hardware import Target
 
 JSON_VERSION = 1
+# The fields that JSON always has, in order. Any other is left out while it has its default, so
+# adding a field changes no stored problem and no digest.
+_ALWAYS_STORED = (
+    "m", "n", "k", "batch", "a", "b", "ds", "e", "epilogue",
+    "dtype", "layout", "stride", "axes", "shared",
+)  # fmt: skip
 
 
 @dataclass(frozen=True, init=False)
@@ -41,7 +47,7 @@ class Problem:
     e: Operand | tuple[Operand, ...]
     epilogue: Epilogue
     batch: int | None
-    groups: int | None
+    groups: int | None = None
 
     def __init__(
         self,
@@ -141,32 +147,33 @@ class Problem:
     def to_json(self) -> str:
         """One line, which `from_json` reads in this and every later release."""
         m: Any = {"min": self.m[0], "max": self.m[-1]} if isinstance(self.m, range) else self.m
-        document = {
-            "version": JSON_VERSION, "m": m, "n": self.n, "k": self.k, "batch": self.batch,
-            "a": asdict(self.a), "b": asdict(self.b), "ds": [asdict(d) for d in self.ds],
-            "e": [asdict(e) for e in self.outputs], "epilogue": str(self.epilogue),
-        }  # fmt: skip
-        return json.dumps(document | ({"groups": self.groups} if self.groups else {}))
+        spelled = {"m": m, "e": self.outputs, "epilogue": str(self.epilogue)}
+        document = {"version": JSON_VERSION} | _stored_fields(self) | spelled
+        return json.dumps(document, default=_stored_fields)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Problem":
         try:
-            fields = dict(json.loads(text))
-            if (version := fields.pop("version")) != JSON_VERSION:
+            stored = dict(json.loads(text))
+            if (version := stored.pop("version")) != JSON_VERSION:
                 raise UsageError(
                     f"the problem has format version {brief(version)}; this epigemm reads "
                     f"{JSON_VERSION}, so upgrade it"
                 )
-            if isinstance(m := fields["m"], dict):
-                fields["m"] = range(m["min"], m["max"] + 1)
-            fields |= {name: Operand(**fields[name]) for name in ("a", "b")}
-            fields |= {name: [Operand(**x) for x in fields[name]] for name in ("ds", "e")}
-            return Problem(**fields)
+            if isinstance(m := stored["m"], dict):
+                stored["m"] = range(m["min"], m["max"] + 1)
+            stored |= {name: Operand(**stored[name]) for name in ("a", "b")}
+            stored |= {name: [Operand(**x) for x in stored[name]] for name in ("ds", "e")}
+            return Problem(**stored)
         except Error:
             raise
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             reason = f"{error} is missing" if isinstance(error, KeyError) else error
             raise UsageError(f"not the JSON of a problem: {reason}") from None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle holds only the fields. Cached properties would tie it to internal classes."""
+        return {x.name: getattr(self, x.name) for x in fields(self)}
 
     def __str__(self) -> str:
         m = f"{self.m[0]}..{self.m[-1]}" if isinstance(self.m, range) else self.m
@@ -274,25 +281,7 @@ class Problem:
 
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
-
-        def takes(operand: Operand, own: Matrix, given: Matrix) -> bool:
-            # Nothing ever steps along an extent of 1, so its stride cannot matter.
-            steps = zip(map(max, own.shape, given.shape), own.strides, given.strides, strict=True)
-            batch, rows, columns = (n <= 1 or x == y for n, x, y in steps)
-            is_cheap_to_repeat = operand.axes != "mn" and not given.strides[0]
-            is_alike = (own.dtype, own.shape[1:]) == (given.dtype, given.shape[1:])
-            lies_alike = rows and columns and (batch or is_cheap_to_repeat)
-            return is_alike and (lies_alike or 0 in own.shape)
-
-        alike = ("epilogue", "batch_count", "groups", "input_count")
-        if any(getattr(self, name) != getattr(other, name) for name in alike):
-            return False
-        operands = [x.operand for x in self.signature]
-        ends = {other.m_range[0], other.m_range[-1], min(other.m_range[0] + 2, other.m_range[-1])}
-        return all(
-            m in self.m_range and all(map(takes, operands, self.matrices(m), other.matrices(m)))
-            for m in ends
-        )
+        return matching.covers(self, other)
 
     def on(self, target: Target) -> "Problem":
         """This problem with `fp8` and `bf8` as the target's own, if the target has every type."""
@@ -337,6 +326,13 @@ def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
         + f", and multiply {factor} by 2 in the epilogue"
         * is_halved
     )
+
+
+def _stored_fields(record: Problem | Operand) -> dict[str, Any]:
+    defaults = {x.name: x.default for x in fields(record)}
+    names = [name for name in _ALWAYS_STORED if name in defaults]
+    names += [name for name, default in defaults.items() if getattr(record, name) != default]
+    return {name: getattr(record, name) for name in names}
 
 
 def _read_m(m: Any) -> int | range | None:

@@ -21,6 +21,7 @@ from epigemm.spec.checking.tolerance import (
 from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.tracer import is_number
+from epigemm.spec.signature import Role
 
 on_gpus = pytest.mark.parametrize("device", ["cuda", "hip"], indirect=True)
 on_cuda = pytest.mark.parametrize("device", ["cuda"], indirect=True)
@@ -87,10 +88,10 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
         return
     wide = problem.accumulator_type
     ds = [scalar_array(d, scalar_type(d, wide), "d") if is_number(d) else d for d in ds]
-    a, b = arguments.as_matrix("a", a), arguments.as_matrix("b", b)
+    a, b = arguments.as_matrix(Role.A, a), arguments.as_matrix(Role.B, b)
     acc = product(a, b)
     error = accumulator_error(problem, a, b, acc, target)
-    allowed = allowed_values(problem, acc, error, [arguments.as_matrix("d", d) for d in ds])
+    allowed = allowed_values(problem, acc, error, [arguments.as_matrix(Role.D, d) for d in ds])
     for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
         shape = allowed[index].low.shape if problem.epilogue.reduction(index) else acc.shape
         mask = outside(problem, got.reshape(shape), allowed[index]).reshape(got.shape)

@@ -30,7 +30,7 @@ from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Matrix, Role, Signature, of_output
 
 
 class Arguments:
@@ -42,6 +42,7 @@ class Arguments:
     """
 
     groups: int | None = None
+    offsets: View | None = None
 
     def __init__(
         self, a: Any, b: Any, ds: Sequence[Any], out: Any = None,
@@ -80,9 +81,13 @@ class Arguments:
         return "b" * len(self.batch_shape) + "_m"[self.has_rows] + "_n"[self.has_columns]
 
     @property
+    def views(self) -> Signature[View]:
+        """The view of each operand. It has no outputs unless the caller gave `out`."""
+        return Signature(self.a, self.b, tuple(self.ds), self.offsets, tuple(self.outs))
+
+    @property
     def inputs(self) -> list[View]:
-        """In the order that a kernel takes them."""
-        return [self.a, self.b, *self.ds]
+        return list(self.views.inputs)
 
     def stacked(self) -> "Arguments":
         """These arguments with the batch as more rows of one product, if that needs no copy.
@@ -101,22 +106,17 @@ class Arguments:
         stacked.m, stacked.batch_count, stacked.is_stacked = rows, 1, True
         return stacked
 
-    def _lacks(self, output: int | None) -> list[bool]:
-        """For each of [*batch, rows, columns], whether this output, or the result, lacks it."""
-        reduction = None if output is None else self._reduction(output)
-        return [axis == "_" or bool(reduction and axis in reduction.letters) for axis in self._axes]
-
-    def _reduction(self, output: int) -> Reduction | None:
-        return self.reductions[output] if output < len(self.reductions) else None
-
     def squeezed(self, per_axis: Sequence[int], output: int | None = None) -> tuple[int, ...]:
         """Extents or strides of [*batch, M, N], without the axes that the output lacks."""
-        return tuple(x for x, lacks in zip(per_axis, self._lacks(output), strict=True) if not lacks)
+        reduction = None if output is None else dict(enumerate(self.reductions)).get(output)
+        of_result = [x for x, axis in zip(per_axis, self._axes, strict=True) if axis != "_"]
+        return of_output(of_result, self.result_axes, reduction)
 
     def unsqueezed(self, view: View, output: int | None = None) -> View:
-        steps = iter(view.strides)
-        strides = tuple(0 if lacks else next(steps) for lacks in self._lacks(output))
-        return view._replace(shape=self._shape, strides=strides)
+        """An output's view over [*batch, M, N], with stride 0 along the axes that it lacks."""
+        axes = range(len(self._shape))
+        steps = dict(zip(self.squeezed(axes, output), view.strides, strict=True))
+        return view._replace(shape=self._shape, strides=tuple(steps.get(x, 0) for x in axes))
 
     def new_output(self, output: int, matrix: Matrix) -> View:
         """The array to make for an output: as the kernel writes it, if `a`'s library can."""
@@ -126,11 +126,15 @@ class Arguments:
             strides = packed_strides(shape)
         return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
 
-    def as_matrix(self, name: str, array: Any) -> Any:
+    def as_matrix(self, role: Role | str, array: Any) -> Any:
         """The NumPy or PyTorch array itself, with as many axes as [*batch, rows, columns]."""
-        if name != "a" and not self.has_columns:
+        if isinstance(role, str):  # TRANSITIONAL: it takes only a Role
+            role = {"a": Role.A, "b": Role.B, "offsets": Role.OFFSETS}.get(role, Role.D)
+        if role is Role.OFFSETS:
+            return array[:, None, None]
+        if role is not Role.A and not self.has_columns:
             array = array[..., None]
-        if name not in ("a", "b") and not self.has_rows and array.ndim:
+        if role not in (Role.A, Role.B) and not self.has_rows and array.ndim:
             array = array[..., None, :]
         return array[(None,) * (len(self.batch_shape) + 2 - array.ndim) + (...,)]
 
@@ -218,7 +222,7 @@ class Arguments:
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
         batch_step, *steps = matrix.strides
-        if self.is_stacked and matrix.name != "b":
+        if self.is_stacked and matrix.role is not Role.B:
             batch_step = self.a.shape[-2] * steps[0]
         return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
 
@@ -251,7 +255,7 @@ def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
         raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
     if isinstance(value, bool):
         return np.array(value).astype(dtype.numpy).view(FlagArray)
-    if dtype.size >= 4 and abs(value) < 1e38:
+    if dtype.bits >= 32 and abs(value) < 1e38:
         return np.array(value, dtype.numpy)
     return dtype.round(np.array(float(value)))
 

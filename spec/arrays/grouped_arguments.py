@@ -38,17 +38,10 @@ class GroupedArguments(Arguments):
                 "groups, with no 0 before them"
             )
         per_group = ends._replace(shape=(self.groups, 1, 1), strides=(*ends.strides, 0, 0))
-        self._offsets = broadcast(per_group, self._shape)
+        self.offsets = broadcast(per_group, self._shape)
 
     def _axis_letters(self) -> str:
         return "_mn"
-
-    @property
-    def inputs(self) -> list[View]:
-        return [*super().inputs, self._offsets]
-
-    def as_matrix(self, name: str, array: Any) -> Any:
-        return array[:, None, None] if name == "offsets" else super().as_matrix(name, array)
 
     def _d(self, name: str, d: Any) -> View:
         view, _ = locate(d, name)

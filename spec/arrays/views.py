@@ -14,7 +14,7 @@ from epigemm.spec.arrays import dlpack
 from epigemm.spec.dtypes import DTYPES, DType, dtype_of
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 
-_BY_DLPACK_TYPE = {(dtype.dlpack_code, 8 * dtype.size): dtype for dtype in DTYPES}
+_BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in DTYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 
 
@@ -138,7 +138,7 @@ def byte_bounds(view: View, address: int) -> tuple[int, int]:
     slack = 0 if view.plain else sum(view.shape)
     reaches = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
     below, above = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches) + slack
-    return address + below * view.dtype.size, address + (above + 1) * view.dtype.size
+    return address - view.dtype.bytes_for(-below), address + view.dtype.bytes_for(above + 1)
 
 
 def host_array(view: View, address: int, owner: object) -> NDArray[Any]:
@@ -148,9 +148,9 @@ def host_array(view: View, address: int, owner: object) -> NDArray[Any]:
     interface = {
         "version": 3,
         "data": (address, False),
-        "typestr": f"=u{view.dtype.size}",
+        "typestr": f"=u{view.dtype.numpy.itemsize}",
         "shape": view.shape,
-        "strides": tuple(stride * view.dtype.size for stride in view.strides),
+        "strides": tuple(view.dtype.bytes_for(stride) for stride in view.strides),
     }
     memory: Any = SimpleNamespace(__array_interface__=interface, owner=owner)
     return np.asarray(memory).view(view.dtype.numpy)
