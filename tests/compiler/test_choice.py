@@ -7,7 +7,6 @@ import pytest
 
 import epigemm as eg
 from epigemm.cli import main
-from epigemm.compiler.backends import backend_for
 from epigemm.compiler.choice import candidates, prediction
 from epigemm.compiler.search.cost_model import Schedule, predict
 from epigemm.spec.config import given_fields
@@ -76,7 +75,7 @@ def test_every_candidate_is_valid_when_it_is_given_back(target, shape):
     problem, resolved = fused(*shape), target_named(target)
     for config in candidates(problem, resolved, eg.Config()):
         assert {"pipeline", "tile", "split_k"} <= given_fields(config).keys()
-        assert list(backend_for(resolved).schedules(problem, config)) == [config]
+        assert candidates(problem, resolved, config) == [config]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import pytest
 
 import epigemm as eg
 from epigemm.cli import main
-from epigemm.compiler import build
-from epigemm.compiler.choice import attempts, candidates, prediction
+from epigemm.compiler import build, choice
+from epigemm.compiler.choice import candidates, prediction
 from epigemm.spec.config import given_fields
 from epigemm.spec.targets import target_named
 from tests.compiler.test_choice import TARGETS
@@ -19,13 +19,17 @@ every_target = pytest.mark.parametrize("target", TARGETS)
 LARGE = eg.Problem(4096, 4096, 4096)
 
 
+def attempts(*arguments):
+    return (tiling.config.stored for tiling in choice.attempts(*arguments))
+
+
 def refuse_all_but(monkeypatch, pipeline):
     compile_config = build._compile
 
-    def refusing(problem, target, config):
-        if config.pipeline != pipeline:
-            raise eg.CompileError(f"{config.pipeline} is broken")
-        return compile_config(problem, target, config)
+    def refusing(tiling):
+        if tiling.config.pipeline != pipeline:
+            raise eg.CompileError(f"{tiling.config.pipeline} is broken")
+        return compile_config(tiling)
 
     monkeypatch.setattr(build, "_compile", refusing)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from epigemm.cli.shapes_file import read_shapes
+from epigemm.spec.signature import Role
 from tests.helpers import Operands, check, native_type, poisoned
 
 CASES = read_shapes(Path(__file__).parents[1] / "data" / "ck_cases.csv")
@@ -48,9 +49,9 @@ def test_ck_case(device, case):
     problem, make = case.problem, Operands()
     batch = (problem.batch,) if problem.batch else ()
     *inputs, out = (
-        (poisoned if x.name == "e" else make)(
+        (poisoned if x.role is Role.OUTPUT else make)(
             (*batch, *x.shape[1:]), native_type(x.dtype, device), x.layout
         )
-        for x in problem.matrices(problem.m)
+        for x in problem.matrices(problem.largest)
     )
     check(*inputs, epilogue=problem.epilogue, out=out, config=case.config, device=device)

@@ -6,13 +6,13 @@ from dataclasses import replace
 import pytest
 
 import epigemm as eg
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.choice import candidates, pipelines_of
 from epigemm.spec.config import satisfies
 from epigemm.spec.targets import target_named
 from tests.emulator.cases import PIPELINES, every_pipeline
 
 pytest.importorskip("iree.compiler", reason="a GPU machine may have only a library")
-from epigemm.mlir.amd import lowering as amd
+from epigemm.mlir.amd.lowering import AmdLowering
 from epigemm.mlir.amd.tiles import tile_of
 
 LARGE = eg.Problem(3840, 4096, 4096)
@@ -23,7 +23,7 @@ def choices(problem, target, **given):
 
 
 def test_a_missing_pipeline_is_refused_with_the_nearest(target):
-    assert target_named(target).pipelines == PIPELINES[target]
+    assert sorted(pipelines_of(target_named(target))) == sorted(PIPELINES[target])
     for pipeline in {"compute_v4", "pingpong", "wgmma"} - set(PIPELINES[target]):
         message = f"{target} has no pipeline {pipeline}; the nearest is compute_v3"
         with pytest.raises(ValueError, match=message):
@@ -78,7 +78,7 @@ def test_each_field_is_settable_alone(given):
             "gfx950",
             replace(LARGE, a=eg.Operand("f16", stride=4097)),
             {"pipeline": "compute_v4"},
-            "each line of A to start and end on a dword",
+            "each row or column of A to start and end on a dword",
         ),
         ("gfx942", replace(LARGE, n=4100), {"pipeline": "pingpong"}, "N a multiple of 256"),
         ("gfx942", replace(LARGE, b="f16"), {"pipeline": "pingpong"}, "B column-major"),
@@ -107,7 +107,7 @@ def test_an_impossible_config_is_refused_before_compiling(compiles, target, prob
         (
             "gfx942",
             "compute_v3",
-            "tiling",
+            "entries",
             {"mma_kind": "#iree_gpu.mma_layout<MFMA_F32_32x32x8_F16>", "subgroup": [2, 2, 0]},
             "v_mfma_f32_32x32x8_f16, not 16x16x16",
         ),
@@ -116,8 +116,8 @@ def test_an_impossible_config_is_refused_before_compiling(compiles, target, prob
 def test_what_iree_drops_is_caught_afterwards(
     monkeypatch, cold_cache, target, pipeline, method, dropped, message
 ):
-    original = getattr(amd._Lowering, method)
-    monkeypatch.setattr(amd._Lowering, method, lambda *given: original(*given) | dropped)
+    original = getattr(AmdLowering, method)
+    monkeypatch.setattr(AmdLowering, method, lambda *given: original(*given) | dropped)
     config = eg.Config(pipeline=pipeline, tile=(128, 128, 64), waves=(2, 2), split_k=1)
     with pytest.raises(eg.CompileError, match=f"IREE did not build .*{message}"):
         eg.compile(LARGE, target=target, config=config)

@@ -9,6 +9,7 @@ import pytest
 import epigemm as eg
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler.amd.listing import MATRIX_INSTRUCTION, kernels_in
+from epigemm.spec.signature import Extents
 from epigemm.spec.workspace import Workspace
 from tests.emulator.cases import PIPELINES, WITH_FP8, on, slow_unless
 from tests.helpers import python
@@ -97,7 +98,7 @@ def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
     else:  # the Ds may be among them, and so may the narrow loads of a matrix's last dword
         m, n, k = artifact.config.tile
         threads = kernel.number("max_flat_workgroup_size")
-        assert widths.count(16) * 16 * threads >= (m + n) * k * problem.product_type.size
+        assert widths.count(16) * 16 * threads >= problem.product_type.bytes_for((m + n) * k)
 
 
 @on("gfx90a", "gfx942", "gfx950", "gfx1201")  # RDNA 3 gives a lane every other element
@@ -251,7 +252,7 @@ def test_the_command_gives_one_fused_dispatch_with_the_tile_asked_for(tmp_path):
 def test_kbatch_splits_k_and_leaves_the_epilogue_to_the_end(tmp_path):
     artifact = compiled_by_the_command(tmp_path, "-kbatch=4")
     kernels = {kernel.name: "\n".join(kernel.lines) for kernel in kernels_in(artifact.assembly)}
-    assert artifact.description.workspace.bytes_for(3840) == 4 * 3840 * 4096 * 4
+    assert artifact.description.workspace.bytes_for(Extents(3840)) == 4 * 3840 * 4096 * 4
     assert kernels.keys() == {"gemm_slices", "finish"}
     rounds = re.compile("v_cvt_(pk_)?f16_f32")
     assert "v_mfma" in kernels["gemm_slices"] and not rounds.search(kernels["gemm_slices"])

@@ -12,7 +12,7 @@ FP8 = ["f8e4m3fn", "f8e5m2", "f8e4m3fnuz", "f8e5m2fnuz"]
 
 def every_value(name):
     dtype = dtype_of(name)
-    return np.arange(256**dtype.size).astype(f"u{dtype.size}").view(dtype.numpy)
+    return np.arange(2**dtype.bits).astype(f"uint{dtype.bits}").view(dtype.numpy)
 
 
 def widened(values):
