@@ -1,4 +1,4 @@
-"""The `linalg` form: a contraction and an elementwise epilogue, which IREE tiles and fuses.
+"""The `linalg` form: a `linalg.matmul` and the epilogue's `linalg.generic`, which IREE fuses.
 
 Each kernel is its own executable over strided windows on the buffers. Left to IREE's dispatch
 formation, strided outputs and split-K would be copied, and unit dimensions would drop the pin.
@@ -98,8 +98,14 @@ class Builder:
                 x, y = widen(x, a.matrix.dtype, wide), widen(y, b.matrix.dtype, wide)
             return [total + x.to(wide) * y.to(wide)]
 
-        loops = axes + "k"
-        op = self.generic(loops, factors, [Tensor(zeros, axes)], multiply_add)
+        # A matmul has three loops, and converts its operands as C does, which cannot decode fp8.
+        loops, sums = axes + "k", Tensor(zeros, axes)
+        is_encoded = any(x.matrix.dtype.is_fp8 for x in (a, b)) and not self.lowering.operand_type
+        if loops == "mnk" and not is_encoded:
+            maps = [_indexing_map(loops, x.axes) for x in (*factors, sums)]
+            op = linalg.matmul(*(x.ir for x in factors), outs=[zeros], indexing_maps=maps).owner
+        else:
+            op = self.generic(loops, factors, [sums], multiply_add)
         for name, attribute in self.lowering.pin(loops).items():
             op.attributes[name] = attribute
         return Tensor(op.result, axes)
