@@ -295,14 +295,10 @@ class Problem:
             if native and operand.dtype in FLAVOURED:
                 return replace(operand, dtype=native[0])
             if dtype not in native:
+                advice = _how_to_convert(name, dtype, native) * (parameter.role is not Role.OUTPUT)
                 raise UsageTypeError(
                     f"{name} is {operand.dtype}, which {target} lacks; "
-                    f"use {native[0] if native else 'f16 or bf16'}"
-                    + (
-                        ""
-                        if parameter.role is Role.OUTPUT
-                        else _how_to_convert(name, dtype, native)
-                    )
+                    f"use {native[0] if native else 'f16 or bf16'}{advice}"
                 )
             return operand
 

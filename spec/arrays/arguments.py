@@ -9,18 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from epigemm.spec import dtypes
 from epigemm.spec.arrays.views import View, locate, packed_strides
-from epigemm.spec.dtypes import (
-    F32,
-    F64,
-    FLAVOURED,
-    I32,
-    DType,
-    accumulator_type,
-    default_output_type,
-    dtype_of,
-    type_name,
-)
+from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.flags import FlagArray, is_flag, with_logical_flags
 from epigemm.spec.epilogue.graph import Epilogue, input_name
@@ -63,7 +54,7 @@ class Arguments:
         except ValueError:
             raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
         self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
-        self.accumulator_type = accumulator_type(a_view.dtype, b_view.dtype)
+        self.accumulator_type = dtypes.accumulator_type(a_view.dtype, b_view.dtype)
 
         self._shape, self._axes = (*self.batch_shape, self.m, self.n), self._axis_letters()
         self.result_axes = self._axes.replace("_", "")
@@ -180,16 +171,15 @@ class Arguments:
         )
 
     def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
-        default = default_output_type(self.a.dtype, self.b.dtype)
+        default = dtypes.default_output_type(self.a.dtype, self.b.dtype)
         types = graph.for_each_output(out_dtype, default, "out_dtype")
         types = [type_name(wanted, "out_dtype") for wanted in types]
         if not self.outs:
             return [Operand(dtype) for dtype in types]
         graph.for_each_output(self.outs, None, "out")
         for view, wanted in zip(self.outs, types, strict=True):
-            if out_dtype is not None and view.dtype not in FLAVOURED.get(
-                wanted, [dtype_of(wanted)]
-            ):
+            flavours = FLAVOURED.get(wanted, [dtype_of(wanted)])
+            if out_dtype is not None and view.dtype not in flavours:
                 raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
         return [replace(self._operand(self._seen(view)), shared=False) for view in self.outs]
 

@@ -18,8 +18,7 @@ from epigemm.spec.dtypes import BF16, BOOL, F16, F32, F64, DType, dtype_of
 from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.op_table import OPS, Op
 from epigemm.spec.problem import Problem
-from epigemm.spec.targets.hardware import Target
-from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.targets.hardware import MatrixErrors, Target
 
 # The relative error of transcendental functions, by the size of the widest output.
 APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
@@ -27,25 +26,9 @@ APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 # `x * sigmoid(x)` the second factor underflows before the product would.
 APPROXIMATION_UNDERFLOW = 128
 
-# What a reduction may cost each term, in units of the last place. Its chains are that short.
-_ROUNDINGS = {"sum": 128, "max": 1}
-_SHORT_SUM_ERROR = 2.0**-9  # wgmma sums fp8 products in about 14 bits, 128 at a time
-# AMD's f16 and bf16 matrix instructions, by the start of the target's name. The MI200's take
-# subnormal inputs and results as 0 (MIOpen's manual, "MI200 MFMA behavior specifics").
-_FLUSHES_SUBNORMALS = ("gfx90a",)
-# RDNA 3's add two products at a time, and may lose a unit in the last place at each step even when
-# the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016). That is a bias four
-# times the one allowed elsewhere.
-_SUMS_INEXACTLY, _INEXACT_SUM_FACTOR = ("gfx11",), 4
 _HAS_POLE_AT_ZERO = {
-    "divide",
-    "reciprocal",
-    "power",
-    "float_power",
-    "floor_divide",
-    "arctan2",
-    "frexp_exponent",
-}
+    "divide", "reciprocal", "power", "float_power", "floor_divide", "arctan2", "frexp_exponent",
+}  # fmt: skip
 _LOWEST_AT = {"silu": -1.278464542761074, "gelu": -0.751791524693564,
               "gelu_tanh": -0.752461422071016, "hardswish": -1.5}  # fmt: skip
 # Each is a sawtooth, which jumps wherever its companion changes.
@@ -65,16 +48,16 @@ def accumulator_error(
     """
     if problem.accumulator_type.is_integer:
         return np.zeros(())
+    known = _matrix_errors(problem, target)
     with np.errstate(all="ignore"):
         a_norms, b_norms = _line_norms(a, b)
         rounding = float(problem.accumulator_type.info.eps) / 2
         norms, root_k = a_norms * b_norms, math.sqrt(problem.k)
         error = rounding * (2 * root_k * norms + problem.k / 4 * np.abs(acc))
-        if problem.k and _has_short_fp8_sums(problem, target):
-            error += _SHORT_SUM_ERROR * (norms / root_k + np.abs(acc))
-        if _is_among(_SUMS_INEXACTLY, problem, target):
-            error *= _INEXACT_SUM_FACTOR
-        if _is_among(_FLUSHES_SUBNORMALS, problem, target):
+        if problem.k and known.short_sum_error:
+            error += known.short_sum_error * (norms / root_k + np.abs(acc))
+        error *= known.bias_factor
+        if known.flushes_subnormals:
             a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
             error += a_lost * b_norms + a_norms * b_lost
             error += np.minimum(norms, problem.k * float(F32.info.smallest_normal))
@@ -83,26 +66,24 @@ def accumulator_error(
 
 def may_sum_inexactly(problem: Problem, a: Array, b: Array, target: Target) -> bool:
     """Whether `target` may miss a sum of these operands that IEEE arithmetic gives exactly."""
-    return _is_among(_SUMS_INEXACTLY, problem, target) or (
-        _is_among(_FLUSHES_SUBNORMALS, problem, target)
-        and any(_subnormals(x, problem.product_type).any() for x in (a, b))
+    known = _matrix_errors(problem, target)
+    return known.bias_factor > 1 or (
+        known.flushes_subnormals and any(_subnormals(x, problem.product_type).any() for x in (a, b))
     )
 
 
-def _is_among(families: tuple[str, ...], problem: Problem, target: Target | None) -> bool:
-    is_16_bit = problem.product_type in (F16, BF16)
-    return is_16_bit and target is not None and target.name.startswith(families)
+def _matrix_errors(problem: Problem, target: Target | None) -> MatrixErrors:
+    """How the matrix instruction that `target` uses for these types departs from IEEE sums."""
+    is_fp8 = all(dtype_of(x.dtype).is_fp8 for x in (problem.a, problem.b))
+    if target and is_fp8 and target.fp8_errors:
+        return target.fp8_errors
+    return target.half_errors if target and problem.product_type in (F16, BF16) else MatrixErrors()
 
 
 def _subnormals(values: Array, dtype: DType) -> Array:
     """`values`, with 0 in place of each that is not subnormal in `dtype`."""
     values = np.asarray(values, np.float64)
     return np.where(np.abs(values) < float(dtype.info.smallest_normal), values, 0)
-
-
-def _has_short_fp8_sums(problem: Problem, target: Target | None) -> bool:
-    is_fp8 = all(dtype_of(x.dtype).is_fp8 for x in (problem.a, problem.b))
-    return is_fp8 and isinstance(target, NvidiaGpu) and target.has_wgmma
 
 
 def cancellation_error(op: Op, result: Array) -> Array:
@@ -133,14 +114,11 @@ def allowed_values(
         for index, reduction in enumerate(problem.epilogue.reductions):
             if reduction:
                 low, high, unknown = (np.broadcast_to(x, acc.shape) for x in results[index])
-                slack = float(problem.real_type.info.eps) * _ROUNDINGS[reduction.op]
+                slack = float(problem.real_type.info.eps) * reduction.reducer.roundings
                 low, high = _widened(low, high, slack)
-                low, high, unknown = (
-                    reduction.apply(x, axes, keepdims=True) for x in (low, high, unknown * 1.0)
-                )
-                results[index] = Interval(
-                    low, high, (unknown > 0) | (np.isnan(low) != np.isnan(high))
-                )
+                low, high = (reduction.apply(x, axes, keepdims=True) for x in (low, high))
+                unknown = np.asarray(unknown.any(reduction.axis_numbers(axes), keepdims=True))
+                results[index] = Interval(low, high, unknown | (np.isnan(low) != np.isnan(high)))
     return results
 
 
@@ -166,8 +144,8 @@ class _Intervals:
     def __init__(self, problem: Problem) -> None:
         self._exact = NumPyInterpreter()
         self._info = problem.real_type.info
-        widest = 8 if problem.real_type is F64 else problem.widest_output
-        self._approximation = APPROXIMATION_ERROR[widest]
+        widest_bits = 64 if problem.real_type is F64 else problem.widest_output_bits
+        self._approximation = APPROXIMATION_ERROR[widest_bits // 8]
 
     def _rounded(self, x: Interval, relative: float, underflow: float = 1) -> Interval:
         # The CPU flushes subnormal results, and an f32 overflows where the reference does not.
@@ -227,9 +205,8 @@ class _Intervals:
             hull = hull._replace(unknown=hull.unknown | (teeth.low < teeth.high))
         if op.name in _HAS_POLE_AT_ZERO:
             pole = operands[-1] if "divide" in op.name else operands[0]
-            hull = hull._replace(
-                unknown=hull.unknown | (_holds_zero(pole) & (pole.low < pole.high))
-            )
+            spans_pole = _holds_zero(pole) & (pole.low < pole.high)
+            hull = hull._replace(unknown=hull.unknown | spans_pole)
         if op.predicate or kind is not Kind.REAL:
             return hull
         if op.cancels:

@@ -9,6 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from epigemm.spec.epilogue.graph import Epilogue, input_index, input_name
+from epigemm.spec.epilogue.reductions import REDUCERS
 from epigemm.spec.epilogue.retracing import current_graph
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, function_named, graph_of, lift, where
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
@@ -50,8 +51,9 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 # fmt: on
 _CONSTANTS = {"pi": math.pi, "inf": math.inf, "nan": math.nan}
 _MODULES = {"np", "numpy", "math", "ops", "eg.ops", "epigemm.ops"}
-_METHODS = {"astype", "clip", "sum", "max"}
+_METHODS = {"astype", "clip", *REDUCERS}
 _SYNONYMS = {"fastgelu": "gelu_tanh"}
+_READING_ERRORS = (SyntaxError, ArithmeticError, AttributeError, LookupError, ValueError, TypeError)
 _LARGEST_FOLDED = 1024  # keeps 9 ** 9 ** 9 and 1 << 10 ** 12 from being computed
 
 
@@ -93,14 +95,7 @@ def _parse(text: str, d_count: int) -> Epilogue:
         raise
     except (RecursionError, MemoryError):
         raise UsageError(f"the epilogue {brief(text)} is nested too deeply") from None
-    except (
-        SyntaxError,
-        ArithmeticError,
-        AttributeError,
-        LookupError,
-        ValueError,
-        TypeError,
-    ) as error:
+    except _READING_ERRORS as error:
         reason = str(error.msg if isinstance(error, SyntaxError) else error)[:120]
         raise UsageError(
             f"cannot read the epilogue {brief(text)}: {reason}; write one like 'relu(acc + d0)'"
@@ -120,7 +115,7 @@ class _Reader:
                 for definition in definitions:
                     self.define(definition)
                 if isinstance(result, ast.Tuple):
-                    return [self.value(member) for member in result.elts]
+                    return [self.value(item) for item in result.elts]
                 return self.value(result)
         raise SyntaxError("it must end in an expression")
 

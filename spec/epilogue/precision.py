@@ -19,7 +19,9 @@ def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]
         return F32
     walk = _WideIntegers()
     are_wide = graph.evaluate(walk, [(dtype is I32, Kind.of(dtype)) for dtype in inputs])
-    is_summed = any(x and x.op == "sum" and are_wide[i] for i, x in enumerate(graph.reductions))
+    is_summed = any(
+        x and not x.reducer.selects_a_term and are_wide[i] for i, x in enumerate(graph.reductions)
+    )
     stored = {dtype for i, dtype in enumerate(outputs) if not graph.reduction(i)} or {*outputs}
     has_only_integers = all(dtype.is_integer for dtype in inputs)
     shows_every_bit = I32 in stored or (has_only_integers and stored & {F32, BOOL})

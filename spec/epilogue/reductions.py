@@ -25,6 +25,7 @@ class Reducer:
     combine: Callable[[Any, State, State], State]
     reference: Callable[..., Any]  # takes an array, `axis` and `keepdims`
     roundings: int  # how many units in the last place it may cost each term
+    selects_a_term: bool = False  # its result is one of its terms, so errors do not add up
     start: Callable[[Any, Any], State] = lambda m, term: (term,)
     finish: Callable[[Any, State], Any] = lambda m, state: state[0]
 
@@ -37,6 +38,7 @@ REDUCERS = {
         lambda m, x, y: (m.maximum(x[0], y[0]),),
         lambda x, axis=None, keepdims=False: np.max(x, axis, keepdims=keepdims, initial=-math.inf),
         roundings=1,
+        selects_a_term=True,
     ),
 }
 
@@ -102,8 +104,12 @@ class Reduction(NamedTuple):
         axis = self.axis[0] if isinstance(self.axis, tuple) and len(self.axis) == 1 else self.axis
         return f"{self.op}({operand}{'' if axis is None else f', axis={axis!r}'})"
 
+    def axis_numbers(self, axes: str) -> tuple[int, ...]:
+        """Its `axis` as NumPy takes it, for an array whose axes are `axes`."""
+        return tuple(i for i, axis in enumerate(axes) if axis in self.over(axes).letters)
+
     def apply(self, terms: NDArray[Any], axes: str, keepdims: bool = False) -> NDArray[Any]:
-        """The reference."""
-        numbers = tuple(i for i, axis in enumerate(axes) if axis in self.over(axes).letters)
+        """Reduces `terms` in NumPy, as the reference does."""
+        numbers = self.axis_numbers(axes)
         with np.errstate(all="ignore"):
             return np.asarray(self.reducer.reference(terms, axis=numbers, keepdims=keepdims))

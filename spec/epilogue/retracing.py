@@ -13,15 +13,28 @@ from typing import Any
 
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.op_table import OPS
-from epigemm.spec.epilogue.torch_spellings import SPELLINGS, bare_name
-from epigemm.spec.epilogue.tracer import trace
+from epigemm.spec.epilogue.tracer import SPELLINGS, bare_name, trace
 
 _LIBRARIES = {"epigemm", "epigemm.ops", "numpy", "torch", "torch.nn.functional"}
 _HOMES = {*_LIBRARIES, "builtins", "torch._C._nn", "torch._C._special"}  # of their functions
 _ACTIVATIONS = "torch.nn.modules.activation"
 _ATTRIBUTES = {*OPS, *SPELLINGS, "astype", "cast", "functional", "nn", "ops", "pi"}
 _BUILTINS = {"abs": abs, "round": round}
-_EFFECTS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR", "DELETE", "IMPORT", "MAKE_FUNCTION")
+# The opcodes of Python 3.11 to 3.14 that only compute. A function with any other, which includes
+# one that a later Python adds, is traced on every call: that is slower, but never stale.
+_PURE_OPCODES = """
+    RESUME NOP NOT_TAKEN EXTENDED_ARG COPY_FREE_VARS COPY SWAP POP_TOP RETURN_VALUE RETURN_CONST
+    LOAD_CONST LOAD_SMALL_INT LOAD_GLOBAL LOAD_DEREF LOAD_ATTR LOAD_METHOD LOAD_FAST LOAD_FAST_CHECK
+    LOAD_FAST_LOAD_FAST LOAD_FAST_BORROW LOAD_FAST_BORROW_LOAD_FAST_BORROW LOAD_COMMON_CONSTANT
+    STORE_FAST STORE_FAST_LOAD_FAST STORE_FAST_STORE_FAST LOAD_FAST_AND_CLEAR BINARY_OP COMPARE_OP
+    IS_OP CONTAINS_OP TO_BOOL UNARY_POSITIVE UNARY_NEGATIVE UNARY_INVERT UNARY_NOT BINARY_SUBSCR
+    BINARY_SLICE BUILD_SLICE BUILD_TUPLE BUILD_LIST LIST_APPEND LIST_EXTEND LIST_TO_TUPLE UNPACK_EX
+    UNPACK_SEQUENCE PUSH_NULL KW_NAMES PRECALL CALL CALL_KW CALL_FUNCTION_EX CALL_INTRINSIC_1
+    GET_ITER FOR_ITER END_FOR POP_ITER JUMP_FORWARD JUMP_BACKWARD JUMP_IF_TRUE_OR_POP
+    JUMP_IF_FALSE_OR_POP POP_JUMP_IF_TRUE POP_JUMP_IF_FALSE POP_JUMP_IF_NONE POP_JUMP_IF_NOT_NONE
+    POP_JUMP_FORWARD_IF_TRUE POP_JUMP_FORWARD_IF_FALSE POP_JUMP_FORWARD_IF_NONE LOAD_ASSERTION_ERROR
+    POP_JUMP_FORWARD_IF_NOT_NONE POP_JUMP_BACKWARD_IF_TRUE POP_JUMP_BACKWARD_IF_FALSE RAISE_VARARGS
+"""
 _MOST_REMEMBERED = 256
 
 _graphs: dict[Hashable, Epilogue] = {}
@@ -101,7 +114,7 @@ def _globals_of(code: CodeType) -> tuple[str, ...] | None:
     """None if the code may do more than compute."""
     names = []
     for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith(_EFFECTS):
+        if instruction.opname not in _PURE_OPCODES.split():
             return None
         if instruction.opname == "LOAD_GLOBAL":
             names.append(instruction.argval)

@@ -7,7 +7,9 @@ from that of the nearest row, the function is spelled with `where`, which gives 
 from collections.abc import Callable
 from typing import Any
 
-from epigemm.spec.epilogue.tracer import Traced, apply, cast, clip, lift, reduce, where
+from epigemm.spec.epilogue.reductions import REDUCERS
+from epigemm.spec.epilogue.tracer import SPELLINGS, Traced, apply, cast, clip, lift, reduce, where
+from epigemm.spec.epilogue.tracer import bare_name as bare_name  # TRANSITIONAL
 from epigemm.spec.errors import UsageError, not_one_of
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -120,7 +122,8 @@ def _sign(x: Any) -> Any:
     return where(x != x, 0, apply("sign", x))
 
 
-SPELLINGS: dict[str, Callable[..., Any]] = {
+SPELLINGS |= {
+    **{name: _reduction(name) for name in REDUCERS},
     **{name: _row(name) for name in _SAME_NAME.split()},
     **{name: _row(row) for name, row in _OTHER_NAME.items()},
     **{name: _conversion(dtype) for name, dtype in _CONVERSIONS.items()},
@@ -149,14 +152,12 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "where": lambda x, condition, other: where(condition, x, other),  # the method's order
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "max": _extreme("maximum"),
+    "amax": _reduction("max"),
     "min": _extreme("minimum"),
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min),
     "clamp_max": lambda x, max: _clamp(x, None, max),
-    # Reductions
-    "sum": _reduction("sum"),
-    "amax": _reduction("max"),
     # Activations
     "gelu": _gelu,
     "elu": _elu,
@@ -175,20 +176,3 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "softshrink": lambda x, lambd=0.5: where(abs(x) <= lambd, 0.0, x - apply("copysign", lambd, x)),
     "threshold": _threshold,
 }
-
-
-def bare_name(function: Callable[..., Any]) -> str:
-    return function.__name__.removeprefix("special_").removeprefix("_")
-
-
-def torch_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """What stands for a function of `torch`, `torch.special` or `torch.nn.functional`."""
-    name = bare_name(function)
-    if name == "where":
-        return lambda condition, input, other: where(condition, input, other)
-    if name not in SPELLINGS:
-        raise UsageError(
-            f"an epilogue cannot use PyTorch's {name}; it may use elementwise arithmetic, "
-            "comparisons, where, clamp and the activations of torch.nn.functional"
-        )
-    return SPELLINGS[name]

@@ -12,7 +12,7 @@ import numpy as np
 from epigemm.spec.dtypes import BOOL, DTYPES, FLAVOURED, type_name
 from epigemm.spec.epilogue.graph import Epilogue, Node, input_name
 from epigemm.spec.epilogue.op_table import OPS
-from epigemm.spec.epilogue.reductions import UFUNCS, Reduction
+from epigemm.spec.epilogue.reductions import REDUCERS, Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_NODES, MAX_OUTPUTS
 
@@ -22,6 +22,10 @@ _MIRRORED = {
     "less": "greater", "less_equal": "greater_equal", "equal": "equal",
     "greater": "less", "greater_equal": "less_equal", "not_equal": "not_equal",
 }  # fmt: skip
+
+# PyTorch's functions and methods, by name. They are written in terms of this module, so
+# `torch_spellings` fills this table when the package is imported.
+SPELLINGS: dict[str, Callable[..., Any]] = {}
 
 
 def _forward(op: str) -> _Binary:
@@ -93,16 +97,10 @@ class Traced:
     def __torch_function__(
         cls, function: Any, types: Any, operands: Any = (), options: Any = None
     ) -> Any:
-        from epigemm.spec.epilogue.torch_spellings import (
-            torch_function,  # which builds on this module
-        )
-
-        return torch_function(function)(*operands, **(options or {}))
+        return _torch_function(function)(*operands, **(options or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """A tensor's methods, as in `x.sigmoid()`."""
-        from epigemm.spec.epilogue.torch_spellings import SPELLINGS
-
         if name not in SPELLINGS:
             raise AttributeError(f"they have no attribute {name!r}")
         return lambda *operands, **options: SPELLINGS[name](self, *operands, **options)
@@ -229,7 +227,6 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "modf": _modf,
     "frexp": lambda x: (apply("frexp_mantissa", x), cast(apply("frexp_exponent", x), "i32")),
     "divmod": lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
-    "sum": lambda x, axis=None: reduce("sum", x, axis),
     "max": _max,
     "amax": _max,
     "round": _round,
@@ -251,10 +248,29 @@ def function_named(name: str) -> Callable[..., Any]:
     name = getattr(vars(np).get(name), "__name__", name)  # np.abs is "absolute"
     if name in _COMPOSITES:
         return _COMPOSITES[name]
+    if name in REDUCERS:
+        return lambda x, axis=None: reduce(name, x, axis)
     if name not in OPS:
         advice = _ADVICE.get(name, _ADVICE[""])
         raise UsageError(f"an epilogue has no function {brief(name)}; {advice}")
     return lambda *operands: apply(name, *operands)
+
+
+def bare_name(function: Callable[..., Any]) -> str:
+    return function.__name__.removeprefix("special_").removeprefix("_")
+
+
+def _torch_function(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The traced counterpart of a function of `torch`, `torch.special` or `torch.nn.functional`."""
+    name = bare_name(function)
+    if name == "where":
+        return lambda condition, input, other: where(condition, input, other)
+    if name not in SPELLINGS:
+        raise UsageError(
+            f"an epilogue cannot use PyTorch's {name}; it may use elementwise arithmetic, "
+            "comparisons, where, clamp and the activations of torch.nn.functional"
+        )
+    return SPELLINGS[name]
 
 
 INPUTS = tuple(Traced("input", (), input_name(index)) for index in range(MAX_DS + 1))
@@ -298,12 +314,12 @@ def graph_of(returned: Any) -> Epilogue:
     if not 1 <= len(results) <= MAX_OUTPUTS:
         raise UsageError(f"the epilogue returns {len(results)} values; return 1 to {MAX_OUTPUTS}")
     reductions: tuple[Reduction | None, ...] = ()
-    if any(x.op in UFUNCS for x in results):
+    if any(x.op in REDUCERS for x in results):
         reductions = tuple(
-            Reduction(x.op, ast.literal_eval(x.literal)) if x.op in UFUNCS else None
+            Reduction(x.op, ast.literal_eval(x.literal)) if x.op in REDUCERS else None
             for x in results
         )
-        results = [x.operands[0] if x.op in UFUNCS else x for x in results]
+        results = [x.operands[0] if x.op in REDUCERS else x for x in results]
     index_of_node: dict[Node, int] = {}
     index_of_value: dict[int, int] = {}
     pending = results[::-1]
@@ -315,7 +331,7 @@ def graph_of(returned: Any) -> Epilogue:
                 break
             operands.append(index)
         else:
-            if value.op in UFUNCS:
+            if value.op in REDUCERS:
                 raise UsageError(
                     f"the epilogue goes on from a {value.op}, which is known only once the whole "
                     f"product is; return it, as in (x, eg.ops.{value.op}(x)), and use it after"

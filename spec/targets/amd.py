@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from epigemm.spec.dtypes import BF16, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, F16, F32, F64, I8, DType
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.targets.hardware import Gpu, MatrixInstruction
+from epigemm.spec.targets.hardware import Gpu, MatrixErrors, MatrixInstruction
 from epigemm.spec.targets.rates import Rates
 
 _SIMDS = 4  # a workgroup is spread over a CU's on CDNA, and over a pair of CUs' on RDNA
@@ -92,6 +92,8 @@ AMD_GPUS = (
         fp8=(), pingpong_types=_HALVES,
         instructions=_family("MFMA", *_EVERY_MFMA, ((I8,), 16, 16), ((I8,), 32, 8)),
         matrix_flops=181.0e12, byte_flops=181.0e12, f32_flops=45.3e12,
+        # The source is MIOpen's manual, "MI200 MFMA behavior specifics".
+        half_errors=MatrixErrors(flushes_subnormals=True),
         rates=_rates(units=104, bandwidth=1.6e12),
     ),
     AmdGpu(
@@ -120,6 +122,9 @@ AMD_GPUS = (
         compute_units=96, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
         fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16), copies=2),
         matrix_flops=123.0e12, byte_flops=123.0e12, f32_flops=61.4e12,
+        # RDNA 3 adds two products at a time, and may lose a unit in the last place at each step,
+        # even when the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016).
+        half_errors=MatrixErrors(bias_factor=4),
         rates=_rates(units=96, bandwidth=0.96e12),
     ),
     AmdGpu(

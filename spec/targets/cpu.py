@@ -82,12 +82,10 @@ def host_cpu() -> Cpu:
 
     Not LLVM's `host`: that enables features which nothing could check before loading elsewhere.
     """
-    machine = platform.machine().lower()
-    features = _host_features()
+    machine, features = platform.machine().lower(), _host_features()
+    architecture = _ARCHITECTURES.get(machine, machine)
     for name, level in CPU_LEVELS.items():
-        if level.architecture == _ARCHITECTURES.get(machine, machine) and features >= set(
-            level.features
-        ):
+        if level.architecture == architecture and features >= set(level.features):
             return _cpu(name, features)
     raise UnavailableError(f"this {machine} CPU is none of {', '.join(CPU_LEVELS)}")
 

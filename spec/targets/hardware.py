@@ -7,6 +7,15 @@ from epigemm.spec.targets.rates import Rates
 
 
 @dataclass(frozen=True, kw_only=True)
+class MatrixErrors:
+    """How a matrix instruction departs from IEEE arithmetic. The tolerance allows for each."""
+
+    flushes_subnormals: bool = False  # it takes subnormal inputs and results as 0
+    bias_factor: int = 1  # its error, in multiples of the usual bound; above 1, no sum is exact
+    short_sum_error: float = 0.0  # the relative error of partial sums kept in fewer bits than f32's
+
+
+@dataclass(frozen=True, kw_only=True)
 class Target:
     """What code is compiled for."""
 
@@ -15,6 +24,8 @@ class Target:
     fp8: tuple[DType, ...]  # the fp8 types that it takes
     products: tuple[str, ...] = ()  # other names for it
     alignment: int = 16  # of each operand's first element, in bytes, beyond the element's own
+    half_errors: MatrixErrors = MatrixErrors()  # for products in f16 and bf16
+    fp8_errors: MatrixErrors | None = None  # for A and B in fp8, where they have their own
     rates: Rates = field(compare=False)
 
     def __str__(self) -> str:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, DType
-from epigemm.spec.targets.hardware import Gpu, MatrixInstruction, Target
+from epigemm.spec.targets.hardware import Gpu, MatrixErrors, MatrixInstruction, Target
 from epigemm.spec.targets.rates import Rates
 
 
@@ -43,6 +43,8 @@ SM_80 = NvidiaGpu(
 SM_90 = NvidiaGpu(
     name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=83,
     fp8=(E4M3, E5M2), has_wgmma=True,
+    # wgmma sums fp8 products in about 14 bits. Our kernels move the sum to f32 every 128 of them.
+    fp8_errors=MatrixErrors(short_sum_error=2.0**-9),
     compute_units=132, shared_bytes=227 * 1024, matrix_flops=989e12,
     rates=Rates(units=132, bandwidth=2.7e12, cache_bandwidth=13e12, unit_bandwidth=140e9,
                 unit_operations=290e9, latency=0.75e-6, launch=1.7e-6, boost=0.21),

@@ -236,6 +236,7 @@ for _kind in "iu":
         **{f"mad_{_suffix}": lambda a, b, c: _low24(a) * _low24(b) + c},
         **{f"dot4_{_type}_{_kind}8": functools.partial(_dot4, element=f"{_kind}1")},
     )
+_define("i32 i32 i32 -> i32", dot4c_i32_i8=functools.partial(_dot4, element="i1"))
 _define(
     "u32 -> u32",
     bfrev_b32=_each(lambda x: int(f"{x:032b}"[::-1], 2)),

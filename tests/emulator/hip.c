@@ -134,6 +134,7 @@ enum {  // hipDeviceAttribute_t
 };
 
 int hipInit(unsigned flags) { return device_count ? SUCCESS : NO_DEVICE; }
+int hipRuntimeGetVersion(int *version) { return *version = 60400000, SUCCESS; } /* 6.4.0 */
 int hipGetDeviceCount(int *count) { return *count = device_count, SUCCESS; }
 int hipDeviceGet(int *device, int index) { return *device = index, SUCCESS; }
 int hipDeviceCanAccessPeer(int *can) { return *can = 0, SUCCESS; }

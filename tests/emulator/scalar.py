@@ -179,6 +179,13 @@ def save_exec(wave, instruction, name):
     wave.scc = wave.scalar(wave.exec) != 0
 
 
+@executes("s_andn2_wrexec_b(?:32|64)")
+def write_exec(wave, instruction):
+    """Unlike saveexec, it leaves the new mask in its destination."""
+    save_exec(wave, instruction, "andn2")
+    wave.set_scalar(instruction.operands[0], wave.scalar(wave.exec))
+
+
 @executes(f"s_{one_of(_BRANCHES)}")
 def branch(wave, instruction, name):
     return instruction.text.split()[1] if _BRANCHES[name](wave) else None

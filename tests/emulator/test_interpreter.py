@@ -66,6 +66,16 @@ SEED = "v_mov_b32 v1, 0xaaaabbbb; v_mov_b32 v2, 0x8899f0f1; v_mov_b32 v3, 0x4000
         ("gfx942", "v_bfe_i32 v1, v2, 8, 8", 0xFFFFFFF0),
         ("gfx942", "v_mul_i32_i24 v1, 0xffffff, 3", 0xFFFFFFFD),
         ("gfx942", "v_perm_b32 v1, v2, v3, 0xc0b0701", 0x00FF883C),
+        # The bytes of v2 are -15, -16, -103 and -120, or 241, 240, 153 and 136 if unsigned.
+        ("gfx942", "v_mov_b32 v1, 300; v_dot4c_i32_i8_e32 v1, 0x01010102, v2", 31),
+        ("gfx1100", "v_dot4_i32_iu8 v1, v2, 0x01010102, 300 neg_lo:[1,1,0]", 31),
+        ("gfx1100", "v_dot4_i32_iu8 v1, v2, 0x010101ff, 0 neg_lo:[0,1,0]", 288),
+        (
+            "gfx1100",
+            "s_mov_b32 exec_lo, 3; s_mov_b32 s9, 6; s_and_not1_wrexec_b32 s9, s9;"
+            "s_add_u32 s9, s9, exec_lo; s_mov_b32 exec_lo, -1; v_mov_b32 v1, s9",
+            8,
+        ),
         ("gfx942", "v_cvt_f32_f64 v1, 0x40080000", bits(3)),
         # A 16-bit result clears the upper half on CDNA, and keeps it on RDNA.
         ("gfx942", "v_cvt_f16_f32 v1, 1.0", 0x00003C00),

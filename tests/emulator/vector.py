@@ -35,7 +35,7 @@ def _clamped(operation, values):
 def compute(wave, instruction, name):
     operation, modifiers = OPERATIONS[name], instruction.modifiers
     target, sources = _selected(instruction)
-    if name.startswith(("fmac", "mac")):
+    if name.startswith(("fmac", "mac", "dot4c")):
         sources.append(target)
     if any(wave.indexing):
         target, sources[0] = target.dword(wave.indexing[0]), sources[0].dword(wave.indexing[1])
@@ -46,6 +46,19 @@ def compute(wave, instruction, name):
     result = _clamped(operation, values) if "clamp" in modifiers else operation.function(*values)
     pad = modifiers.get("dst_unused") == "UNUSED_PAD"
     wave.write(target, result.astype(operation.result), pad=pad, lanes=lanes)
+
+
+@executes("v_dot4_i32_iu8", "neg_lo")
+def mixed_dot(wave, instruction):
+    """RDNA's dot product of bytes. Here neg_lo marks the sources that are signed."""
+    target, *factors, addend = instruction.operands
+    a, b = (
+        wave.read(factor, U32)[:, None].view("i1" if is_signed else "u1").astype(np.int64)
+        for factor, is_signed in zip(
+            factors, instruction.modifiers.get("neg_lo", [0, 0]), strict=False
+        )
+    )
+    wave.write(target, ((a * b).sum(axis=1) + wave.read(addend, U32)).astype(U32))
 
 
 @executes("v_cndmask_(b16|b32)", "op_sel dst_unused")

@@ -52,3 +52,10 @@ def test_all_other_state_is_read_afresh(monkeypatch):
         ]  # fmt: skip
         assert {text(function) for function in functions} == {f"acc + {n}"}
     assert len({text(lambda acc: acc + np.random.random()) for _ in range(2)}) == 2
+
+
+def test_a_function_with_an_opcode_that_is_not_listed_is_traced_each_time():
+    def with_a_dict(acc):
+        return {0: acc}[0]
+
+    assert as_epilogue(with_a_dict, 0) is not as_epilogue(with_a_dict, 0)
