@@ -32,7 +32,9 @@ class Pipeline(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """The heuristic fills in each field left at None. One that is given is honoured or refused.
+    """A request for a pipeline and its tiling, or the full record of those that a kernel has.
+
+    The heuristic fills in each field left at None. A field that is given is honoured or refused.
 
     `tile` is a workgroup's (M, N, K) in elements, `waves` its (M, N) grid of waves, and
     `instruction` the (M, N, K) of the matrix instruction. Each may also be text, as "128x128x64".
@@ -68,7 +70,7 @@ class Config:
 
 
 def given_fields(config: Config) -> dict[str, Any]:
-    """The fields that are set. This is also the JSON form."""
+    """The fields that are set, by name. A config is stored in JSON in this form."""
     return {f.name: value for f in fields(config) if (value := getattr(config, f.name))}
 
 
@@ -102,14 +104,14 @@ def _pipeline(name: str, value: Any) -> Pipeline:
 
 
 def _extents(name: str, value: Any, count: int) -> tuple[int, ...]:
-    members = value
+    items = value
     if isinstance(value, str):
         words = [word.strip() for word in value.lower().replace(",", "x").split("x")]
-        members = [int(word) for word in words] if all(map(_is_small_number, words)) else None
-    if not isinstance(members, tuple | list) or len(members) != count:
+        items = [int(word) for word in words] if all(map(_is_small_number, words)) else None
+    if not isinstance(items, tuple | list) or len(items) != count:
         example = "x".join(["128", "128", "64"] if name == "tile" else ["2"] * count)
         raise UsageError(f"{name} is {brief(value)}; give {count} whole numbers, as {example}")
-    return tuple(whole_number(f"each of {name}", member, 1, 2**16) for member in members)
+    return tuple(whole_number(f"each of {name}", item, 1, 2**16) for item in items)
 
 
 def _is_small_number(word: str) -> bool:

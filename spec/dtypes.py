@@ -53,7 +53,7 @@ class DType:
 
     @cached_property
     def is_integer(self) -> bool:
-        """`bool` counts, as an integer from 0 to 1."""
+        """Whether it is an integer type. `bool` counts as one, with the values 0 and 1."""
         return self.kind is not TypeKind.FLOAT
 
     @cached_property
@@ -62,14 +62,14 @@ class DType:
 
     @cached_property
     def info(self) -> Any:
-        """The `finfo` or `iinfo`."""
+        """The type's range and precision, as NumPy's `finfo` or `iinfo` gives them."""
         if self is BOOL:
             return SimpleNamespace(min=0, max=1, bits=8)
         describe: Any = np.iinfo if self.is_integer else ml_dtypes.finfo
         return describe(self.numpy)
 
     def round(self, values: NDArray[Any]) -> NDArray[Any]:
-        """What a store does to `values`: one rounding to nearest even, saturating if it must."""
+        """Rounds as a kernel's store does: once, to nearest even. Integers and fp8 saturate."""
         values = np.asarray(values, np.float64)
         if self is BOOL:
             return np.asarray(values != 0)
@@ -102,13 +102,13 @@ E4M3_FNUZ = DType("f8e4m3fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e4m3fnuz), 
 E5M2_FNUZ = DType("f8e5m2fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
 I8 = DType("i8", _INTEGER, 8, np.dtype(np.int8), "i8", 0)
 I32 = DType("i32", _INTEGER, 32, np.dtype(np.int32), "i32", 0)
-BOOL = DType(
-    "bool", TypeKind.BOOL, 8, np.dtype(np.bool_), "i8", 6, ("bool_",)
-)  # any byte but 0 is true
+# A bool is stored as a byte, and any byte but 0 is true.
+BOOL = DType("bool", TypeKind.BOOL, 8, np.dtype(np.bool_), "i8", 6, ("bool_",))
 
 DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32, BOOL)
 
-# Names that stand for the target's own flavour. Until a target is known they read as OCP.
+# Each fp8 format has two flavours: OCP, and FNUZ on the MI300. These names stand for whichever the
+# target has, and mean OCP until a target is known.
 FLAVOURED = {"fp8": (E4M3, E4M3_FNUZ), "bf8": (E5M2, E5M2_FNUZ)}
 
 _BY_NAME = {name: t for t in DTYPES for name in (t.name, t.numpy.name, *t.aliases)} | {

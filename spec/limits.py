@@ -16,7 +16,7 @@ MAX_EPILOGUE_CHARACTERS = 50_000
 
 
 def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_DIMENSION) -> int:
-    """`value` as an int, if it is one from `low` to `high`."""
+    """Returns `value` as an int, and refuses all but whole numbers from `low` to `high`."""
     try:
         number = operator.index(None if isinstance(value, bool) else value)  # type: ignore[arg-type]
     except TypeError:

@@ -12,11 +12,11 @@ AXES = ("mn", "m", "n", "")
 
 @dataclass(frozen=True)
 class Operand:
-    """How one of A, B, the Ds and the outputs lies in memory.
+    """The element type and memory layout of A, B, a D or an output.
 
     `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
-    `axes` is what a D varies along. A `shared` operand is the same for the whole batch, or for
-    every group.
+    `axes` names the axes along which a D varies: "n" is a bias with one value per column, and "" a
+    scalar. A `shared` operand is the same for the whole batch, or for every group.
     """
 
     dtype: Any

@@ -32,10 +32,11 @@ _ALWAYS_STORED = (
 class Problem:
     """`E = epilogue(A @ B, D0, ...)`, where A is [m, k] and B is [k, n].
 
-    `m=None` leaves M to run time, and a range does so within bounds. Without `a` and `b` the
-    problem has CK's: f16, A row-major and B column-major. A type's name stands for its Operand.
+    `m=None` leaves M to run time, and a range does so within bounds. `a` and `b` default to CK's
+    usual case: f16, A row-major and B column-major. A type's name stands for a packed row-major
+    Operand of that type.
 
-    With `groups` there are that many Bs, and each multiplies its own run of A's rows.
+    With `groups` there are that many Bs, and each multiplies its own consecutive rows of A.
     """
 
     m: int | range | None
@@ -87,14 +88,14 @@ class Problem:
                 )
 
     def _placed(self, name: str, role: Role, operand: Any) -> Operand:
-        """`operand` checked against its place, in the one spelling that equal operands share."""
+        """Checks `operand` against its role, and normalises it so that equal ones compare equal."""
         if not isinstance(operand, Operand):
             operand = Operand(type_name(operand, name))
         assert isinstance(operand, Operand)
         if operand.axes != "mn" and role is not Role.D:
             raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
         if operand.shared and role is Role.OUTPUT:
-            raise UsageError("e is shared; each member of a batch needs its own output")
+            raise UsageError("e is shared; each batch index needs its own output")
         along = role.axes[operand.layout == "R"]
         extent = getattr(self, along)
         least = extent[-1] if isinstance(extent, range) else extent or 0
@@ -110,7 +111,7 @@ class Problem:
         )
 
     def _output(self, operand: Any, reduction: Reduction | None) -> Operand:
-        """A reduction lies as a D would that varies along the axes which it keeps."""
+        """Checks an output. A reduced one is laid out like a D along the axes that it keeps."""
         if not reduction:
             return self._placed("e", Role.OUTPUT, operand)
         dtype = operand.dtype if isinstance(operand, Operand) else type_name(operand, "e")
@@ -120,7 +121,7 @@ class Problem:
         return Operand(dtype, axes=kept, shared="b" in reduction.letters and self.batch is not None)
 
     def _is_per_group(self, role: Role, operand: Operand) -> bool:
-        """Whether each group may have its own. The others have rows, which the groups share out."""
+        """Whether there may be one such operand per group. One with an M axis is split by rows."""
         has_no_rows = role is Role.B or (role is not Role.OUTPUT and "m" not in operand.axes)
         return bool(self.groups) and has_no_rows
 
@@ -137,7 +138,7 @@ class Problem:
 
     @property
     def layouts(self) -> str:
-        """Those of A, B and E, such as "RCR"."""
+        """The layouts of A, B and E, such as "RCR"."""
         return self.a.layout + self.b.layout + self.outputs[0].layout
 
     @property
@@ -145,7 +146,7 @@ class Problem:
         return self.e if isinstance(self.e, tuple) else (self.e,)
 
     def to_json(self) -> str:
-        """One line, which `from_json` reads in this and every later release."""
+        """One line of JSON, which `from_json` reads in this and every later release."""
         m: Any = {"min": self.m[0], "max": self.m[-1]} if isinstance(self.m, range) else self.m
         spelled = {"m": m, "e": self.outputs, "epilogue": str(self.epilogue)}
         document = {"version": JSON_VERSION} | _stored_fields(self) | spelled
@@ -218,7 +219,10 @@ class Problem:
 
     @property
     def widest_output_bits(self) -> int:
-        """The widest output sets the accuracy of functions. Reductions count only if alone."""
+        """The width that sets how accurate `exp` and its kin must be.
+
+        Reduced outputs are always f32 or f64, so they count only if there is no other output.
+        """
         whole = [e for e in self.outputs if e.axes == "mn"]
         return max(dtype_of(e.dtype).bits for e in whole or self.outputs)
 
@@ -232,7 +236,7 @@ class Problem:
 
     @cached_property
     def real_type(self) -> DType:
-        """The type of the epilogue's floats."""
+        """The floating-point type in which the epilogue is evaluated."""
         inputs = [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
         return precision.real_type(self.epilogue, inputs, [dtype_of(e.dtype) for e in self.outputs])
 
@@ -271,7 +275,7 @@ class Problem:
         return {"n": self.n, "k": self.k} | extents._asdict()
 
     def work(self, m: int) -> int:
-        """In floating-point operations, with the epilogue counted as 16 more steps of K."""
+        """The FLOPs of a call, with the epilogue counted as 16 more steps of K."""
         return 2 * self.batch_count * m * self.n * (self.k + 16)
 
     def matrices(self, extents: Any) -> Signature[Matrix]:  # TRANSITIONAL: it takes only Extents
@@ -284,7 +288,7 @@ class Problem:
         return matching.covers(self, other)
 
     def on(self, target: Target) -> "Problem":
-        """This problem with `fp8` and `bf8` as the target's own, if the target has every type."""
+        """Resolves `fp8` and `bf8` to the target's flavour, and refuses an fp8 type it lacks."""
 
         def resolved(parameter: Parameter) -> Operand:
             name, operand, dtype = parameter.name, parameter.operand, parameter.dtype
@@ -308,7 +312,7 @@ class Problem:
 
 
 def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
-    """The flavours of fp8 differ in their exponent's bias, so the same byte is another number."""
+    """Advice for an error. OCP and FNUZ differ in exponent bias, so their bytes do not mix."""
     if not native:
         return ", and convert its values"
     is_halved = float(dtype.info.max) > float(native[0].info.max)  # or the largest would be NaN

@@ -1,4 +1,4 @@
-"""Relates the arrays of a call to a Problem: NumPy's broadcasting, and which views need no copy."""
+"""Turns a call's arrays into a Problem. It broadcasts as NumPy does, and avoids copies."""
 
 import copy
 import math
@@ -29,7 +29,7 @@ class Arguments:
 
     A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
     neither, and the Ds broadcast against the result. An output is broadcast along the axes that it
-    lacks. `m` and `batch_count` are the kernel's.
+    lacks. `m` and `batch_count` are the sizes that the kernel sees, which `stacked` changes.
     """
 
     groups: int | None = None
@@ -68,7 +68,7 @@ class Arguments:
         self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
 
     def _axis_letters(self) -> str:
-        """One for each of [*batch, rows, columns], and _ for each that the result lacks."""
+        """A letter for each of [*batch, rows, columns], or _ if the result lacks that axis."""
         return "b" * len(self.batch_shape) + "_m"[self.has_rows] + "_n"[self.has_columns]
 
     @property
@@ -81,7 +81,7 @@ class Arguments:
         return list(self.views.inputs)
 
     def stacked(self) -> "Arguments":
-        """These arguments with the batch as more rows of one product, if that needs no copy.
+        """Folds the batch into M, if every batch index shares B and no array needs a copy.
 
         For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
         """
@@ -89,8 +89,8 @@ class Arguments:
         shares_b = self.batch_count > 1 and not any(self.b.strides[:-2])
         if not (shares_b and 0 < rows <= MAX_DIMENSION):
             return self
-        if any(x and x.letters in ("m", "mn") for x in self.reductions):  # one for each member
-            return self
+        if any(x and x.letters in ("m", "mn") for x in self.reductions):
+            return self  # a reduction over M has a separate result for each batch index
         if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
             return self
         stacked = copy.copy(self)
@@ -110,7 +110,10 @@ class Arguments:
         return view._replace(shape=self._shape, strides=tuple(steps.get(x, 0) for x in axes))
 
     def new_output(self, output: int, matrix: Matrix) -> View:
-        """The array to make for an output: as the kernel writes it, if `a`'s library can."""
+        """The view of an output to allocate. It has the kernel's strides where it can.
+
+        The output comes from `a`'s library, and through DLPack only packed arrays can be made.
+        """
         shape = self.squeezed(self._shape, output)
         strides = self.squeezed(self.strides_of(matrix), output)
         if self.a.library == "dlpack" or _same_steps(shape, strides, packed_strides(shape)):
@@ -118,7 +121,7 @@ class Arguments:
         return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
 
     def as_matrix(self, role: Role | str, array: Any) -> Any:
-        """The NumPy or PyTorch array itself, with as many axes as [*batch, rows, columns]."""
+        """Adds axes of extent 1 to a NumPy or PyTorch array, to make it [*batch, rows, columns]."""
         if isinstance(role, str):  # TRANSITIONAL: it takes only a Role
             role = {"a": Role.A, "b": Role.B, "offsets": Role.OFFSETS}.get(role, Role.D)
         if role is Role.OFFSETS:
@@ -155,15 +158,15 @@ class Arguments:
         return with_logical_flags(graph, self._flags, self.accumulator_type.is_integer)
 
     def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
-        """The problem that takes as many of these arrays as possible where they lie."""
+        """The problem whose kernel can use as many of these arrays as possible in place."""
         graph = self.with_logical_flags(as_epilogue(epilogue, len(self.ds))).over(self.result_axes)
         return Problem(
             self.m,
             self.n,
             self.k,
-            a=self._operand(self._seen(self.a)),
+            a=self._operand(self._folded(self.a)),
             b=self._operand(self.b),
-            ds=[self._d_operand(self._seen(d)) for d in self.ds],
+            ds=[self._d_operand(self._folded(d)) for d in self.ds],
             e=self._outputs(graph, out_dtype),
             epilogue=graph,
             batch=self.batch_count if "b" in self._axes and not self.is_stacked else None,
@@ -181,10 +184,10 @@ class Arguments:
             flavours = FLAVOURED.get(wanted, [dtype_of(wanted)])
             if out_dtype is not None and view.dtype not in flavours:
                 raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
-        return [replace(self._operand(self._seen(view)), shared=False) for view in self.outs]
+        return [replace(self._operand(self._folded(view)), shared=False) for view in self.outs]
 
-    def _seen(self, view: View) -> View:
-        """A, a D or an output as the kernel sees it."""
+    def _folded(self, view: View) -> View:
+        """The view of A, a D or an output, with the batch folded into M if the call is stacked."""
         return (self.is_stacked and _as_one_matrix(view)) or view
 
     def _operand(self, view: View) -> Operand:
@@ -217,7 +220,7 @@ class Arguments:
         return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
 
     def lies_as(self, view: View, matrix: Matrix) -> bool:
-        """Whether a kernel can take `view` as `matrix` without a copy."""
+        """Whether `view` has the strides of `matrix`, so that the kernel can use it in place."""
         return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
 
 
@@ -226,9 +229,10 @@ def as_sequence(value: Any) -> Sequence[Any]:
 
 
 def scalar_type(number: Any, accumulator: DType) -> DType:
-    """A number among the Ds takes the accumulator's type, or f32 for a float beside integers.
+    """The type of a Python number that is passed as a D.
 
-    A whole number that i32 holds and f32 would round takes f64 in place of f32.
+    It is the accumulator's, except that a float stays f32 beside an integer accumulator. A whole
+    number that fits in i32 but that f32 would round becomes f64.
     """
     value = python_number(number)
     dtype = F32 if accumulator.is_integer and isinstance(value, float) else accumulator
@@ -260,7 +264,7 @@ def with_axis(view: View, axis: int) -> View:
 
 
 def _as_one_matrix(view: View) -> View | None:
-    """The members of the batch one under another, if one step leads from each row to the next."""
+    """The batch's matrices stacked along M, or None if their rows are not evenly spaced."""
     (*outer, columns), (*steps, column_step) = view.shape, view.strides
     step = [step for n, step in zip(outer, steps, strict=True) if n > 1][-1]
     if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
@@ -276,4 +280,5 @@ def broadcast(view: View, shape: tuple[int, ...]) -> View:
 
 
 def _same_steps(shape: Sequence[int], steps: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Whether two sets of strides agree on every axis whose extent is not 1."""
     return all(n == 1 or x == y for n, x, y in zip(shape, steps, wanted, strict=False))

@@ -7,7 +7,7 @@ from typing import Any
 from epigemm.spec.errors import brief
 
 DEVICE_TYPES = {"cpu": 1, "cuda": 2, "hip": 10}
-# Pinned host memory (3, 11) is the CPU's to read, and managed memory (13) the GPU's.
+# Pinned host memory (3, 11) is treated as the CPU's, and CUDA's managed memory (13) as the GPU's.
 DRIVERS = {code: name for name, code in DEVICE_TYPES.items()} | {3: "cpu", 11: "cpu", 13: "cuda"}
 
 _CAPSULE_NAME, _VERSIONED_NAME = b"dltensor", b"dltensor_versioned"
@@ -47,7 +47,7 @@ class _VersionedHeader(ctypes.Structure):
 
 
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
-    # Our own prototypes: those on ctypes.pythonapi are shared with every other library.
+    # We make our own prototypes, because every library shares those on ctypes.pythonapi.
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
 
@@ -83,7 +83,7 @@ def is_read_only(capsule: object) -> bool:
 
 
 def _flags(capsule: object) -> int:
-    """Also refuses whatever is not laid out as the structures above."""
+    """The capsule's flags. It raises BufferError unless the capsule is DLPack that we can read."""
     if _is_capsule(capsule, _CAPSULE_NAME):
         return 0
     if not _is_capsule(capsule, _VERSIONED_NAME):

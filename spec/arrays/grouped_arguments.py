@@ -16,7 +16,11 @@ from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS
 
 
 class GroupedArguments(Arguments):
-    """The groups are a batch whose members share A, the outputs, and each D that has rows."""
+    """The arrays of a grouped product, with the groups as the batch axis.
+
+    B has a matrix for each group. A, the outputs and each D that has rows are broadcast along that
+    axis, because the groups divide their rows between them.
+    """
 
     def __init__(
         self, a: Any, b: Any, ds: Sequence[Any], offsets: Any, out: Any = None,
@@ -54,7 +58,10 @@ class GroupedArguments(Arguments):
 
 
 def as_offsets(offsets: Any, a: Any) -> Any:
-    """As an i32 array. Those on the host are checked first, and those on a GPU saturate."""
+    """Converts the offsets to an i32 array.
+
+    Offsets on the host are checked. Reading those on a GPU would stall it, so they only saturate.
+    """
     if isinstance(offsets, list | tuple | range):
         offsets = np.array(offsets)
     dtype = getattr(offsets, "dtype", "int32")

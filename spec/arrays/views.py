@@ -19,14 +19,16 @@ _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 
 
 class View(NamedTuple):
-    """All that matters about an array, but for its address."""
+    """An array's library, device, type, shape and strides: everything except its address."""
 
     library: str  # "numpy", "torch" or "dlpack"
     device: str  # "cpu", or a GPU such as "cuda:0"
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in elements
-    plain: bool = True  # False if the bytes at those strides are not the values themselves
+    # False if a kernel cannot read it in place: its bytes are swapped, its strides are not whole
+    # elements, or PyTorch has yet to apply a negation.
+    plain: bool = True
 
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -48,9 +50,10 @@ def locate(array: Any, name: str) -> tuple[View, int]:
 
 
 def fingerprint(array: Any, name: str) -> tuple[Hashable, int]:
-    """As `locate`, but quicker: in place of the view, a key that only equal views share.
+    """A key that only arrays with equal views share, and the address of the first element.
 
-    It may leave the array unchecked, so `locate` the first array that has each key.
+    Warm calls use this because it is quicker than `locate`. It may skip that function's checks, so
+    call `locate` on the first array that has each key.
     """
     kind = type(array)
     if kind is np.ndarray:
@@ -66,7 +69,7 @@ def fingerprint(array: Any, name: str) -> tuple[Hashable, int]:
 
 
 def element_type(array: Any, name: str) -> DType:
-    """The type alone, which is quicker to find than the view."""
+    """The array's element type, which is quicker to find than the view."""
     return _BY_LIBRARY_TYPE.get(getattr(array, "dtype", None)) or locate(array, name)[0].dtype
 
 
@@ -131,7 +134,7 @@ def _locate_capsule(capsule: object, name: str) -> tuple[View, int]:
 
 
 def byte_bounds(view: View, address: int) -> tuple[int, int]:
-    """The array's lowest address, and the one after its highest."""
+    """The half-open range of addresses that the array's elements occupy."""
     if 0 in view.shape:
         return address, address
     # Strides that are not whole elements were rounded down, so allow for one more each.

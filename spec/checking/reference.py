@@ -1,4 +1,4 @@
-"""The same function in float64 NumPy. It shares only the graph with the kernels."""
+"""The reference, in float64 NumPy. It shares only the epilogue's graph with the kernels."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +52,7 @@ def product(a: Array, b: Array) -> Array:
 
 
 def apply_epilogue(graph: Epilogue, acc: Array, ds: Sequence[Array]) -> list[Array]:
-    """Each result in the accumulator's shape, before any reduction."""
+    """Evaluates the epilogue. Each result has the accumulator's shape, and is not yet reduced."""
     with np.errstate(all="ignore"):
         results = graph.evaluate(NumPyInterpreter(), [widened(x) for x in (acc, *ds)])
     return [np.broadcast_to(x, acc.shape).astype(np.float64) for x in results]
@@ -66,6 +66,8 @@ def widened(values: Array) -> tuple[Array, Kind]:
 
 
 class NumPyInterpreter:
+    """Evaluates an epilogue's graph on NumPy arrays of bool, i32 and f64."""
+
     def constant(self, value: float, kind: Kind) -> Array:
         return np.array(value, _NUMPY_TYPES[kind])
 

@@ -20,7 +20,7 @@ from epigemm.spec.epilogue.op_table import OPS, Op
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import MatrixErrors, Target
 
-# The relative error of transcendental functions, by the size of the widest output.
+# The relative error of transcendental functions, by the bytes in an element of the widest output.
 APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 # They may also give 0 for a result within this factor of the least normal number: in
 # `x * sigmoid(x)` the second factor underflows before the product would.
@@ -29,9 +29,10 @@ APPROXIMATION_UNDERFLOW = 128
 _HAS_POLE_AT_ZERO = {
     "divide", "reciprocal", "power", "float_power", "floor_divide", "arctan2", "frexp_exponent",
 }  # fmt: skip
+# These activations are not monotonic. Each has its minimum at this x.
 _LOWEST_AT = {"silu": -1.278464542761074, "gelu": -0.751791524693564,
               "gelu_tanh": -0.752461422071016, "hardswish": -1.5}  # fmt: skip
-# Each is a sawtooth, which jumps wherever its companion changes.
+# Each key is a sawtooth function, which jumps wherever the op that it maps to changes value.
 _TOOTH_OF = {
     "remainder": "floor_divide",
     "fmod": "floor_divide",
@@ -87,11 +88,13 @@ def _subnormals(values: Array, dtype: DType) -> Array:
 
 
 def cancellation_error(op: Op, result: Array) -> Array:
-    """What an op that cancels may err by near its zeros, and tan near its poles."""
+    """The absolute error allowed near the zeros of an op that cancels, and the poles of tan."""
     return np.asarray(2.0**-50 * op.cancels * (1 + (result**2 if op.name == "tan" else 0)))
 
 
 class Interval(NamedTuple):
+    """The least and the greatest value that a correct kernel may compute for each element."""
+
     low: Array
     high: Array
     unknown: Any = False  # where the value may be anything: at a pole, or at the edge of a domain
@@ -104,7 +107,11 @@ class Interval(NamedTuple):
 def allowed_values(
     problem: Problem, acc: Array, error: Array, ds: Sequence[Array]
 ) -> list[Interval]:
-    """Each output before its store. A reduction is over all of `acc`, and keeps its axes."""
+    """The interval of each output before the store rounds it.
+
+    A reduction is taken over all of `acc`, and keeps its axes with extent 1. Its bounds come from
+    reducing the terms' bounds, so it must not decrease when a term increases.
+    """
     axes = "b" * (acc.ndim - 2) + "mn"
     with np.errstate(all="ignore"):
         inputs = [(Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
@@ -139,7 +146,7 @@ def _widened(low: Array, high: Array, relative: float) -> tuple[Array, Array]:
 
 
 class _Intervals:
-    """Evaluates each op at the corners of its operands, and at any peak between them."""
+    """Interval arithmetic: it evaluates each op at its operands' ends and any extremum inside."""
 
     def __init__(self, problem: Problem) -> None:
         self._exact = NumPyInterpreter()
@@ -156,7 +163,7 @@ class _Intervals:
         return Interval(low, high, x.unknown)
 
     def _stored(self, value: Array) -> Interval:
-        """Between `value` and what the epilogue's own type makes of it."""
+        """The interval from `value` to its rounding in the epilogue's floating-point type."""
         stored = value.astype(self._info.dtype).astype(np.float64)
         if np.array_equal(stored, value, equal_nan=True):
             return Interval(value, value)
@@ -218,7 +225,7 @@ class _Intervals:
 
 
 def _across_a_turning_point(op: Op, x: Interval, corners: Interval) -> Interval:
-    """The circular functions have peaks and poles far from zero, where the corners miss them."""
+    """Widens the interval of sin, cos or tan where `x` spans a peak or a pole."""
     slope = np.sin if op.name == "cos" else np.cos
     turns = slope(x.low) * slope(x.high) < 0
     is_wide = x.high - x.low > 1
@@ -234,6 +241,7 @@ def _holds_zero(x: Interval) -> Array:
 
 
 def _hull(corners: Sequence[Array], operands: Sequence[Interval]) -> Interval:
+    """The least interval that holds all of `corners`. It is unknown wherever an operand is."""
     unknown = reduce(np.logical_or, [x.unknown for x in operands])
     if len(corners) == 1:
         return Interval(corners[0], corners[0], unknown)

@@ -1,4 +1,4 @@
-"""Differentiates an epilogue in reverse mode. Each gradient is an epilogue's value again."""
+"""Differentiates an epilogue in reverse mode. Each gradient is itself a traced epilogue."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -81,7 +81,7 @@ def _pull_back(op: Op, result: Traced, operands: Sequence[Traced], g: Traced) ->
 
 
 class _Rows:
-    """The `m` of a row's derivative."""
+    """The `m` that a row's derivative is given. It offers each row as a traced function."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(tracer.apply, name)

@@ -36,7 +36,7 @@ CK_EPILOGUES = {
     "AddAddFastGelu": "gelu_tanh(acc + d0 + d1)",
     "MultiplyAddFastGelu": "gelu_tanh(acc * d0 + d1)",
 }
-CK_FOLDS = {"MultiDAdd": " + ", "MultiDMultiply": " * "}  # over every D
+CK_FOLDS = {"MultiDAdd": " + ", "MultiDMultiply": " * "}  # each joins acc and every D
 
 # fmt: off
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -169,7 +169,7 @@ class _Reader:
         return function(*map(self.argument, operands), **named)
 
     def argument(self, node: ast.expr) -> Any:
-        """A value, or what only a function can take: None, axes, or a type such as 'f16'."""
+        """Evaluates a call's argument, which may also be None, axes, or a type such as 'f16'."""
         match node:
             case ast.Tuple(axes):
                 return tuple(map(self.value, axes))
@@ -191,7 +191,7 @@ class _Reader:
 
 
 def _dotted(node: ast.expr) -> str:
-    """`eg.ops`, say. Unparsing the owner of each method in a chain would take quadratic time."""
+    """A dotted name such as `eg.ops`. `ast.unparse` would take quadratic time on a method chain."""
     if isinstance(node, ast.Attribute):
         return f"{_dotted(node.value)}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else ""

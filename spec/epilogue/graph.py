@@ -1,4 +1,4 @@
-"""The epilogue as a small canonical graph, and the one walk that gives it a meaning."""
+"""The epilogue as a small canonical graph, and the evaluator that all its users share."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ _LONGEST_PHRASE = 80  # longer subexpressions get a name, so that the text never
 
 
 class Node(NamedTuple):
-    """`op` is a row of the op table, or one of "input", "constant", "cast" and "where"."""
+    """One operation. `op` names a row of the op table, "input", "constant", "cast" or "where"."""
 
     op: str
     operands: tuple[int, ...] = ()  # earlier nodes
@@ -34,7 +34,7 @@ class Node(NamedTuple):
 
 
 class Kind(IntEnum):
-    """What a value inside the epilogue is. Mixed operands are promoted to the greatest."""
+    """The class of a value in the epilogue. Mixed operands are promoted to the greatest kind."""
 
     BOOL = 0
     INTEGER = 1
@@ -56,7 +56,7 @@ class Interpreter(Protocol[V]):
 
 
 class _NoValues:
-    """An interpreter for a walk that follows only the kinds."""
+    """An interpreter that computes nothing, so that evaluating a graph only checks its kinds."""
 
     def _nothing(self, *args: Any, **kwargs: Any) -> None: ...
 
@@ -65,23 +65,30 @@ class _NoValues:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Equal functions of `(acc, d0, ...)` have equal graphs, however they were spelled."""
+    """The graph of a function of `(acc, d0, ...)`.
+
+    The same operations give an equal graph, whether they came from a lambda, text or PyTorch.
+    """
 
     nodes: tuple[Node, ...]
     results: tuple[int, ...]
     returns_tuple: bool = False
-    # What is then taken of each result, if anything is of any.
+    # The reduction of each result, or None for one stored whole. It is empty if none is reduced.
     reductions: tuple[Reduction | None, ...] = ()
 
     def reduction(self, result: int) -> Reduction | None:
         return self.reductions[result] if self.reductions else None
 
     def over(self, axes: str) -> "Epilogue":
-        """With the axes of its reductions settled, for a result whose own are `axes`."""
+        """This graph with its reductions' axes as letters, for a result whose axes are `axes`."""
         return replace(self, reductions=tuple(x and x.over(axes) for x in self.reductions))
 
     def for_each_output(self, given: Any, default: Any, argument: str) -> list[Any]:
-        """Types or operands, from one for each result or one for all that are stored whole."""
+        """Expands an argument such as `out_dtype` to one entry for each result.
+
+        A single value applies to the results that are not reduced, or to all if all are. An entry
+        of None becomes `default`, or f32 for a reduction.
+        """
         if not isinstance(given, tuple | list):
             is_mixed = not all(self.reductions)
             given = [None if x and is_mixed else given for x in self.reductions or [None]]
@@ -95,7 +102,7 @@ class Epilogue:
         return [y if x is None else x for x, y in zip(given, defaults, strict=True)]
 
     def evaluate(self, machine: Interpreter[V], inputs: Sequence[tuple[V, Kind]]) -> list[V]:
-        """The results before any reduction, as integers or reals, from `acc` and the Ds."""
+        """Computes the unreduced results from `acc` and the Ds. Truth values become integers."""
         values: list[tuple[V, Kind]] = []
 
         def read(index: int, kind: Kind) -> V:
@@ -136,7 +143,7 @@ class Epilogue:
         return [read(index, common([index], Kind.INTEGER)) for index in self.results]
 
     def check_kinds(self, input_types: Sequence[DType]) -> None:
-        """Refuses an op on values that it cannot take, with these types of `acc` and the Ds."""
+        """Refuses an integer op that would get a float, given the types of `acc` and the Ds."""
         self.evaluate(_NoValues(), [(None, Kind.of(dtype)) for dtype in input_types])
 
     def uses(self, name: str) -> bool:

@@ -23,6 +23,8 @@ TANH_GELU_SCALE, TANH_GELU_CUBIC = math.sqrt(2 / PI), 0.044715
 
 @dataclass(frozen=True)
 class Op:
+    """A row of the table. `real` and `integer` are the formulas that a kernel evaluates."""
+
     name: str
     reference: Callable[..., Any]
     real: Formula | None  # None: the op takes integers only
@@ -82,14 +84,14 @@ _erf, _erfc = _elementwise(math.erf), _elementwise(math.erfc)
 
 
 def _power(x: Any, y: Any) -> Any:
-    """NumPy's, but where it refuses an integer to a negative power, this truncates toward 0."""
+    """`np.power`, except that a negative power of an integer truncates toward 0, with no error."""
     if np.asarray(x).dtype.kind != "i":
         return np.power(x, y)
     return np.where(y >= 0, np.power(x, np.maximum(y, 0)), np.power(x, y & 1) * (np.abs(x) == 1))
 
 
 def _ldexp(x: Any, exponent: Any) -> Any:
-    """NumPy's, for an exponent that has been promoted to a float."""
+    """`np.ldexp`, for an exponent that has been promoted to a float."""
     whole = np.rint(np.clip(np.nan_to_num(exponent), -(2**16), 2**16)).astype(np.int32)
     return np.ldexp(x, whole)
 
@@ -107,18 +109,22 @@ def _to_either(m: Any, g: Any, is_first: Any) -> tuple[Any, Any]:
 
 
 def _to_winner(m: Any, g: Any, x: Any, y: Any, x_loses: Any, y_loses: Any) -> tuple[Any, Any]:
-    """A tie is shared, as by torch.maximum. Against a number it is won, as in torch.clamp."""
+    """The gradients of a maximum or minimum.
+
+    On a tie each operand gets half, as in torch.maximum. If one is a constant, the other gets all
+    of it, as in torch.clamp.
+    """
     share = g if np.isscalar(x) or np.isscalar(y) else m.where(x == y, 0.5 * g, g)
     return m.where(x_loses, 0.0, share), m.where(y_loses, 0.0, share)
 
 
 def _bounded(m: Any, x: Any) -> Any:
-    """`x` as the factor of a term that is 0 beyond this bound, in f64 too. inf * 0 would be NaN."""
+    """Clamps `x` to avoid inf * 0. Its cofactor is exactly 0 beyond this bound, even in f64."""
     return m.minimum(m.maximum(x, -1000.0), 1000.0)
 
 
 def _saturating(m: Any, g: Any, slope: Any) -> Any:
-    """`g * slope`, but 0 where the slope is. In `x * tanh(x)`, `g` has `x` as a factor."""
+    """`g * slope`, but 0 wherever the slope is 0, since `g` may be infinite in `x * tanh(x)`."""
     return m.where(slope == 0, 0.0, g * slope)
 
 

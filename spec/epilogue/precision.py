@@ -8,10 +8,11 @@ from epigemm.spec.epilogue.op_table import Op
 
 
 def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]) -> DType:
-    """f64 if anything that the epilogue touches is, or if an i32 must pass through a float whole.
+    """The floating-point type in which to evaluate `graph`.
 
-    `inputs` are the types of `acc` and the Ds. An i32 that is scaled by a float D into a float
-    output, as a quantised product is, stays with f32, which costs it no more than the store does.
+    It is f64 if any input, output or cast is f64, or if an output would show that f32 had rounded
+    an i32. `inputs` are the types of `acc` and the Ds. A quantised product, whose i32 accumulator
+    is scaled by a float D into a float output, stays in f32: the store rounds it as much anyway.
     """
     if F64 in {*inputs, *outputs, *graph.cast_types}:
         return F64
@@ -31,7 +32,7 @@ def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]
 class _WideIntegers:
     """An interpreter whose values say whether they are integers that f32 may not hold."""
 
-    converts_one = False  # to a float
+    converts_one = False  # whether the graph converts such an integer to a float
 
     def constant(self, value: float, kind: Kind) -> bool:
         return False

@@ -16,9 +16,11 @@ State = tuple[Any, ...]
 
 @dataclass(frozen=True)
 class Reducer:
-    """A reduction that can be taken in pieces. Each piece is summed up by a state of a few floats.
+    """A row of `REDUCERS`: a reduction that lanes, tiles and kernels can each do a part of.
 
-    As in the op table, a formula takes `m`, which has a kernel's mathematical functions.
+    A partial result is a state, which is a tuple of floats. `start` makes one from a term,
+    `combine` merges two, and `finish` gives the result. As in the op table, each formula takes `m`,
+    which has the kernel's mathematical functions.
     """
 
     identity: State  # the state of no terms
@@ -49,7 +51,11 @@ _LETTERS = ("n", "m", "mn", "bm", "bmn")  # b is the batch, however many axes it
 
 
 class Reduction(NamedTuple):
-    """`axis` is NumPy's until the result's rank is known. In a problem it is letters."""
+    """One use of a reduction in an epilogue: its row's name, and the axes that it runs over.
+
+    `axis` is as NumPy takes it until the result's rank is known. `over` then turns it into letters
+    such as "mn", which is the form that a Problem holds.
+    """
 
     op: str
     axis: tuple[int, ...] | str | None
@@ -67,7 +73,7 @@ class Reduction(NamedTuple):
             ) from None
 
     def over(self, axes: str) -> "Reduction":
-        """With its axis as letters, for a result whose axes are `axes`, such as "bbmn"."""
+        """Turns `axis` into letters, for a result whose axes are `axes`, such as "bbmn"."""
         if isinstance(self.axis, str):
             chosen = self.axis
         elif self.axis is None:

@@ -51,6 +51,7 @@ def current_graph(function: Callable[..., Any], d_count: int) -> Epilogue:
 
 
 def _all_that_it_reads(function: Any) -> Hashable | None:
+    """A key made of the function's code and the values it reads, or None if any may mutate."""
     if type(function) is not FunctionType or function.__defaults__ or function.__kwdefaults__:
         return None
     if (names := _globals_of(function.__code__)) is None:
@@ -89,7 +90,7 @@ def _constant(value: Any) -> Hashable | None:
 
 
 def _home(function: Any) -> str | None:
-    """The module of its code. A wrapper's `__module__` would name that of what it wraps."""
+    """The module that defines the function. `__module__` will not do, as wrappers copy it."""
     if type(function) is BuiltinFunctionType:
         return function.__module__
     return getattr(function, "__globals__", {}).get("__name__")
@@ -100,6 +101,7 @@ def _is_elementwise(function: Any) -> bool:
 
 
 def _runs_only_its_own_code(layer: Any) -> bool:
+    """Whether a `torch.nn` activation has PyTorch's own `forward`, and no forward hooks."""
     base = sys.modules["torch.nn.modules.module"]
     return _home(layer.forward) == _ACTIVATIONS and not (
         layer._forward_hooks
@@ -111,7 +113,7 @@ def _runs_only_its_own_code(layer: Any) -> bool:
 
 @lru_cache(maxsize=_MOST_REMEMBERED)
 def _globals_of(code: CodeType) -> tuple[str, ...] | None:
-    """None if the code may do more than compute."""
+    """The globals that `code` reads, or None if it may have side effects or read other state."""
     names = []
     for instruction in dis.get_instructions(code):
         if instruction.opname not in _PURE_OPCODES.split():

@@ -86,7 +86,7 @@ def _extreme(name: str) -> Callable[..., Any]:
 
 
 def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
-    """On a bound, `x` gets all of the gradient."""
+    """Clamps `x`. Where it equals a bound it gets the whole gradient, as in PyTorch."""
     if not isinstance(min, Traced) and not isinstance(max, Traced):
         return clip(x, min, max)
     if min is not None:

@@ -100,7 +100,7 @@ class Traced:
         return _torch_function(function)(*operands, **(options or {}))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """A tensor's methods, as in `x.sigmoid()`."""
+        """Gives a traced value the methods of a PyTorch tensor, as in `x.sigmoid()`."""
         if name not in SPELLINGS:
             raise AttributeError(f"they have no attribute {name!r}")
         return lambda *operands, **options: SPELLINGS[name](self, *operands, **options)
@@ -141,7 +141,7 @@ def python_number(value: Any) -> float:
 
 
 def lift(value: Any) -> Traced:
-    """`value` as a node: itself, or a constant."""
+    """Returns a traced value as it is, and turns a number into a traced constant."""
     if isinstance(value, Traced):
         return value
     # torch.compile makes a captured number symbolic once it changes. hex() and index() pin it.
@@ -162,7 +162,7 @@ def lift(value: Any) -> Traced:
 
 
 def apply(op: str, *operands: Any) -> Any:
-    """A row of the op table. On numbers alone it gives a number, as Python's operators do."""
+    """Applies a row of the op table. If no operand is traced, it folds them to a number."""
     if len(operands) != OPS[op].arity:
         raise UsageTypeError(f"{op} takes {OPS[op].arity} operand(s), not {len(operands)}")
     values = tuple(map(lift, operands))
@@ -194,7 +194,7 @@ def clip(value: Any, min: Any = None, max: Any = None, a_min: Any = None, a_max:
 
 
 def reduce(op: str, value: Any, axis: Any = None) -> Traced:
-    """Only a result may be one of these, so it never becomes a node."""
+    """Marks `value` as reduced. Only a result may be, so a reduction never becomes a node."""
     return Traced(op, (lift(value),), repr(Reduction.of(op, axis).axis))
 
 
@@ -308,7 +308,7 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
 
 
 def graph_of(returned: Any) -> Epilogue:
-    """Numbers the nodes in the order that the results need them, merging equal ones."""
+    """Builds the graph of what an epilogue returned, in post-order, with equal nodes merged."""
     returns_tuple = isinstance(returned, tuple | list)
     results = [lift(value) for value in (returned if returns_tuple else [returned])]
     if not 1 <= len(results) <= MAX_OUTPUTS:

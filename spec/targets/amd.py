@@ -11,7 +11,7 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.targets.hardware import Gpu, MatrixErrors, MatrixInstruction
 from epigemm.spec.targets.rates import Rates
 
-_SIMDS = 4  # a workgroup is spread over a CU's on CDNA, and over a pair of CUs' on RDNA
+_SIMDS = 4  # a workgroup's waves share the SIMDs of one CU on CDNA, or of a pair of CUs on RDNA
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,12 @@ class Simd:
 class AmdGpu(Gpu):
     driver: str = "hip"
     model: str
-    chiplets: int = 1  # each has its own L2 cache, and they are dealt workgroups in turn
+    chiplets: int = 1  # XCDs: each has its own L2 cache, and workgroups go to them round-robin
     simd: Simd
     lds_pool: int  # the bytes that the workgroups on four SIMDs share
     lds_line: int = 128  # the bytes that cover each LDS bank once
-    direct_loads: bool = False  # 16 bytes a lane from memory to LDS, past the registers
-    transposing_reads: bool = False  # from LDS
+    direct_loads: bool = False  # a lane can load 16 bytes into LDS, bypassing its registers
+    transposing_reads: bool = False  # LDS reads can transpose, as ds_read_b64_tr_b16 does
     pingpong_types: tuple[DType, ...] = ()  # those that IREE has a hand-scheduled loop for
     byte_flops: float  # the peak for i8 and fp8
     f32_flops: float
@@ -57,7 +57,7 @@ class AmdGpu(Gpu):
 def _family(
     name: str, *rows: tuple[tuple[DType, ...], int, int], copies: int = 1
 ) -> tuple[MatrixInstruction, ...]:
-    """Each row gives some types, the instruction's M and N, and its K."""
+    """A family's instructions. Each row gives some types, the M (which is also N), and the K."""
 
     def instruction(dtype: DType, size: int, depth: int) -> MatrixInstruction:
         accumulator = {I8: "I32", F64: "F64"}.get(dtype, "F32")
@@ -78,6 +78,7 @@ def _rates(units: int, bandwidth: float) -> Rates:
     )  # fmt: skip
 
 
+# AMD's CDNA and RDNA instruction set guides describe the wave slots and register files.
 _CDNA = Simd(waves=8, registers=512, registers_per_wave=512, register_granule=8)
 _RDNA = Simd(waves=16, registers=1536, registers_per_wave=256, register_granule=24)
 

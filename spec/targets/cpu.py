@@ -13,11 +13,13 @@ from epigemm.spec.targets.cpu_limits import usable_cpus
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.targets.rates import Rates
 
-MAX_LOCAL_BYTES = 2**21  # what our runtime gives each worker
+MAX_LOCAL_BYTES = 2**21  # the scratch memory that our runtime gives each worker thread
 
 
 @dataclass(frozen=True)
 class Level:
+    """A baseline instruction set, with the sizes that tiling depends on."""
+
     architecture: str
     llvm_cpu: str
     features: tuple[str, ...]  # as LLVM and iree-cpuinfo both name them
@@ -36,6 +38,8 @@ _V2 = ("sse3", "ssse3", "sse4.1", "sse4.2")
 _V3 = (*_V2, "avx", "avx2", "fma", "f16c")
 _V4 = (*_V3, "avx512f", "avx512cd", "avx512vl", "avx512dq", "avx512bw")
 
+# The x86 levels are those of the x86-64 psABI, "Micro-Architecture Levels", and AArch64's registers
+# are those of the Arm Architecture Reference Manual. The L2 sizes are typical, not guaranteed.
 CPU_LEVELS = {  # best first
     "x86-64-v4": Level("x86_64", "x86-64-v4", _V4, 64, 32, 2**20, ("avx512bf16", "avx512vnni")),
     "x86-64-v3": Level("x86_64", "x86-64-v3", _V3, 32, 16, 2**19),
@@ -80,7 +84,7 @@ def cpu_named(name: str) -> Cpu | None:
 def host_cpu() -> Cpu:
     """The best level that this machine runs.
 
-    Not LLVM's `host`: that enables features which nothing could check before loading elsewhere.
+    We avoid LLVM's `host`, which enables features that no other machine could check before loading.
     """
     machine, features = platform.machine().lower(), _host_features()
     architecture = _ARCHITECTURES.get(machine, machine)
@@ -94,7 +98,7 @@ def _cpu(level_name: str, available: set[str]) -> Cpu:
     level = CPU_LEVELS[level_name]
     extensions = [extension for extension in level.extensions if extension in available]
     name = "+".join([f"cpu:{level_name}", *extensions])
-    # Estimates for Zen 5 cores. Work is shared out for as many as this process may use.
+    # The rates are estimates for Zen 5. Work is divided among the cores that this process may use.
     cores = usable_cpus()
     rates = Rates(
         units=cores, bandwidth=min(cores, 8) * 25e9, cache_bandwidth=cores * 60e9,

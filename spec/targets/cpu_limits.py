@@ -11,13 +11,13 @@ _PROCESS = Path("/proc/self")
 
 
 def usable_cpus() -> int:
-    """The CPUs of the affinity mask, or fewer if a cgroup's quota pays for fewer."""
+    """The number of CPUs in the affinity mask, capped by any cgroup's CPU quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return min([allowed or 1, *cgroup_quotas()])
 
 
 def openmp_limits() -> Iterator[int]:
-    """The first number of a list such as "4,2" is the outermost level's. Junk sets no limit."""
+    """The thread limits that OpenMP's variables set. Of a list such as "4,2", the first counts."""
     for name in ("OMP_NUM_THREADS", "OMP_THREAD_LIMIT"):
         if number := re.match(r"\s*\+?0*([1-9][0-9]{0,8})\s*(,|$)", os.environ.get(name, "")):
             yield int(number[1])

@@ -17,13 +17,13 @@ class MatrixErrors:
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What code is compiled for."""
+    """The hardware that a kernel is compiled for."""
 
     name: str
     driver: str  # the kind of device that runs it: "hip", "cuda" or "cpu"
     fp8: tuple[DType, ...]  # the fp8 types that it takes
     products: tuple[str, ...] = ()  # other names for it
-    alignment: int = 16  # of each operand's first element, in bytes, beyond the element's own
+    alignment: int = 16  # the bytes to which kernels need each operand's address aligned
     half_errors: MatrixErrors = MatrixErrors()  # for products in f16 and bf16
     fp8_errors: MatrixErrors | None = None  # for A and B in fp8, where they have their own
     rates: Rates = field(compare=False)
@@ -38,7 +38,9 @@ class Target:
 
 @dataclass(frozen=True)
 class MatrixInstruction:
-    name: str  # IREE's
+    """An MFMA, WMMA or mma.sync instruction, with its shape as (M, N, K)."""
+
+    name: str  # as IREE spells it
     dtype: DType  # of A and B
     shape: tuple[int, int, int]
     copies: int = 1  # how many lanes of a wave hold each element of A and B
@@ -54,7 +56,7 @@ class Gpu(Target):
 
     @property
     def fma_shape(self) -> tuple[int, int, int]:
-        """With no matrix instruction, a wave's lanes form this grid, and K comes in fours."""
+        """The (M, N, K) that one wave covers with plain FMAs, for a type with no instruction."""
         return self.wave_size // 8, 8, 4
 
     def instructions_for(self, dtype: DType) -> list[MatrixInstruction]:

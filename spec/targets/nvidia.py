@@ -20,7 +20,7 @@ class NvidiaGpu(Gpu):
     has_wgmma: bool = False
 
     def linalg_operand_type(self, product: DType) -> DType:
-        """fp8 goes through f16, which holds it exactly and whose instruction sums in full f32."""
+        """The type that `linalg` multiplies in. fp8 is widened to f16, which holds it exactly."""
         return F16 if product.is_fp8 else product
 
     def runs_on(self, device: Target) -> bool:
@@ -29,7 +29,7 @@ class NvidiaGpu(Gpu):
         return super().runs_on(device) or (portable and device.driver == self.driver)
 
 
-# From the CUDA C++ Programming Guide's table of compute capabilities. sm_80 code also serves
+# The limits are in the CUDA C++ Programming Guide, "Compute Capabilities". sm_80 code also serves
 # sm_86 and sm_89, so it keeps to their 99 KiB of shared memory.
 # The H100's rates are fitted to measurements of its SXM model. The A100's are from its datasheet,
 # or scaled from those.
