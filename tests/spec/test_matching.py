@@ -96,3 +96,13 @@ def test_each_rule_relaxes_only_its_own_fields(rule, change):
 def test_a_pickle_holds_only_the_fields():
     assert TODAY.signature and TODAY.m_range
     assert set(vars(pickle.loads(pickle.dumps(TODAY)))) == {x.name for x in fields(TODAY)}
+
+
+def test_an_older_pickle_that_holds_a_cached_property_loads(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            eg.Problem, "__getstate__", lambda x: vars(replace(x)) | {"m_range": x.m_range}
+        )
+        stored = pickle.dumps(TODAY, protocol=0).replace(b"spec.operand", b"spec.problem")
+    assert b"m_range" in stored
+    assert pickle.loads(stored) == TODAY
