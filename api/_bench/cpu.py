@@ -31,9 +31,9 @@ from epigemm._bench.contenders import (
 )
 from epigemm._bench.fma_peak import fma_peak
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._cases import Case
 from epigemm._gemm import gemm
 from epigemm._validation import random_inputs, sampled_rows
-from epigemm.cli.cases import Case
 from epigemm.runtime.arrays import LIBRARIES, host_copy, host_view
 from epigemm.runtime.devices import Device, thread_count
 from epigemm.spec.arrays.arguments import as_sequence

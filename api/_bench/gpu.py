@@ -18,7 +18,7 @@ from epigemm._bench import torch_peers
 from epigemm._bench.contenders import Contender, admit, check_ours, natural, new_result, reason_for
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
 from epigemm._bench.torch_peers import torch_type
-from epigemm.cli.cases import Case
+from epigemm._cases import Case
 from epigemm.runtime.devices import Device
 from epigemm.runtime.kernel import Kernel
 from epigemm.spec.arrays.arguments import as_sequence

@@ -11,6 +11,7 @@ from typing import Any
 
 from epigemm import _gemm, _supply
 from epigemm._artifacts import request_for
+from epigemm._progress import progress
 from epigemm._tuning.worker import Worker
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
@@ -39,8 +40,6 @@ def tune(
     the first stopped, and tries again what failed without being wrong. `executor` does the
     compiling.
     """
-    from epigemm.cli.shell import progress
-
     place = best_device() if device is None else open_device(device)
     search = Search(request_for(problem, place.target, None), place)
     with progress("Tuning", len(search.pending)) as advance:

@@ -9,10 +9,11 @@ from pathlib import Path
 from epigemm import _supply
 from epigemm._artifacts import request_for
 from epigemm._bench import SUITE, report
-from epigemm.cli.cases import Case
+from epigemm._cases import Case
+from epigemm._progress import progress
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shapes_file import read_shapes
-from epigemm.cli.shell import chosen_device, progress
+from epigemm.cli.shell import chosen_device
 from epigemm.runtime.store.files import user_path, write_atomically
 from epigemm.spec.errors import UnavailableError, UsageError, not_one_of
 

@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Sequence
 
-from epigemm.cli.flags import Flags, case_of
+from epigemm.cli.cases import case_of
+from epigemm.cli.flags import Flags
 from epigemm.cli.shell import guarded
 from epigemm.cli.timed_run import TimedRun, run_flags
 

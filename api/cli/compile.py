@@ -7,11 +7,12 @@ from dataclasses import asdict
 
 from epigemm import _supply
 from epigemm._artifacts import request_for, write_library
+from epigemm._progress import progress
 from epigemm._validation import checker_request
-from epigemm.cli.cases import located
-from epigemm.cli.flags import Flags, case_of, given_problem_fields, writable_file
+from epigemm.cli.cases import case_of, given_problem_fields, located
+from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shapes_file import read_problems, read_shapes
-from epigemm.cli.shell import chosen_device, progress
+from epigemm.cli.shell import chosen_device
 from epigemm.runtime.store.files import user_path, write_atomically
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.errors import UsageError

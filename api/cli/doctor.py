@@ -9,8 +9,9 @@ from epigemm._doctor import Doctor, Result, environment
 from epigemm._doctor.checks import Check, kernel_checks, pytorch_checks
 from epigemm._doctor.child import ChildFailure
 from epigemm._doctor.outcome import Status
+from epigemm._progress import note
 from epigemm.cli.flags import Flags
-from epigemm.cli.shell import WRONG, note
+from epigemm.cli.shell import WRONG
 from epigemm.compiler import toolchain
 from epigemm.runtime.devices import canonical_name
 from epigemm.spec.errors import UnavailableError, not_one_of

@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 from epigemm import _supply
 from epigemm._artifacts import request_for
-from epigemm.cli.flags import Flags, case_of
+from epigemm.cli.cases import case_of
+from epigemm.cli.flags import Flags
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates, fallback_reason, prediction

@@ -2,11 +2,12 @@
 
 import argparse
 import difflib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from epigemm.cli.cases import FIELDS, Case, read_number
+from epigemm._cases import read_number
+from epigemm.cli.cases import FIELDS
 from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UsageError, brief
 
@@ -72,14 +73,6 @@ class Flags(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message)
-
-
-def given_problem_fields(options: argparse.Namespace) -> Mapping[str, str]:
-    return {k: v for k, v in vars(options).items() if k in FIELDS and v is not None}
-
-
-def case_of(options: argparse.Namespace) -> Case:
-    return Case.read(given_problem_fields(options))
 
 
 def writable_file(name: str, text: str) -> Path:

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from epigemm.cli.flags import Flags, case_of
+from epigemm.cli.cases import case_of
+from epigemm.cli.flags import Flags
 from epigemm.cli.timed_run import TimedRun, run_flags
 
 

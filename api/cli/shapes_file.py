@@ -12,7 +12,8 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
-from epigemm.cli.cases import FIELDS, Case, located
+from epigemm._cases import Case
+from epigemm.cli.cases import FIELDS, located
 from epigemm.runtime.store.artifact import Description
 from epigemm.runtime.store.requests import parse_request
 from epigemm.spec.config import Config

@@ -1,19 +1,17 @@
-"""What the commands share: exit codes, progress, and the choice of device."""
+"""What the commands share: exit codes, error messages and the choice of device."""
 
 import io
 import logging
 import os
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
+from epigemm._progress import note
 from epigemm.runtime.devices import Device, best_device, open_device
 from epigemm.spec.errors import Error, UnavailableError, UsageError, UsageTypeError, not_one_of
 
 WRONG, BAD_USAGE, UNAVAILABLE, INTERRUPTED = 1, 2, 3, 130
 
-_SECONDS_BETWEEN_LINES = 5.0
 _LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
@@ -52,10 +50,6 @@ def guarded(program: str, command: Callable[[Sequence[str]], int], arguments: Se
         return fail(INTERRUPTED, "interrupted")
 
 
-def note(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
-
-
 def chosen_device(name: str | None) -> Device:
     """The device that was asked for, else the best one, which is then named on stderr."""
     if name := name or os.environ.get("EPIGEMM_DEVICE"):
@@ -63,26 +57,3 @@ def chosen_device(name: str | None) -> Device:
     device = best_device()
     note(f"Using {device.name}: {device.target}, {device.product}")
     return device
-
-
-@contextmanager
-def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. Elsewhere, a line on stderr now and then once the work is long."""
-    if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.progress import Progress
-
-        with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda steps: bar.advance(task, steps)
-        return
-    done, last_line = 0, time.monotonic()
-
-    def advance(steps: int) -> None:
-        nonlocal done, last_line
-        done += steps
-        if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-            note(f"{title}: {done} of {total}")
-            last_line = time.monotonic()
-
-    yield advance

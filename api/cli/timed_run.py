@@ -8,10 +8,11 @@ from pathlib import Path
 
 from epigemm import _supply
 from epigemm._artifacts import request_for
+from epigemm._cases import Case
+from epigemm._progress import note, progress
 from epigemm._validation import Verdict, checker_request, random_inputs, validate
-from epigemm.cli.cases import Case
 from epigemm.cli.flags import Flags, writable_file
-from epigemm.cli.shell import WRONG, chosen_device, note, progress
+from epigemm.cli.shell import WRONG, chosen_device
 from epigemm.runtime.store.files import write_atomically
 from epigemm.runtime.timing import ResidentProblem, bytes_moved
 from epigemm.spec.config import Config

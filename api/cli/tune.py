@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from epigemm._artifacts import request_for, write_library
+from epigemm._cases import Case
+from epigemm._progress import progress
 from epigemm._tuning import MOST_CANDIDATES, Search
-from epigemm.cli.cases import Case
-from epigemm.cli.flags import Flags, case_of, given_problem_fields
+from epigemm.cli.cases import case_of, given_problem_fields
+from epigemm.cli.flags import Flags
 from epigemm.cli.shapes_file import read_shapes
-from epigemm.cli.shell import chosen_device, progress
+from epigemm.cli.shell import chosen_device
 from epigemm.compiler.choice import candidates
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store import tunings

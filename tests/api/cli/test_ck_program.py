@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from epigemm._cases import Case
 from epigemm._validation import random_inputs
 from epigemm.cli import ck_program
-from epigemm.cli.cases import Case
 
 SMALL = "-m=96 -n=64 -k=128 -warmup=1 -repeat=2"
 NUMBER = r"(\d+(?:\.\d+)?(?:e[-+]\d+)?)"

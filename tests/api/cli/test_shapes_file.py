@@ -5,7 +5,7 @@ import re
 import pytest
 
 import epigemm as eg
-from epigemm.cli.cases import Case
+from epigemm._cases import Case
 from epigemm.cli.shapes_file import read_shapes
 
 PLAIN = "name,m,n,k,ds,epilogue\nup,16,4096,1024,n:f32 mn,relu(acc + d0) + d1\ndown,*,8,8,,acc\n"

@@ -1,0 +1,113 @@
+"""Builds a problem and its config from text: flags, or the cells of a shapes file."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from epigemm.spec.config import Config
+from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
+from epigemm.spec.epilogue.expressions import d_count_of
+from epigemm.spec.errors import UsageError, brief, not_one_of
+from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+
+_AXES = {"mn": "mn", "m": "m", "n": "n", "scalar": ""}
+_LAYOUTS = {"r": "R", "row": "R", "c": "C", "col": "C", "column": "C"}
+
+
+@dataclass(frozen=True)
+class Case:
+    problem: Problem
+    config: Config
+    name: str = ""
+
+    @staticmethod
+    def read(fields: Mapping[str, str]) -> "Case":
+        """Fields that are absent take the defaults of CK's program."""
+
+        def field(name: str, read: Callable[[str, str], Any], default: Any = None) -> Any:
+            return read(name, fields[name].strip()) if name in fields else default
+
+        def placed(name: str, dtype: Any, layout: str) -> Operand:
+            stride = field(f"stride_{name}", read_number, 0)
+            return Operand(dtype, field(f"{name}_layout", _layout, layout), stride)
+
+        a_type = field("dtype", _dtype, "f16")
+        b_type = field("b_dtype", _dtype, a_type)
+        default_e = default_output_type(dtype_of(a_type), dtype_of(b_type))
+        e_types = field("e_dtype", _dtypes, [default_e])
+        outputs = [placed("e", dtype, "R") for dtype in e_types]
+        d_type = default_e if e_types[0] == BOOL.name else e_types[0]
+        epilogue = fields.get("epilogue", "MultiDMultiply")
+        if (ds := fields.get("ds")) is None:
+            ds = "mn " * (2 if (named := d_count_of(epilogue)) is None else named)
+        problem = Problem(
+            field("m", _rows, 3840),
+            field("n", read_number, 4096),
+            field("k", read_number, 4096),
+            a=placed("a", a_type, "R"),
+            b=placed("b", b_type, "C"),
+            ds=[_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"],
+            e=outputs if len(outputs) > 1 else outputs[0],
+            epilogue=epilogue,
+            batch=field("batch", read_number),
+            groups=field("groups", read_number),
+        )
+        tiling: Any = {
+            name: fields.get(name) for name in ("pipeline", "tile", "waves", "instruction")
+        }
+        config = Config(
+            **tiling,
+            stages=field("stages", read_number),
+            split_k=field("kbatch", lambda name, text: read_number(name, text, 1, MAX_SPLIT_K)),
+        )
+        return Case(problem, config, fields.get("name", ""))
+
+
+def read_number(name: str, text: str, low: int = 0, high: int = MAX_DIMENSION) -> int:
+    if not re.fullmatch(r"[+-]?[0-9]{1,30}", text.strip()):
+        raise UsageError(f"{name} is {brief(text)}; it must be a whole number")
+    return whole_number(name, int(text), low, high)
+
+
+def _rows(name: str, text: str) -> int | range | None:
+    low, is_range, high = text.partition("..")
+    if is_range:
+        return range(first := read_number(name, low), read_number(name, high, first) + 1)
+    return None if text == "*" else read_number(name, text)
+
+
+def _layout(name: str, text: str) -> str:
+    if layout := _LAYOUTS.get(re.sub(r"[-_ ]?major$", "", text.lower())):
+        return layout
+    raise not_one_of(name, text, "RC")
+
+
+def _dtype(name: str, text: str) -> str:
+    return type_name(text, name)
+
+
+def _dtypes(name: str, text: str) -> list[str]:
+    return [_dtype(name, word) for word in _words(text) or [text]]
+
+
+def _words(text: str) -> list[str]:
+    return text.lower().replace(",", " ").split()
+
+
+def _d(word: str, default: Operand) -> Operand:
+    axes, *rest = word.split(":")
+    if axes not in _AXES or len(rest) > 2:
+        raise UsageError(
+            f"ds has {brief(word)}; give each D as axes[:dtype[:layout]], "
+            "with axes mn, m, n or scalar"
+        )
+    dtype, layout = [*rest, "", ""][:2]
+    return Operand(
+        _dtype("a type in ds", dtype) if dtype else default.dtype,
+        _layout("a layout in ds", layout) if layout else default.layout,
+        default.stride if axes == "mn" else 0,
+        _AXES[axes],
+    )
