@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from epigemm.runtime.devices import GpuDevice
 from epigemm.runtime.devices.driver import Handle
+from epigemm.runtime.devices.gpu import GpuDevice
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.bindings import BindingTable

@@ -183,7 +183,7 @@ def test_an_impossible_config_names_its_limit(config, limit):
 
 
 def test_the_thread_count_changes_no_bit(monkeypatch):
-    monkeypatch.setattr(devices, "_chosen_threads", None)
+    monkeypatch.setattr(devices.cpu, "_chosen_threads", None)
     draw, results = Operands(), []
     a, b = draw((400, 300)), draw((300, 500))
     for threads in (1, 3, devices.thread_count()):
@@ -196,7 +196,7 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduling policies")
 def test_the_caller_waits_without_displacing_a_worker_and_then_has_its_policy_back(monkeypatch):
-    monkeypatch.setattr(devices, "_chosen_threads", None)
+    monkeypatch.setattr(devices.cpu, "_chosen_threads", None)
     draw, policies, wait, before = Operands(), [], Queue._wait, os.sched_getscheduler(0)
     monkeypatch.setattr(
         Queue, "_wait", lambda queue: (policies.append(os.sched_getscheduler(0)), wait(queue))

@@ -1,0 +1,75 @@
+"""The CPU as a device, and the number of threads that its kernels use."""
+
+import platform
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+
+import iree.runtime as rt
+
+from epigemm.runtime.devices.base import Device, lock, open_queues
+from epigemm.runtime.devices.scheduling import inheriting_affinity, waking_politely
+from epigemm.spec.limits import whole_number
+from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, host_cpu
+from epigemm.spec.targets.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
+
+_MOST_THREADS = 64  # IREE's limit for one executor
+_INLINE_FLOP = 8e6  # below this, waking the workers costs more than they save
+
+_chosen_threads: int | None = None
+
+
+class CpuDevice(Device):
+    def __init__(self) -> None:
+        self.name, self.target = "cpu", host_cpu()
+
+    @property
+    def product(self) -> str:  # type: ignore[override]
+        return f"{_processor_name()}, {thread_count()} thread(s)"
+
+    def _queue_name(self, flop: float) -> str:
+        is_inline = flop < _INLINE_FLOP or (_chosen_threads or thread_limit()) == 1
+        return "local-sync" if is_inline else "local-task"
+
+    def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
+        return waking_politely if queue_name == "local-task" else nullcontext
+
+    def _create(self, queue_name: str) -> object:
+        # A driver reads these as it is made, so a new one is needed, not the cached one.
+        rt.flags.parse_flags(
+            f"--task_topology_group_count={thread_count()}",
+            f"--task_worker_local_memory={MAX_LOCAL_BYTES}",
+        )
+        with inheriting_affinity():
+            return rt._binding.create_hal_driver(queue_name).create_default_device()
+
+
+@cache
+def _processor_name() -> str:
+    with suppress(OSError):
+        if named := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return named[1].strip()
+    return platform.processor() or platform.machine()
+
+
+@cache
+def thread_limit() -> int:
+    """The environment's limit. Every call asks for it, so it is read once in each process."""
+    return min([_MOST_THREADS, *openmp_limits(), *cgroup_quotas()])
+
+
+def thread_count() -> int:
+    return _chosen_threads or min(usable_cpus(), thread_limit())
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads CPU kernels use.
+
+    The default is one for each CPU that the process may use, or OMP_NUM_THREADS if that is fewer.
+    """
+    global _chosen_threads
+    with lock:
+        _chosen_threads = whole_number("n", n, 1, _MOST_THREADS)
+        open_queues.pop("local-task", None)
