@@ -9,7 +9,7 @@ from epigemm.cli.cases import case_of
 from epigemm.cli.flags import Flags
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
-from epigemm.compiler.choice import candidates, fallback_reason, prediction
+from epigemm.compiler.choice import best_tiling, candidates, fallback_reason, prediction
 from epigemm.compiler.search.cost_model import typical_m
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
@@ -49,6 +49,9 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
     at_m = f", chosen for M = {typical_m(problem)}" * problem.has_runtime_m
     yield f"Problem:    {problem} on {target}{at_m}"
     yield f"Config:     {config} ({source})"
+    if (config.split_k or 1) > 1:
+        slices = best_tiling(problem, target, config).slices
+        yield f"Split-K:    {slices.count} slice(s) of at most {slices.length} elements of K"
     if reason := fallback_reason(problem, target, request.config):
         yield f"Fallback:   to linalg, since {reason}"
     if artifact:

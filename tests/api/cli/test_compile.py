@@ -69,3 +69,10 @@ def test_a_bad_line_is_named_before_anything_is_built(command, line):
     Path("p.jsonl").write_text(f"{eg.Problem(8, 8, 8).to_json()}\n{line}\n")
     code, _, err = command("compile --problems p.jsonl --target cpu -o lib")
     assert code == 2 and "p.jsonl: line 2: " in err and not Path("lib").exists()
+
+
+@pytest.mark.parametrize(("target", "count", "length"), [("sm_90", 32, 128), ("gfx942", 48, 86)])
+def test_explain_counts_the_real_slices_of_k(command, monkeypatch, target, count, length):
+    monkeypatch.setattr("epigemm.compiler.toolchain.version", lambda: None)  # nothing is compiled
+    out = command(f"explain -target={target} -m=128 -n=128 -k=4096 -kbatch=48").out
+    assert "split_k=48" in out and f"{count} slice(s) of at most {length} elements" in out
