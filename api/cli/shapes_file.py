@@ -1,6 +1,5 @@
 """Reads lists of problems: CSV as people and spreadsheets save it, and JSON Lines."""
 
-import codecs
 import csv
 import difflib
 import io
@@ -15,6 +14,7 @@ from pathlib import Path
 from epigemm._cases import Case
 from epigemm.cli.cases import FIELDS, located
 from epigemm.runtime.store.artifact import Description
+from epigemm.runtime.store.files import read_at_most
 from epigemm.runtime.store.requests import parse_request
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UsageError, brief
@@ -38,10 +38,6 @@ _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fr
 )
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 100
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16",
-}  # fmt: skip
 
 Row = tuple[int, list[str]]  # its line number and cells
 
@@ -71,20 +67,15 @@ def read_problems(path: Path) -> list[tuple[Problem, Config, Target | None]]:
 
 
 def _read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
-    if len(content) > MAX_BYTES:
+    from bs4 import UnicodeDammit  # slow to import, and most commands read no file
+
+    if (content := read_at_most(path, MAX_BYTES)) is None:
         raise UsageError(f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise UsageError("it is a workbook; save it as CSV")
-    marked = (name for mark, name in _BYTE_ORDER_MARKS.items() if content.startswith(mark))
-    unmarked = {0: "utf-16-be", 1: "utf-16-le"}.get(content.find(b"\0"), "utf-8-sig")
-    try:
-        text = content.decode(next(marked, unmarked))
-    except UnicodeDecodeError:
-        text = content.decode("cp1252", errors="replace")
+    text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     # Without the look-behind, a long run of carriage returns takes quadratic time.
-    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text).rstrip("\x1a\0")
+    return re.sub(r"(?<!\r)\r+\n|\r", "\n", text.replace("\0", "")).rstrip("\x1a")
 
 
 def parse_shapes(text: str) -> list[Case]:

@@ -13,9 +13,9 @@ import zlib
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from typing import BinaryIO, TypeVar, cast
+from typing import TypeVar, cast
 
-from epigemm.runtime.store.files import write_atomically
+from epigemm.runtime.store.files import read_at_most, write_atomically
 from epigemm.spec.config import Config, given_fields
 from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.problem import Problem
@@ -30,7 +30,6 @@ _LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then 
 _SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
 _MAX_BYTES = 2**28
-_CHUNK_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -130,10 +129,15 @@ class Artifact:
     @staticmethod
     def read(path: str | os.PathLike[str]) -> "Artifact":
         try:
-            with Path(path).open("rb") as file:
-                return Artifact(_read_within_limit(file, path), path)
+            content = read_at_most(Path(path), _MAX_BYTES)
         except OSError as error:
             raise ArtifactError(f"cannot read {path}: {error.strerror}") from error
+        if content is None:
+            raise ArtifactError(
+                f"{path} is larger than {_MAX_BYTES // 2**20} MiB, so it is not an epigemm "
+                "artifact; build one with epigemm compile"
+            )
+        return Artifact(content, path)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         write_atomically(Path(path), self._content)
@@ -186,19 +190,6 @@ class Artifact:
                 f"{self._origin} has sources that cannot be read: {error}"
             ) from None
         return mlir, assembly
-
-
-def _read_within_limit(file: BinaryIO, origin: object) -> bytes:
-    """Reads in chunks, because `read(n)` reserves n bytes however short the file is."""
-    content, size = bytearray(), os.fstat(file.fileno()).st_size  # a pipe's size is 0
-    while max(size, len(content)) <= _MAX_BYTES:
-        if not (chunk := file.read(_CHUNK_BYTES)):
-            return bytes(content)
-        content += chunk
-    raise ArtifactError(
-        f"{origin} is larger than {_MAX_BYTES // 2**20} MiB, so it is not an epigemm artifact; "
-        "build one with epigemm compile"
-    )
 
 
 def _checked(record: _Record) -> _Record:

@@ -1,4 +1,4 @@
-"""Paths as users write them, and writing a file so that no reader ever sees part of it."""
+"""Reads files up to a limit, and writes them so that no reader ever sees a partial one."""
 
 import errno
 import os
@@ -16,6 +16,20 @@ _MOST_ATTEMPTS = 100
 def user_path(text: str) -> Path:
     """With `~` expanded. `Path.expanduser` would raise for an account that has no home."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def read_at_most(path: Path, limit: int) -> bytes | None:
+    """The file's content, or None if it has more than `limit` bytes.
+
+    It reads in chunks, because `read(n)` reserves n bytes however short the file is.
+    """
+    with path.open("rb") as file:
+        content, size = bytearray(), os.fstat(file.fileno()).st_size  # a pipe's size is 0
+        while max(size, len(content)) <= limit:
+            if not (chunk := file.read(2**20)):
+                return bytes(content)
+            content += chunk
+    return None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

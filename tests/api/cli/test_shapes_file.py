@@ -1,6 +1,7 @@
 """Shapes files, as people and spreadsheets save them."""
 
 import re
+import tracemalloc
 
 import pytest
 
@@ -55,6 +56,27 @@ def read(tmp_path):
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_the_same_shapes_however_they_were_saved(read, form):
     assert read(SAVED_AS[form]) == EXPECTED
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("name", ["x", "é", "Größe", "5€"])
+def test_a_tiny_file_is_decoded_exactly(read, encoding, name):
+    assert read(f"name,m,n,k\n{name},8,8,8".encode(encoding))[0].name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_keeps_its_quotes_and_line_numbers(read, encoding):
+    with pytest.raises(ValueError, match="line 3: k is 'x'"):
+        read('m,n,k\r\n8,"4,096",8\r\n8,8,x\r\n'.encode(encoding))
+
+
+def test_a_small_file_takes_little_memory(read):
+    read(PLAIN)  # the first read imports the decoder
+    tracemalloc.start()
+    read(PLAIN)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**22
 
 
 def test_every_column(read):
