@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
-from epigemm.spec.errors import Error, UsageTypeError, brief
+from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.torch._function import gemm
 from epigemm.torch._options import after_bias
 
@@ -46,12 +46,6 @@ class Linear(nn.Linear):  # type: ignore[misc]
         sequences = input.unbind()
         results = self.forward(torch.cat(sequences)).split([len(x) for x in sequences])
         return torch.nested.as_nested_tensor(list(results), layout=input.layout)
-
-    def _has_epilogue(self) -> bool:
-        try:
-            return as_epilogue(self.epilogue, 0) != as_epilogue(None, 0)
-        except Error:  # it takes Ds
-            return True
 
     def extra_repr(self) -> str:
         shown = isinstance(self.epilogue, str)  # a module is listed as a child

@@ -4,9 +4,15 @@ They test `isinstance`, and then add to the layer's result or use its weight wit
 PyTorch reports each new child of any module to a hook, which is the only notice that a layer gets.
 """
 
+import math
+from contextlib import suppress
+
 from torch import nn
 
-from epigemm.spec.errors import UsageError
+from epigemm.spec.epilogue.expressions import as_epilogue
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.errors import Error, UsageError
+from epigemm.spec.limits import MAX_DS
 from epigemm.torch._linear import Linear
 
 # These two of PEFT's wrappers change only the parameters, and leave the result to the layer.
@@ -14,16 +20,13 @@ _HARMLESS_WRAPPERS = ("ParamWrapper", "LNTuningLayer")
 
 
 def check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not (isinstance(child, Linear) and child._has_epilogue()):
+    if not (isinstance(child, Linear) and _has_epilogue(child)):
         return
     kind = type(parent)
     if name == "base_layer" and hasattr(kind, "merge") and kind.__name__ not in _HARMLESS_WRAPPERS:
-        raise UsageError(
-            f"{kind.__module__}.{kind.__name__} cannot adapt an eg.torch.Linear that has an "
-            "epilogue: the update would come after the epilogue in training, and before it once "
-            "merged. Adapt its weight, as with LoraConfig(target_parameters=['NAME.weight']), or "
-            "apply the epilogue outside the layer"
-        )
+        if not _only_adds_to_acc(child):
+            raise _cannot_adapt(parent)
+        parent.register_forward_pre_hook(_refuse_scaling)  # its settings are not known yet
     if name == "out_proj" and isinstance(parent, nn.MultiheadAttention):
         raise UsageError(
             "nn.MultiheadAttention reads the weight of out_proj and never calls it, so the "
@@ -31,3 +34,48 @@ def check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> No
         )
     if isinstance(parent, nn.TransformerEncoderLayer):
         parent.activation_relu_or_gelu = 0  # turns off its fast path, which reads the weights
+
+
+def _has_epilogue(layer: Linear) -> bool:
+    with suppress(Error):  # raised if the epilogue takes Ds
+        return as_epilogue(layer.epilogue, 0) != as_epilogue(None, 0)
+    return True
+
+
+def _only_adds_to_acc(layer: Linear) -> bool:
+    """Whether the epilogue is `acc + f(Ds)`, so that an update may be added before or after it.
+
+    The number of Ds is known only in a call, so this must hold for each number that it accepts.
+    """
+    graphs = []
+    for d_count in range(MAX_DS + 1):
+        with suppress(Error, IndexError):
+            graphs.append(as_epilogue(layer.epilogue, d_count))
+    return {_slope(graph) for graph in graphs} == {1}
+
+
+def _slope(graph: Epilogue) -> float:
+    """The slope of the one result with respect to `acc`, or NaN unless it is a known constant."""
+    slopes: list[float] = []
+    for op, operands, literal in graph.nodes:
+        x = [slopes[index] for index in operands]
+        if op in ("add", "subtract"):
+            slopes.append(x[0] + x[1] if op == "add" else x[0] - x[1])
+        else:
+            slopes.append(math.nan if any(x) else literal == "acc")
+    return math.nan if graph.returns_tuple or graph.reductions else slopes[graph.results[0]]
+
+
+def _refuse_scaling(adapter: nn.Module, _: object) -> None:
+    """DoRA and IA3 multiply the layer's result, and so would scale the residual with it."""
+    if any(getattr(adapter, "use_dora", {}).values()) or not getattr(adapter, "is_feedforward", 1):
+        raise _cannot_adapt(adapter)
+
+
+def _cannot_adapt(adapter: nn.Module) -> UsageError:
+    return UsageError(
+        f"{type(adapter).__module__}.{type(adapter).__name__} cannot adapt an eg.torch.Linear with "
+        "this epilogue: the update would come after the epilogue in training, and before it once "
+        "merged. Adapt its weight, as with LoraConfig(target_parameters=['NAME.weight']), or "
+        "apply the epilogue outside the layer"
+    )

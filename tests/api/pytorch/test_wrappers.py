@@ -20,8 +20,8 @@ class Lora(nn.Module):
         self.base_layer = base_layer
         self.update = nn.Parameter(torch.randn_like(base_layer.weight))
 
-    def forward(self, x):
-        return self.base_layer(x) + F.linear(x, self.update)
+    def forward(self, x, *ds):
+        return self.base_layer(x, *ds) + F.linear(x, self.update)
 
     def merge(self):
         self.base_layer.weight.data += self.update
@@ -36,7 +36,20 @@ def x():
     return torch.randn(4, 8, 8, dtype=torch.float64)
 
 
-@pytest.mark.parametrize("epilogue", [F.silu, nn.GELU(), "relu(acc)", lambda acc, d: acc * d])
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        F.silu,
+        nn.GELU(),
+        "relu(acc)",
+        lambda acc, d: acc * d,
+        "d0 - acc",
+        "acc + acc + d0",
+        "acc + d0, acc",
+        "sum(acc + d0)",
+        "acc + relu(acc)",
+    ],
+)
 def test_an_adapter_is_refused_on_an_epilogue(epilogue):
     with pytest.raises(eg.Error, match=r"cannot adapt.*target_parameters"):
         Lora(fused(epilogue))
@@ -48,6 +61,32 @@ def test_an_adapter_works_without_one(epilogue, x):
     before = adapted(x)
     adapted.merge()
     torch.testing.assert_close(adapted.base_layer(x), before)
+
+
+@pytest.mark.parametrize("epilogue", ["acc + d0", lambda acc, r: F.silu(r) + acc - 1])
+def test_an_adapter_works_on_a_residual(epilogue, x):
+    adapted = Lora(fused(epilogue))
+    before = adapted(x, x)
+    adapted.merge()
+    torch.testing.assert_close(adapted.base_layer(x, x), before)
+
+
+@pytest.mark.slow
+def test_peft_adds_to_a_residual_but_may_not_scale_it(x):
+    peft = pytest.importorskip("peft")
+
+    def adapted(config):
+        return peft.get_peft_model(nn.Sequential(OrderedDict(fc=fused("acc + d0"))), config)
+
+    model = adapted(peft.LoraConfig(target_modules=["fc"], init_lora_weights=False))
+    before = model.fc(x, x)
+    torch.testing.assert_close(model.merge_and_unload().fc(x, x), before, rtol=1e-5, atol=1e-5)
+    for config in [
+        peft.LoraConfig(target_modules=["fc"], use_dora=True),
+        peft.IA3Config(target_modules=["fc"], feedforward_modules=[]),
+    ]:
+        with pytest.raises(eg.Error, match="cannot adapt"):
+            adapted(config).fc(x, x)
 
 
 def test_any_other_module_may_name_its_child_base_layer():
