@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -12,7 +13,8 @@ from epigemm.runtime.caller import warn_caller
 from epigemm.spec.arrays.arguments import scalar_array, scalar_type
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of
-from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
+from epigemm.spec.epilogue.flags import with_logical_flags
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.torch._backward import backward, save_inputs
@@ -54,6 +56,8 @@ def gemm(
         return _gemm.run([a, b, *ds], None, (epilogue, out_dtype, split_k, config, None))
     sides = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", a, b) for i, d in enumerate(ds)]
     text, count, is_tuple = spelled(epilogue, len(ds))
+    if flags := tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))]):
+        text = _with_flags(text, len(ds), flags, a.dtype, b.dtype)
     results = operator(a, b, sides, text, *options_text(out_dtype, count, split_k, config))
     return tuple(results) if is_tuple else results[0]
 
@@ -121,5 +125,11 @@ def _scalar_type(is_float: bool, a: Any, b: Any) -> Any:
     return torch_type(scalar_type(0.0 if is_float else 0, accumulator))
 
 
-torch.compiler.assume_constant_result(_scalar_type)
-torch.compiler.assume_constant_result(_warn_of_narrowing)
+def _with_flags(text: str, d_count: int, flags: tuple[str, ...], a: Any, b: Any) -> str:
+    """The operator gets `True` as the number 1, so its epilogue must say that `~` is logical."""
+    are_integers = accumulator_type(dtype_of(a), dtype_of(b)).is_integer
+    return str(with_logical_flags(as_epilogue(text, d_count), flags, are_integers))
+
+
+for _function in (_scalar_type, _warn_of_narrowing, _with_flags):
+    torch.compiler.assume_constant_result(_function)

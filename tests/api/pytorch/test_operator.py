@@ -186,3 +186,18 @@ def test_the_first_use_may_be_inside_a_compiled_function():
         print(function(torch.ones(4, 4)).sum().item())
     """)
     assert printed == "64.0\n"
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
+def test_inverting_a_flag_is_logical(compiled, dtype):
+    a = torch.ones(4, 4, dtype=dtype, requires_grad=dtype.is_floating_point)
+
+    def masked(a, flag):
+        return eg.torch.gemm(a, a, flag, epilogue="acc * ~d0")
+
+    call = torch.compile(masked, backend="aot_eager", fullgraph=True) if compiled else masked
+    assert not call(a, True).any()
+    assert (call(a, False) == 4).all()
+    if a.requires_grad:
+        assert (torch.autograd.grad(call(a, False).sum(), a)[0] == 8).all()
