@@ -14,10 +14,12 @@ from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
+from epigemm.spec.matching import fits
 from epigemm.spec.signature import Extents, Role
 
 _MOST_REMEMBERED_CALLS = 1024
-INPUT_NAMES = ("a", "b", *(f"d{index}" for index in range(MAX_DS)), "offsets")
+_D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
+_INPUT_NAMES = ("a", "b", *_D_NAMES, "offsets")
 
 
 class CallMemo:
@@ -27,7 +29,7 @@ class CallMemo:
         self._calls: dict[Hashable, Call] = {}
 
     def run(self, inputs: list[Any], out: Any, options: Hashable, bind: Callable[[], Call]) -> Any:
-        arrays, names, key, addresses = [*inputs], INPUT_NAMES, [options, len(inputs)], []
+        arrays, names, key, addresses = [*inputs], _INPUT_NAMES, [options, len(inputs)], []
         if out is not None:
             arrays += (outs := as_sequence(out))
             names = (*names[: len(inputs)], *["out"] * len(outs))
@@ -73,7 +75,7 @@ class Kernel:
         if len(ds) != len(declared):
             raise UsageTypeError(f"this kernel takes a, b and {len(declared)} D(s), not {len(ds)}")
         inputs = [a, b]
-        for d, operand, name in zip(ds, declared, INPUT_NAMES[2:], strict=False):
+        for d, operand, name in zip(ds, declared, _D_NAMES, strict=False):
             if not hasattr(d, "__dlpack__") and is_number(d):
                 d = scalar_array(d, dtype_of(operand.dtype), name)
             elif operand.axes == "m" and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
@@ -84,26 +86,23 @@ class Kernel:
         return self._memo.run(inputs, out, None, lambda: self._bind(inputs, out))
 
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
-        problem, (a, b, *ds) = self.artifact.problem, inputs
-        reductions = problem.epilogue.reductions
+        problem = self.artifact.problem
+        x, reductions = problem.signature.of(inputs), problem.epilogue.reductions
         if problem.groups:
-            arguments: Arguments = GroupedArguments(a, b, ds[:-1], ds[-1], out, reductions)
+            arguments: Arguments = GroupedArguments(x.a, x.b, x.ds, x.offsets, out, reductions)
         else:
-            arguments = Arguments(a, b, ds, out, reductions)
+            arguments = Arguments(x.a, x.b, x.ds, out, reductions)
             arguments = arguments.stacked() if problem.batch is None else arguments
-        extents = (arguments.groups, arguments.batch_count, arguments.n, arguments.k)
-        if (
-            extents != (problem.groups, problem.batch_count, problem.n, problem.k)
-            or arguments.m not in problem.m_range
-        ):
+        if not fits(problem, arguments):
             raise UsageError(
                 f"a and b make a product of {arguments.m}x{arguments.n}x{arguments.k} in a batch "
                 f"of {arguments.groups or arguments.batch_count}, but this kernel is for {problem}"
             )
         if arguments.outs and len(arguments.outs) != len(problem.outputs):
             raise UsageError(f"out has {len(arguments.outs)} array(s), not {len(problem.outputs)}")
-        views = [*arguments.inputs, *arguments.outs]
-        for matrix, view in zip(problem.matrices(Extents(arguments.m)), views, strict=False):
+        for matrix, view in zip(
+            problem.matrices(Extents(arguments.m)), arguments.views, strict=False
+        ):
             name = "out" if matrix.role is Role.OUTPUT else matrix.name
             if view.dtype is not matrix.dtype:
                 raise UsageTypeError(

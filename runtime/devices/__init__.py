@@ -5,22 +5,17 @@ import ctypes
 import itertools
 import logging
 import os
-import platform
 import re
 import sys
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
-from pathlib import Path
 
 import iree.runtime as rt
 
 from epigemm.runtime.devices.base import Device, lock
 from epigemm.runtime.devices.base import open_queues as _queues
 from epigemm.runtime.devices.cpu import CpuDevice, set_num_threads, thread_count, thread_limit
-from epigemm.runtime.devices.discovery import NoSuchDeviceError, UnsupportedGpuError, find_gpu
+from epigemm.runtime.devices.discovery import NoSuchDeviceError, UnsupportedGpuError
 from epigemm.runtime.devices.gpu import GpuDevice
 from epigemm.spec.errors import UsageError, brief
 
