@@ -10,22 +10,25 @@ import shlex
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
-from epigemm.compiler.choice import candidates, prediction
+from epigemm.compiler.choice import best_tiling, candidates, prediction
 from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store import cache, library, tunings
 from epigemm.runtime.store.artifact import Artifact, Description
 from epigemm.runtime.store.requests import Request, log_misses
 from epigemm.spec.arrays.arguments import Arguments
-from epigemm.spec.config import Config
+from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
 from epigemm.spec.matching import Relax, without
 from epigemm.spec.problem import Problem
+from epigemm.spec.targets.hardware import Target
 
 log = logging.getLogger("epigemm")
 
@@ -59,7 +62,7 @@ def choose(
     request = Request(arguments.problem(graph, out_dtype).on(device.target), given, device.target)
     # A batch that shares B runs as one taller product, unless a library or a tuning is for it.
     stacked = arguments.stacked()
-    if stacked.is_stacked and not (library.matches(request) or tuned_kernel(request, device)):
+    if stacked.is_stacked and not (_library_matches(request) or tuned_kernel(request, device)):
         arguments = stacked
         request = replace(request, problem=stacked.problem(graph, out_dtype).on(device.target))
     return _artifact_for(request, device, for_any_m), arguments
@@ -127,7 +130,8 @@ def tuned(request: Request, device: Device) -> Request:
 
 def tuned_kernel(request: Request, device: Device) -> Request | None:
     """The request for the kernel that was fastest on this device. It may serve a range of M."""
-    tuning = tunings.tuning_for(device.identity, request.problem, request.config)
+    accepts = partial(_keeps_invariance, request, request.target)
+    tuning = tunings.tuning_for(device.identity, request.problem, request.config, accepts)
     if not tuning:
         return None
     measured = Request(*tuning, request.target)
@@ -170,8 +174,31 @@ def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
     ]
 
 
+def _library_matches(request: Request) -> list[tuple[Path, Description]]:
+    accepts, found = partial(_keeps_invariance, request), library.matches(request)
+    return [(path, x) for path, x in found if accepts(x.target, x.problem, x.config)]
+
+
+def _keeps_invariance(request: Request, target: Target, problem: Problem, config: Config) -> bool:
+    """Whether a tuned or prebuilt kernel may stand in for the heuristic's under `batch_invariant`.
+
+    Other values of M may get the heuristic's kernel, so this one must sum K in the same order.
+    """
+
+    def order(problem: Problem, config: Config) -> Hashable:
+        tiling = best_tiling(problem, target, config)
+        family = type(tiling), tiling.config.pipeline is Pipeline.LINALG
+        return family, (tiling.config.stored.instruction or ())[2:], tiling.slices
+
+    try:
+        is_free = not request.config.batch_invariant
+        return is_free or order(problem, config) == order(request.problem, request.config)
+    except UsageError:  # another release built it, so its order is unknown
+        return False
+
+
 def _from_library(request: Request) -> Artifact | None:
-    matches = library.matches(request)
+    matches = _library_matches(request)
     if len(matches) > 1:
         matches.sort(key=lambda match: _preference(request, match[1]))
     for path, _ in matches:

@@ -11,7 +11,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -61,9 +61,14 @@ def ranked(trials: Iterable[Trial]) -> list[Trial]:
     return sorted((x for x in trials if x.microseconds), key=lambda x: x.microseconds or 0)
 
 
-def tuning_for(device: str, problem: Problem, given: Config) -> tuple[Problem, Config] | None:
-    """The narrowest tuned problem that covers this one, and its fastest config with every given
-    field. A bad file is only warned of."""
+def tuning_for(
+    device: str, problem: Problem, given: Config, accepts: Callable[..., bool] = lambda *_: True
+) -> tuple[Problem, Config] | None:
+    """The narrowest tuned problem that covers this one, and its fastest suitable config.
+
+    The config has every given field, and `accepts(tuned problem, config)` holds for it. A file
+    that cannot be read causes a warning and is ignored.
+    """
     try:
         status = (path := tunings_file()).stat()
         known = _read_once(path, status.st_mtime_ns, status.st_size, status.st_ino).get(device, {})
@@ -75,14 +80,9 @@ def tuning_for(device: str, problem: Problem, given: Config) -> tuple[Problem, C
     covering = [x for x in known if x.covers(problem)]
     for tuned in sorted(covering, key=lambda x: (x != problem, len(x.m_range))):
         for trial in ranked(known[tuned].values()):
-            if satisfies(trial.config, given):
+            if satisfies(trial.config, given) and accepts(tuned, trial.config):
                 return tuned, trial.config
     return None
-
-
-def tuned_config(device: str, problem: Problem, given: Config) -> Config | None:
-    tuning = tuning_for(device, problem, given)
-    return tuning[1] if tuning else None
 
 
 @lru_cache(maxsize=1)

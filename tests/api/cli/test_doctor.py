@@ -217,7 +217,7 @@ def test_only_without_the_compiler_do_kernels_come_from_a_library(tmp_path, cold
 
     unreadable = """
         from epigemm.runtime.store import library, tunings
-        library.matches = tunings.tuned_config = None
+        library.matches = tunings.tuning_for = None
     """
     assert doctor(*flags, setup=unreadable, EPIGEMM_LIBRARY_PATH=str(folder)).returncode == 0
 

@@ -51,7 +51,7 @@ def test_a_log_of_misses():
 def test_tunings(monkeypatch):
     monkeypatch.setenv("EPIGEMM_TUNINGS", str(V1 / "tunings.json"))
     assert tunings.stored() == {DEVICE: {LAYER: {trial.config: trial for trial in TRIALS}}}
-    assert tunings.tuned_config(DEVICE, LAYER, eg.Config()) == TRIALS[0].config
+    assert tunings.tuning_for(DEVICE, LAYER, eg.Config()) == (LAYER, TRIALS[0].config)
 
 
 @pytest.mark.parametrize(

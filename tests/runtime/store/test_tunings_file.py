@@ -27,7 +27,7 @@ def path(tmp_path, monkeypatch):
 def test_a_file_cut_anywhere_is_ignored_and_kept(path):
     for length in range(0, len(SOUND) - 1, 7):
         path.write_bytes(SOUND[:length])
-        assert tunings.tuned_config(DEVICE, LAYER, eg.Config()) is None
+        assert tunings.tuning_for(DEVICE, LAYER, eg.Config()) is None
         with pytest.raises(eg.Error, match="not a sound tunings file"):
             tunings.merge({})
         assert path.read_bytes() == SOUND[:length]
