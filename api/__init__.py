@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from epigemm import _old_names as _old_names
 from epigemm import ops
 from epigemm._artifacts import build_library, compile, load
 from epigemm._gemm import gemm

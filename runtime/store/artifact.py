@@ -145,6 +145,13 @@ class Artifact:
     def __bytes__(self) -> bytes:
         return self._content
 
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return Artifact, (self._content,)
+
+    def __setstate__(self, state: dict[str, bytes]) -> None:
+        """Release 0.1 pickled every attribute. Its targets are outdated, so only bytes count."""
+        Artifact.__init__(self, state["_content"])
+
     def __repr__(self) -> str:
         return f"<Artifact {self.problem} for {self.target}: {self.config}>"
 
