@@ -79,10 +79,15 @@ def write_library(
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / library.file_name(request) for request in requests]
     with ExitStack() as stack:
-        if executor is None:
-            executor = ThreadPoolExecutor(thread_count())  # each waits for an iree-compile
-            stack.callback(executor.shutdown, cancel_futures=True)
+        executor = executor or compile_pool(stack)
         for path, artifact in zip(paths, executor.map(_supply.compiled, requests), strict=True):
             artifact.save(path)
             progress(1)
     return paths
+
+
+def compile_pool(stack: ExitStack) -> Executor:
+    """Threads that each wait for an iree-compile. Closing `stack` cancels the jobs not started."""
+    pool = ThreadPoolExecutor(thread_count())
+    stack.callback(pool.shutdown, cancel_futures=True)
+    return pool

@@ -55,9 +55,7 @@ class Case:
             batch=field("batch", read_number),
             groups=field("groups", read_number),
         )
-        tiling: Any = {
-            name: fields.get(name) for name in ("pipeline", "tile", "waves", "instruction")
-        }
+        tiling: Any = {x: fields.get(x) for x in ("pipeline", "tile", "waves", "instruction")}
         config = Config(
             **tiling,
             stages=field("stages", read_number),

@@ -97,18 +97,13 @@ def _blanks_like(out: Any) -> Any:
 def _would_overwrite_inputs(inputs: Sequence[Sequence[Any]], outs: Sequence[Any]) -> bool:
     """Whether one group's output may lie where another group has yet to read."""
 
-    def extents(groups: Sequence[Sequence[Any]]) -> Any:
-        return np.array(
-            [
-                (number, *byte_bounds(*locate(array, "an operand")))
-                for number, group in enumerate(groups)
-                for array in group
-                if not is_number(array)
-            ]
-        ).T
+    def spans(groups: Sequence[Sequence[Any]]) -> Any:
+        """Three rows: each array's group, its lowest address, and the address past its end."""
+        arrays = [(i, x) for i, group in enumerate(groups) for x in group if not is_number(x)]
+        return np.array([(i, *byte_bounds(*locate(x, "an operand"))) for i, x in arrays]).T
 
     if all(out is None for out in outs):
         return False
-    readers, lows, highs = extents(inputs)
-    written = extents([as_sequence(out) for out in outs]).T
+    readers, lows, highs = spans(inputs)
+    written = spans([as_sequence(out) for out in outs]).T
     return any(((readers != i) & (lows < high) & (low < highs)).any() for i, low, high in written)

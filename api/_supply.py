@@ -158,20 +158,17 @@ def compiled(request: Request) -> Artifact:
     if toolchain.version() is None:
         return obtain_all([request])[0]
     candidates(request.problem, request.target, request.config)  # refuse it before taking a lock
-    return cache.cached_or_built(
-        key, lambda: build(request.problem, request.target, request.config)
-    )
+    compile_it = partial(build, request.problem, request.target, request.config)
+    return cache.cached_or_built(key, compile_it)
 
 
 def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
     """Without the compiler, all that are missing are logged at once."""
-    found = [stored(request) for request in requests]
-    missing = [request for request, artifact in zip(requests, found, strict=True) if not artifact]
+    found = [(request, stored(request)) for request in requests]
+    missing = [request for request, artifact in found if not artifact]
     if missing and toolchain.version() is None:
         raise _miss(missing)
-    return [
-        artifact or compiled(request) for request, artifact in zip(requests, found, strict=True)
-    ]
+    return [artifact or compiled(request) for request, artifact in found]
 
 
 def _library_matches(request: Request) -> list[tuple[Path, Description]]:

@@ -91,10 +91,8 @@ class _Torch(ArrayLibrary):
 
     def maker(self, view: View) -> Callable[[], Any]:
         torch = self.torch
-        dtype, device = (
-            getattr(torch, view.dtype.numpy.name),
-            torch.device(self._device(view.device)),
-        )
+        dtype = getattr(torch, view.dtype.numpy.name)
+        device = torch.device(self._device(view.device))
         return partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=device)
 
     def copy(self, destination: Any, values: Any) -> None:
@@ -123,13 +121,11 @@ class _Exported:
         self._view, self._capsule = view, capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        driver, _, index = self._view.device.partition(":")
-        return dlpack.DEVICE_TYPES[driver], int(index or 0)
+        return _dlpack_device(self._view)
 
     def __dlpack__(self, **_: Any) -> object:
-        capsule = (
-            self._capsule()
-        )  # of unsigned integers, since its makers know neither bf16 nor fp8
+        # NumPy and IREE export neither bf16 nor fp8, so the capsule is made for unsigned integers.
+        capsule = self._capsule()
         dlpack.tensor_in(capsule).code = self._view.dtype.dlpack_code
         return capsule
 
@@ -146,8 +142,7 @@ class _Dlpack(ArrayLibrary):
         buffer = queue.allocate(view.dtype.bytes_for(math.prod(view.shape)))
         element = getattr(rt.HalElementType, f"UINT_{view.dtype.bits}")
         shaped = rt.HalBufferView(buffer, view.shape, element)
-        driver, _, index = view.device.partition(":")
-        place = dlpack.DEVICE_TYPES[driver], int(index)
+        place = _dlpack_device(view)
         return _Exported(view, lambda: queue.device.create_dlpack_capsule(shaped, *place))
 
     def copy(self, destination: Any, values: Any) -> None:
@@ -184,6 +179,11 @@ class _Dlpack(ArrayLibrary):
         open_device(device).wait_for_default_stream()
 
 
+def _dlpack_device(view: View) -> tuple[int, int]:
+    driver, _, index = view.device.partition(":")
+    return dlpack.DEVICE_TYPES[driver], int(index or 0)
+
+
 def host_view(matrix: Matrix) -> View:
     """The view of a NumPy array that has the layout in which a kernel takes `matrix`."""
     return View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
@@ -192,9 +192,7 @@ def host_view(matrix: Matrix) -> View:
 def array_over(memory: NDArray[np.uint8], view: View) -> NDArray[Any]:
     """The array that lies in these host bytes as `view` says."""
     strides = [view.dtype.bytes_for(stride) for stride in view.strides]
-    return np.ndarray(
-        view.shape, view.dtype.numpy, memory, strides=strides if memory.size else None
-    )
+    return np.ndarray(view.shape, view.dtype.numpy, memory, 0, strides if memory.size else None)
 
 
 def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
@@ -202,11 +200,8 @@ def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
     if values is not None and values.shape == view.shape:
         own, address = locate(values, "an operand")
         steps = zip(view.shape, own.strides, view.strides, strict=True)
-        if (
-            own.plain
-            and not address % view.dtype.bytes_for(1)
-            and all(n == 1 or x == y for n, x, y in steps)
-        ):
+        is_aligned = not address % view.dtype.bytes_for(1)
+        if own.plain and is_aligned and all(n == 1 or x == y for n, x, y in steps):
             return values
     array: NDArray[Any] = LIBRARIES["numpy"].empty(view)
     if values is not None:
@@ -216,9 +211,8 @@ def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
 
 def span_bytes(array: NDArray[Any], size: int) -> NDArray[np.uint8]:
     """The `size` bytes from the array's first element on, gaps included."""
-    return host_array(View("numpy", "cpu", I8, (size,), (1,)), array.ctypes.data, array).view(
-        np.uint8
-    )
+    view = View("numpy", "cpu", I8, (size,), (1,))
+    return host_array(view, array.ctypes.data, array).view(np.uint8)
 
 
 LIBRARIES: dict[str, ArrayLibrary] = {"numpy": _NumPy(), "torch": _Torch(), "dlpack": _Dlpack()}

@@ -92,9 +92,8 @@ class Call:
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
         device, strides = self.device.name, self._arguments.strides_of(matrix)
-        shape = tuple(
-            n if step else min(n, 1) for n, step in zip(given.shape, strides, strict=True)
-        )
+        axes = zip(given.shape, strides, strict=True)
+        shape = tuple(n if step else min(n, 1) for n, step in axes)
         return _Slot(
             matrix.name,
             matrix.role,

@@ -13,7 +13,7 @@ from epigemm.runtime.devices.cuda_driver import CudaDriver
 from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import Launcher
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Role
 
@@ -44,9 +44,7 @@ class ResidentProblem:
         self._is_empty = 0 in (self._extents.m, artifact.problem.n, artifact.problem.batch_count)
         device.check_launch(artifact, self._extents)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
-        self.copies = (
-            min(math.ceil(_LARGER_THAN_L2 / max(footprint, 1)), _MOST_COPIES) if cold else 1
-        )
+        self.copies = min(ceil_div(_LARGER_THAN_L2, footprint or 1), _MOST_COPIES) if cold else 1
         self._buffers = []
         for matrix in self._matrices:
             # All ones is NaN in most float types, so an output that is not written cannot pass.

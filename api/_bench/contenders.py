@@ -42,12 +42,8 @@ def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:
 def admit(result: CaseResult, name: str, problem: Problem, error: float) -> bool:
     """Peers round the product to the operands' type before the epilogue, so they get some room."""
     types = [dtype_of(x.dtype) for x in (problem.a, *problem.outputs)]
-    steps = [
-        BF16.info.eps if x.is_fp8 and x is types[0] else x.info.eps
-        for x in types
-        if not x.is_integer
-    ]
-    limit = max([1e-5 * math.sqrt(problem.k / 1024 + 1), *(4 * float(step) for step in steps)])
+    eps = [(BF16 if x.is_fp8 and x is types[0] else x).info.eps for x in types if not x.is_integer]
+    limit = max([1e-5 * math.sqrt(problem.k / 1024 + 1), *(4 * float(x) for x in eps)])
     if error <= limit:
         return True
     if name == OURS:
@@ -66,9 +62,7 @@ def check_ours(
     shaped = [x.reshape(problem.batch_count, m, problem.n) for x in outputs]
     verdict = validate_rows(problem, inputs, shaped, rows, target)
     if not verdict.passed:
-        raise Error(
-            f"{result.name}: our result is wrong; among the rows checked, {verdict.first_wrong}"
-        )
+        raise Error(f"{result.name}: our result is wrong; of those checked, {verdict.first_wrong}")
 
 
 def reason_for(error: Exception) -> str:

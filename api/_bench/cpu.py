@@ -20,15 +20,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from epigemm import _supply
 from epigemm._artifacts import request_for
-from epigemm._bench import numpy_peer
-from epigemm._bench.contenders import (
-    CannotExpressError,
-    admit,
-    check_ours,
-    natural,
-    new_result,
-    reason_for,
-)
+from epigemm._bench import contenders, numpy_peer
 from epigemm._bench.fma_peak import fma_peak
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
 from epigemm._cases import Case
@@ -66,9 +58,8 @@ class Bench:
         versions = {"numpy": np.__version__, "iree": metadata.version("iree-base-runtime")}
         for library in threadpool_info():
             if library["user_api"] == "blas":
-                versions[library["internal_api"]] = (
-                    f"{library['version']} {library.get('architecture')}"
-                )
+                version = f"{library['version']} {library.get('architecture')}"
+                versions[library["internal_api"]] = version
         if os.environ.get("OPENBLAS_CORETYPE"):
             log.warning("OPENBLAS_CORETYPE is set, so NumPy may not use its best kernels; unset it")
         if find_spec("torch") and set(peers) & set(PEERS[1:]):
@@ -82,16 +73,12 @@ class Bench:
         """The suite with its largest cases cut down, at its own types and again in f32."""
 
         def smaller(problem: Problem) -> Problem:
-            assert isinstance(problem.m, int)
-            is_large = 2 * problem.m * problem.n * problem.k > _HALVED_ABOVE_FLOP
-            return replace(problem, m=problem.m // 2, n=problem.n // 2) if is_large else problem
+            is_large = 2 * (m := problem.largest.m) * problem.n * problem.k > _HALVED_ABOVE_FLOP
+            return replace(problem, m=m // 2, n=problem.n // 2) if is_large else problem
 
         def in_f32(problem: Problem) -> Problem:
-            a, b, e, *ds = (
-                replace(x, dtype="f32")
-                for x in (problem.a, problem.b, *problem.outputs, *problem.ds)
-            )
-            return replace(problem, a=a, b=b, e=e, ds=tuple(ds))
+            wide = problem.signature.map(lambda x: replace(x.operand, dtype="f32"))
+            return replace(problem, a=wide.a, b=wide.b, ds=wide.ds, e=wide.outputs)
 
         own = [replace(case, problem=smaller(case.problem)) for case in given]
         return own + [replace(x, name=f"{x.name}_f32", problem=in_f32(x.problem)) for x in own]
@@ -99,22 +86,19 @@ class Bench:
     def measure(self, case: Case) -> CaseResult:
         request = request_for(case.problem, self._device.target, case.config)
         problem, ceilings = request.problem, self.run.ceilings
-        multiplier = Multiplier.of(problem, host_cpu())
-        if multiplier.element not in ceilings:
-            ceilings[multiplier.element] = fma_peak(problem, self._device)
-        result = new_result(case.name, problem, ceilings[multiplier.element], ceilings["bytes"])
+        element = Multiplier.of(problem, host_cpu()).element
+        if element not in ceilings:
+            ceilings[element] = fma_peak(problem, self._device)
+        result = contenders.new_result(case.name, problem, ceilings[element], ceilings["bytes"])
         result.config = str(_supply.obtain_all([request])[0].config)
 
         matrices = problem.matrices(problem.largest).inputs
-        whole = [
-            *map(host_copy, random_inputs(problem, problem.largest.m), map(host_view, matrices))
-        ]
-        arrays = [natural(x, y, problem) for x, y in zip(whole, matrices, strict=True)]
-        types = [e.dtype for e in problem.outputs]
-        ours = partial(
-            gemm, *arrays, epilogue=problem.epilogue, out_dtype=types, config=case.config
-        )
-        check_ours(result, problem, whole, as_sequence(ours()), self._device.target)
+        inputs = random_inputs(problem, problem.largest.m)
+        whole = list(map(host_copy, inputs, map(host_view, matrices)))
+        arrays = [contenders.natural(x, y, problem) for x, y in zip(whole, matrices, strict=True)]
+        graph, types = problem.epilogue, [e.dtype for e in problem.outputs]
+        ours = partial(gemm, *arrays, epilogue=graph, out_dtype=types, config=case.config)
+        contenders.check_ours(result, problem, whole, as_sequence(ours()), self._device.target)
 
         error_of, admitted = _error_meter(problem, whole), {}
         for name in (OURS, *(peer for peer in PEERS if peer in self._peers)):
@@ -122,9 +106,9 @@ class Bench:
                 call = ours if name == OURS else _peer(name, problem, arrays)
                 error = error_of(as_sequence(call()))
             except Exception as failure:  # a peer may fail in any way that it likes
-                result.left_out[name] = reason_for(failure)
+                result.left_out[name] = contenders.reason_for(failure)
                 continue
-            if admit(result, name, problem, error):
+            if contenders.admit(result, name, problem, error):
                 admitted[name] = call, error
         for name, seconds in _interleaved({x: call for x, (call, _) in admitted.items()}).items():
             result.timings[name] = Timing(1e6 * seconds, admitted[name][1])
@@ -135,7 +119,7 @@ def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
     if name == "numpy":
         return partial(numpy_peer.numpy(problem, arrays), *arrays)
     if not find_spec("torch"):
-        raise CannotExpressError("PyTorch is not installed")
+        raise contenders.CannotExpressError("PyTorch is not installed")
     from epigemm._bench import torch_peers
 
     tensors = []
@@ -152,18 +136,15 @@ def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequenc
     """The relative error in norm, on rows spread over the output."""
     rows = np.unique(np.linspace(0, problem.largest.m - 1, _SAMPLED_ROWS).astype(int))
     exact = as_sequence(reference(*sampled_rows(problem, inputs, rows), epilogue=problem.epilogue))
-    expected = [
-        dtype_of(e.dtype).round(x).astype(np.float64)
-        for x, e in zip(exact, problem.outputs, strict=True)
-    ]
+    stored = zip(exact, problem.signature.outputs, strict=True)
+    expected = [e.dtype.round(x).astype(np.float64) for x, e in stored]
 
     def error(outputs: Sequence[Any]) -> float:
         errors = []
         for output, wanted in zip(outputs, expected, strict=True):
             got = to_numpy(output, "e").reshape(problem.batch_count, -1, problem.n)[:, rows]
-            errors.append(
-                np.linalg.norm(got.astype(np.float64) - wanted) / (np.linalg.norm(wanted) or 1)
-            )
+            distance = np.linalg.norm(got.astype(np.float64) - wanted)
+            errors.append(distance / (np.linalg.norm(wanted) or 1))
         return float(max(errors))
 
     return error
@@ -179,11 +160,8 @@ def _interleaved(calls: dict[str, Call]) -> dict[str, float]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     for number in itertools.count():
         best = min((x[0] for name, x in samples.items() if x and name != OURS), default=math.inf)
-        racing = {
-            name: x
-            for name, x in samples.items()
-            if name == OURS or not x or x[0] <= _HOPELESS * best
-        }
+        limit = _HOPELESS * best
+        racing = {name: x for name, x in samples.items() if name == OURS or not x or x[0] <= limit}
         agree = (x[1] <= _AGREEMENT * x[0] for x in racing.values())
         if number >= _ROUNDS and (time.monotonic() >= deadline or all(agree)):
             break

@@ -17,9 +17,7 @@ _TRIES = 100
 def fma_peak(like: Problem, device: Device) -> float:
     """FLOP/s of the instruction that this problem's kernel would use."""
     if toolchain.version() is None:
-        raise UnavailableError(
-            "the CPU benchmark needs iree-base-compiler, to measure the peak rate"
-        )
+        raise UnavailableError("the CPU benchmark needs iree-base-compiler, to measure its peak")
     from epigemm.mlir.cpu import fma_loop
     from epigemm.mlir.module.executables import module_of
 

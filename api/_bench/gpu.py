@@ -64,9 +64,8 @@ class Bench:
 
         ours: Contender = Kernel(artifact, self._device)
         outputs = [to_numpy(x, "e") for x in as_sequence(ours(*sets[0]))]
-        check_ours(
-            result, problem, [to_numpy(x, "x") for x in whole[0]], outputs, self._device.target
-        )
+        inputs = [to_numpy(x, "x") for x in whole[0]]
+        check_ours(result, problem, inputs, outputs, self._device.target)
         admitted = {}
         makers: dict[str, Callable[..., Contender]] = {OURS: lambda *_: ours}
         for name, make in (makers | self._makers(sets)).items():

@@ -7,7 +7,7 @@ import numpy as np
 
 from epigemm._bench.contenders import Contender
 from epigemm.spec.checking.reference import Array
-from epigemm.spec.dtypes import DType, dtype_of
+from epigemm.spec.dtypes import DType
 from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.op_table import TANH_GELU_CUBIC, TANH_GELU_SCALE, Op
 from epigemm.spec.problem import Problem
@@ -68,15 +68,15 @@ class _Interpreter:
 
 def _stored(value: Array, dtype: DType) -> Array:
     if dtype.is_integer or dtype.is_fp8:
-        value = np.clip(
-            np.rint(value) if dtype.is_integer else value, dtype.info.min, dtype.info.max
-        )
+        value = np.rint(value) if dtype.is_integer else value
+        value = np.clip(value, dtype.info.min, dtype.info.max)
     return value.astype(dtype.numpy, copy=False)
 
 
 def numpy(problem: Problem, operands: Sequence[Array]) -> Contender:
     wide, graph = problem.real_type.numpy, problem.epilogue
     uses = [*graph.results, *(index for node in graph.nodes for index in node.operands)]
+    types = [e.dtype for e in problem.signature.outputs]
     is_tree = len(uses) == len(set(uses))
 
     def run(a: Array, b: Array, *ds: Array) -> list[Array]:
@@ -84,8 +84,6 @@ def numpy(problem: Problem, operands: Sequence[Array]) -> Contender:
         inputs = [(x.astype(wide, copy=False), Kind.REAL) for x in (acc, *ds)]
         with np.errstate(all="ignore"):
             results = graph.evaluate(_Interpreter(acc, is_tree), inputs)
-        return [
-            _stored(x, dtype_of(e.dtype)) for x, e in zip(results, problem.outputs, strict=True)
-        ]
+        return list(map(_stored, results, types))
 
     return run

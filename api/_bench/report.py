@@ -5,13 +5,9 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._bench.results import OURS, CaseResult, Run
 
 _NO_VALUE = "-"
-
-
-def _contenders(run: Run) -> list[str]:
-    return list(dict.fromkeys(name for case in run.cases for name in case.timings))
 
 
 def _number(value: float | None) -> str:
@@ -27,7 +23,7 @@ def _aligned(rows: list[list[str]]) -> list[str]:
 
 
 def table(run: Run) -> str:
-    names = _contenders(run)
+    names = list(dict.fromkeys(name for case in run.cases for name in case.timings))
 
     def times(case: CaseResult, field: str) -> list[str]:
         return [_number(getattr(case.timings.get(name), field, None)) for name in names]
@@ -36,40 +32,22 @@ def table(run: Run) -> str:
     for case in run.cases:
         share = f"{case.floor_microseconds / case.timings[OURS].microseconds:.0%}"
         score = f"{case.score:.2f}" if case.score else _NO_VALUE
-        rows.append(
-            [
-                case.name,
-                _number(case.floor_microseconds),
-                *times(case, "microseconds"),
-                share,
-                score,
-            ]
-        )
+        floor = _number(case.floor_microseconds)
+        rows.append([case.name, floor, *times(case, "microseconds"), share, score])
     ceilings = ", ".join(
         f"{rate / 1e9:.0f} GB/s" if kind == "bytes" else f"{kind} {rate / 1e9:.0f} GFLOP/s"
         for kind, rate in run.ceilings.items()
     )
-    lines = [
-        f"{run.device}; measured ceilings: {ceilings}",
-        "",
-        "Time, in microseconds",
-        *_aligned(rows),
-    ]
+    lines = [f"{run.device}; measured ceilings: {ceilings}"]
+    lines += ["", "Time, in microseconds", *_aligned(rows)]
     if mean := run.geometric_mean:
-        lines += [
-            "",
-            f"Geometric mean of the scores (the fastest peer's time over ours): {mean:.2f}",
-        ]
-    if any(_ours(case).wall_microseconds for case in run.cases):
+        title = "Geometric mean of the scores (the fastest peer's time over ours)"
+        lines += ["", f"{title}: {mean:.2f}"]
+    if any(case.timings[OURS].wall_microseconds for case in run.cases):
         rows = [["case", *names, "our host time"]]
         for case in run.cases:
-            rows.append(
-                [
-                    case.name,
-                    *times(case, "wall_microseconds"),
-                    _number(_ours(case).host_microseconds),
-                ]
-            )
+            host = _number(case.timings[OURS].host_microseconds)
+            rows.append([case.name, *times(case, "wall_microseconds"), host])
         lines += ["", "Wall time for each of many calls back to back", *_aligned(rows)]
     reasons: dict[str, list[str]] = {}
     for case in run.cases:
@@ -77,10 +55,6 @@ def table(run: Run) -> str:
             reasons.setdefault(f"{name} ({reason})", []).append(case.name)
     lines += [""] * bool(reasons) + [f"Left out: {x}: {', '.join(y)}" for x, y in reasons.items()]
     return "\n".join(lines)
-
-
-def _ours(case: CaseResult) -> Timing:
-    return case.timings[OURS]
 
 
 def to_json(run: Run) -> str:
@@ -97,9 +71,8 @@ def plot(run: Run, file_format: str) -> bytes:
     figure = Figure(figsize=(7.5, 1.3 + 0.32 * len(cases)), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh(range(len(cases)), [case.score for case in cases], color="#2a6f97", zorder=2)
-    axes.bar_label(
-        bars, [f"{x.score:.2f}  ({x.fastest_peer})" for x in cases], padding=4, fontsize=9
-    )
+    labels = [f"{case.score:.2f}  ({case.fastest_peer})" for case in cases]
+    axes.bar_label(bars, labels, padding=4, fontsize=9)
     axes.set_yticks(range(len(cases)), [case.name for case in cases], parse_math=False)
     axes.axvline(1, color="#c1121f", linewidth=1, zorder=3)
     axes.set_xlim(0, 1.35 * max((case.score or 1 for case in cases), default=1))

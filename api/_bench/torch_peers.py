@@ -50,12 +50,8 @@ class _Interpreter:
         return torch.where(condition, if_true, if_false)
 
     def apply(self, op: Op, kind: Kind, operands: Sequence[Any]) -> Any:
-        function = (
-            _FUNCTIONS.get(op.name)
-            or getattr(torch, op.name, None)
-            or getattr(functional, op.name, None)
-        )
-        if not function:
+        in_torch = getattr(torch, op.name, None) or getattr(functional, op.name, None)
+        if not (function := _FUNCTIONS.get(op.name, in_torch)):
             raise CannotExpressError(f"PyTorch has no {INFIX.get(op.name, op.name)}")
         return function(*operands)
 
@@ -139,16 +135,13 @@ def _product(problem: Problem, fusion: _Fusion | None, one: Any, a: Any, b: Any,
 
 def _function(problem: Problem, fusion: _Fusion | None, device: Any) -> Contender:
     one = torch.ones((), device=device)
-    rest = problem
-    if fusion:  # what the library did takes the accumulator's place
-        rest = _with_accumulator_at(problem, fusion.node)
+    # What the library has computed takes the accumulator's place in the rest of the epilogue.
+    rest = _with_accumulator_at(problem, fusion.node) if fusion else problem
 
     def run(a: Any, b: Any, *ds: Any) -> Any:
         acc = _product(problem, fusion, one, a, b, ds)
-        sides = [
-            d.bfloat16() if dtype_of(x.dtype).is_fp8 else d
-            for d, x in zip(ds, problem.ds, strict=True)
-        ]
+        declared = zip(ds, problem.ds, strict=True)
+        sides = [d.bfloat16() if dtype_of(x.dtype).is_fp8 else d for d, x in declared]
         results = zip(_epilogue(rest, acc, sides), problem.outputs, strict=True)
         return [_stored(x, dtype_of(e.dtype)) for x, e in results]
 
@@ -177,13 +170,11 @@ def vendor_library(problem: Problem, operands: Sequence[Any]) -> Contender:
 
 def compiled(problem: Problem, operands: Sequence[Any]) -> Contender:
     is_scaled = problem.product_type.is_fp8 and operands[0].is_cuda
-    function = _function(
-        problem, _library_fusion(problem) if is_scaled else None, operands[0].device
-    )
+    fusion = _library_fusion(problem) if is_scaled else None
     torch._dynamo.reset()
     # Traced first, so that the compiler meets plain tensor ops and not our interpreter. CUDA graphs
     # would add a copy of each input to its time.
-    graph = make_fx(function)(*operands)
+    graph = make_fx(_function(problem, fusion, operands[0].device))(*operands)
     optimised: Contender = torch.compile(
         graph, mode="max-autotune-no-cudagraphs", fullgraph=True, dynamic=False
     )

@@ -61,8 +61,7 @@ def triton(
 
 
 def _tilings(problem: Problem) -> Iterator[_Tiling]:
-    assert isinstance(problem.m, int)
-    elements = problem.m * problem.n
+    elements = problem.largest.m * problem.n
     for shape in _LARGE * (elements >= 2**19) + _SMALL * (elements <= 2**22):
         for blocks_per_sm in (0, 1, 2) if elements > 2**22 else (0,):
             for sides_by_tma in (False, True):
@@ -70,17 +69,11 @@ def _tilings(problem: Problem) -> Iterator[_Tiling]:
 
 
 def _program(problem: Problem) -> dict[str, Any]:
-    operands = (problem.a, problem.b, *problem.ds, *problem.outputs)
     is_plain = problem.layouts == "RCR" and problem.batch is None and len(problem.outputs) == 1
-    is_plain &= all(d.axes and d.layout == "R" for d in problem.ds) and not any(
-        x.stride for x in operands
-    )
-    if (
-        not is_plain
-        or problem.a.dtype != problem.b.dtype
-        or problem.product_type.bits > 16
-        or problem.product_type.is_integer
-    ):
+    is_plain &= all(d.axes and d.layout == "R" for d in problem.ds)
+    is_plain &= not any(x.operand.stride for x in problem.signature)
+    is_narrow_float = problem.product_type.bits <= 16 and not problem.product_type.is_integer
+    if not (is_plain and is_narrow_float and problem.a.dtype == problem.b.dtype):
         raise CannotExpressError("our Triton kernel takes packed RCR problems in narrow floats")
     places, steps = [], []
     for node in problem.epilogue.nodes:
@@ -116,10 +109,8 @@ def _run(
     output = described(e, tile, tiling.sides_by_tma)
     grid = ceil_div(m, tiling.rows) * ceil_div(n, tiling.columns)
     if tiling.blocks_per_sm:
-        grid = min(
-            grid,
-            tiling.blocks_per_sm * torch.cuda.get_device_properties(a.device).multi_processor_count,
-        )
+        sm_count = torch.cuda.get_device_properties(a.device).multi_processor_count
+        grid = min(grid, tiling.blocks_per_sm * sm_count)
     fused_gemm[(grid,)](
         x, y, tuple(sides), output, m, n, k, kinds, **program, TMA=x is not a,
         TMA_OUT=output is not e, BM=tiling.rows, BN=tiling.columns, BK=depth, GRID=grid,

@@ -1,6 +1,7 @@
 """The kernels that the doctor runs on a target."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from epigemm.compiler.choice import candidates
@@ -89,12 +90,8 @@ def _first_possible(
     """It names its pipeline, so that no other can stand in."""
     for problem in problems:
         for pipeline in pipelines:
-            request = Request(
-                problem.on(target), Config(pipeline=pipeline, split_k=split_k), target
-            )
-            try:
-                candidates(request.problem, target, request.config)
-            except UsageError:
-                continue
-            return request
+            own, config = problem.on(target), Config(pipeline=pipeline, split_k=split_k)
+            with suppress(UsageError):
+                candidates(own, target, config)
+                return Request(own, config, target)
     return None

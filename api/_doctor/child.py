@@ -105,9 +105,8 @@ class Child:
             code = self._end()
             cause = signal.Signals(-code).name if code < 0 else f"exit code {code}"
             last_lines = self._printed().strip().splitlines()[-1:]
-            raise ChildFailure(
-                one_line(": ".join([f"crashed with {cause}", *last_lines]))
-            ) from None
+            message = ": ".join([f"crashed with {cause}", *last_lines])
+            raise ChildFailure(one_line(message)) from None
         if isinstance(answer, ChildFailure):
             raise answer
         return answer

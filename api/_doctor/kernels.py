@@ -60,9 +60,8 @@ def _run_check(check: Check, artifact: Artifact, device: Device) -> Outcome:
             resident.swap(artifact)  # poisons the outputs again
             times.append(resident.launch(1))
             if [x.tobytes() for x in resident.outputs()] != bits:
-                return Outcome(
-                    Status.FAILED, f"launch {len(times)} at M = {m} differs from the first"
-                )
+                remark = f"launch {len(times)} at M = {m} differs from the first"
+                return Outcome(Status.FAILED, remark)
         seconds_per_row = min(times) / m
         done.append(f"M = {m}")
     return Outcome(Status.PASSED, ", ".join(done) if len(check.ms) > 1 else "")

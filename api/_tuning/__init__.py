@@ -4,13 +4,13 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
 from epigemm import _gemm, _supply
-from epigemm._artifacts import request_for
+from epigemm._artifacts import compile_pool, request_for
 from epigemm._progress import progress
 from epigemm._tuning.worker import Worker
 from epigemm.compiler import toolchain
@@ -87,15 +87,9 @@ class Search:
         with ExitStack() as stack:
             stack.callback(_gemm.forget)
             worker = stack.enter_context(Worker(problem, typical_m(problem), self._device.name))
-            if executor is None:
-                executor = ThreadPoolExecutor(thread_count())
-                stack.callback(executor.shutdown, cancel_futures=True)
-            for config, built in self._built(executor, left):
-                trial = (
-                    worker.try_out(built)
-                    if isinstance(built, Artifact)
-                    else Trial(config, failure=built)
-                )
+            executor = executor or compile_pool(stack)
+            for built in self._built(executor, left):
+                trial = worker.try_out(built) if isinstance(built, Artifact) else built
                 self._record(trial)
                 report(trial)
         if best := self._best():
@@ -105,7 +99,7 @@ class Search:
 
     def _built(
         self, executor: Executor, left: Callable[[], float | None]
-    ) -> Iterator[tuple[Config, Artifact | str]]:
+    ) -> Iterator[Artifact | Trial]:
         """In batches. Nothing compiles while one is being timed, as that would disturb the CPU."""
         for batch in _growing_batches(self.pending, thread_count()):
             if left() == 0:
@@ -113,10 +107,8 @@ class Search:
             requests = [replace(self._request, config=config) for config in batch]
             futures = [executor.submit(_supply.compiled, request) for request in requests]
             try:
-                built = [_outcome(future) for future in futures if left() != 0]
-                for config, outcome in zip(batch, built, strict=False):
-                    if left() != 0:
-                        yield config, outcome
+                built = [_outcome(*x) for x in zip(batch, futures, strict=True) if left() != 0]
+                yield from (outcome for outcome in built if left() != 0)
             finally:
                 for future in futures:
                     future.cancel()
@@ -133,11 +125,12 @@ class Search:
         return next(iter(tunings.ranked(fitting)), None)
 
 
-def _outcome(future: Future[Artifact]) -> Artifact | str:
+def _outcome(config: Config, future: Future[Artifact]) -> Artifact | Trial:
+    """The artifact, or a failed trial if it does not compile."""
     try:
         return future.result()
     except CompileError as failure:
-        return str(failure)
+        return Trial(config, failure=str(failure))
 
 
 def _growing_batches(configs: Sequence[Config], size: int) -> Iterator[Sequence[Config]]:

@@ -59,10 +59,8 @@ class Worker:
         ours, theirs = Pipe()
         with theirs:
             command = [sys.executable, "-P", "-c", _CHILD, str(theirs.fileno())]
-            self._child = (
-                subprocess.Popen(command, pass_fds=[theirs.fileno()], env=self._environment),
-                ours,
-            )
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], env=self._environment)
+            self._child = process, ours
         reason: str | None = self._ask(self._setup, 10 * self._patience)
         return reason
 

@@ -22,21 +22,13 @@ from epigemm.spec.targets.hardware import Target
 
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm compile", "Builds a kernel, or a library of them. It needs no device.")
-    flags.flag(
-        "target", "gfx942, sm_90, cpu, ...; may be repeated (the best device's)", action="append"
-    )
+    flags.flag("target", "gfx942, sm_90, cpu, ...; repeatable (the best device's)", action="append")
     flags.flag("o", "FILE.vmfb, or a library's folder", "output")
-    flags.flag(
-        "emit",
-        "vmfb, or mlir or asm, which go to stdout without -o",
-        choices=["vmfb", "mlir", "asm"],
-        default="vmfb",
-    )
+    meaning = "vmfb, or mlir or asm, which go to stdout without -o"
+    flags.flag("emit", meaning, choices=["vmfb", "mlir", "asm"], default="vmfb")
     flags.flag("shapes", "a CSV file of problems, in place of the flags below")
     flags.flag("problems", "a log of misses, problems as JSON Lines, or a library to build again")
-    flags.number(
-        "v", "0 leaves out of a GPU library the kernel that run validates with (1)", 0, 2, 1
-    )
+    flags.number("v", "0 omits from a GPU library the kernel that run validates with (1)", 0, 2, 1)
     flags.problem_flags()
     options = flags.read(arguments)
     if options.emit == "vmfb" and not options.o:

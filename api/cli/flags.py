@@ -12,12 +12,7 @@ from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UsageError, brief
 
 # The names that CK's plain GEMM example has for some fields.
-_ALIASES = {
-    "dtype": ["prec"],
-    "kbatch": ["split_k"],
-    "e_layout": ["c_layout"],
-    "stride_e": ["stride_c"],
-}
+_ALIASES = {"dtype": "prec", "kbatch": "split_k", "e_layout": "c_layout", "stride_e": "stride_c"}
 
 
 class Flags(argparse.ArgumentParser):
@@ -48,7 +43,7 @@ class Flags(argparse.ArgumentParser):
 
     def problem_flags(self, names: Sequence[str] = tuple(FIELDS)) -> None:
         for name in names:
-            self.flag(name, FIELDS[name], *_ALIASES.get(name, []))
+            self.flag(name, FIELDS[name], *_ALIASES.get(name, "").split())
 
     def read(self, arguments: Sequence[str]) -> argparse.Namespace:
         joined, words = [], iter(arguments)

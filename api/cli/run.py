@@ -17,10 +17,7 @@ def main(arguments: Sequence[str]) -> int:
     print(f"Config: {result.config}")
     print(result.perf_line)
     if result.verdict:
-        how = (
-            "an unfused kernel on the device"
-            if result.validated_on_device
-            else "float64 on the host"
-        )
+        on_device = result.validated_on_device
+        how = "an unfused kernel on the device" if on_device else "float64 on the host"
         print(f"Validation against {how}: {'correct' if result.verdict.passed else 'fail'}")
     return result.finish()

@@ -25,17 +25,12 @@ MAX_BYTES = 2**24
 
 _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
-_NUMERIC = {
-    *_REQUIRED,
-    "batch",
-    "groups",
-    "kbatch",
-    "stages",
-    *(x for x in FIELDS if "stride" in x),
-}
+_STRIDES = [name for name in FIELDS if "stride" in name]
+_NUMERIC = {*_REQUIRED, *_STRIDES, "batch", "groups", "kbatch", "stages"}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )
+_THOUSANDS = re.compile(r"([1-9]\d{0,2}([,. _'\u2019])\d{3}(?:\2\d{3})*)([.,]0{1,2})?")
 _DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 100
 
@@ -152,9 +147,8 @@ def _check_header(columns: list[str], cells: list[str]) -> None:
     for name, cell in zip(columns, cells, strict=True):
         if name and name not in _COLUMNS:
             close = difflib.get_close_matches(name, _COLUMNS, 1)
-            hint = (
-                f"did you mean {close[0]}?" if close else f"the columns are {', '.join(_COLUMNS)}"
-            )
+            listed = f"the columns are {', '.join(_COLUMNS)}"
+            hint = f"did you mean {close[0]}?" if close else listed
             raise UsageError(f"there is no column {brief(cell)}; {hint}")
         if name and columns.count(name) > 1:
             raise UsageError(f"the column {name} is there twice")
@@ -191,10 +185,8 @@ def _digits(name: str, cell: str) -> str:
             f"column {name} is {cell}, which looks like the end of a number such as 4,096; "
             "quote any cell that holds the delimiter"
         )
-    if grouped := re.fullmatch(
-        r"([1-9]\d{0,2}([,. _'\u2019])\d{3}(?:\2\d{3})*)([.,]0{1,2})?", text
-    ):
-        return grouped[1].replace(grouped[2], "")
+    if thousands := _THOUSANDS.fullmatch(text):
+        return thousands[1].replace(thousands[2], "")
     if whole := re.fullmatch(r"(\d+)[.,]0*", text):
         return whole[1]
     if re.fullmatch(r"\d(?:[.,]\d{1,15})?[eE]\+?\d{1,2}", text):

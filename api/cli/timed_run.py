@@ -66,9 +66,8 @@ class TimedRun:
             [product] = unfused.outputs()
         if options.v:
             with progress("Validating", problem.batch_count * m) as advance:
-                verdict = validate(
-                    problem, inputs, resident.outputs(), product, advance, device.target
-                )
+                outputs = resident.outputs()
+                verdict = validate(problem, inputs, outputs, product, advance, device.target)
         return TimedRun(problem, artifact.config, seconds * 1e3, verdict, on_device, json_path)
 
     @property
@@ -81,10 +80,8 @@ class TimedRun:
     @property
     def rates(self) -> tuple[float, float]:
         """TFLOP/s and GB/s as CK counts them: two operations for each D, and each operand once."""
-        problem = self.problem
-        flop = (
-            2 * problem.batch_count * problem.largest.m * problem.n * (problem.k + len(problem.ds))
-        )
+        problem, m = self.problem, self.problem.largest.m
+        flop = 2 * problem.batch_count * m * problem.n * (problem.k + len(problem.ds))
         milliseconds = self.milliseconds or float("inf")
         return flop / 1e9 / milliseconds, bytes_moved(problem) / 1e6 / milliseconds
 

@@ -23,21 +23,16 @@ def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm tune", "Verifies and times the best candidates, and stores the results.")
     flags.device_flag()
     flags.number("seconds", "the time to spend on each problem (60)", 1, 10**7, 60)
-    flags.number(
-        "candidates", f"how many to try, at the most ({MOST_CANDIDATES})", 1, 10**4, MOST_CANDIDATES
-    )
+    flags.number("candidates", f"the most to try ({MOST_CANDIDATES})", 1, 10**4, MOST_CANDIDATES)
     flags.number("again", "1 forgets what was measured for these problems before (0)", 0, 1, 0)
     flags.flag("target", "with -o: only build the candidates, for this target")
-    flags.flag(
-        "o", "the library folder for them, to tune from where there is no compiler", "output"
-    )
+    flags.flag("o", "a library folder for them, to tune where there is no compiler", "output")
     flags.flag("merge", "only add another machine's tunings file; may be repeated", action="append")
     flags.flag("shapes", "a CSV file of problems, in place of the flags below")
     flags.problem_flags()
     options = flags.read(arguments)
-    described = [*given_problem_fields(options)][:1] + [
-        x for x in ("shapes", "merge") if getattr(options, x)
-    ]
+    described = [*given_problem_fields(options)][:1]
+    described += [name for name in ("shapes", "merge") if getattr(options, name)]
     if len(described) > 1:
         raise UsageError(f"-{described[0]} and -{described[1]} do not go together; give one")
     if bool(options.target) != bool(options.o):
@@ -57,13 +52,11 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _build_candidates(cases: Sequence[Case], options: argparse.Namespace) -> int:
-    requests = [
-        replace(request, config=config)
-        for request in (request_for(case.problem, options.target, case.config) for case in cases)
-        for config in candidates(request.problem, request.target, request.config)[
-            : options.candidates
-        ]
-    ]
+    requests = []
+    for case in cases:
+        request = request_for(case.problem, options.target, case.config)
+        configs = candidates(request.problem, request.target, request.config)[: options.candidates]
+        requests += [replace(request, config=config) for config in configs]
     with progress("Compiling", len(requests)) as advance:
         paths = write_library(requests, user_path(options.o), progress=advance)
     print(f"{len(paths)} candidate(s) in {options.o}; tune with that in EPIGEMM_LIBRARY_PATH")

@@ -41,9 +41,8 @@ def after_bias(epilogue: EpilogueLike, d_count: int) -> str:
     """The text that first adds one more D to `acc`."""
     if torch.compiler.is_dynamo_compiling():
         return f"acc = acc + d{d_count}; {spelled(epilogue, d_count)[0]}"
-    return _after_bias(
-        epilogue if type(epilogue) is str else as_epilogue(epilogue, d_count), d_count
-    )
+    hashable = epilogue if type(epilogue) is str else as_epilogue(epilogue, d_count)
+    return _after_bias(hashable, d_count)
 
 
 @lru_cache(maxsize=256)

@@ -24,6 +24,7 @@ __all__ = ["Device", "GpuDevice", "best_device", "open_device", "set_num_threads
 DRIVERS = ("hip", "cuda", "cpu")  # best first
 
 _devices: dict[str, Device] = {}
+_warn_once = cache(logging.getLogger("epigemm").warning)
 
 
 def canonical_name(device: object) -> str:
@@ -62,11 +63,6 @@ def best_device() -> Device:
     if passed_over:
         _warn_once(f"running on the CPU, because {'; '.join(passed_over)}")
     return open_device("cpu")
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("epigemm").warning("%s", message)
 
 
 @atexit.register

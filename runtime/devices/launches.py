@@ -39,12 +39,8 @@ def gpu_kernels(artifact: Artifact) -> list[GpuKernel]:
 
 
 def _ptx_kernels(artifact: Artifact) -> list[GpuKernel]:
-    return [
-        GpuKernel(
-            x.name, artifact.assembly[x.start : x.stop].encode(), (x.threads, 1, 1), x.shared_bytes
-        )
-        for x in artifact.description.launches
-    ]
+    images = [(x, artifact.assembly[x.start : x.stop]) for x in artifact.description.launches]
+    return [GpuKernel(x.name, ptx.encode(), (x.threads, 1, 1), x.shared_bytes) for x, ptx in images]
 
 
 def _amd_kernels(artifact: Artifact) -> list[GpuKernel]:

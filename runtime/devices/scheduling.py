@@ -16,9 +16,8 @@ def inheriting_affinity() -> Iterator[None]:
     deadline = time.monotonic() + 1
     for task in set(tasks.glob("*")) - before:
         with suppress(OSError):
-            while (
-                "S (sleeping)" not in (task / "status").read_text() and time.monotonic() < deadline
-            ):
+            status = task / "status"
+            while "S (sleeping)" not in status.read_text() and time.monotonic() < deadline:
                 time.sleep(1e-4)
             if (task / "comm").read_text().startswith("iree"):
                 os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))

@@ -11,7 +11,7 @@ from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import satisfies
 from epigemm.spec.errors import ArtifactError
 
-log = logging.getLogger("epigemm")
+_warn_once = lru_cache(maxsize=2**14)(logging.getLogger("epigemm").warning)
 
 
 def library_folders() -> list[Path]:
@@ -63,8 +63,3 @@ def _listing(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
 def _describe(path: Path, stamp: tuple[int, int]) -> Description:
     """A failure is not remembered, since the next read may work."""
     return Description.read(path)
-
-
-@lru_cache(maxsize=2**14)
-def _warn_once(message: str) -> None:
-    log.warning(message)

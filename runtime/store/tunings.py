@@ -25,7 +25,7 @@ from epigemm.spec.config import Config, given_fields, satisfies
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.problem import Problem
 
-log = logging.getLogger("epigemm")
+_warn_once = lru_cache(maxsize=1)(logging.getLogger("epigemm").warning)
 
 FORMAT_VERSION = 1
 
@@ -89,11 +89,6 @@ def tuning_for(
 def _read_once(path: Path, *stamp: int) -> Tunings:
     """A failure is not remembered, since the next read may work."""
     return read(path)
-
-
-@lru_cache(maxsize=1)
-def _warn_once(message: str) -> None:
-    log.warning(message)
 
 
 def stored() -> Tunings:
@@ -160,10 +155,10 @@ def _to_json(tunings: Tunings) -> str:
     """With one trial on each line."""
 
     def line(trial: Trial) -> str:
-        outcome = (
-            {"failure": trial.failure} if trial.failure else {"microseconds": trial.microseconds}
+        field = "failure" if trial.failure else "microseconds"
+        return "    " + json.dumps(
+            {field: getattr(trial, field), "config": given_fields(trial.config)}
         )
-        return "    " + json.dumps(outcome | {"config": given_fields(trial.config)})
 
     def entry(problem: Problem, trials: Iterable[Trial]) -> str:
         lines = ",\n".join(map(line, sorted(trials, key=lambda x: x.microseconds or math.inf)))
