@@ -19,13 +19,15 @@ _LAYOUTS = {"r": "R", "row": "R", "c": "C", "col": "C", "column": "C"}
 
 @dataclass(frozen=True)
 class Case:
+    """A problem with the config that was asked for, and the name of its row in a shapes file."""
+
     problem: Problem
     config: Config
     name: str = ""
 
     @staticmethod
     def read(fields: Mapping[str, str]) -> "Case":
-        """Fields that are absent take the defaults of CK's program."""
+        """Reads the fields. Those that are absent take the defaults of CK's program."""
 
         def field(name: str, read: Callable[[str, str], Any], default: Any = None) -> Any:
             return read(name, fields[name].strip()) if name in fields else default

@@ -95,7 +95,7 @@ def _blanks_like(out: Any) -> Any:
 
 
 def _would_overwrite_inputs(inputs: Sequence[Sequence[Any]], outs: Sequence[Any]) -> bool:
-    """Whether one group's output may lie where another group has yet to read."""
+    """Whether one group's output may overlap an input that another group has yet to read."""
 
     def spans(groups: Sequence[Sequence[Any]]) -> Any:
         """Three rows: each array's group, its lowest address, and the address past its end."""

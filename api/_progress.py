@@ -14,7 +14,10 @@ def note(message: str) -> None:
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
-    """A bar on a terminal. Elsewhere, a line on stderr now and then once the work is long."""
+    """Yields a function that counts finished steps.
+
+    A terminal shows a bar. Any other stderr gets a line every few seconds.
+    """
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.progress import Progress

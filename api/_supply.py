@@ -125,6 +125,7 @@ def _with_m_range(problem: Problem) -> Problem:
 
 
 def tuned(request: Request, device: Device) -> Request:
+    """The request with its tuned config, or unchanged if there is no tuning."""
     return tuned_kernel(request, device) or request
 
 
@@ -137,7 +138,7 @@ def tuned_kernel(request: Request, device: Device) -> Request | None:
     measured = Request(*tuning, request.target)
     try:
         candidates(measured.problem, measured.target, measured.config)
-    except UsageError as refusal:  # another release, or a hand, wrote it
+    except UsageError as refusal:  # another release wrote it, or someone edited the file
         log.warning("ignoring a tuning for %s: %s", request.problem, refusal)
         return None
     if toolchain.version() or stored(measured):
@@ -147,11 +148,12 @@ def tuned_kernel(request: Request, device: Device) -> Request | None:
 
 
 def stored(request: Request) -> Artifact | None:
+    """A kernel from a library or the cache. It never compiles."""
     return _from_library(request) or cache.cached(request.digest(generator_identity()))
 
 
 def compiled(request: Request) -> Artifact:
-    """A kernel for exactly this request. Only without the compiler may a library stand in."""
+    """The kernel for exactly this request. A library is used only if there is no compiler."""
     key = request.digest(generator_identity())
     if artifact := cache.cached(key):
         return artifact
@@ -163,7 +165,7 @@ def compiled(request: Request) -> Artifact:
 
 
 def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
-    """Without the compiler, all that are missing are logged at once."""
+    """A kernel for each request. Without the compiler, it logs all the misses and then raises."""
     found = [(request, stored(request)) for request in requests]
     missing = [request for request, artifact in found if not artifact]
     if missing and toolchain.version() is None:
@@ -182,7 +184,7 @@ def _keeps_invariance(request: Request, target: Target, problem: Problem, config
     Other values of M may get the heuristic's kernel, so this one must sum K in the same order.
     """
 
-    def order(problem: Problem, config: Config) -> Hashable:
+    def order(problem: Problem, config: Config) -> object:
         tiling = best_tiling(problem, target, config)
         family = type(tiling), tiling.config.pipeline is Pipeline.LINALG
         return family, (tiling.config.stored.instruction or ())[2:], tiling.slices
@@ -210,7 +212,7 @@ def _from_library(request: Request) -> Artifact | None:
 
 
 def _preference(request: Request, built: Description) -> tuple[bool, float, int]:
-    """The device's own target first; then the fastest as predicted for this very problem."""
+    """A sort key: the device's own target, then the predicted time, then the narrowest range."""
     try:
         seconds = prediction(request.problem, built.target, built.config).total
     except UsageError:  # an older release built it, or it is the unfused one

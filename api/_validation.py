@@ -1,4 +1,4 @@
-"""Random operands for a problem, and the check of what a kernel made of them."""
+"""Draws random operands for a problem, and checks a kernel's results against float64."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ _ROWS_PER_PRODUCT = 512
 
 
 def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
-    """As CK's: A and B uniform in [-5, 5] and the Ds in [-1, 1], but each drawn independently.
+    """Draws A and B from [-5, 5] and the Ds from [-1, 1], as CK does, but each independently.
 
     Each is [batch, rows, columns], with extent 1 wherever it is broadcast.
     """
@@ -91,7 +91,7 @@ def validate(
             acc = product(lines, columns) if known_product is None else known_product[stored, rows]
             error = accumulator_error(problem, lines, columns, acc, target)
             if known_product is not None:
-                error = 2 * error  # the device's product has its own
+                error = 2 * error  # the device's product has rounding errors too
             error = np.broadcast_to(error, acc.shape)
             height = max(_ELEMENTS_PER_BLOCK // max(problem.n, 1), 1)
             for row in range(0, len(acc), height):
@@ -105,7 +105,7 @@ def validate(
 def validate_rows(
     problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], rows: Array, target: Target
 ) -> Verdict:
-    """Only these rows, if the others have no bearing on them."""
+    """Validates only these rows. With groups or reductions it has to validate every row."""
     if problem.groups or any(problem.epilogue.reductions):
         return validate(problem, inputs, outputs, target=target)
     sampled = sampled_rows(problem, inputs, rows)
@@ -119,7 +119,7 @@ def sampled_rows(problem: Problem, inputs: Sequence[Array], rows: Array) -> list
 
 
 class _Checker:
-    """A reduction is judged at the end, by what all the blocks together allow."""
+    """Checks outputs block by block. A reduction's bounds are combined, and checked at the end."""
 
     def __init__(self, problem: Problem, outputs: Sequence[Array]) -> None:
         self._problem, self._outputs, self._verdict = problem, outputs, Verdict()

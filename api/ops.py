@@ -93,14 +93,17 @@ def cast(x: Any, dtype: Any) -> Any:
 
 
 def sum(x: Any, axis: Any = None) -> Any:
-    """The sum of the unrounded `x` over the result's `axis`, as an f32 output. It must be final."""
+    """The sum of the unrounded `x` over the result's `axis`.
+
+    It is an f32 output of its own, so the epilogue must return it and not compute with it.
+    """
     if _is_traced(x):
         return _tracer.reduce("sum", x, axis)
     return np.sum(np.asarray(x, np.float64), axis)
 
 
 def max(x: Any, axis: Any = None) -> Any:
-    """As `sum`, but the greatest. It is NaN if any is, and -inf of nothing."""
+    """The maximum, taken as `sum` is. It is NaN if any term is, and -inf if there are no terms."""
     if _is_traced(x):
         return _tracer.reduce("max", x, axis)
     return _REDUCERS["max"].reference(np.asarray(x, np.float64), axis)

@@ -1,4 +1,4 @@
-"""Making and filling arrays of the caller's own kind."""
+"""Allocates and fills arrays in the caller's own library: NumPy, PyTorch or any with DLPack."""
 
 import math
 import sys
@@ -30,15 +30,17 @@ _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "tensorflow", "pyarrow"})
 
 
 class ArrayLibrary(ABC):
+    """What a call needs from the library that its arrays belong to."""
+
     copies_on_device = False  # whether `copy` takes this library's own arrays, wherever they are
-    makes_own_arrays = True  # or else `empty`'s must go through `finish`
+    makes_own_arrays = True  # if not, the arrays from `empty` must go through `finish`
 
     @abstractmethod
     def empty(self, view: View) -> Any:
         """A new array on `view.device`. It has `view.strides` if this library can do that."""
 
     def maker(self, view: View) -> Callable[[], Any]:
-        """`empty`, with all that can be decided beforehand decided."""
+        """A function that does what `empty` does, with its arguments prepared for warm calls."""
         return partial(self.empty, view)
 
     @abstractmethod
@@ -49,11 +51,11 @@ class ArrayLibrary(ABC):
         return locate(array, "the result")[1]
 
     def finish(self, array: Any, like: Any) -> Any:
-        """One of `empty`'s arrays, as the caller gets it."""
+        """Converts an array from `empty` to the type that the caller gets."""
         return array
 
     def claim(self, out: Any) -> None:  # noqa: B027
-        """Checks that `out` may be written."""
+        """Checks that `out` may be written, and tells its library that it will be."""
 
     def wait(self, device: str) -> None:  # noqa: B027
         """Waits for the work that the caller has queued on a GPU."""
@@ -115,7 +117,7 @@ class _Torch(ArrayLibrary):
 
 
 class _Exported:
-    """Our own packed memory, offered through DLPack."""
+    """Packed memory that epigemm allocated, which another library imports through DLPack."""
 
     def __init__(self, view: View, capsule: Callable[[], object]) -> None:
         self._view, self._capsule = view, capsule
@@ -175,7 +177,7 @@ class _Dlpack(ArrayLibrary):
                 )
 
     def wait(self, device: str) -> None:
-        """`__dlpack__` has made the default stream wait for each array's producer."""
+        """One wait is enough, since `__dlpack__` made the default stream wait for each producer."""
         open_device(device).wait_for_default_stream()
 
 
@@ -190,13 +192,13 @@ def host_view(matrix: Matrix) -> View:
 
 
 def array_over(memory: NDArray[np.uint8], view: View) -> NDArray[Any]:
-    """The array that lies in these host bytes as `view` says."""
+    """A NumPy array over these host bytes, with the shape and strides of `view`."""
     strides = [view.dtype.bytes_for(stride) for stride in view.strides]
     return np.ndarray(view.shape, view.dtype.numpy, memory, 0, strides if memory.size else None)
 
 
 def host_copy(values: NDArray[Any] | None, view: View) -> NDArray[Any]:
-    """A host array that lies as `view` does, holding `values`. It is `values` if that lies so."""
+    """A host array with the layout of `view` that holds `values`. It copies only if it must."""
     if values is not None and values.shape == view.shape:
         own, address = locate(values, "an operand")
         steps = zip(view.shape, own.strides, view.strides, strict=True)

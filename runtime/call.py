@@ -1,4 +1,4 @@
-"""A kernel bound to the layout of one call's arrays, so that a repeated call decides little."""
+"""Binds a kernel to the shapes and strides of a call's arrays, so that a repeated call is fast."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from epigemm.spec.signature import Extents, Matrix, Role
 
 @dataclass(frozen=True)
 class _Slot:
-    """One operand of the kernel."""
+    """One operand: what the caller gave, what the kernel takes, and whether a copy is needed."""
 
     name: str
     role: Role
@@ -31,7 +31,7 @@ class _Slot:
     wanted: View  # what the kernel takes, with extent 1 along the axes that it broadcasts
     size: int
     alignment: int
-    in_place: bool  # unless its address is misaligned, or it overlaps an output
+    in_place: bool  # whether the kernel can use it directly, given a suitable address
     low: int  # the bytes of `given` lie from its address + low up to its address + high
     high: int
 
@@ -42,6 +42,12 @@ class _Slot:
 
 
 class Call:
+    """All that can be decided about a call before its addresses are known.
+
+    An array that the kernel cannot take where it is gets a stand-in. This is a temporary copy in
+    the kernel's layout, which is filled before the launch or copied back after it.
+    """
+
     def __init__(self, artifact: Artifact, device: Device, arguments: Arguments) -> None:
         self.artifact, self.device, self._arguments = artifact, device, arguments
         problem = artifact.problem
@@ -79,7 +85,7 @@ class Call:
         }
 
     def _torch_stream(self) -> TorchStream | None:
-        """PyTorch's own stream, if every operand is PyTorch's and the kernel can be put there."""
+        """PyTorch's current stream, if every operand is a tensor on this GPU or a number."""
         device = self.device
         is_all_torch = all(
             (x.given.library, x.given.device) == ("torch", device.name) or x.is_number
@@ -107,7 +113,7 @@ class Call:
         )
 
     def run(self, arrays: list[Any], addresses: list[int]) -> Any:
-        """`arrays` are the inputs, then the `out` arrays if there are any."""
+        """Runs the kernel. `arrays` are the inputs, followed by any `out` arrays."""
         library, results = self._library, arrays[self._input_count :]
         aliased: Sequence[int] = ()
         try:
@@ -183,9 +189,9 @@ class Call:
         queue.run(self.artifact, buffers, self._extents)
 
     def _stand_in(self, queue: Queue, slot: _Slot, source: Any) -> tuple[Any, Buffer]:
-        """Memory that the kernel can take, filled from `source` if there is one."""
+        """Allocates memory in the kernel's layout, and fills it from `source` if there is one."""
         given, wanted = slot.given, slot.wanted
-        # A number beside GPU tensors is made by their library, which need not wait for a copy.
+        # PyTorch fills a tensor with a number asynchronously, whereas an upload would wait.
         home = self._arguments.a if slot.is_number else given
         library = LIBRARIES[home.library]
         if home.device == wanted.device and library.copies_on_device:
@@ -204,7 +210,7 @@ class Call:
         return None, queue.upload(span_bytes(array, slot.size))
 
     def _trimmed(self, slot: _Slot, array: Any) -> Any:
-        """`array` as [*batch, rows, columns], without the repeats that the kernel does not need."""
+        """`array` as [*batch, rows, columns], cut to extent 1 on each axis that is broadcast."""
         return self._arguments.as_matrix(slot.name, array)[tuple(map(slice, slot.wanted.shape))]
 
     def _copy_out(self, queue: Queue, index: int, result: Any, buffer: Buffer, out: Any) -> None:

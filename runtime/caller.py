@@ -12,7 +12,7 @@ _NOT_THE_USERS = ("epigemm.", "torch.")
 
 
 def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
-    """By default Python shows it once for each line that causes it."""
+    """Warns at the first frame outside epigemm and PyTorch. Python shows it once for each line."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame and frame.f_globals.get("__name__", "").startswith(_NOT_THE_USERS):
@@ -21,7 +21,10 @@ def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
 
 
 def warn_of_dropped_gradients(function: str, operands: Sequence[Any]) -> None:
-    """For a function that autograd does not see. An operand may be a list of arrays."""
+    """Warns if autograd expects a gradient that `function` will not record.
+
+    An operand may be a list of arrays.
+    """
     torch = sys.modules.get("torch")
     if not torch:
         return

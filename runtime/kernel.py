@@ -1,4 +1,4 @@
-"""A loaded kernel, and the memo that takes a call's arrays to their `Call`."""
+"""`eg.Kernel`, and the memo that finds the `Call` for a set of arrays."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -67,7 +67,7 @@ class Kernel:
         return f"<Kernel {self.artifact.problem} on {self.device}>"
 
     def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None, offsets: Any = None) -> Any:
-        """Arrays that do not lie as the problem says are copied. Shapes and types must match."""
+        """Runs the kernel. Shapes and types must match, and arrays in other layouts are copied."""
         warn_of_dropped_gradients("a loaded kernel", (a, b, *ds, out))
         declared, groups = self.artifact.problem.ds, self.artifact.problem.groups
         if (offsets is None) != (groups is None):

@@ -17,7 +17,7 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Role
 
-Progress = Callable[[int], None]  # told how many more launches have ended
+Progress = Callable[[int], None]  # called with the number of launches that have just ended
 
 _SECONDS_PER_SUBMISSION = 0.2
 _MOST_PER_SUBMISSION = 1000
@@ -55,14 +55,14 @@ class ResidentProblem:
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
     def swap(self, artifact: Artifact) -> None:
-        """Goes on with another kernel for the same problem, and unwritten outputs."""
+        """Switches to another kernel for the same problem, and fills the outputs with NaN again."""
         self._device.check_launch(artifact, self._extents)
         self._artifact = artifact
         for buffer in self._first_outputs():
             self._queue.upload(np.full(buffer.byte_length(), 0xFF, np.uint8), buffer)
 
     def _first_outputs(self) -> list[Buffer]:
-        """The copies that a single launch writes."""
+        """The first copy of each output, which is the one that a single launch writes."""
         queue, buffers = self._queue, self._matrices.of(self._buffers).outputs
         if self.copies == 1:
             return [*buffers]
@@ -75,12 +75,12 @@ class ResidentProblem:
         return self._queue.run(self._artifact, self._buffers, self._extents, count, self.copies)
 
     def outputs(self) -> list[NDArray[Any]]:
-        """Each as [batch, M, N]."""
+        """Downloads each output as [batch, M, N]."""
         stored = zip(self._matrices.outputs, self._first_outputs(), strict=True)
         return [array_over(self._queue.download(buffer), host_view(x)) for x, buffer in stored]
 
     def seconds_per_launch(self, count: int, progress: Progress = lambda _: None) -> float:
-        """The mean time of `count` launches. On a GPU, without the host's share."""
+        """The mean time of `count` launches. On a GPU it excludes the host's overhead."""
         total, done, batch = 0.0, 0, 1
         if self._on_gpu and count:
             batch = _batch_for(self._device_seconds(1))
@@ -93,7 +93,11 @@ class ResidentProblem:
         return total / max(count, 1)
 
     def _device_seconds(self, count: int) -> float:
-        """The difference from a submission of one cancels the cost of starting and stopping."""
+        """The GPU's time for `count` launches.
+
+        It times `count + 1` launches and subtracts the time of one, to cancel the submission's
+        cost.
+        """
         if self._is_empty:
             return 0.0
         is_direct = self._device.target.driver == "cuda" and self._artifact.description.launches
@@ -103,7 +107,7 @@ class ResidentProblem:
         return max(min(submit(count + 1) for _ in range(tries)) - shortest, 1e-9)
 
     def _replay(self, count: int) -> float:
-        """As a CUDA graph. On a stream the gap between kernels is a tenth of a 15 us kernel."""
+        """Times the launches as a CUDA graph, since a stream leaves 1.5 us between kernels."""
         assert isinstance(self._device, GpuDevice) and isinstance(self._device.driver, CudaDriver)
         launcher = Launcher(self._artifact, self._device, self._extents)
         size = self._artifact.description.workspace.bytes_for(self._extents)

@@ -1,4 +1,4 @@
-"""What the GPU's and the CPU's benchmarks share: who takes part, and the check that admits them."""
+"""What the GPU and CPU benchmarks share: a case's lower bound, and the check of each contender."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class CannotExpressError(Exception):
 
 
 def new_result(name: str, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
-    """The floor is the longer of the product at `flops`, and moving each operand once."""
+    """An empty result. Its floor is the roofline: the longer of the compute and memory times."""
     flop = 2 * problem.batch_count * problem.largest.m * problem.n * problem.k
     moved = bytes_moved(problem)
     return CaseResult(name, str(problem), flop, 1e6 * max(flop / flops, moved / bandwidth))
@@ -40,7 +40,10 @@ def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:
 
 
 def admit(result: CaseResult, name: str, problem: Problem, error: float) -> bool:
-    """Peers round the product to the operands' type before the epilogue, so they get some room."""
+    """Whether a contender is accurate enough to be timed.
+
+    The limit is loose, since peers round the product to the operands' type before the epilogue.
+    """
     types = [dtype_of(x.dtype) for x in (problem.a, *problem.outputs)]
     eps = [(BF16 if x.is_fp8 and x is types[0] else x).info.eps for x in types if not x.is_integer]
     limit = max([1e-5 * math.sqrt(problem.k / 1024 + 1), *(4 * float(x) for x in eps)])
@@ -56,7 +59,7 @@ def check_ours(
     result: CaseResult, problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array],
     target: Any,
 ) -> None:  # fmt: skip
-    """Our own result must also pass the check of each element, on rows spread over the output."""
+    """Checks each element of epigemm's result, on a sample of rows spread over the output."""
     m = outputs[0].shape[-2]
     rows = np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS).astype(int))
     shaped = [x.reshape(problem.batch_count, m, problem.n) for x in outputs]

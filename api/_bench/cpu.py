@@ -42,7 +42,7 @@ PEERS = ("numpy", "eager", "torch.compile")
 
 _HALVED_ABOVE_FLOP = 100e9
 _ROUNDS = 7
-_AGREEMENT, _PATIENCE_SECONDS = 1.03, 30  # more rounds, until each one's two best turns agree
+_AGREEMENT, _PATIENCE_SECONDS = 1.03, 30  # rounds go on until the two best times agree
 _SECONDS_PER_TURN = 0.1
 _REST_SECONDS = 0.15  # OpenBLAS's and OpenMP's idle threads spin for a while
 _HOPELESS = 4  # a contender this many times slower than the best peer is timed once
@@ -181,7 +181,7 @@ def _turn(call: Call) -> float:
 
 
 def _copy_rate() -> float:
-    """Bytes read and written each second, by all the threads."""
+    """The memory bandwidth: the bytes that all the threads read and write in a second."""
     sources, destinations = np.ones((2, thread_count(), 2**28 // thread_count()), np.uint8)
     with ThreadPoolExecutor(thread_count()) as pool:
         seconds = _interleaved({OURS: lambda: [*pool.map(np.copyto, destinations, sources)]})

@@ -122,7 +122,7 @@ def device_seconds(
 
 
 def _wall_seconds(contender: Contender, sets: Sequence[Sequence[Any]]) -> tuple[float, float]:
-    """For each of many calls back to back: until the device has finished, and until they return."""
+    """The mean time of back-to-back calls: until the GPU finishes, and until they return."""
     torch.cuda.synchronize()
     time.sleep(_REST_SECONDS)
     started = time.perf_counter()

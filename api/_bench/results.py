@@ -8,7 +8,7 @@ OURS = "epigemm"
 
 @dataclass(frozen=True)
 class Timing:
-    microseconds: float  # on a GPU, the device's; on the CPU, the whole call's
+    microseconds: float  # the device's time on a GPU, and the whole call's on the CPU
     error: float  # against float64, in norm
     wall_microseconds: float | None = None  # on a GPU, for each of many calls back to back
     host_microseconds: float | None = None  # the part of that before the call returns

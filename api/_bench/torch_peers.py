@@ -69,7 +69,7 @@ def _epilogue(problem: Problem, acc: Any, ds: Sequence[Any]) -> list[Any]:
 
 
 def reference(problem: Problem, a: Any, b: Any, *ds: Any) -> list[Any]:
-    """In float64, on the operands' device; for integer outputs, rounded as a store would."""
+    """The float64 result, on the operands' device. 8-bit outputs are rounded as a store would."""
     exact = _epilogue(problem, a.double() @ b.double(), [d.double() for d in ds])
     types = [dtype_of(e.dtype) for e in problem.outputs]
     return [_stored(x, t).double() if t.bits == 8 else x for x, t in zip(exact, types, strict=True)]
@@ -77,7 +77,10 @@ def reference(problem: Problem, a: Any, b: Any, *ds: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Fusion:
-    """The start of the epilogue that the vendor's library can do. The numbers are nodes and Ds."""
+    """The first part of the epilogue, up to `node`, which the vendor's library can fuse.
+
+    `bias` and `scales` are indices of Ds.
+    """
 
     node: int
     bias: int | None = None

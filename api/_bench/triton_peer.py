@@ -61,7 +61,7 @@ def triton(
 
 
 def _tilings(problem: Problem) -> Iterator[_Tiling]:
-    elements = problem.largest.m * problem.n
+    elements: int = problem.largest.m * problem.n
     for shape in _LARGE * (elements >= 2**19) + _SMALL * (elements <= 2**22):
         for blocks_per_sm in (0, 1, 2) if elements > 2**22 else (0,):
             for sides_by_tma in (False, True):

@@ -37,7 +37,7 @@ class Result:
 
 class Doctor:
     def __init__(self, seconds: float) -> None:
-        """Whatever it is then asked ends within `seconds` from now."""
+        """All of the doctor's work will end within `seconds` from now."""
         now = time.monotonic()
         self._limits = Limits(seconds * _TO_START, seconds * _FOR_EACH_CHECK, now + seconds)
         self._compile_limits = replace(
@@ -50,7 +50,7 @@ class Doctor:
         return found
 
     def examine(self, device_name: str, checks: Sequence[Check]) -> Iterator[Result]:
-        """One result for each check. Those that have no kernel come first."""
+        """Yields a result for each check, starting with those that got no kernel."""
         plain: list[tuple[Check, Artifact]] = []
         on_tensors: list[tuple[Check, Artifact]] = []
         supplied = answers(kernels.supply, [x.request for x in checks], self._compile_limits)
@@ -71,7 +71,7 @@ class Doctor:
 
 
 def _describe(name: str | None) -> FoundDevice | UnavailableError:
-    """Runs in a child."""
+    """Opens and describes the device. It runs in a child process."""
     try:
         device = open_device(name) if name else best_device()
     except UnavailableError as error:

@@ -78,7 +78,7 @@ def kernel_checks(target: Target) -> Iterator[Check]:
 
 
 def pytorch_checks(target: Target) -> list[Check]:
-    """Their kernel splits K, so that a call is two launches with a workspace between them."""
+    """The checks on PyTorch's streams. They split K, so two launches share a workspace."""
     request = _first_possible([replace(_WHOLE_TILES, m=200, k=1024)], list(Pipeline), 2, target)
     assert request, "every target has the linalg pipeline"
     return [] if target.driver == "cpu" else [Check(SIDE_STREAM, request), Check(GRAPH, request)]
@@ -87,7 +87,7 @@ def pytorch_checks(target: Target) -> list[Check]:
 def _first_possible(
     problems: Sequence[Problem], pipelines: Sequence[Pipeline], split_k: int, target: Target
 ) -> Request | None:
-    """It names its pipeline, so that no other can stand in."""
+    """The first request that the target takes. It names a pipeline, so no other stands in."""
     for problem in problems:
         for pipeline in pipelines:
             own, config = problem.on(target), Config(pipeline=pipeline, split_k=split_k)

@@ -63,7 +63,7 @@ def answers(
 
 
 class Child:
-    """It calls `start` and sends None, then sends each value of the iterator that it got."""
+    """A forked process that calls `start`, sends None, and then sends each value it yields."""
 
     def __init__(self, start: Callable[[], Iterator[Any]], deadline: float) -> None:
         self._deadline = deadline
@@ -112,7 +112,7 @@ class Child:
         return answer
 
     def _end(self) -> int:
-        """Returns its exit code. A process that is stuck in a driver may outlive even SIGKILL."""
+        """Kills the child and returns its exit code. One stuck in a driver may survive SIGKILL."""
         if not self._has_ended:
             self._has_ended = True
             os.killpg(self._pid, signal.SIGKILL)

@@ -26,7 +26,7 @@ _STACKS = {
 
 
 def software() -> Iterator[Line]:
-    """These come from the packages' metadata, so nothing is imported or opened."""
+    """The versions and variables. Versions come from metadata, so nothing is imported."""
     yield "epigemm", _version("epigemm")
     yield "Python", platform.python_version()
     yield "IREE runtime", _version("iree-base-runtime")

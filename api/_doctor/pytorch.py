@@ -18,7 +18,7 @@ _PRODUCER_ELEMENTS, _PRODUCER_PASSES = 2**25, 500
 
 
 def run_checks(device_name: str, work: Sequence[tuple[Check, Artifact]]) -> Iterator[Outcome]:
-    """PyTorch is imported before the device is opened, as it is in a model."""
+    """Runs the checks. It imports PyTorch before it opens the device, as a model would."""
     if reason := _why_not(device_name):
         return iter([Outcome(Status.SKIPPED, reason)] * len(work))
     import torch
@@ -56,7 +56,7 @@ def _run_check(check: Check, artifact: Artifact, device_name: str) -> Outcome:
 
 
 def _after_a_slow_producer(torch: Any, kernel: Any, a: Any, *others: Any) -> Any:
-    """A kernel on any other stream reads A while it is still NaN."""
+    """Calls the kernel behind slow work. On the wrong stream it would read A while that is NaN."""
     late_a = torch.full_like(a, torch.nan)
     busy = torch.zeros(_PRODUCER_ELEMENTS, device=a.device)
     torch.cuda.synchronize()

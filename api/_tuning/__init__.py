@@ -47,6 +47,8 @@ def tune(
 
 
 class Search:
+    """The tuning of one request: the trials so far, and the configs that are still to try."""
+
     def __init__(self, request: Request, device: Device, most: int = MOST_CANDIDATES) -> None:
         problem = request.problem
         if 0 in (problem.m, problem.n, problem.batch):
@@ -60,7 +62,7 @@ class Search:
         self.pending += [x for x in configs if x in failed]
 
     def _available(self) -> list[Config]:
-        """Best first. Without the compiler, those that a library has."""
+        """The candidate configs, best first. Without the compiler, only those in a library."""
         request = self._request
         configs = candidates(request.problem, request.target, request.config)
         if toolchain.version():
@@ -73,7 +75,7 @@ class Search:
     def run(
         self, seconds: float, executor: Executor | None, report: Callable[[Trial], None]
     ) -> Trial:
-        """Returns the best trial so far. It goes past `seconds` only until one has worked."""
+        """Tries configs for `seconds`, or until one has worked. Returns the best trial so far."""
         if not is_number(seconds):
             raise UsageTypeError(f"seconds is {brief(seconds)}; give a number")
         if not 0 < seconds < math.inf:
@@ -100,7 +102,7 @@ class Search:
     def _built(
         self, executor: Executor, left: Callable[[], float | None]
     ) -> Iterator[Artifact | Trial]:
-        """In batches. Nothing compiles while one is being timed, as that would disturb the CPU."""
+        """Compiles in batches, so that no compiler disturbs the CPU while a kernel is timed."""
         for batch in _growing_batches(self.pending, thread_count()):
             if left() == 0:
                 return

@@ -46,7 +46,7 @@ class Worker:
         self._stop()
 
     def try_out(self, artifact: Artifact) -> Trial:
-        """Raises only if the child cannot start, which is no fault of the candidate's."""
+        """Checks and times a candidate. It raises only if the child process cannot start."""
         if not self._child and (reason := self._start()):
             raise UnavailableError(f"the tuner's child process {reason}")
         answer = self._ask(bytes(artifact), self._patience)
@@ -83,7 +83,7 @@ class Worker:
 
 
 def serve(descriptor: int) -> None:
-    """The child. It answers each artifact with its seconds, or with what is wrong."""
+    """The child's main loop. It answers each artifact with its time, or with what is wrong."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     pipe = Connection(descriptor)
     try:
@@ -125,17 +125,17 @@ class _Judge:
         return min(self._rested(resident, count) for _ in range(3))
 
     def _rested(self, resident: ResidentProblem, count: int) -> float:
-        """A GPU that has been busy runs slower, which would favour the earlier candidates."""
+        """Times the launches and then lets a GPU cool, or earlier candidates would seem faster."""
         seconds = resident.seconds_per_launch(count)
         if self._device.name != "cpu":
             time.sleep(min(3 * seconds * count, _TIMED_SECONDS))
         return seconds
 
     def _fault(self, outputs: list[Any]) -> str | None:
-        """Some rows are checked against float64, and all of them for having been written."""
+        """What is wrong, if anything. A sample of rows must match float64, and all be written."""
         rows = [output[:, self._rows] if output.shape[1] > 1 else output for output in outputs]
         bits = b"".join(x.tobytes() for x in rows)
-        if bits not in self._verified:  # most candidates give the same ones
+        if bits not in self._verified:  # most candidates give the same bits
             target = self._device.target
             verdict = validate_rows(self._problem, self._inputs, outputs, self._rows, target)
             if not verdict.passed:

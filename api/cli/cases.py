@@ -12,13 +12,13 @@ FIELDS = {
     "n": "columns of B and E (4096)",
     "k": "columns of A and rows of B (4096)",
     "a_layout": "R for row-major or C for column-major (R)",
-    "b_layout": "(C)",
-    "ds_layout": "(R)",
-    "e_layout": "(R)",
+    "b_layout": "layout of B (C)",
+    "ds_layout": "layout of the Ds (R)",
+    "e_layout": "layout of the outputs (R)",
     "stride_a": "leading stride in elements (0, which is packed)",
-    "stride_b": "(0)",
-    "stride_ds": "(0)",
-    "stride_e": "(0)",
+    "stride_b": "leading stride of B (0)",
+    "stride_ds": "leading stride of the Ds (0)",
+    "stride_e": "leading stride of the outputs (0)",
     "kbatch": "split-K factor",
     "batch": "number of independent problems",
     "groups": "number of Bs, each for its own run of A's rows",
@@ -45,7 +45,7 @@ def case_of(options: argparse.Namespace) -> Case:
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Says where the text that is refused inside came from."""
+    """Prefixes `place`, such as a file or a line, to any usage error raised inside."""
     try:
         yield
     except (UsageError, UsageTypeError) as error:

@@ -41,6 +41,6 @@ def _run(arguments: Sequence[str]) -> int:
 
 
 def thresholds(k: int, largest_reference: float) -> tuple[float, float]:
-    """CK's own. The verdict comes from our check of each element, which is tighter."""
+    """The thresholds that CK prints. The verdict comes from epigemm's tighter check."""
     binade = 2.0 ** math.floor(math.log2(largest_reference)) if largest_reference else 0.0
     return max(2.0**-11, k * 2.0**-24), binade * max(2.0**-10, k * 2.0**-24)

@@ -72,7 +72,7 @@ def _print_lines(lines: Iterable[environment.Line]) -> None:
 
 
 def _line(result: Result, name_width: int) -> str:
-    """It gives the config of the kernel that ran, which may have come from a library."""
+    """A line of the report. It shows the config that ran, which may be a library's."""
     outcome, parts = result.outcome, [str(result.check.request.problem)]
     if outcome.status is Status.SKIPPED:
         parts = []

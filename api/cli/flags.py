@@ -71,7 +71,7 @@ class Flags(argparse.ArgumentParser):
 
 
 def writable_file(name: str, text: str) -> Path:
-    """Checked before the long work whose result it will hold."""
+    """Checks an output's path, before the long work whose result it will hold."""
     path = user_path(text)
     if path.is_dir() or not path.parent.is_dir():
         reason = "is a folder" if path.is_dir() else "is in a folder that does not exist"

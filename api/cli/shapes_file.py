@@ -43,7 +43,7 @@ def read_shapes(path: Path) -> list[Case]:
 
 
 def read_problems(path: Path) -> list[tuple[Problem, Config, Target | None]]:
-    """A log of misses, lines of `Problem.to_json`, or the artifacts that are to be built again."""
+    """Reads a log of misses, lines of `Problem.to_json`, or artifacts that are to be rebuilt."""
     if path.is_dir() or path.suffix == ".vmfb":
         built = [*map(Description.read, sorted(path.glob("*.vmfb")) if path.is_dir() else [path])]
         if not built:
@@ -87,14 +87,14 @@ def parse_shapes(text: str) -> list[Case]:
 
 
 def _is_comment(columns: list[str], cells: list[str]) -> bool:
-    """A spreadsheet's #REF! is not one, and neither is a row whose name is #1."""
+    """Whether the row is a comment. A spreadsheet's #REF! is not, nor is a row named #1."""
     is_error = re.fullmatch(r"#(N/A|[A-Z/0]+[!?]|#+)", cells[0]) and any(cells[1:])
     is_numbered = columns[0] == "name" and re.fullmatch(r"#\d+", cells[0])
     return cells[0].startswith(("#", "```")) and not (is_error or is_numbered)
 
 
 def _table(text: str) -> tuple[list[str], Iterator[Row]]:
-    """The header is the first row that names m, n and k, under any of the delimiters."""
+    """The columns and the rows. The header is the first row with m, n and k, by any delimiter."""
     for delimiter in _DELIMITERS:
         rows = _rows(text, delimiter)
         if header := _header(rows):
@@ -130,7 +130,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 
 
 def _plain(cell: str) -> str:
-    """Without invisible characters, and with each kind of space as a plain one."""
+    """The cell without invisible characters, and with each kind of space as a plain one."""
     words = re.sub(r"\x1b\[[\d;]*m", "", cell).split()
     shown = (
         "".join(c for c in word if unicodedata.category(c) not in ("Cc", "Cf")) for word in words

@@ -110,7 +110,7 @@ class TimedRun:
 
 
 def require_memory(problem: Problem, m: int) -> None:
-    """Refuses at once what the kernel would kill this process for later."""
+    """Refuses a problem that would exhaust the host's memory, before Linux kills the process."""
     needed = 3 * sum(
         matrix.byte_span for matrix in problem.matrices(Extents(m))
     )  # with the host's copies

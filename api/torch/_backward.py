@@ -28,9 +28,9 @@ _AMAX = "amax"
 
 
 class _Wanted(NamedTuple):
-    """An output of the element-by-element step."""
+    """An output of the elementwise kernel in the backward pass."""
 
-    of: int  # 0 for the gradient of acc, and then those of the Ds
+    of: int  # whose gradient it is: 0 for acc, and i + 1 for D number i
     dtype: Any
     reduction: str = ""  # the letters of the axes to sum over, or _AMAX
     is_partial: bool = False  # whether `sum_to` will finish it, and so takes it in any type
@@ -84,7 +84,11 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 def _wanted_of_acc(
     a: Tensor, b: Tensor, d_count: int, epilogue: str, grads: Sequence[Any]
 ) -> list[_Wanted]:
-    """It is rounded to the operands' type, as PyTorch's would be, if that type has the range."""
+    """The outputs for the gradient of `acc`.
+
+    It is rounded to the operands' type, as in PyTorch, unless it might leave f16's range. Then it
+    is kept in f32, and its greatest magnitude is found so that it can be scaled.
+    """
     narrow = _float_type(a, b)
     used = tuple(index for index, g in enumerate(grads) if g is not None)
     if narrow != torch.float16 or (
@@ -98,7 +102,7 @@ def _wanted_of_acc(
 
 
 def _fused_sum(d: Tensor, axes: str) -> str:
-    """Of the axes along which `d` is broadcast, those that an epilogue can sum over."""
+    """The axes along which `d` is broadcast and over which an epilogue can sum."""
     extents = (*[1] * (len(axes) - d.ndim), *d.shape)
     varying = {axis for axis, extent in zip(axes, extents, strict=True) if extent != 1}
     letters = "".join(axis for axis in "bmn" if axis not in varying)
@@ -114,7 +118,7 @@ def _kept(shape: Sequence[Any], axes: str, letters: str) -> list[Any]:
 def _before_reductions(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any]
 ) -> tuple[str, Sequence[Any]]:
-    """The epilogue without its reductions, and the gradients of what they were taken of."""
+    """The epilogue without its reductions, and the gradients of the values that they reduce."""
     graph = as_epilogue(epilogue, len(ds))
     if not graph.reductions:
         return epilogue, grads
@@ -132,7 +136,10 @@ def _before_reductions(
 
 
 def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
-    """Ties share `g`, as in torch.amax. One kernel gives the values and their maxima, alike."""
+    """The gradient of a maximum's terms. Ties share `g`, as in torch.amax.
+
+    One kernel gives both the terms and their maxima, so that they compare exactly.
+    """
     wide, axis = wide_type(a, b, *ds, g), both.reductions[1].axis  # type: ignore[union-attr]
     with torch.no_grad():
         x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "")
@@ -152,7 +159,10 @@ def _per_element(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any],
     wanted: Sequence[_Wanted],
 ) -> list[Any]:  # fmt: skip
-    """Each that is wanted, or None for zero. One that is a result's gradient is not summed."""
+    """Computes each wanted gradient, or None where it is zero.
+
+    A gradient that equals a result's gradient is returned as it came, and is not summed.
+    """
     acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
     kinds = tuple(Kind.of(t) for t in (acc_type, *(dtype_of(d.dtype) for d in ds)))
     seeds = tuple(None if g is None else len(kinds) + i for i, g in enumerate(grads))
@@ -160,7 +170,7 @@ def _per_element(
     if all(len(step.reads) <= MAX_DS for step in plan.steps):
         return _follow(plan, a, b, [*ds, *grads])
 
-    # The Ds leave no room for the results' gradients. Find each result's slopes, then weigh them.
+    # The Ds and the gradients exceed MAX_DS, so find each result's slopes and then weigh them.
     wide = wide_type(a, b, *ds)
     whole = tuple(_Wanted(x.of, wide) for x in wanted)
     terms: list[list[Tensor]] = [[] for _ in wanted]
@@ -180,17 +190,17 @@ def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], wanted: _Wanted) -> 
 
 
 class _Step(NamedTuple):
-    """One kernel. `reads` are its Ds, as places among the operator's Ds and then the gradients."""
+    """One kernel. `reads` indexes its Ds among the operator's Ds followed by the gradients."""
 
     epilogue: str
     reads: tuple[int, ...]
     uses_acc: bool
-    types: tuple[Any, ...]  # of its outputs. None stands for the type of its one D
+    types: tuple[Any, ...]  # the outputs' types, where None means the type of the step's only D
 
 
 class _Plan(NamedTuple):
     steps: tuple[_Step, ...]
-    places: tuple[int | None, ...]  # of each gradient, among the outputs of all the steps
+    places: tuple[int | None, ...]  # the index of each gradient among all the steps' outputs
     d_count: int
 
 
@@ -202,7 +212,7 @@ def _plan(
     epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
     wanted: tuple[_Wanted, ...],
 ) -> _Plan:  # fmt: skip
-    """Equal gradients, as those of acc and a residual, share an output."""
+    """Splits the gradients among kernels. Equal ones, as of acc and a residual, are shared."""
     graph = as_epilogue(epilogue, len(kinds) - 1)
     values = [None if i is None else lift(1.0) if i == _ONE else _input(i) for i in seeds]
     found = gradients(graph, list(zip(INPUTS, kinds, strict=False)), values)
@@ -219,34 +229,34 @@ def _plan(
                 value, dtype = output.taken_of(value), output.dtype
             outputs.setdefault(key := (graph_of(value), dtype), value)
             places.append(list(outputs).index(key))
-        groups: list[list[tuple[Traced, Any]]] = []
+        bundles: list[list[tuple[Traced, Any]]] = []
         for (_, dtype), value in outputs.items():
             is_copy = not value.operands  # alone in its step, it may need no kernel
-            if is_copy or not groups or len(groups[-1]) == MAX_OUTPUTS or _is_leaf(groups[-1]):
-                groups.append([])
-            groups[-1].append((value, dtype))
-        return _Plan(tuple(map(_step, groups)), tuple(places), len(kinds) - 1)
+            if is_copy or not bundles or len(bundles[-1]) == MAX_OUTPUTS or _is_leaf(bundles[-1]):
+                bundles.append([])
+            bundles[-1].append((value, dtype))
+        return _Plan(tuple(map(_step, bundles)), tuple(places), len(kinds) - 1)
     except UsageError as error:
         raise UsageError(f"the epilogue is too long to differentiate: derived, {error}") from None
 
 
-def _is_leaf(group: Sequence[tuple[Traced, Any]]) -> bool:
-    return not group[0][0].operands
+def _is_leaf(bundle: Sequence[tuple[Traced, Any]]) -> bool:
+    return not bundle[0][0].operands
 
 
 def _input(index: int) -> Traced:
     return Traced("input", (), input_name(index))
 
 
-def _step(group: Sequence[tuple[Traced, Any]]) -> _Step:
-    """The kernel takes only the Ds that it reads, so they are numbered anew."""
-    graph = graph_of([value for value, _ in group])
+def _step(bundle: Sequence[tuple[Traced, Any]]) -> _Step:
+    """The kernel for these outputs. It takes only the Ds that it reads, so they are renumbered."""
+    graph = graph_of([value for value, _ in bundle])
     names = [x.literal for x in graph.nodes if x.op == "input" and x.literal != "acc"]
     renamed = {name: input_name(index) for index, name in enumerate(names, 1)}
     nodes = tuple(x._replace(literal=renamed.get(x.literal, x.literal)) for x in graph.nodes)
     text = str(replace(graph, nodes=nodes, returns_tuple=False))
     reads = tuple(input_index(name) - 1 for name in names)
-    return _Step(text, reads, graph.uses("acc"), tuple(dtype for _, dtype in group))
+    return _Step(text, reads, graph.uses("acc"), tuple(dtype for _, dtype in bundle))
 
 
 def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any]:
@@ -263,5 +273,5 @@ def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any
 
 
 def _without_k(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Operands of a product with the same shape and nothing to sum."""
+    """A and B cut to K = 0, with which the operator runs as a purely elementwise kernel."""
     return a.detach().narrow(-1, 0, 0), b.detach().narrow(-min(b.ndim, 2), 0, 0)

@@ -63,7 +63,7 @@ def gemm(
 
 
 def _check_residuals(a: Tensor, b: Tensor, ds: Sequence[Any]) -> None:
-    """A wide D with the result's rows and columns would make unfused code's result wide too."""
+    """Warns of a wide M x N residual, which in unfused code would make the result wide too."""
     if a.ndim < 2 or b.ndim < 2:
         return
     for index, d in enumerate(ds):
@@ -83,7 +83,10 @@ def _warn_of_narrowing(index: int, wide: Any, narrow: Any) -> None:
 
 
 def _is_unobserved(operands: Sequence[Any]) -> bool:
-    """Whether nothing needs to see the call. The dispatcher costs several times the launch."""
+    """Whether the call may skip PyTorch's dispatcher, which costs several times the launch.
+
+    It may unless autograd, a tracer, a mode or a tensor subclass needs to see it.
+    """
     if forward_ad._current_level >= 0:
         _refuse_tangents(operands)
     records = torch.is_grad_enabled()
@@ -102,7 +105,7 @@ def _is_unobserved(operands: Sequence[Any]) -> bool:
 
 
 def _refuse_tangents(operands: Sequence[Any]) -> None:
-    """A custom operator would drop them without a word."""
+    """Refuses forward-mode tangents, which a custom operator would silently drop."""
     tensors = (x for x in operands if isinstance(x, Tensor))
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
         raise UsageError("eg.torch.gemm has no forward-mode derivative; use backward() or grad()")

@@ -43,7 +43,7 @@ def _config(text: str) -> Config | None:
 def _shapes_only(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str
 ) -> list[Tensor]:
-    """Sizes may be symbolic here, so they are compared and never read."""
+    """The operator's fake kernel. Sizes may be symbolic, so they are compared and never read."""
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise UsageError(
             f"a has shape {tuple(a.shape)} and b has shape {tuple(b.shape)}; a must be [M, K] and "

@@ -38,7 +38,7 @@ def spelled(epilogue: EpilogueLike, d_count: int) -> Spelled:
 
 
 def after_bias(epilogue: EpilogueLike, d_count: int) -> str:
-    """The text that first adds one more D to `acc`."""
+    """The epilogue as text, preceded by a statement that adds the bias, the last D, to `acc`."""
     if torch.compiler.is_dynamo_compiling():
         return f"acc = acc + d{d_count}; {spelled(epilogue, d_count)[0]}"
     hashable = epilogue if type(epilogue) is str else as_epilogue(epilogue, d_count)
@@ -95,10 +95,10 @@ def _types_text(out_dtype: Any, count: int) -> str:
     return " ".join(names)
 
 
-def _config_text(split_k: Any, config: Any, /, **members: Any) -> str:
-    if split_k is None and config is None and not members:
+def _config_text(split_k: Any, config: Any, /, **given: Any) -> str:
+    if split_k is None and config is None and not given:
         return ""
-    return json.dumps(given_fields(as_config(Config(**members) if members else config, split_k)))
+    return json.dumps(given_fields(as_config(Config(**given) if given else config, split_k)))
 
 
 def _follow_invert(builtin: Any, translator: Any, x: Any) -> Any:

@@ -23,7 +23,7 @@ _LEAST_STEP, _SYMBOLIC_STEP = 32, 256
 def through_product(
     a: Tensor, b: Tensor, g: Any, amax: Tensor | None, needs_a: bool, needs_b: bool
 ) -> tuple[Any, Any]:
-    """`g` is the gradient of `acc`. If `amax` is given, `g` was scaled by it to fit f16."""
+    """The gradients of A and B from `g`, that of `acc`. With `amax`, `g` was scaled to fit f16."""
     if g is None:
         return None, None
     right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
@@ -37,7 +37,7 @@ def through_product(
 
 
 def _product_like(like: Tensor, x: Tensor, y: Tensor, amax: Tensor | None) -> Tensor:
-    """`x @ y` with the shape, type and layout of `like`. That of `w.T` then reaches `w` packed."""
+    """`x @ y` with the shape, type and layout of `like`, so that a weight's gradient is packed."""
     if like.stride(-2) == 1 and like.stride(-1) != 1:
         return _product_like(like.mT, y.mT, x.mT, amax).mT
     if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
@@ -66,7 +66,7 @@ def sum_to(x: Tensor, like: Tensor) -> Tensor:
     if sums_columns and not kept:  # in two steps, as one long dot product is little parallel work
         return sum_to(sum_to(x, x.new_empty(x.shape[-1], dtype=wide_type(x))), like)
     count = math.prod(x.shape[axis] for axis in summed)
-    if sums_columns:  # what is kept are rows, so they are the M
+    if sums_columns:  # the kept axes become the product's M
         lines = x.permute(*kept, *summed).reshape(like.numel(), count)
         factors = lines, x.new_ones(count, 1)
     else:
@@ -77,12 +77,12 @@ def sum_to(x: Tensor, like: Tensor) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _exact_lengths(product: Hashable) -> set[int]:
-    """The first values of K that a product was met with."""
+    """The first few values of K seen for a product. They get exact kernels, with no padding."""
     return set()
 
 
 def _with_common_k(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """There are four lengths to an octave."""
+    """Pads K with zeros to one of four lengths between each power of two and the next."""
     k, extents = x.shape[-1], (*x.shape[:-1], y.shape[-1])
     if isinstance(k, torch.SymInt):
         extra = (k + _SYMBOLIC_STEP - 1) // _SYMBOLIC_STEP * _SYMBOLIC_STEP - k

@@ -51,6 +51,6 @@ def _gain(graph: Epilogue, node: Node, gains: list[float]) -> float:
 
 
 def _magnitude(node: Node) -> float:
-    """That of a number in the epilogue, or 0 for any other node."""
+    """The absolute value of a constant, or 0 for any other node."""
     is_number = node.op == "constant" and node.literal not in ("True", "False")
     return abs(float(node.literal)) if is_number else 0

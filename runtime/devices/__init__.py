@@ -28,7 +28,7 @@ _warn_once = cache(logging.getLogger("epigemm").warning)
 
 
 def canonical_name(device: object) -> str:
-    """ "cpu", or a GPU with its index. A `torch.device` names one too."""
+    """The name "cpu", or a GPU's with its index, as "hip:0". It also takes a `torch.device`."""
     parsed = re.fullmatch(r"(hip|cuda|cpu)(?::(\d{1,4}))?", str(device).strip().lower())
     if not parsed or (parsed[1] == "cpu" and int(parsed[2] or 0)):
         raise UsageError(f"device is {brief(device)}; use hip, cuda or cpu, or a GPU such as hip:1")
@@ -48,7 +48,10 @@ def open_device(device: object) -> Device:
 
 
 def best_device() -> Device:
-    """The first GPU that has a target, or else the CPU. One that is unusable is an error."""
+    """The first GPU that epigemm has a target for, or else the CPU.
+
+    A supported GPU that cannot be opened raises an error, so that the CPU is never a surprise.
+    """
     passed_over = []
     for driver in DRIVERS[:-1]:
         for index in itertools.count():
@@ -78,7 +81,7 @@ def _close() -> None:
 
 
 def _forget_after_fork() -> None:
-    """The child has none of the parent's worker threads. Using or freeing its queues would hang."""
+    """Abandons the parent's queues. The child lacks their threads, so even freeing them hangs."""
     lock._at_fork_reinit()  # as logging does; its holder may be a thread that the child lacks
     thread_limit.cache_clear()
     if _queues:

@@ -16,7 +16,7 @@ open_queues: dict[str, Queue] = {}
 
 
 class Device(ABC):
-    """Holds no IREE object itself, so it stays good across a fork or a change of thread count."""
+    """A CPU or a GPU. It holds no IREE object, so it survives a fork or a new thread count."""
 
     name: str
     product: str
@@ -24,7 +24,7 @@ class Device(ABC):
 
     @property
     def identity(self) -> str:
-        """What tunings are kept under. Devices with the same one are equally fast."""
+        """The key under which tunings are stored. Devices that share it are equally fast."""
         return f"{self.target}, {self.product}"
 
     def queue(self, flop: float = float("inf")) -> Queue:
@@ -42,13 +42,13 @@ class Device(ABC):
         """Raises if the problem is too large for this device to launch."""
 
     def wait_for_default_stream(self) -> None:  # noqa: B027
-        """Waits for what other libraries have queued there."""
+        """Waits for the work that other libraries have queued on the default stream."""
 
     def _current(self) -> AbstractContextManager[None]:
         return nullcontext()
 
     def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
-        """What that queue does its work in."""
+        """The context manager that the named queue enters around each piece of work."""
         return self._current
 
     def _queue_name(self, flop: float) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 import iree.runtime as rt
 
 from epigemm.runtime.devices.base import Device, lock, open_queues
-from epigemm.runtime.devices.scheduling import inheriting_affinity, waking_politely
+from epigemm.runtime.devices.scheduling import inheriting_affinity, without_preempting
 from epigemm.spec.limits import whole_number
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, host_cpu
 from epigemm.spec.targets.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
@@ -22,6 +22,8 @@ _chosen_threads: int | None = None
 
 
 class CpuDevice(Device):
+    """The host. Small calls run on the calling thread, and the others on IREE's workers."""
+
     def __init__(self) -> None:
         self.name, self.target = "cpu", host_cpu()
 
@@ -34,10 +36,10 @@ class CpuDevice(Device):
         return "local-sync" if is_inline else "local-task"
 
     def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
-        return waking_politely if queue_name == "local-task" else nullcontext
+        return without_preempting if queue_name == "local-task" else nullcontext
 
     def _create(self, queue_name: str) -> object:
-        # A driver reads these as it is made, so a new one is needed, not the cached one.
+        # IREE reads these flags when it creates a driver, so its cached driver will not do.
         rt.flags.parse_flags(
             f"--task_topology_group_count={thread_count()}",
             f"--task_worker_local_memory={MAX_LOCAL_BYTES}",
@@ -56,7 +58,7 @@ def _processor_name() -> str:
 
 @cache
 def thread_limit() -> int:
-    """The environment's limit. Every call asks for it, so it is read once in each process."""
+    """The limit set by OpenMP's variables and the cgroup. It is cached, as every call needs it."""
     return min([_MOST_THREADS, *openmp_limits(), *cgroup_quotas()])
 
 

@@ -41,7 +41,7 @@ class CudaDriver(Driver):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """IREE's CUDA driver takes the thread's context for its own, and a new thread has none."""
+        """Pushes the context. IREE uses the thread's current context, and a new thread has none."""
         self.call("cuCtxPushCurrent_v2", self._context)
         try:
             yield
@@ -81,7 +81,7 @@ class CudaDriver(Driver):
         """The device time of one replay of the launches that `record` makes on a stream."""
         stream, graph, replay, start, stop = (Handle() for _ in range(5))
         milliseconds, new = ctypes.c_float(), ctypes.byref
-        with self.turn, self.current(), ExitStack() as stack:
+        with self.launch_lock, self.current(), ExitStack() as stack:
             self.call("cuStreamCreate", new(stream), _NON_BLOCKING)
             stack.callback(self.call, "cuStreamDestroy_v2", stream)
             for event in (start, stop):

@@ -1,4 +1,4 @@
-"""Asks IREE's GPU drivers what they see, and says why when that is nothing."""
+"""Finds a GPU through IREE's drivers, or explains why there is none to use."""
 
 import os
 import re
@@ -17,7 +17,7 @@ from epigemm.spec.targets.nvidia import SM_80, SM_90
 
 
 class NoSuchDeviceError(UnavailableError):
-    """The machine has no such GPU, as against one that it cannot use."""
+    """The machine has no such GPU. A GPU that is present but unusable raises another error."""
 
 
 class UnsupportedGpuError(UnavailableError):
@@ -25,7 +25,7 @@ class UnsupportedGpuError(UnavailableError):
 
 
 class NoSupportedGpuError(UnsupportedGpuError, NoSuchDeviceError):
-    """The same holds for all of the machine's AMD GPUs, which ROCm does not list."""
+    """epigemm has no target for any of the machine's AMD GPUs, and ROCm does not list them."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class FoundGpu:
     device_id: int
     product: str
     target: Target
-    library: str  # the one that IREE loaded, which its bare name may not find
+    library: str  # the path that IREE loaded; the bare name might find another copy
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class _Stack:
 
 
 _KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
-# IREE's status, UNAVAILABLE, would not tell: it gives that to some of the drivers' errors too.
+# This text marks a missing library. IREE's status code is also used for other driver errors.
 _NOT_LOADED = "in dynamic library search path"
 _STACKS = {
     "hip": _Stack("AMD", "ROCm", hip_library.NAME, "/dev/kfd"),
@@ -61,7 +61,7 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
         devices = driver.query_available_devices()
     except (RuntimeError, ValueError, NotImplementedError, IndexError, OSError) as error:
         failure = _explain(driver_name, error)
-        raise (_as_the_kernel_sees_it(failure) if driver_name == "hip" else failure) from None
+        raise (_refined_by_sysfs(failure) if driver_name == "hip" else failure) from None
     if index >= len(devices):
         raise NoSuchDeviceError(
             f"{driver_name}:{index} is unavailable: {stack.software} sees {len(devices)} GPU(s)"
@@ -106,8 +106,8 @@ def _explain(name: str, error: Exception) -> UnavailableError:
     return kind(f"{name} is unavailable: {reason}")
 
 
-def _as_the_kernel_sees_it(failure: UnavailableError) -> UnavailableError:
-    """Whether ROCm's failure matters depends on the GPUs, which Linux lists without ROCm's help."""
+def _refined_by_sysfs(failure: UnavailableError) -> UnavailableError:
+    """Refines ROCm's error with the list of GPUs that Linux gives without ROCm's help."""
     device_file = _STACKS["hip"].device_file
     if not (Path(device_file).exists() and _KFD_NODES.is_dir()):
         return failure
@@ -123,7 +123,7 @@ def _as_the_kernel_sees_it(failure: UnavailableError) -> UnavailableError:
 
 
 def _amd_architectures() -> list[str]:
-    """Linux gives gfx90a as 90010, and a CPU as 0. A container cannot read others' GPUs."""
+    """The names of the AMD GPUs that this process may see. Linux writes gfx90a as 90010."""
     names = set()
     for path in _KFD_NODES.glob("*/properties"):
         with suppress(OSError):

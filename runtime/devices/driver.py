@@ -1,4 +1,4 @@
-"""What epigemm asks of a GPU's own driver, beside what it asks of IREE."""
+"""The interface to CUDA's or HIP's own library, for what IREE's runtime cannot do."""
 
 import ctypes
 import threading
@@ -20,7 +20,7 @@ class Driver(ABC):
     def __init__(self, library: ctypes.CDLL, index: int) -> None:
         self._library, self.index = library, index
         # A thread holds this while it loads or launches kernels.
-        self.turn: AbstractContextManager[Any] = threading.Lock()
+        self.launch_lock: AbstractContextManager[Any] = threading.Lock()
         self.workspaces: dict[int, tuple[int, int, Any]] = {}  # by stream: address, size, owner
         self._functions: dict[bytes, Handle] = {}
 
@@ -29,14 +29,14 @@ class Driver(ABC):
             raise self._error(function, code)
 
     def function(self, kernel: GpuKernel) -> Handle:
-        """The kernel is never unloaded, since a stream or a captured graph may still hold it."""
-        with self.turn, self.current():
+        """Loads a kernel. It is never unloaded, since a stream or a captured graph may hold it."""
+        with self.launch_lock, self.current():
             if kernel.image not in self._functions:
                 self._functions[kernel.image] = self._load(kernel)
             return self._functions[kernel.image]
 
     def sparing_captures(self) -> AbstractContextManager[None]:
-        """Lets this thread set up the device while a stream is being captured."""
+        """Lets this thread set up the device without invalidating a graph capture in progress."""
         return nullcontext()
 
     def check_shared_with(self, torch: Any) -> None:  # noqa: B027
@@ -44,11 +44,11 @@ class Driver(ABC):
 
     @abstractmethod
     def current(self) -> AbstractContextManager[None]:
-        """Makes this device the thread's current one, and then gives the caller's back."""
+        """Makes this device the thread's current one, and restores the previous one afterwards."""
 
     @abstractmethod
     def bind(self, kernel: GpuKernel, grid: Sequence[int], parameters: Any) -> Enqueue:
-        """`parameters` points at each argument, whose value is read at every launch."""
+        """Prepares a launch. `parameters` points at the arguments, which each launch reads anew."""
 
     @abstractmethod
     def copy(self, destination: int, source: int, size: int, stream: int) -> None:

@@ -22,7 +22,7 @@ class GpuDevice(Device):
 
     @property
     def driver(self) -> Driver:
-        """It is made on first use, since a CUDA context takes memory on the GPU."""
+        """The vendor's driver. It is loaded on first use, since a CUDA context takes GPU memory."""
         if self._driver is None:
             kind, index = self._place
             with lock:

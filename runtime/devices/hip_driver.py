@@ -20,7 +20,7 @@ class HipDriver(Driver):
     def __init__(self, path: str, index: int) -> None:
         super().__init__(ctypes.CDLL(path), index)
         self._library.hipGetErrorName.restype = ctypes.c_char_p
-        self.turn, self._is_shared = _Turn(self), False
+        self.launch_lock, self._is_shared = _DeviceLock(self), False
 
     def _error(self, function: str, code: int) -> Error:
         self._library.hipGetLastError()  # or PyTorch would blame its own next kernel for it
@@ -36,7 +36,7 @@ class HipDriver(Driver):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """IREE pushes and pops contexts, but HIP's pop leaves the pushed device current."""
+        """Selects the device, then restores the caller's, which IREE's context pop fails to do."""
         callers = self.select(self.index)
         try:
             yield
@@ -45,7 +45,7 @@ class HipDriver(Driver):
 
     @contextmanager
     def sparing_captures(self) -> Iterator[None]:
-        """Outside the relaxed mode, an allocation invalidates every capture in progress."""
+        """Enters the relaxed capture mode. In the others, an allocation invalidates captures."""
         mode = ctypes.c_int(_CAPTURE_RELAXED)
         self.call("hipThreadExchangeStreamCaptureMode", ctypes.byref(mode))
         try:
@@ -91,10 +91,10 @@ class HipDriver(Driver):
             self.call("hipStreamSynchronize", None)
 
 
-class _Turn:
-    """A lock whose holder has the driver's device as its current one.
+class _DeviceLock:
+    """A lock that also makes the driver's device the current one while it is held.
 
-    HIP takes the null stream for the current device's, and checks a captured launch against that
+    HIP reads the null stream as the current device's, and checks a captured launch against that
     device too. This is a class because a generator would add a microsecond to every call.
     """
 

@@ -61,7 +61,7 @@ def candidates() -> Iterator[str]:
 
 
 def copies_in(folder: Path) -> list[str]:
-    """The bare name comes first, and then the versions from the newest down."""
+    """The copies of the library in a folder: the bare name, then versions from the newest down."""
     with suppress(OSError):
         found = [x for x in folder.glob(f"{NAME}*") if re.fullmatch(rf"{NAME}(\.\d+)*", x.name)]
         return [str(x) for x in sorted(found, key=lambda x: (x.name != NAME, _newest_first(x)))]
@@ -79,7 +79,7 @@ def _newest_first(path: Path) -> list[int]:
 
 
 def loaded_copies() -> list[str]:
-    """A wheel that bundles the library may have put a hash into its name."""
+    """The copies that this process has loaded, including any that a wheel renamed with a hash."""
     paths = (path for _, path in _mappings() if re.search(r"/libamdhip64[-.][^/]*$", path))
     return list(dict.fromkeys(paths))
 

@@ -1,4 +1,4 @@
-"""An artifact's GPU kernels: the code and the block of each, and the grids that it may have."""
+"""Extracts an artifact's GPU kernels for direct launches, and checks the sizes of their grids."""
 
 import re
 import struct
@@ -44,7 +44,7 @@ def _ptx_kernels(artifact: Artifact) -> list[GpuKernel]:
 
 
 def _amd_kernels(artifact: Artifact) -> list[GpuKernel]:
-    """The description lists none, because the module and the listing already hold every fact."""
+    """Finds the kernels in the module and the assembly, since the description has only CUDA's."""
     blocks = {name: tuple(map(int, block)) for *block, name in _BLOCK.findall(artifact.assembly)}
     images, kernels = list(_code_objects(artifact.vmfb)), []
     for name in re.findall(r"hal\.executable\.lookup device.* executable\(@(\w+)\)", artifact.mlir):
@@ -56,7 +56,7 @@ def _amd_kernels(artifact: Artifact) -> list[GpuKernel]:
 
 
 def _code_objects(vmfb: bytes) -> Iterator[bytes]:
-    """IREE embeds each as the linker wrote it, with its section headers at the end."""
+    """The ELF code objects in a module. Each ends with its section headers, which give its size."""
     for header in _AMDGPU_ELF.finditer(vmfb):
         offset, size, count = _SECTION_HEADERS.unpack_from(vmfb, header.start())
         yield vmfb[header.start() : header.start() + offset + size * count]

@@ -24,7 +24,7 @@ _ANY_ALIGNMENT = rt.MemoryAccess.READ | rt.MemoryAccess.WRITE | rt.MemoryAccess.
 
 
 class _AddressImporter:
-    """Shows IREE memory that someone else owns. DLPack is the only door that its bindings have."""
+    """Wraps foreign memory in an IREE buffer. IREE's Python bindings allow this only by DLPack."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -42,9 +42,9 @@ class _AddressImporter:
 
 
 class Queue:
-    """Every method waits for its work. Any thread may call; they take turns.
+    """A synchronous queue: each method waits for its work, and a lock serialises the threads.
 
-    `current` readies the calling thread to use the device for a while.
+    `current` gives a context manager within which the calling thread may use the device.
     """
 
     def __init__(
@@ -99,7 +99,7 @@ class Queue:
             raise OutOfMemoryError(f"{self.name} cannot allocate {size} bytes") from error
 
     def workspace(self, size: int) -> Buffer:
-        """Scratch that is kept between calls, and shared by all kernels."""
+        """A workspace of at least `size` bytes. It is kept, and all kernels share it."""
         with self._lock:
             if self._workspace is None or self._workspace.byte_length() < size:
                 self._workspace = None  # free it first
@@ -130,7 +130,10 @@ class Queue:
             self._wait()
 
     def load(self, artifact: Artifact) -> tuple[Any, Any, Any]:
-        """The module's context and two entry points. They stay loaded while the artifact lives."""
+        """Loads the module, and returns its context and its `launch` and `grids` functions.
+
+        They stay loaded for as long as the artifact lives.
+        """
         with self._lock:
             if (program := self._programs.get(artifact)) is None:
                 try:
@@ -167,7 +170,7 @@ class Queue:
                 started = self._submit(artifact, buffers, extents, repeats, copies)
                 started = started if self.name == "cpu" else time.perf_counter()
                 self._wait()
-            except BaseException:  # after Ctrl-C, the caller frees the arrays that it still uses
+            except BaseException:  # after Ctrl-C, the caller must not free arrays that are in use
                 with suppress(Error):
                     self._wait()
                 raise
@@ -181,7 +184,7 @@ class Queue:
         repeats: int,
         copies: int,
     ) -> float:
-        """Returns the time at which it was handed to IREE."""
+        """Submits the launches without waiting, and returns the time of the submission."""
         context, launch, _ = self.load(artifact)
         arguments = rt.VmVariantList(len(buffers) + len(extents) + 5)
         for buffer in buffers:
@@ -192,7 +195,7 @@ class Queue:
         arguments.push_ref(self._now)
         arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time + 1).ref)
         results, started = rt.VmVariantList(0), time.perf_counter()
-        self._time += 1  # just here: a signal's handler runs, and may raise, as any call returns
+        self._time += 1  # before the call, since Ctrl-C may raise as soon as the call returns
         try:
             context.invoke(launch, arguments, results)
         except (RuntimeError, ValueError) as error:
@@ -204,7 +207,10 @@ class Queue:
         try:
             self._timeline.wait(self._time)
         except (RuntimeError, ValueError) as error:
-            self._timeline, self._time = self.device.create_semaphore(0), 0  # that one stays failed
+            self._timeline, self._time = (
+                self.device.create_semaphore(0),
+                0,
+            )  # a failed one stays failed
             raise Error(f"{self.name} failed: {error}") from None
 
 

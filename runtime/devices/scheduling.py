@@ -9,7 +9,10 @@ from pathlib import Path
 
 @contextmanager
 def inheriting_affinity() -> Iterator[None]:
-    """Each of IREE's workers widens its mask to every CPU as it starts. This narrows it again."""
+    """Gives the IREE workers started inside this block the affinity mask of the calling thread.
+
+    Each worker widens its own mask to every CPU as it starts, so this waits until it sleeps.
+    """
     tasks = Path("/proc/self/task")
     before = set(tasks.glob("*"))
     yield
@@ -24,11 +27,11 @@ def inheriting_affinity() -> Iterator[None]:
 
 
 @contextmanager
-def waking_politely() -> Iterator[None]:
-    """For a while, this thread does not take the CPU from the one that wakes it.
+def without_preempting() -> Iterator[None]:
+    """Inside this block, the thread does not preempt the worker that wakes it.
 
-    IREE's wait spins until the worker that ended it has left a callback. Had the waiter displaced
-    that worker, it would spin for a whole time slice, of several milliseconds.
+    IREE's wait spins until that worker has left a callback. If the waiter had preempted the worker,
+    it would spin for a whole time slice, which is several milliseconds.
     """
     is_ordinary = hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER
     try:

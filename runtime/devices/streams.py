@@ -51,7 +51,7 @@ class Launcher:
         ]
 
     def launch(self, addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """The caller holds the driver's turn."""
+        """Enqueues the copies and the kernels. The caller must hold `driver.launch_lock`."""
         self._fill(self._values, 0, *addresses, workspace)
         for index, offset, size in self._copies:
             self.driver.copy(workspace + offset, addresses[index], size, stream)
@@ -73,12 +73,12 @@ class TorchStream:
         return address
 
     def run(self, artifact: Artifact, buffers: Sequence[int], extents: Extents) -> None:
-        """Returns at once. PyTorch frees in stream order, so the operands outlive the kernel."""
+        """Enqueues the kernels. PyTorch frees in stream order, so the operands outlive them."""
         driver = self._driver
         stream = self._current_stream(driver.index)
-        with driver.turn:
+        with driver.launch_lock:
             kept = driver.workspaces.get(stream, _NO_WORKSPACE)
-            # Each stream keeps one. A graph gets its own, as it may be replayed on any stream.
+            # Each stream keeps a workspace. A graph needs its own, as any stream may replay it.
             if stream and self._torch.cuda.is_current_stream_capturing():
                 kept = self._new_workspace()
             elif kept[1] < self._workspace_bytes:

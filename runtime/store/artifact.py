@@ -34,7 +34,7 @@ _MAX_BYTES = 2**28
 
 @dataclass(frozen=True)
 class Resources:
-    """What the compiled kernels use, at the most. None where the assembly does not say."""
+    """The most that any of the kernels uses. A field is None if the assembly does not give it."""
 
     dispatches: int
     instruction: str | None = None  # the multiply-add of the main loop
@@ -100,7 +100,7 @@ class Description:
 
     @staticmethod
     def read(path: Path) -> "Description":
-        """Reads the trailer alone, to search by. The checksum is checked on loading."""
+        """Reads only the trailer, which is enough for a search. Loading verifies the checksum."""
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - _FOOTER_SIZE, 0))
@@ -173,7 +173,7 @@ class Artifact:
 
     @property
     def mlir(self) -> str:
-        """What was given to iree-compile."""
+        """The MLIR that iree-compile was given."""
         return self._texts[0]
 
     @property
@@ -191,7 +191,7 @@ class Artifact:
             packed = self._content[self._sources]
             document = json.loads(zlib.decompressobj().decompress(packed, _MAX_BYTES))
             mlir, assembly = document["mlir"], document["assembly"]
-            str.encode(mlir + assembly)  # JSON also has other types, and halves of characters
+            str.encode(mlir + assembly)  # raises for a value that is not text, or a lone surrogate
         except (zlib.error, ValueError, TypeError, KeyError, RecursionError) as error:
             raise ArtifactError(
                 f"{self._origin} has sources that cannot be read: {error}"
@@ -200,7 +200,7 @@ class Artifact:
 
 
 def _checked(record: _Record) -> _Record:
-    """Each of its fields has the declared type, and each number can be a size."""
+    """Returns the record, if each field has its declared type and each number is a valid size."""
     for field in fields(record):
         value, kind = getattr(record, field.name), cast(type, field.type)
         if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 2**63):

@@ -1,6 +1,6 @@
-"""The cache of compiled kernels. It is disposable: nothing fails for want of it.
+"""The cache of compiled kernels. It is disposable: no call fails because it is missing or full.
 
-The folder may hold other files too, so only those with our own kinds of name are ever removed.
+The folder may hold other files too, so only files with epigemm's own names are ever removed.
 """
 
 import logging
@@ -44,7 +44,7 @@ def size_limit() -> int:
 
 
 def read_size(name: str, text: str) -> int:
-    """Bytes, from text such as 500M or 1.5 GiB. Each unit is 1024 of the one before."""
+    """Reads a number of bytes from text such as 500M or 1.5 GiB. The units are powers of 1024."""
     parsed = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) ?(?:([kmgt])i?)?b?", text.strip().lower())
     if not parsed:
         raise UsageError(f"{name} is {brief(text)}; give a size such as 500M or 2G")
@@ -67,7 +67,7 @@ def cached(key: str) -> Artifact | None:
 
 
 def cached_or_built(key: str, build: Callable[[], Artifact]) -> Artifact:
-    """Of several processes that want one key, one builds it while the others wait."""
+    """Builds and stores the kernel if it is missing. Other processes that want it wait."""
     path, limit = _path_of(key), size_limit()
     with best_effort_lock(path.with_suffix(".lock")):  # at the worst, both build the same kernel
         if artifact := cached(key):
@@ -82,7 +82,7 @@ def cached_or_built(key: str, build: Callable[[], Artifact]) -> Artifact:
 
 
 def entries() -> list[Entry]:
-    """The most recently used comes first."""
+    """The cached kernels, with the most recently used first."""
     return sorted(_files(_ENTRY_NAME), key=lambda entry: -entry.last_used)
 
 

@@ -14,7 +14,7 @@ _MOST_ATTEMPTS = 100
 
 
 def user_path(text: str) -> Path:
-    """With `~` expanded. `Path.expanduser` would raise for an account that has no home."""
+    """The path with `~` expanded. `Path.expanduser` would raise for an account with no home."""
     return Path(os.path.expanduser(text))  # noqa: PTH111
 
 

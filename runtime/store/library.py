@@ -43,7 +43,7 @@ def matches(request: Request) -> list[tuple[Path, Description]]:
 
 
 def file_name(request: Request) -> str:
-    """A readable name that no other request has. Look-up never depends on it."""
+    """A readable file name that is unique to the request. Searches never depend on it."""
     shape = str(request.problem).split()[1].replace("*", "M").replace("..", "to")
     target = request.target.name.partition("+")[0].replace(":", "-")
     return f"{target}_{request.problem.a.dtype}_{shape}_{request.digest()[:12]}.vmfb"
@@ -61,5 +61,5 @@ def _listing(folder: Path) -> list[tuple[Path, tuple[int, int]]]:
 
 @lru_cache(maxsize=2**14)
 def _describe(path: Path, stamp: tuple[int, int]) -> Description:
-    """A failure is not remembered, since the next read may work."""
+    """Reads a description once for each `stamp`, which changes when the file does."""
     return Description.read(path)

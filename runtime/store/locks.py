@@ -1,4 +1,4 @@
-"""A lock between processes that only saves work, so a holder that has died cannot stop anyone.
+"""A lock between processes that only avoids duplicate work, so a dead holder is ignored.
 
 `flock` is not enough. A stopped process keeps it, and where a file system lacks it, filelock falls
 back to a marker file that outlives its holder. So the holder touches the file while it works.
@@ -14,8 +14,8 @@ from typing import Any
 
 log = logging.getLogger("epigemm")
 
-PATIENCE_SECONDS = 4.0  # for a holder that does not touch the file
-_MOST_WAITS = 30  # of that length, for one that does
+PATIENCE_SECONDS = 4.0  # how long to wait for a holder that does not touch the file
+_MOST_WAITS = 30  # how many such waits a holder gets that keeps touching it
 
 
 @contextmanager
@@ -38,7 +38,10 @@ def best_effort_lock(path: Path) -> Iterator[None]:
 
 
 def _acquired(lock: Any, path: Path) -> Any:
-    """The file's times are compared only with each other, since hosts' clocks may differ."""
+    """Waits for the lock for as long as its holder keeps touching the file.
+
+    The file's times are compared only with each other, since hosts' clocks may differ.
+    """
     for _ in range(_MOST_WAITS):
         before = _last_touched(path)
         with suppress(TimeoutError):

@@ -41,7 +41,7 @@ class Request:
 
 
 def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
-    """A line of a log of misses, or the bare JSON of a problem."""
+    """Parses a line from a log of misses, or the bare JSON of a problem."""
     try:
         document = json.loads(line)
         if "problem" not in document:
@@ -58,7 +58,7 @@ def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
 
 
 def log_misses(requests: Sequence[Request]) -> Path | None:
-    """Appends those not yet there. Returns the log, or None if there is nowhere to write it."""
+    """Appends new requests to the log. Returns its path, or None if no place is writable."""
     chosen = os.environ.get("EPIGEMM_MISSES")
     usual = user_path(chosen) if chosen else cache_folder() / "misses.jsonl"
     for path in _with_fallback(usual):
@@ -84,5 +84,5 @@ def _with_fallback(path: Path) -> Iterator[Path]:
 
 @cache
 def _temporary_log() -> Path:
-    """Its name is not one that another user of the machine could guess and claim first."""
+    """A log in a new temporary folder, whose name another user cannot guess and claim first."""
     return Path(tempfile.mkdtemp(prefix="epigemm-")) / "misses.jsonl"

@@ -29,7 +29,7 @@ _warn_once = lru_cache(maxsize=1)(logging.getLogger("epigemm").warning)
 
 FORMAT_VERSION = 1
 
-# How the failure of a wrong result begins. Stored files are read by these words, so they are fixed.
+# These words begin the failure of a wrong result. Stored files contain them, so they are fixed.
 IS_WRONG, LEFT_UNWRITTEN = "is wrong", "left part of the output unwritten"
 
 
@@ -41,7 +41,7 @@ class Trial:
 
     @property
     def is_wrong(self) -> bool:
-        """Only this failure lasts. A timeout, a crash or a hang may be the machine's doing."""
+        """Whether the result was wrong. Other failures may be the machine's, and are retried."""
         return (self.failure or "").removeprefix("it ").startswith((IS_WRONG, LEFT_UNWRITTEN))
 
 
@@ -49,7 +49,7 @@ Tunings = dict[str, dict[Problem, dict[Config, Trial]]]  # by device first
 
 
 def tunings_file() -> Path:
-    """EPIGEMM_TUNINGS names the file, or a folder for it."""
+    """The path of the tunings. EPIGEMM_TUNINGS may name the file, or a folder for it."""
     chosen = user_path(os.environ.get("EPIGEMM_TUNINGS") or platformdirs.user_data_dir("epigemm"))
     # Path.is_file and Path.exists raise behind a folder that may not be entered.
     is_file = chosen.suffix == ".json" or os.path.isfile(chosen)  # noqa: PTH113
@@ -57,7 +57,7 @@ def tunings_file() -> Path:
 
 
 def ranked(trials: Iterable[Trial]) -> list[Trial]:
-    """Those that worked, fastest first."""
+    """The trials that worked, with the fastest first."""
     return sorted((x for x in trials if x.microseconds), key=lambda x: x.microseconds or 0)
 
 
@@ -87,7 +87,7 @@ def tuning_for(
 
 @lru_cache(maxsize=1)
 def _read_once(path: Path, *stamp: int) -> Tunings:
-    """A failure is not remembered, since the next read may work."""
+    """Reads the file once for each `stamp`, which changes when the file does."""
     return read(path)
 
 
@@ -123,7 +123,7 @@ def _trial(entry: Any) -> Trial:
 
 
 def _add(tunings: Tunings, device: str, problem: Problem, trials: Iterable[Trial]) -> None:
-    """Of two trials of one config a wrong result stands, then the shorter time, then the newer."""
+    """Adds trials. For one config, a wrong result wins, then the shorter time, then the newer."""
     known = tunings.setdefault(device, {}).setdefault(problem, {})
     for trial in trials:
         both = trial, known.get(trial.config, trial)
@@ -152,7 +152,7 @@ def merge(new: Tunings, forget: Sequence[tuple[str, Problem]] = ()) -> None:
 
 
 def _to_json(tunings: Tunings) -> str:
-    """With one trial on each line."""
+    """The file's text, with one trial on each line so that people can read and diff it."""
 
     def line(trial: Trial) -> str:
         field = "failure" if trial.failure else "microseconds"
