@@ -85,6 +85,8 @@ def torch(emulator, stand_in, monkeypatch):
         Tensor=Tensor, strided="strided", float16=np.float16, uint8=np.uint8, empty=empty,
         device=type("device", (str,), {}), version=SimpleNamespace(hip="7.0"),
         nn=SimpleNamespace(Parameter=None), stream=0, is_capturing=False, workspaces=[],
+        is_grad_enabled=lambda: False,
+        autograd=SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1)),
         empty_strided=lambda shape, _, dtype, device: Tensor(np.full(shape, np.nan, dtype), device),
         _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: fake.stream, __file__=str(stand_in)),
         cuda=SimpleNamespace(
