@@ -211,7 +211,7 @@ class Call:
 
     def _trimmed(self, slot: _Slot, array: Any) -> Any:
         """`array` as [*batch, rows, columns], cut to extent 1 on each axis that is broadcast."""
-        return self._arguments.as_matrix(slot.name, array)[tuple(map(slice, slot.wanted.shape))]
+        return self._arguments.as_matrix(slot.role, array)[tuple(map(slice, slot.wanted.shape))]
 
     def _copy_out(self, queue: Queue, index: int, result: Any, buffer: Buffer, out: Any) -> None:
         slot, shape = self._slots[index], self._new_outputs[index].shape

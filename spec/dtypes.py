@@ -39,10 +39,6 @@ class DType:
     def __reduce__(self) -> tuple[Any, ...]:
         return dtype_of, (self.name,)  # types are compared by identity, in other processes too
 
-    @property
-    def size(self) -> int:  # TRANSITIONAL
-        return self.bits // 8
-
     def bytes_for(self, count: Any) -> Any:
         """The bytes that hold `count` packed elements. `count` may be a kernel's value."""
         return count * (self.bits // 8) if self.bits % 8 == 0 else (count * self.bits + 7) // 8

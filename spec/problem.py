@@ -204,20 +204,6 @@ class Problem:
         return 1 if self.batch is None else self.batch
 
     @property
-    def input_count(self) -> int:  # TRANSITIONAL
-        """A, B, the Ds, and the offsets of any groups."""
-        return 2 + len(self.ds) + bool(self.groups)
-
-    @property
-    def reductions(self) -> dict[int, Reduction]:  # TRANSITIONAL
-        """By the index of their outputs among the matrices."""
-        return {i: x for i, x in enumerate(self.epilogue.reductions, self.input_count) if x}
-
-    @property
-    def widest_output(self) -> int:  # TRANSITIONAL
-        return self.widest_output_bits // 8
-
-    @property
     def widest_output_bits(self) -> int:
         """The width that sets how accurate `exp` and its kin must be.
 
@@ -278,9 +264,9 @@ class Problem:
         """The FLOPs of a call, with the epilogue counted as 16 more steps of K."""
         return 2 * self.batch_count * m * self.n * (self.k + 16)
 
-    def matrices(self, extents: Any) -> Signature[Matrix]:  # TRANSITIONAL: it takes only Extents
+    def matrices(self, extents: Extents) -> Signature[Matrix]:
         """The operands with their shapes and strides in a call of these sizes."""
-        sizes = self.sizes(extents if isinstance(extents, Extents) else Extents(extents))
+        sizes = self.sizes(extents)
         return self.signature.map(lambda parameter: parameter.matrix(sizes))
 
     def covers(self, other: "Problem") -> bool:

@@ -64,9 +64,6 @@ class Signature(Generic[T]):
     def __len__(self) -> int:
         return len(self.inputs) + len(self.outputs)
 
-    def __getitem__(self, index: Any) -> Any:  # TRANSITIONAL
-        return list(self)[index]
-
     def of(self, items: Iterable[U]) -> "Signature[U]":
         """Names `items`, which come in the order of the bindings."""
         rest = iter(items)

@@ -26,8 +26,8 @@ class Workspace:
         bound = _Bound(Fraction(0), Fraction(0)) + size(Extents(_Bound(Fraction(0), Fraction(1))))
         return Workspace(math.ceil(bound.fixed), math.ceil(bound.per_row))
 
-    def bytes_for(self, extents: Any) -> Any:  # TRANSITIONAL: it takes only Extents
-        return self.fixed + self.per_row * getattr(extents, "m", extents)
+    def bytes_for(self, extents: Extents) -> Any:
+        return self.fixed + self.per_row * extents.m
 
     def __add__(self, other: "Workspace") -> "Workspace":
         return Workspace(self.fixed + other.fixed, self.per_row + other.per_row)

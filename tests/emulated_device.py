@@ -62,13 +62,13 @@ def attached(library, item):
     is_large = item.originalname in _LARGE_FIELD_FAULTS
     budget = _MOST_SECONDS_FOR_A_FIELD_FAULT if is_large else _MOST_SECONDS
 
-    def run_within_budget(queue, artifact, buffers, m, repeats=1, *rest, **options):
+    def run_within_budget(queue, artifact, buffers, extents, repeats=1, *rest, **options):
         nonlocal spent
         if queue.name.startswith("hip"):
-            spent += repeats * _estimated_seconds(artifact, m)
+            spent += repeats * _estimated_seconds(artifact, extents.m)
             if spent > budget:
                 pytest.skip(f"too large to emulate ({artifact.problem}); needs --rocm")
-        return run(queue, artifact, buffers, m, repeats, *rest, **options)
+        return run(queue, artifact, buffers, extents, repeats, *rest, **options)
 
     def timed_once(resident, count, *progress):
         return resident.launch(min(count, 1))  # the emulator's timings mean nothing

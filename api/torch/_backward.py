@@ -127,6 +127,8 @@ def _before_reductions(
     for index, (reduction, g) in enumerate(zip(graph.reductions, grads, strict=True)):
         if reduction is None or g is None:
             continue
+        if reduction.op not in ("sum", "max"):
+            raise UsageError(f"the reduction {reduction.op} has no gradient; detach its result")
         kept = _kept(shape, axes, reduction.letters)
         spread[index] = g.reshape(kept).expand(shape)
         if reduction.op == "max":

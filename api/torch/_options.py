@@ -17,8 +17,7 @@ from epigemm.spec.config import Config, as_config, given_fields
 from epigemm.spec.dtypes import type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.epilogue.torch_spellings import bare_name
-from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, lift
+from epigemm.spec.epilogue.tracer import INPUTS, Traced, bare_name, graph_of, lift
 from epigemm.spec.errors import UsageError
 
 Spelled = tuple[str, int, bool]  # an epilogue's text, its results, and whether they are a tuple

@@ -31,7 +31,10 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
         if reason := record.refusal(problem, target):
             of_problem.append(reason)
             continue
-        proposals = (overridden(x, given) for x in record.proposals(problem, target, given))
+        proposals = (
+            overridden(replace(x, pipeline=record.pipeline), given)
+            for x in record.proposals(problem, target, given)
+        )
         for config in dict.fromkeys(proposals):
             try:
                 valid[record.checked(problem, config, target)] = record

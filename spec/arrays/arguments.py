@@ -120,10 +120,8 @@ class Arguments:
             strides = packed_strides(shape)
         return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
 
-    def as_matrix(self, role: Role | str, array: Any) -> Any:
+    def as_matrix(self, role: Role, array: Any) -> Any:
         """Adds axes of extent 1 to a NumPy or PyTorch array, to make it [*batch, rows, columns]."""
-        if isinstance(role, str):  # TRANSITIONAL: it takes only a Role
-            role = {"a": Role.A, "b": Role.B, "offsets": Role.OFFSETS}.get(role, Role.D)
         if role is Role.OFFSETS:
             return array[:, None, None]
         if role is not Role.A and not self.has_columns:

@@ -44,9 +44,6 @@ REDUCERS = {
     ),
 }
 
-UFUNCS = {"sum": np.add, "max": np.maximum}  # TRANSITIONAL
-IDENTITIES = {"sum": 0.0, "max": -math.inf}  # TRANSITIONAL
-
 _LETTERS = ("n", "m", "mn", "bm", "bmn")  # b is the batch, however many axes it has
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from epigemm.spec.epilogue.reductions import REDUCERS
 from epigemm.spec.epilogue.tracer import SPELLINGS, Traced, apply, cast, clip, lift, reduce, where
-from epigemm.spec.epilogue.tracer import bare_name as bare_name  # TRANSITIONAL
 from epigemm.spec.errors import UsageError, not_one_of
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
