@@ -123,7 +123,7 @@ def test_an_unchosen_device_is_named_on_stderr(command, monkeypatch):
 
 
 def test_long_work_shows_progress(command, monkeypatch):
-    monkeypatch.setattr(shell, "_SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr(_progress, "_SECONDS_BETWEEN_LINES", -1)
     _, _, err = command(f"run {SMALL}")
     assert "Timing: 3 of 3\n" in err and "Validating: 96 of 96\n" in err
 
