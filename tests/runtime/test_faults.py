@@ -87,6 +87,7 @@ def test_an_interrupt_leaves_no_child_and_no_file(scratch, cold_cache, tmp_path)
     script = f"""
 import pathlib, sys
 from epigemm.cli import main
+from epigemm.runtime.store import tunings
 from epigemm.compiler import toolchain
 toolchain.executable = lambda: pathlib.Path({str(fake)!r})
 sys.exit(main(["run", "-m=8", "-n=8", "-k=8", "-device=cpu"]))
@@ -113,6 +114,7 @@ def test_ctrl_c_stops_the_threads_that_build_a_library(scratch, cold_cache, tmp_
     script = f"""
 import pathlib, sys
 from epigemm.cli import main
+from epigemm.runtime.store import tunings
 from epigemm.compiler import toolchain
 toolchain.executable = lambda: pathlib.Path({str(fake)!r})
 sys.exit(main(["compile", "-m=512", "-n=512", "-k=512", "-target=cpu", "-o={tmp_path}/kernels"]))
@@ -189,10 +191,11 @@ def test_a_read_only_cache_and_tunings_out_of_reach(cold_cache, tmp_path, monkey
 {CALL}
 import sys
 from epigemm.cli import main
+from epigemm.runtime.store import tunings
 print("iree.compiler" in sys.modules, eg.gemm(x[:4], x).sum())
 print(main(["cache", "clear"]))
 try:
-    eg.runtime.tunings.merge(eg.runtime.tunings.stored())
+    tunings.merge(tunings.stored())
 except eg.Error as error:
     print(error)
 """

@@ -174,7 +174,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
         ({"instruction": (4, 2, 16), "batch_invariant": True}, "another order"),
         ({"tile": (1200, 1024, 64)}, "bytes"),
         ({"waves": (2, 2)}, "no waves"),
-        ({"pipeline": "wgmma"}, "use data_tiled or linalg"),
+        ({"pipeline": "wgmma"}, "it has data_tiled, linalg"),
     ],
 )
 def test_an_impossible_config_names_its_limit(config, limit):
