@@ -10,7 +10,7 @@ from iree.compiler.dialects import llvm
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import Pointer
-from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type
+from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type, unify
 from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, DType
@@ -218,9 +218,9 @@ def _each_lane(instruction: str) -> Callable[[Value], Value]:
     return apply
 
 
-def maximum(x: Value, y: Value) -> Value:
+def maximum(x: Value, y: Any) -> Value:
     """The greater of two f32s, or NaN if either is."""
-    return asm("max.NaN.f32 {out}, {0}, {1};", x, y, results=["f32"], pure=True)[0]
+    return asm("max.NaN.f32 {out}, {0}, {1};", *unify(x, y), results=["f32"], pure=True)[0]
 
 
 class HardwareMath(Math):
