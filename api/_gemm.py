@@ -47,13 +47,8 @@ def gemm(
     return run([a, b, *ds], out, (epilogue, out_dtype, split_k, config, device))
 
 
-def run(
-    inputs: list[Any], out: Any, options: Options, offsets: Any = None, for_any_m: bool = False
-) -> Any:
-    """The warm path of every public call. `inputs` are A, B and the Ds, as the caller gave them.
-
-    With `for_any_m`, a kernel that has to be compiled takes M at run time from the first call.
-    """
+def run(inputs: list[Any], out: Any, options: Options, offsets: Any = None) -> Any:
+    """The warm path of every public call. `inputs` are A, B and the Ds, as the caller gave them."""
     epilogue, out_dtype, split_k, config, device = options
     d_count, last = len(inputs) - 2, inputs[-1]
     if epilogue is None and d_count and (callable(last) or isinstance(last, str)):
@@ -68,13 +63,13 @@ def run(
     given = None if config is None and split_k is None else as_config(config, split_k)
     types = None if out_dtype is None else repr(out_dtype)
     place = None if device is None else str(device)
-    bind = partial(_bind, arrays, d_count, out, epilogue, out_dtype, given, device, for_any_m)
-    return _memo.run(arrays, out, (epilogue, types, given, place, d_count, for_any_m), bind)
+    bind = partial(_bind, arrays, d_count, out, epilogue, out_dtype, given, device)
+    return _memo.run(arrays, out, (epilogue, types, given, place, d_count), bind)
 
 
 def _bind(
     arrays: Sequence[Any], d_count: int, out: Any, epilogue: Any, out_dtype: Any,
-    given: Config | None, device: Any, for_any_m: bool,
+    given: Config | None, device: Any,
 ) -> Call:  # fmt: skip
     graph = epilogue if isinstance(epilogue, Epilogue) else as_epilogue(epilogue, d_count)
     (a, b, *ds), offsets, given = arrays[: 2 + d_count], arrays[2 + d_count :], given or Config()
@@ -84,8 +79,8 @@ def _bind(
         else Arguments(a, b, ds, out, graph.reductions)
     )
     place = open_device(_device_of(arguments, ds) if device is None else device)
-    artifact, arguments = _supply.choose(arguments, graph, out_dtype, given, place, for_any_m)
-    return Call(artifact, place, arguments)
+    artifact, arguments, split = _supply.choose(arguments, graph, out_dtype, given, place)
+    return Call(artifact, place, arguments, split)
 
 
 def forget() -> None:

@@ -43,7 +43,7 @@ def grouped_gemm(
     if offsets is not None:
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
             raise UsageTypeError("with offsets, a and b are arrays; for lists, leave offsets out")
-        return _gemm.run([a, b, *ds], out, options, as_offsets(offsets, a), for_any_m=True)
+        return _gemm.run([a, b, *ds], out, options, as_offsets(offsets, a))
     if not isinstance(a, list | tuple):
         raise UsageTypeError(f"a is {brief(a)}; give a list of arrays, or give offsets=")
     if not isinstance(out, list | tuple | None):
@@ -72,7 +72,7 @@ def _run_each(
     for index in sorted(range(len(inputs)), key=rows.__getitem__, reverse=True):
         out = _blanks_like(outs[index]) if is_deferred else outs[index]
         try:
-            results[index] = _gemm.run(inputs[index], out, options, for_any_m=True)
+            results[index] = _gemm.run(inputs[index], out, options)
         except (UsageError, UsageTypeError) as error:
             raise type(error)(f"in group {index}, {error}") from None
     if not is_deferred:

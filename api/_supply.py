@@ -7,9 +7,8 @@ compiling for each exact M. The functions after it fetch the kernel for one requ
 import logging
 import math
 import shlex
-from collections import OrderedDict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
 from epigemm.compiler.choice import best_tiling, candidates, prediction
+from epigemm.compiler.menu import entry_for
 from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store import cache, library, tunings
@@ -33,95 +33,55 @@ from epigemm.spec.targets.hardware import Target
 log = logging.getLogger("epigemm")
 
 
-# A problem is compiled for its exact M the first few times. After that, M is left to run time.
-EXACT_M_KERNELS = 2
-M_RANGE_ENDS = (16, 128, 1024)
-
 _RECOMPILES_BEFORE_WARNING = 4
-_MOST_FAMILIES = 256
+_MOST_LOADED = 1024
 
 
-@dataclass
-class _Family:
-    """The kernels in use for problems that differ only in M, layouts and epilogue constants."""
-
-    artifacts: list[Artifact] = field(default_factory=list)
-    exact_ms: set[Any] = field(default_factory=set)
-    epilogues: set[Epilogue] = field(default_factory=set)
+_loaded: dict[Request, Artifact] = {}
+_epilogues: dict[Hashable, set[Epilogue]] = {}  # of problems that differ only in its constants
 
 
-_families: OrderedDict[Hashable, _Family] = OrderedDict()  # the least recently used comes first
-forget = _families.clear
+def forget() -> None:
+    _loaded.clear()
+    _epilogues.clear()
 
 
 def choose(
-    arguments: Arguments, graph: Epilogue, out_dtype: Any, given: Config, device: Device,
-    for_any_m: bool,
-) -> tuple[Artifact, Arguments]:  # fmt: skip
-    """The kernel for a call, and the call's arguments as that kernel takes them."""
+    arguments: Arguments, graph: Epilogue, out_dtype: Any, given: Config, device: Device
+) -> tuple[Artifact, Arguments, int | None]:
+    """The kernel for a call, the call's arguments as that kernel takes them, and its split."""
     request = Request(arguments.problem(graph, out_dtype).on(device.target), given, device.target)
     # A batch that shares B runs as one taller product, unless a library or a tuning is for it.
     stacked = arguments.stacked()
     if stacked.is_stacked and not (_library_matches(request) or tuned_kernel(request, device)):
         arguments = stacked
         request = replace(request, problem=stacked.problem(graph, out_dtype).on(device.target))
-    return _artifact_for(request, device, for_any_m), arguments
+    tuning, split = tuned_kernel(request, device), None
+    if artifact := _from_library(replace(request, config=(tuning or request).config)):
+        return artifact, arguments, None
+    if not tuning:
+        problem, config, split = entry_for(request.problem, device.target, given, device.units)
+        request = Request(problem, config, device.target)
+    return _kept(tuning or request), arguments, split
 
 
-def _artifact_for(request: Request, device: Device, for_any_m: bool) -> Artifact:
-    """Prefers a kernel for exactly this problem, then one that covers it, and compiles last."""
-    problem, tuning = request.problem, tuned_kernel(request, device)
-    request = replace(request, config=(tuning or request).config)
-    family = _family_of(request)
-    for known in family.artifacts:
-        if known.problem == problem:
-            return known
-    if artifact := stored(request):  # a library may have one tuned for just this M
-        twins = (known for known in family.artifacts if bytes(known) == bytes(artifact))
-        return next(twins, None) or _adopt(family, artifact)
-    for known in family.artifacts:
-        if library.serves(known.description, request):
-            return known
-    if tuning:
-        return _adopt(family, obtain_all([tuning])[0])
-    general = replace(problem, m=None) if for_any_m else _with_m_range(problem)
-    ranged = replace(request, problem=general)
-    if artifact := stored(ranged):  # an earlier process met many values of M
-        return _adopt(family, artifact)
-    family.exact_ms.add(problem.m)
-    is_m_varying = for_any_m or len(family.exact_ms) > EXACT_M_KERNELS
-    return _adopt(family, obtain_all([ranged if is_m_varying else request])[0])
-
-
-def _family_of(request: Request) -> _Family:
-    problem = without(request.problem, Relax.M, Relax.PLACEMENT, Relax.CONSTANTS)
-    key = problem, request.config, request.target
-    family = _families[key] = _families.pop(key, _Family())
-    if len(_families) > _MOST_FAMILIES:
-        _families.popitem(last=False)
-    return family
-
-
-def _adopt(family: _Family, artifact: Artifact) -> Artifact:
+def _kept(request: Request) -> Artifact:
     """Remembers the artifact, and warns once if a changing constant keeps causing compiles."""
-    family.artifacts = [*family.artifacts[-31:], artifact]
-    if len(family.epilogues) < _RECOMPILES_BEFORE_WARNING:
-        family.epilogues.add(artifact.problem.epilogue)
-        if len(family.epilogues) == _RECOMPILES_BEFORE_WARNING:
+    if artifact := _loaded.get(request):
+        return artifact
+    if len(_loaded) >= _MOST_LOADED:
+        forget()
+    artifact = _loaded[request] = obtain_all([request])[0]
+    key = without(request.problem, Relax.SIZES, Relax.PLACEMENT, Relax.CONSTANTS)
+    if len(seen := _epilogues.setdefault(key, set())) < _RECOMPILES_BEFORE_WARNING:
+        seen.add(request.problem.epilogue)
+        if len(seen) == _RECOMPILES_BEFORE_WARNING:
             warn_caller(
                 "a number in the epilogue keeps changing, and each value needs its own kernel; "
                 "pass it among the Ds, as in eg.gemm(a, b, s, epilogue=lambda acc, s: s * acc)",
                 RuntimeWarning,
             )
     return artifact
-
-
-def _with_m_range(problem: Problem) -> Problem:
-    """The problem with M left to run time, in the range of `M_RANGE_ENDS` that holds its M."""
-    m, most = problem.largest.m, replace(problem, m=None).largest.m  # column-major strides bound it
-    low = max((end + 1 for end in M_RANGE_ENDS if end < m), default=0)
-    high = min((end for end in M_RANGE_ENDS if end >= m), default=most)
-    return replace(problem, m=range(low, min(high, most) + 1))
 
 
 def tuned(request: Request, device: Device) -> Request:
@@ -217,7 +177,7 @@ def _preference(request: Request, built: Description) -> tuple[bool, float, int]
         seconds = prediction(request.problem, built.target, built.config).total
     except UsageError:  # an older release built it, or it is the unfused one
         seconds = math.inf
-    return built.target != request.target, seconds, len(built.problem.m_range)
+    return built.target != request.target, seconds, built.problem.breadth
 
 
 def _miss(requests: Sequence[Request]) -> UnavailableError:

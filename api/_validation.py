@@ -13,7 +13,7 @@ from epigemm.spec.dtypes import BOOL
 from epigemm.spec.epilogue.reductions import Reducer
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Target
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache
@@ -38,7 +38,7 @@ def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
         unit = generator.random(shape, np.float64 if matrix.dtype.bits == 64 else np.float32)
         return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
 
-    matrices = problem.matrices(Extents(m))
+    matrices = problem.matrices(problem.typical._replace(m=m))
     inputs = [draw(matrices.a, 5), draw(matrices.b, 5), *(draw(d, 1) for d in matrices.ds)]
     if problem.groups:
         sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
@@ -78,7 +78,7 @@ def validate(
     """
     checker = _Checker(problem, outputs)
     given = problem.signature.of(inputs)
-    m, count = given.a.shape[1], problem.groups or problem.batch_count
+    m, count = given.a.shape[1], problem.groups or problem.typical.batch
     ends = None if given.offsets is None else [0, *given.offsets.ravel().tolist()]
     a, b = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (given.a, given.b))
     ds = [np.broadcast_to(d, (count, m, problem.n)) for d in given.ds]

@@ -64,10 +64,10 @@ def _compile(tiling: Tiling) -> Artifact:
     resources = family.resources(output.listings, target)
     if launches := family.launches(output.listings, output.translated):
         resources = replace(resources, shared_bytes=max(x.shared_bytes for x in launches))
-    if module.copies_ds:
-        launches = ()  # release 0.1 would launch the kernels without making the copies
-    workspace = module.workspace
-    description = Description(problem, config, target, resources, workspace, versions, launches)
+    description = Description(
+        problem, config, target, resources, module.bindings.scratch, versions, launches,
+        module.bindings.constants,
+    )  # fmt: skip
     return Artifact.assemble(output.vmfb, description, module.mlir, "".join(output.listings))
 
 

@@ -52,7 +52,9 @@ def attempts(problem: Problem, target: Target, given: Config) -> Iterator[Tiling
 def prediction(problem: Problem, target: Target, config: Config) -> Prediction:
     """What the cost model expects of a complete config."""
     tiling = best_tiling(problem, target, config)
-    return record_of(family_of(target), tiling.config.pipeline, target).prediction(tiling)
+    return record_of(family_of(target), tiling.config.pipeline, target).prediction(
+        tiling, tiling.typical
+    )
 
 
 def fallback_reason(problem: Problem, target: Target, given: Config) -> str | None:
@@ -69,6 +71,8 @@ def _has_fallen_back(best: Tiling, given: Config) -> bool:
 def _search(problem: Problem, target: Target, given: Config) -> Found:
     if (given.batch_invariant or problem.groups) and not given.split_k:
         given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
+    if (given.batch_invariant or problem.groups) and not given.tail_split:
+        given = replace(given, tail_split=1)
     found = search(family_of(target), problem, target, given)
     if found.refusals and _has_fallen_back(found.ranked[0], given):
         log.info("%s falls back to linalg, since %s", problem, found.refusals[0])

@@ -35,12 +35,13 @@ def build_module(tiling: Tiling) -> Module:
 
 def _plan(tiling: Tiling) -> Plan:
     problem, target = tiling.problem, tiling.target
-    if 0 in (problem.m, problem.n, problem.batch):
+    if 0 in (problem.largest.m, problem.largest.n, problem.largest.batch):
         return Plan([])
-    if problem.k == 0 or not problem.epilogue.uses("acc"):
-        plan = Plan([split_k.finish(problem, target, slice_count=0)])
+    if problem.largest.k == 0 or not problem.epilogue.uses("acc"):
+        plan = Plan([split_k.finish(problem, target, lambda _: 0)])
     else:
-        plan = replace(_PLANNERS[type(tiling)](tiling), reduced_blocks=tiling.reduced_blocks)
+        plan = _PLANNERS[type(tiling)](tiling)
+        plan = replace(plan, reduced_blocks=tiling.reduced_blocks, choices=tiling.choices)
         plan = split_k.with_split_k(plan, tiling) if tiling.is_split else plan
     if problem.groups and not plan.clears_tail:
         plan = replace(plan, dispatches=[*plan.dispatches, groups.clear_tail_dispatch(target)])

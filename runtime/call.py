@@ -17,7 +17,7 @@ from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import OutOfMemoryError
-from epigemm.spec.signature import Extents, Matrix, Role
+from epigemm.spec.signature import Matrix, Role
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,16 @@ class Call:
     the kernel's layout, which is filled before the launch or copied back after it.
     """
 
-    def __init__(self, artifact: Artifact, device: Device, arguments: Arguments) -> None:
+    def __init__(
+        self, artifact: Artifact, device: Device, arguments: Arguments, split: int | None = None
+    ) -> None:
         self.artifact, self.device, self._arguments = artifact, device, arguments
         problem = artifact.problem
-        self._flop = problem.work(arguments.m)
         self._library = LIBRARIES[arguments.a.library]
-        self._extents = Extents(arguments.m)
+        self._extents = artifact.description.launched(
+            arguments.extents(problem), device.units, split
+        )
+        self._flop = self._extents.work
         matrices = problem.matrices(self._extents)
         self._input_count = len(matrices.inputs)
         new = [arguments.new_output(*output) for output in enumerate(matrices.outputs)]

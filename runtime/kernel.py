@@ -15,7 +15,7 @@ from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.matching import fits
-from epigemm.spec.signature import Extents, Role
+from epigemm.spec.signature import Role
 
 _MOST_REMEMBERED_CALLS = 1024
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
@@ -101,7 +101,7 @@ class Kernel:
         if arguments.outs and len(arguments.outs) != len(problem.outputs):
             raise UsageError(f"out has {len(arguments.outs)} array(s), not {len(problem.outputs)}")
         for matrix, view in zip(
-            problem.matrices(Extents(arguments.m)), arguments.views, strict=False
+            problem.matrices(arguments.extents(problem)), arguments.views, strict=False
         ):
             name = "out" if matrix.role is Role.OUTPUT else matrix.name
             if view.dtype is not matrix.dtype:

@@ -15,7 +15,7 @@ from epigemm.runtime.devices.streams import Launcher
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents, Role
+from epigemm.spec.signature import Role
 
 Progress = Callable[[int], None]  # called with the number of launches that have just ended
 
@@ -38,10 +38,12 @@ class ResidentProblem:
         self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]], cold: bool = False
     ) -> None:
         self._artifact, self._device = artifact, device
-        self._extents = Extents(m=inputs[0].shape[-2])
+        problem, (m, k), n = artifact.problem, inputs[0].shape[-2:], inputs[1].shape[-1]
+        self._call = problem.packed(m=m, n=n, k=k, batch=problem.typical.batch)
+        self._extents = artifact.description.launched(self._call, device.units)
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
-        self._matrices = artifact.problem.matrices(self._extents)
-        self._is_empty = 0 in (self._extents.m, artifact.problem.n, artifact.problem.batch_count)
+        self._matrices = problem.matrices(self._extents)
+        self._is_empty = 0 in (m, n, self._call.batch)
         device.check_launch(artifact, self._extents)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
         self.copies = min(ceil_div(_LARGER_THAN_L2, footprint or 1), _MOST_COPIES) if cold else 1
@@ -54,8 +56,9 @@ class ResidentProblem:
                 content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
-    def swap(self, artifact: Artifact) -> None:
+    def swap(self, artifact: Artifact, split: int | None = None) -> None:
         """Switches to another kernel for the same problem, and fills the outputs with NaN again."""
+        self._extents = artifact.description.launched(self._call, self._device.units, split)
         self._device.check_launch(artifact, self._extents)
         self._artifact = artifact
         for buffer in self._first_outputs():
@@ -110,7 +113,7 @@ class ResidentProblem:
         """Times the launches as a CUDA graph, since a stream leaves 1.5 us between kernels."""
         assert isinstance(self._device, GpuDevice) and isinstance(self._device.driver, CudaDriver)
         launcher = Launcher(self._artifact, self._device, self._extents)
-        size = self._artifact.description.workspace.bytes_for(self._extents)
+        size = self._artifact.description.bindings.workspace_bytes(self._extents)
         workspace = self._queue.workspace(size)
         scratch = self._queue.address(workspace)
         places = [(self._queue.address(x), x.byte_length() // self.copies) for x in self._buffers]

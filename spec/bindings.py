@@ -1,11 +1,13 @@
-"""Which buffer a kernel finds each operand in.
+"""A kernel's arguments: which buffer each operand is in, and which numbers follow the buffers.
 
 The runtime lays out a stored artifact's arguments by these rules when it launches the kernels
 itself, so they are part of the artifact's format.
 """
 
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import Any
 
+from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.targets.hardware import Gpu, Target
@@ -18,40 +20,43 @@ _ALIGNMENT = 256
 class BindingTable:
     """Each operand has its own buffer, and the workspace has the last.
 
-    If that is too many, the last Ds are first copied to the end of the workspace.
+    If that is too many, the last Ds are first copied to the end of the workspace. `constants`
+    names the extents that each kernel takes after the buffers, as i32s.
     """
 
-    def __init__(self, problem: Problem, target: Target, scratch: Workspace) -> None:
-        self.problem, self._scratch, ds = problem, scratch, problem.signature.ds
-        self.workspace_binding = len(problem.signature)
+    def __init__(
+        self, problem: Problem, target: Target, scratch: Workspace, constants: Sequence[str]
+    ) -> None:
+        self.problem, self.scratch, self.constants = problem, scratch, tuple(constants)
+        # The module's own functions take M even if it is compiled in.
+        self.passed = ("m", *(name for name in constants if name != "m"))
+        self.workspace_binding, ds = len(problem.signature), problem.signature.ds
         count = self.workspace_binding + 1
         excess = max(count - _MOST_ON_A_GPU, 0) if isinstance(target, Gpu) else 0
         self.copied = [d.binding for d in ds[len(ds) - excess :]]
         self.bound = [binding for binding in range(count) if binding not in self.copied]
 
-    @classmethod
-    def of_artifact(cls, problem: Problem, target: Target, workspace: Workspace) -> Self:
-        """An artifact records the whole workspace, so the scratch is what the copies leave."""
-        copies = cls(problem, target, Workspace()).workspace
-        scratch = Workspace(workspace.fixed - copies.fixed, workspace.per_row - copies.per_row)
-        return cls(problem, target, scratch)
-
     def copied_ds(self, extents: Extents) -> list[Matrix]:
-        return [d for d in self.problem.matrices(extents).ds if d.binding in self.copied]
+        return [d.matrix(extents) for d in self.problem.signature.ds if d.binding in self.copied]
 
     def offset(self, copied: int, extents: Extents) -> Any:
         """Where in the workspace the D with this binding is copied to."""
-        sizes = [self._scratch.bytes_for(extents)]
+        sizes = [self.scratch.bytes_for(extents)]
         sizes += [d.byte_span for d in self.copied_ds(extents) if d.binding < copied]
-        return sum((size + (_ALIGNMENT - 1)) // _ALIGNMENT * _ALIGNMENT for size in sizes)
+        return sum(round_up(size, _ALIGNMENT) for size in sizes)
 
-    @property
-    def workspace(self) -> Workspace:
-        """The plan's scratch, and the copies."""
+    def workspace_bytes(self, extents: Extents) -> Any:
+        """The kernels' scratch, and the copies."""
+        if self.copied:
+            return self.offset(self.workspace_binding, extents)
+        return self.scratch.bytes_for(extents)
 
-        def size(extents: Extents) -> Any:
-            # The extra row keeps the fixed part positive when there are gaps between the rows.
-            ds = self.copied_ds(extents._replace(m=extents.m + 1))
-            return sum(d.byte_span + _ALIGNMENT for d in ds)
 
-        return self._scratch + Workspace.holding(size)
+def scratch_of_version_1(problem: Problem, target: Target, fixed: int, per_row: int) -> Workspace:
+    """Such an artifact records one line over M, which has room for the copies too."""
+    table = BindingTable(problem, target, Workspace(), ())
+    one, two = (
+        sum(d.byte_span + _ALIGNMENT for d in table.copied_ds(problem.smallest._replace(m=m)))
+        for m in (1, 2)
+    )
+    return Workspace.linear(fixed - one, per_row - (two - one))

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
-from epigemm.spec.limits import MAX_SPLIT_K, whole_number
+from epigemm.spec.limits import MAX_SPLIT_K, MAX_TAIL_SPLIT, whole_number
 
 
 class Pipeline(StrEnum):
@@ -38,6 +38,9 @@ class Config:
 
     `tile` is a workgroup's (M, N, K) in elements, `waves` its (M, N) grid of waves, and
     `instruction` the (M, N, K) of the matrix instruction. Each may also be text, as "128x128x64".
+
+    `split_k` cuts K into at most that many slices, which a second kernel adds. On Hopper,
+    `tail_split` cuts only the tiles of a last wave that would leave SMs idle, within one launch.
     """
 
     pipeline: Pipeline | str | None = None
@@ -47,6 +50,7 @@ class Config:
     stages: int | None = None
     split_k: int | None = None
     batch_invariant: bool = False
+    tail_split: int | None = None
 
     def __post_init__(self) -> None:
         def normalise(name: str, read: Any, *arguments: int) -> None:
@@ -59,6 +63,7 @@ class Config:
         normalise("instruction", _extents, 3)
         normalise("stages", whole_number, 1, 64)
         normalise("split_k", whole_number, 1, MAX_SPLIT_K)
+        normalise("tail_split", whole_number, 1, MAX_TAIL_SPLIT)
         if not isinstance(self.batch_invariant, bool):
             raise UsageTypeError(f"batch_invariant is {brief(self.batch_invariant)}; give a bool")
 
@@ -80,7 +85,7 @@ def satisfies(config: Config, wanted: Config) -> bool:
         return False  # it exists to check the others, and is far too slow to stand in for them
     if wanted.batch_invariant and (config.split_k or 1) != (wanted.split_k or 1):
         return False  # the kernels for other values of M would sum K in another order
-    return given_fields(wanted).items() <= given_fields(config).items()
+    return given_fields(wanted).items() <= ({"tail_split": 1} | given_fields(config)).items()
 
 
 def as_config(config: Config | None, split_k: int | None = None) -> Config:

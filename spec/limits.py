@@ -1,9 +1,11 @@
 """The stated limits, and the check on whole numbers that enforces most of them."""
 
 import operator
-from typing import Any
+from typing import Any, TypeVar
 
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
+
+_Number = TypeVar("_Number", bound=Any)
 
 MAX_DIMENSION = 2**31 - 2**16  # a dimension, rounded up to any tile, still fits in an i32
 MAX_OPERAND_BYTES = 2**40
@@ -11,6 +13,7 @@ MAX_DS = 24  # with A, B, the outputs and the workspace, within IREE's 32 bindin
 MAX_OUTPUTS = 4
 MAX_GROUPS = 4096
 MAX_SPLIT_K = 4096
+MAX_TAIL_SPLIT = 32  # each lane of a warp waits for one slice
 MAX_EPILOGUE_NODES = 1000
 MAX_EPILOGUE_CHARACTERS = 50_000
 
@@ -26,9 +29,10 @@ def whole_number(name: str, value: Any, low: int = 0, high: int = MAX_DIMENSION)
     return number
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+def ceil_div(dividend: _Number, divisor: Any) -> _Number:
+    """These two take a kernel's values as well as numbers, so neither side may be negative."""
+    return (dividend + (divisor - 1)) // divisor  # type: ignore[no-any-return]
 
 
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
+def round_up(value: _Number, multiple: Any) -> _Number:
+    return ceil_div(value, multiple) * multiple  # type: ignore[no-any-return]

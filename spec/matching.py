@@ -4,14 +4,16 @@ Matching fails closed: every field of `Problem` and `Operand` must be equal unle
 relaxes it. So a kernel that was built before a field existed never serves a call that sets it.
 """
 
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import fields, replace
 from enum import Enum
 from typing import Any, TypeAlias
 
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.operand import Operand
-from epigemm.spec.signature import Extents, Matrix, Parameter
+from epigemm.spec.operand import STRIDES, Operand
+from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Parameter
+from epigemm.spec.sizes import contains
 
 Problem: TypeAlias = Any  # `Problem.covers` calls this module, which therefore cannot import it
 
@@ -19,15 +21,14 @@ Problem: TypeAlias = Any  # `Problem.covers` calls this module, which therefore 
 class Relax(Enum):
     """A rule that lets the named fields differ. Whoever uses it answers for those fields."""
 
-    M = ("m",)
-    BATCH = ("batch",)
+    SIZES = DIMENSIONS
     TYPES = ("dtype",)
-    PLACEMENT = ("layout", "stride", "axes", "shared")
+    PLACEMENT = ("layout", "stride", "batch_stride", "axes", "shared")
     CONSTANTS = ()  # the numbers in the epilogue, which are not fields
 
 
 # These fields have several spellings with one meaning, so their meanings are compared instead.
-_BY_MEANING = (Relax.M, Relax.BATCH, Relax.TYPES, Relax.PLACEMENT)
+_BY_MEANING = (Relax.SIZES, Relax.TYPES, Relax.PLACEMENT)
 
 
 def without(problem: Problem, *relaxed: Relax) -> Hashable:
@@ -47,15 +48,57 @@ def without(problem: Problem, *relaxed: Relax) -> Hashable:
 
 def covers(own: Problem, other: Problem) -> bool:
     """Whether a kernel for `own` solves `other` when it is handed the operands of `other`."""
-    if own.batch_count != other.batch_count or own.epilogue != other.epilogue:
+    if not all(contains(own.ranges[name], other.ranges[name]) for name in DIMENSIONS):
         return False
-    # Strides are linear in M, so the ends of the range decide, with one M above 1 between them.
-    ms = other.m_range
-    return without(own, *_BY_MEANING) == without(other, *_BY_MEANING) and all(
-        m in own.m_range
-        and all(map(_reads, own.signature, own.matrices(Extents(m)), other.matrices(Extents(m))))
-        for m in {ms[0], ms[-1], min(ms[0] + 2, ms[-1])}
-    )
+    if own.epilogue != other.epilogue or without(own, *_BY_MEANING) != without(other, *_BY_MEANING):
+        return False
+    for call in _samples(other):
+        given = other.matrices(call)
+        dimensions = {name: call.named(name) for name in DIMENSIONS}
+        taken = own.matrices(extents_for(own, dimensions, (x.strides for x in given)))
+        if not all(map(_reads, own.signature, taken, given)):
+            return False
+    return True
+
+
+def extents_for(
+    problem: Problem, dimensions: dict[str, int], strides: Iterable[tuple[int, ...] | None]
+) -> Extents:
+    """The call in which each open stride is that of the given operand, if it may be.
+
+    `strides` has each operand's batch, row and column strides, or None for one that is yet to be
+    made. An operand that cannot keep its own gets the least that will do, and must be copied.
+    """
+    extents: Extents = problem.packed(**dimensions)
+    if not extents.strides:
+        return extents
+    for parameter, steps in zip(problem.signature, strides, strict=False):
+        if steps is None:
+            continue
+        inner, outer = (1, 2) if parameter.operand.layout == "C" else (2, 1)
+        wanted = dict(zip(map(parameter.named, STRIDES), (steps[outer], steps[0]), strict=True))
+        own = extents.with_values(
+            {x: step for x, step in wanted.items() if step in problem.ranges.get(x, ())}
+        )
+        matrix = parameter.matrix(own)
+        axes = zip(matrix.shape, matrix.strides, steps, strict=True)
+        has_room = matrix.strides[outer] >= matrix.shape[inner]
+        if has_room and all(n <= 1 or x == y for n, x, y in axes):
+            extents = own
+    return extents
+
+
+def _samples(problem: Problem) -> Iterator[Extents]:
+    """Strides are products of sizes, so the first two and the last value of each size decide."""
+    ends = [{*problem.ranges[name][:2], problem.ranges[name][-1]} for name in DIMENSIONS]
+    for sizes in itertools.product(*ends):
+        yield (call := problem.packed(**dict(zip(DIMENSIONS, sizes, strict=True))))
+        if call.strides:
+            ranges = {name: problem.ranges[name] for name in call.strides}
+            yield call._replace(strides={name: x[-1] for name, x in ranges.items()})
+            yield call._replace(
+                strides={x: min(y + ranges[x].step, ranges[x][-1]) for x, y in call.strides.items()}
+            )
 
 
 def fits(problem: Problem, arguments: Any) -> bool:
@@ -67,15 +110,11 @@ def fits(problem: Problem, arguments: Any) -> bool:
     operands = [parameter.operand for parameter in problem.signature]
     # An output that the call has yet to allocate has no view, and is made as the kernel wants it.
     pairs = [(problem, arguments), *zip(operands, arguments.views, strict=False)]
-    return (
-        arguments.m in problem.m_range
-        and arguments.batch_count == problem.batch_count
-        and all(
-            getattr(own, name) == getattr(given, name, _default(own, name))
-            for own, given in pairs
-            for name in _strict_fields(own, _BY_MEANING)
-            if not isinstance(getattr(own, name), Operand | Epilogue) and name not in ("ds", "e")
-        )
+    return all(size in problem.ranges[name] for name, size in arguments.dimensions.items()) and all(
+        getattr(own, name) == getattr(given, name, _default(own, name))
+        for own, given in pairs
+        for name in _strict_fields(own, _BY_MEANING)
+        if not isinstance(getattr(own, name), Operand | Epilogue) and name not in ("ds", "e")
     )
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 from epigemm.spec.dtypes import type_name
 from epigemm.spec.errors import UsageError, brief, not_one_of
-from epigemm.spec.limits import whole_number
+from epigemm.spec.sizes import Size, read_size
 
 AXES = ("mn", "m", "n", "")
+STRIDES = ("stride", "batch_stride")
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,17 @@ class Operand:
     `layout` is "R" (row-major) or "C", and `stride` the leading stride in elements, 0 for packed.
     `axes` names the axes along which a D varies: "n" is a bias with one value per column, and "" a
     scalar. A `shared` operand is the same for the whole batch, or for every group.
+
+    `batch_stride` is the distance from one batch index or group to the next, again 0 for packed.
+    Either stride may be None or a range, which leaves it to run time.
     """
 
     dtype: Any
     layout: str = "R"
-    stride: int = 0
+    stride: Size = 0
     axes: str = "mn"
     shared: bool = False
+    batch_stride: Size = 0
 
     def __post_init__(self) -> None:
         name = type_name(self.dtype)
@@ -32,10 +37,11 @@ class Operand:
             raise not_one_of("layout", self.layout, "RC")
         if self.axes not in AXES:
             raise not_one_of("axes", self.axes, map(repr, AXES))
-        stride = whole_number("stride", self.stride)
-        if stride and self.axes != "mn":
-            raise UsageError(f"stride is {stride}, but a D with axes={self.axes!r} is packed")
+        strides = {x: read_size(x, getattr(self, x)) for x in STRIDES}
+        for field, stride in strides.items():
+            if stride != 0 and self.axes != "mn":
+                raise UsageError(f"{field} is {stride}, but a D with axes={self.axes!r} is packed")
         if self.shared not in (True, False):
             raise UsageError(f"shared is {brief(self.shared)}; give True or False")
         layout = layout if self.axes == "mn" else "R"
-        vars(self).update(dtype=name, layout=layout, stride=stride, shared=bool(self.shared))
+        vars(self).update(dtype=name, layout=layout, shared=bool(self.shared), **strides)

@@ -2,24 +2,36 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-from epigemm.spec import dtypes, matching
+from epigemm.spec import dtypes, matching, sizes
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
-from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
-from epigemm.spec.operand import Operand
-from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
+from epigemm.spec.limits import MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
+from epigemm.spec.operand import STRIDES, Operand
+from epigemm.spec.signature import (
+    DIMENSIONS,
+    Extents,
+    Matrix,
+    Parameter,
+    Role,
+    Signature,
+    of_output,
+)
+from epigemm.spec.sizes import Size, granule_of, nearest, read_size, spelled, values_of
 from epigemm.spec.targets.hardware import Target
 
-JSON_VERSION = 1
+# Version 2 added open sizes other than M. A problem that has none is still written as version 1.
+JSON_VERSION = 2
+_TYPICAL_SIZE, _TYPICAL_GROUP, _TYPICAL_BATCH = 4096, 512, 4
 # The fields that JSON always has, in order. Any other is left out while it has its default, so
 # adding a field changes no stored problem and no digest.
 _ALWAYS_STORED = (
@@ -32,40 +44,42 @@ _ALWAYS_STORED = (
 class Problem:
     """`E = epilogue(A @ B, D0, ...)`, where A is [m, k] and B is [k, n].
 
-    `m=None` leaves M to run time, and a range does so within bounds. `a` and `b` default to CK's
-    usual case: f16, A row-major and B column-major. A type's name stands for a packed row-major
-    Operand of that type.
+    A size of None is left to run time. A range does so within bounds, and promises a multiple of
+    its step. `batch` may be a range too, but there None means no batch. `a` and `b` default to
+    CK's usual case: f16, A row-major and B column-major. A type's name stands for a packed
+    row-major Operand of that type.
 
     With `groups` there are that many Bs, and each multiplies its own consecutive rows of A.
     """
 
-    m: int | range | None
-    n: int
-    k: int
+    m: Size
+    n: Size
+    k: Size
     a: Operand
     b: Operand
     ds: tuple[Operand, ...]
     e: Operand | tuple[Operand, ...]
     epilogue: Epilogue
-    batch: int | None
+    batch: Size
     groups: int | None = None
 
     def __init__(
         self,
-        m: int | range | None,
-        n: int,
-        k: int,
+        m: Size,
+        n: Size,
+        k: Size,
         *,
         a: Operand | str = "f16",
         b: Operand | str | None = None,
         ds: Sequence[Operand | str] = (),
         e: Operand | str | Sequence[Operand | str] | None = None,
         epilogue: EpilogueLike = None,
-        batch: int | None = None,
+        batch: Size = None,
         groups: int | None = None,
     ) -> None:
-        _assign(self, m=_read_m(m), n=whole_number("n", n), k=whole_number("k", k))
-        _assign(self, batch=None if batch is None else whole_number("batch", batch))
+        _assign(
+            self, **{x: read_size(x, y) for x, y in zip(DIMENSIONS, (m, n, k, batch), strict=True)}
+        )
         groups = None if groups is None else whole_number("groups", groups, 1, MAX_GROUPS)
         _assign(self, groups=groups)
         if groups and batch is not None:
@@ -81,7 +95,7 @@ class Problem:
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
         graph.check_kinds([self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)])
-        for matrix in self.matrices(Extents(self.m_range[0])):
+        for matrix in self.matrices(self.smallest):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
                     f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB"
@@ -97,17 +111,19 @@ class Problem:
         if operand.shared and role is Role.OUTPUT:
             raise UsageError("e is shared; each batch index needs its own output")
         along = role.axes[operand.layout == "R"]
-        extent = getattr(self, along)
-        least = extent[-1] if isinstance(extent, range) else extent or 0
-        if 0 < operand.stride < least:
+        extent, stride = getattr(self, along), operand.stride
+        least = 0 if extent is None else values_of(extent)[-1]
+        if stride != 0 and values_of(stride)[-1] < least:
             raise UsageError(
-                f"the stride of {name} is {operand.stride}; with layout {operand.layout} it must "
+                f"the stride of {name} is {spelled(stride)}; with layout {operand.layout} it must "
                 f"be at least {along.upper()} = {least}, or 0 for packed"
             )
+        is_repeated = self.batch is not None or self._is_per_group(role, operand)
         return replace(
             operand,
-            stride=0 if operand.stride == extent else operand.stride,
-            shared=operand.shared and (self.batch is not None or self._is_per_group(role, operand)),
+            stride=0 if isinstance(stride, int) and stride == extent else stride,
+            shared=operand.shared and is_repeated,
+            batch_stride=operand.batch_stride if is_repeated and not operand.shared else 0,
         )
 
     def _output(self, operand: Any, reduction: Reduction | None) -> Operand:
@@ -147,22 +163,21 @@ class Problem:
 
     def to_json(self) -> str:
         """One line of JSON, which `from_json` reads in this and every later release."""
-        m: Any = {"min": self.m[0], "max": self.m[-1]} if isinstance(self.m, range) else self.m
-        spelled = {"m": m, "e": self.outputs, "epilogue": str(self.epilogue)}
-        document = {"version": JSON_VERSION} | _stored_fields(self) | spelled
+        is_new = any(name != "m" or x.step > 1 for name, x in self.open_ranges.items())
+        is_new = is_new or any(x.operand.batch_stride != 0 for x in self.signature)
+        special = {"e": self.outputs, "epilogue": str(self.epilogue)}
+        document = {"version": JSON_VERSION if is_new else 1} | _stored_fields(self) | special
         return json.dumps(document, default=_stored_fields)
 
     @staticmethod
     def from_json(text: str | bytes) -> "Problem":
         try:
-            stored = dict(json.loads(text))
-            if (version := stored.pop("version")) != JSON_VERSION:
+            stored = dict(json.loads(text, object_hook=sizes.from_json))
+            if (version := stored.pop("version")) not in (1, JSON_VERSION):
                 raise UsageError(
                     f"the problem has format version {brief(version)}; this epigemm reads "
-                    f"{JSON_VERSION}, so upgrade it"
+                    f"up to {JSON_VERSION}, so upgrade it"
                 )
-            if isinstance(m := stored["m"], dict):
-                stored["m"] = range(m["min"], m["max"] + 1)
             stored |= {name: Operand(**stored[name]) for name in ("a", "b")}
             stored |= {name: [Operand(**x) for x in stored[name]] for name in ("ds", "e")}
             return Problem(**stored)
@@ -177,31 +192,84 @@ class Problem:
         return {x.name: getattr(self, x.name) for x in fields(self)}
 
     def __str__(self) -> str:
-        m = f"{self.m[0]}..{self.m[-1]}" if isinstance(self.m, range) else self.m
-        shape = [*([] if self.batch is None else [self.batch]), "*" if m is None else m]
+        shape = [*([] if self.batch is None else [self.batch]), self.m, self.n, self.k]
         types = self.a.dtype if self.a.dtype == self.b.dtype else f"{self.a.dtype}*{self.b.dtype}"
-        extents = "x".join(map(str, [*shape, self.n, self.k]))
+        extents = "x".join(map(spelled, shape))
         groups = f" in {self.groups} groups" if self.groups else ""
         return f"{types} {extents}{groups} {self.layouts} {brief(self.epilogue)}"
 
     # The rest serves the other layers, and is not part of the public API.
 
     @cached_property
-    def m_range(self) -> range:
-        """The values that M may have."""
-        if self.m is not None:
-            return self.m if isinstance(self.m, range) else range(self.m, self.m + 1)
-        along_m = (self.a, *self.ds, *self.outputs)
-        strides = [x.stride for x in along_m if x.layout == "C" and x.stride]
-        return range(min([MAX_DIMENSION, *strides]) + 1)
+    def ranges(self) -> dict[str, range]:
+        """The values that each dimension and each open stride may have, by name."""
+        found = {name: values_of(getattr(self, name)) for name in DIMENSIONS}
+        found["batch"] = values_of(1 if self.batch is None else self.batch)
+        for parameter in self.signature:
+            for field in STRIDES:
+                if not isinstance(stride := getattr(parameter.operand, field), int):
+                    values = values_of(stride)  # of which 0 would mean packed
+                    found[parameter.named(field)] = values[not values[0] :] or range(1, 2)
+            if parameter.operand.stride != 0:  # the stride bounds an extent that is left open
+                inner, most = found[parameter.inner_axis], values_of(parameter.operand.stride)[-1]
+                found[parameter.inner_axis] = range(inner[0], min(inner[-1], most) + 1, inner.step)
+        return found
+
+    @cached_property
+    def open_ranges(self) -> dict[str, range]:
+        """The ranges that a kernel reads at launch, in that order. The others are compiled in."""
+        fixed = [name for name in DIMENSIONS if isinstance(getattr(self, name), int)]
+        fixed += ["batch"] * (self.batch is None)
+        return {name: values for name, values in self.ranges.items() if name not in fixed}
 
     @property
-    def has_runtime_m(self) -> bool:
-        return not isinstance(self.m, int)
+    def breadth(self) -> int:
+        """How many different calls it covers."""
+        return math.prod(map(len, self.ranges.values()))
 
-    @property
-    def batch_count(self) -> int:
-        return 1 if self.batch is None else self.batch
+    def is_multiple(self, name: str, granule: int) -> bool:
+        """Whether this dimension is a multiple of `granule` in every call."""
+        return granule_of(self.ranges[name]) % granule == 0
+
+    def extents(self, pick: Callable[[range], Any]) -> Extents:
+        """Picks one value from each range."""
+        strides = {name: pick(values) for name, values in self.ranges.items()}
+        return Extents(*(strides.pop(name) for name in DIMENSIONS), strides)  # type: ignore[call-arg]
+
+    @cached_property
+    def smallest(self) -> Extents:
+        return self.extents(lambda values: values[0])
+
+    @cached_property
+    def largest(self) -> Extents:
+        return self.extents(lambda values: values[-1])
+
+    @cached_property
+    def granules(self) -> Extents:
+        """What each size is always a multiple of. So are the strides that are computed from it."""
+        granules = self.extents(granule_of)
+        # A batch of one has no stride, which would hide that of a larger batch.
+        return granules._replace(batch=self.largest.batch)
+
+    @cached_property
+    def typical(self) -> Extents:
+        """The call that a config is chosen for, and that is timed."""
+        rows = max(_TYPICAL_SIZE, _TYPICAL_GROUP * (self.groups or 0))
+        wanted = {"m": rows, "n": _TYPICAL_SIZE, "k": _TYPICAL_SIZE, "batch": _TYPICAL_BATCH}
+        return self.packed(**{x: nearest(self.ranges[x], size) for x, size in wanted.items()})
+
+    def packed(self, **dimensions: int) -> Extents:
+        """A call with these dimensions, in which each open stride is the least that will do."""
+        extents = self.smallest.with_values(dimensions)
+        for parameter in self.signature:
+            inner = getattr(extents, parameter.inner_axis)
+            if (name := parameter.named("stride")) in extents.strides:
+                extents = extents.with_values({name: nearest(self.ranges[name], inner)})
+            if (name := parameter.named("batch_stride")) in extents.strides:
+                dense = parameter._replace(operand=replace(parameter.operand, batch_stride=0))
+                size = dense.matrix(extents._replace(batch=2)).strides[0]
+                extents = extents.with_values({name: nearest(self.ranges[name], size)})
+        return extents
 
     @property
     def widest_output_bits(self) -> int:
@@ -232,8 +300,8 @@ class Problem:
         bindings = itertools.count()
 
         def parameter(name: str, role: Role, operand: Operand, reduction: Any = None) -> Parameter:
-            batch = (self._is_per_group(role, operand) and self.groups) or self.batch_count
-            return Parameter(name, role, next(bindings), operand, batch, reduction)
+            groups = self.groups if self._is_per_group(role, operand) else None
+            return Parameter(name, role, next(bindings), operand, groups, reduction)
 
         return Signature(
             parameter("a", Role.A, self.a),
@@ -246,28 +314,9 @@ class Problem:
             ),
         )
 
-    @property
-    def largest(self) -> Extents:
-        """The greatest sizes that a call may have."""
-        return Extents(self.m_range[-1])
-
-    @property
-    def open_extents(self) -> tuple[str, ...]:
-        """The fields of `Extents` that a kernel reads at launch. The others are compiled in."""
-        return tuple(name for name in Extents._fields if not isinstance(getattr(self, name), int))
-
-    def sizes(self, extents: Extents) -> dict[str, Any]:
-        """The extent of each loop in a call: "m", "n" and "k"."""
-        return {"n": self.n, "k": self.k} | extents._asdict()
-
-    def work(self, m: int) -> int:
-        """The FLOPs of a call, with the epilogue counted as 16 more steps of K."""
-        return 2 * self.batch_count * m * self.n * (self.k + 16)
-
     def matrices(self, extents: Extents) -> Signature[Matrix]:
         """The operands with their shapes and strides in a call of these sizes."""
-        sizes = self.sizes(extents)
-        return self.signature.map(lambda parameter: parameter.matrix(sizes))
+        return self.signature.map(lambda parameter: parameter.matrix(extents))
 
     def covers(self, other: "Problem") -> bool:
         """Whether a kernel for this problem, handed the operands of `other`, solves `other`."""
@@ -292,9 +341,21 @@ class Problem:
                 )
             return operand
 
-        own = self.signature.map(resolved)
-        changes: Any = {"a": own.a, "b": own.b, "ds": own.ds, "e": own.outputs}
-        return replace(self, **changes)
+        return self.with_operands(resolved)
+
+    def with_operands(self, operand: Callable[[Parameter], Operand], **changes: Any) -> "Problem":
+        own = self.signature.map(operand)
+        return replace(self, **{"a": own.a, "b": own.b, "ds": own.ds, "e": own.outputs} | changes)
+
+    def fixed(self, call: Extents) -> "Problem":
+        """This problem with a call's sizes and strides compiled in."""
+
+        def operand(x: Parameter) -> Operand:
+            given = {field: call.strides.get(x.named(field)) for field in STRIDES}
+            return replace(x.operand, **{field: y for field, y in given.items() if y is not None})
+
+        batch = None if self.batch is None else call.batch
+        return self.with_operands(operand, m=call.m, n=call.n, k=call.k, batch=batch)
 
 
 def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
@@ -314,19 +375,13 @@ def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
     )
 
 
-def _stored_fields(record: Problem | Operand) -> dict[str, Any]:
+def _stored_fields(record: Problem | Operand | range) -> dict[str, Any]:
+    if isinstance(record, range):
+        return sizes.to_json(record)
     defaults = {x.name: x.default for x in fields(record)}
     names = [name for name in _ALWAYS_STORED if name in defaults]
     names += [name for name, default in defaults.items() if getattr(record, name) != default]
     return {name: getattr(record, name) for name in names}
-
-
-def _read_m(m: Any) -> int | range | None:
-    if not isinstance(m, range):
-        return None if m is None else whole_number("m", m)
-    if m.step != 1 or not m:
-        raise UsageError(f"m is {m}; a range must have step 1 and not be empty, as range(1, 65)")
-    return range(whole_number("the least m", m[0]), whole_number("the greatest m", m[-1]) + 1)
 
 
 def _assign(instance: object, **values: Any) -> None:

@@ -32,13 +32,35 @@ class Role(Enum):
         return {Role.A: "mk", Role.B: "kn"}.get(self, "mn")
 
 
-class Extents(NamedTuple):
-    """The sizes that are passed at launch, in order.
+DIMENSIONS = ("m", "n", "k", "batch")
 
-    Each is a number on the host. Inside a kernel it is an MLIR value, unless the problem fixes it.
+
+class Extents(NamedTuple):
+    """The sizes of one call, and the two choices that can be made at launch.
+
+    Each is a number on the host. Inside a kernel it is an MLIR value, unless it is compiled in.
     """
 
     m: Any
+    n: Any
+    k: Any
+    batch: Any
+    strides: Mapping[str, Any]  # the open ones, by names such as "stride_a" and "batch_stride_d0"
+    split: Any = 1  # the most slices that K is cut into
+    units: Any = 1  # the device's SMs, CUs or cores
+
+    @property
+    def work(self) -> int:
+        """The FLOPs of the call, with the epilogue counted as 16 more steps of K."""
+        return int(2 * self.batch * self.m * self.n * (self.k + 16))
+
+    def named(self, name: str) -> Any:
+        return self.strides[name] if name in self.strides else getattr(self, name)
+
+    def with_values(self, values: Mapping[str, Any]) -> "Extents":
+        strides = {name: values.get(name, own) for name, own in self.strides.items()}
+        others = {name: value for name, value in values.items() if name not in strides}
+        return self._replace(strides=strides, **others)
 
 
 @dataclass(frozen=True)
@@ -130,31 +152,47 @@ class Parameter(NamedTuple):
     role: Role
     binding: int
     operand: Operand
-    batch: int  # how many matrices it has: one for each batch index, or for each group
+    groups: int | None = None  # how many there are of it, if each group has its own
     reduction: Reduction | None = None
 
     @property
     def dtype(self) -> DType:
         return dtype_of(self.operand.dtype)
 
-    def matrix(self, sizes: Mapping[str, Any]) -> Matrix:
-        """`sizes` gives the extent of "m", "n" and "k"."""
-        operand, axes = self.operand, self.role.axes
-        rows, columns = sizes[axes[0]], sizes[axes[1]]
+    @property
+    def inner_axis(self) -> str:
+        """The axis along which its elements are next to each other."""
+        return self.role.axes[self.operand.layout == "R"]
+
+    def matrix(self, extents: Extents) -> Matrix:
+        operand, axes, batch = self.operand, self.role.axes, self.groups or extents.batch
+        rows, columns = getattr(extents, axes[0]), getattr(extents, axes[1])
+
+        def stride(field: str, packed: Any) -> Any:
+            given = getattr(operand, field)
+            return given or packed if isinstance(given, int) else extents.named(self.named(field))
+
         if operand.axes != "mn":
             row_step, column_step = int(operand.axes == "m"), int(operand.axes == "n")
             batch_step = {"m": rows, "n": columns, "": 1}[operand.axes]
         elif operand.layout == "R":
-            row_step, column_step = operand.stride or columns, 1
-            batch_step = rows * row_step
+            row_step, column_step = stride("stride", columns), 1
+            batch_step = stride("batch_stride", rows * row_step)
         else:
-            row_step, column_step = 1, operand.stride or rows
-            batch_step = columns * column_step
-        strides = (0 if operand.shared or self.batch == 1 else batch_step, row_step, column_step)
-        shape = (self.batch, rows, columns)
+            row_step, column_step = 1, stride("stride", rows)
+            batch_step = stride("batch_stride", columns * column_step)
+        is_one = operand.shared or (isinstance(batch, int) and batch == 1)
+        shape, strides = (
+            (batch, rows, columns),
+            (0 if is_one else batch_step, row_step, column_step),
+        )
         return Matrix(
             self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides
         )
+
+    def named(self, field: str) -> str:
+        """The name that one of its strides has among the `Extents`."""
+        return f"{field}_{self.name}"
 
 
 def of_output(per_axis: Sequence[T], axes: str, reduction: Reduction | None) -> tuple[T, ...]:

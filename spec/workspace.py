@@ -1,81 +1,92 @@
 """The workspace: scratch memory in named regions, each sized by a formula over a call's extents."""
 
-import math
+import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from epigemm.spec.limits import round_up
 from epigemm.spec.signature import Extents
 
-
-@dataclass(frozen=True)
-class Workspace:
-    """A number of bytes that grows with M, in the form that artifacts store.
-
-    A kernel may find anything in its workspace, and may leave anything there.
-    """
-
-    fixed: int = 0
-    per_row: int = 0
-
-    @staticmethod
-    def holding(size: Callable[[Extents], Any]) -> "Workspace":
-        """The least that is at least `size(extents)` in every call."""
-        bound = _Bound(Fraction(0), Fraction(0)) + size(Extents(_Bound(Fraction(0), Fraction(1))))
-        return Workspace(math.ceil(bound.fixed), math.ceil(bound.per_row))
-
-    def bytes_for(self, extents: Extents) -> Any:
-        return self.fixed + self.per_row * extents.m
-
-    def __add__(self, other: "Workspace") -> "Workspace":
-        return Workspace(self.fixed + other.fixed, self.per_row + other.per_row)
-
-    def padded(self, alignment: int) -> "Workspace":
-        """Rounded up so that what follows it is aligned in every call."""
-        return Workspace(round_up(self.fixed, alignment), round_up(self.per_row, alignment))
+# A formula is a number, the name of an extent, or an operator with two formulas.
+Formula = int | str | tuple[Any, ...]
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
 
 
 class Region(NamedTuple):
     name: str
-    size: Callable[[Extents], Any]  # in bytes; it may use +, and * or // by a number
+    size: Callable[[Extents], Any]  # in bytes; it may use only +, -, * and //
     alignment: int = 1
 
 
-def lay_out(regions: Iterable[Region]) -> tuple[dict[str, Workspace], Workspace]:
-    """Places the regions one after another. Returns where each starts, and where the last ends."""
-    starts, end = {}, Workspace()
-    for name, size, alignment in regions:
-        starts[name] = end.padded(alignment)
-        end = starts[name] + Workspace.holding(size).padded(alignment)
-    return starts, end
+def start_of(name: str | None, regions: Iterable[Region], extents: Extents) -> Any:
+    """The offset of a region, or with None the end of the last. They lie one after another."""
+    end = 0
+    for region in regions:
+        start = round_up(end, region.alignment) if region.alignment > 1 else end
+        if region.name == name:
+            return start
+        end = start + region.size(extents)
+    return end
 
 
 @dataclass(frozen=True)
-class _Bound:
-    """An upper bound of the form `fixed + per_row * M`, on which a size's formula is evaluated.
+class Workspace:
+    """The bytes of scratch that a module's kernels need, in the form that artifacts store.
 
-    A formula that has no such bound raises TypeError, where fitting a line would be too small.
+    A kernel may find anything in its workspace, and may leave anything there.
     """
 
-    fixed: Fraction
-    per_row: Fraction
+    formula: Formula = 0
 
-    def __add__(self, other: "_Bound | int") -> "_Bound":
-        if isinstance(other, int):
-            return _Bound(self.fixed + other, self.per_row)
-        return _Bound(self.fixed + other.fixed, self.per_row + other.per_row)
+    @staticmethod
+    def holding(regions: Iterable[Region], fixed: Extents, constants: Iterable[str]) -> "Workspace":
+        """`constants` names the extents that are passed at launch, and `fixed` has the others."""
+        end = start_of(None, regions, fixed.with_values({x: _Symbol(x) for x in constants}))
+        return Workspace(end.formula if isinstance(end, _Symbol) else end)
 
-    def __sub__(self, number: int) -> "_Bound":
-        return self + -number
+    @staticmethod
+    def linear(fixed: int, per_row: int) -> "Workspace":
+        """Version 1 of the artifact's format could only say this much."""
+        return Workspace(("+", fixed, ("*", per_row, "m")) if per_row else fixed)
 
-    def __mul__(self, factor: int | Fraction) -> "_Bound":
-        if isinstance(factor, _Bound) or factor < 0:
-            raise TypeError("a region's size must grow no faster than M, and never shrink with it")
-        return _Bound(self.fixed * factor, self.per_row * factor)
+    @staticmethod
+    def from_json(value: Any) -> "Workspace":
+        def formula(x: Any) -> Formula:
+            if isinstance(x, list) and len(x) == 3 and x[0] in _OPERATORS:
+                return x[0], formula(x[1]), formula(x[2])
+            if isinstance(x, str) or (isinstance(x, int) and abs(x) < 2**63):
+                return x
+            raise ValueError("the workspace's size is not a formula")
 
-    def __floordiv__(self, divisor: int) -> "_Bound":
-        return self * Fraction(1, divisor)
+        return Workspace(formula(value))
 
-    __radd__, __rmul__ = __add__, __mul__
+    def bytes_for(self, extents: Extents) -> Any:
+        def value(x: Formula) -> Any:
+            if isinstance(x, tuple):
+                return _OPERATORS[x[0]](value(x[1]), value(x[2]))
+            return extents.named(x) if isinstance(x, str) else x
+
+        return value(self.formula)
+
+
+def _recorded(name: str) -> tuple[Any, Any]:
+    def apply(x: Any, y: Any) -> "_Symbol":
+        return _Symbol((name, *(z.formula if isinstance(z, _Symbol) else z for z in (x, y))))
+
+    return apply, lambda y, x: apply(x, y)
+
+
+@dataclass(frozen=True)
+class _Symbol:
+    """Stands for an extent, and records the arithmetic that is done with it."""
+
+    formula: Formula
+
+    __add__, __radd__ = _recorded("+")
+    __sub__, __rsub__ = _recorded("-")
+    __mul__, __rmul__ = _recorded("*")
+    __floordiv__, __rfloordiv__ = _recorded("//")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a region's size cannot depend on a test of an extent")

@@ -65,7 +65,7 @@ def attached(library, item):
     def run_within_budget(queue, artifact, buffers, extents, repeats=1, *rest, **options):
         nonlocal spent
         if queue.name.startswith("hip"):
-            spent += repeats * _estimated_seconds(artifact, extents.m)
+            spent += repeats * _estimated_seconds(artifact, extents)
             if spent > budget:
                 pytest.skip(f"too large to emulate ({artifact.problem}); needs --rocm")
         return run(queue, artifact, buffers, extents, repeats, *rest, **options)
@@ -87,9 +87,9 @@ def attached(library, item):
             yield
 
 
-def _estimated_seconds(artifact, m):
-    problem, config = artifact.problem, artifact.config
+def _estimated_seconds(artifact, call):
+    config = artifact.config
     tile = (1, 1, 1) if config.pipeline is Pipeline.UNFUSED else config.tile
-    rows, columns, depth = map(round_up, (m, problem.n, problem.k), tile)
+    rows, columns, depth = map(round_up, (call.m, call.n, call.k), tile)
     rate = _PRODUCTS_PER_SECOND if config.instruction else _FMAS_PER_SECOND
-    return problem.batch_count * rows * columns * (depth / rate + 1 / _OUTPUTS_PER_SECOND)
+    return call.batch * rows * columns * (depth / rate + 1 / _OUTPUTS_PER_SECOND)

@@ -26,7 +26,7 @@ class CannotExpressError(Exception):
 
 def new_result(name: str, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
     """An empty result. Its floor is the roofline: the longer of the compute and memory times."""
-    flop = 2 * problem.batch_count * problem.largest.m * problem.n * problem.k
+    flop = 2 * problem.typical.batch * problem.largest.m * problem.n * problem.k
     moved = bytes_moved(problem)
     return CaseResult(name, str(problem), flop, 1e6 * max(flop / flops, moved / bandwidth))
 
@@ -62,7 +62,7 @@ def check_ours(
     """Checks each element of epigemm's result, on a sample of rows spread over the output."""
     m = outputs[0].shape[-2]
     rows = np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS).astype(int))
-    shaped = [x.reshape(problem.batch_count, m, problem.n) for x in outputs]
+    shaped = [x.reshape(problem.typical.batch, m, problem.n) for x in outputs]
     verdict = validate_rows(problem, inputs, shaped, rows, target)
     if not verdict.passed:
         raise Error(f"{result.name}: our result is wrong; of those checked, {verdict.first_wrong}")

@@ -142,7 +142,7 @@ def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequenc
     def error(outputs: Sequence[Any]) -> float:
         errors = []
         for output, wanted in zip(outputs, expected, strict=True):
-            got = to_numpy(output, "e").reshape(problem.batch_count, -1, problem.n)[:, rows]
+            got = to_numpy(output, "e").reshape(problem.typical.batch, -1, problem.n)[:, rows]
             distance = np.linalg.norm(got.astype(np.float64) - wanted)
             errors.append(distance / (np.linalg.norm(wanted) or 1))
         return float(max(errors))

@@ -15,7 +15,6 @@ from epigemm._progress import progress
 from epigemm._tuning.worker import Worker
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
-from epigemm.compiler.search.cost_model import typical_m
 from epigemm.runtime.devices import Device, best_device, open_device, thread_count
 from epigemm.runtime.store import library, tunings
 from epigemm.runtime.store.artifact import Artifact
@@ -88,7 +87,7 @@ class Search:
         problem = self._request.problem
         with ExitStack() as stack:
             stack.callback(_gemm.forget)
-            worker = stack.enter_context(Worker(problem, typical_m(problem), self._device.name))
+            worker = stack.enter_context(Worker(problem, problem.typical.m, self._device.name))
             executor = executor or compile_pool(stack)
             for built in self._built(executor, left):
                 trial = worker.try_out(built) if isinstance(built, Artifact) else built

@@ -33,7 +33,7 @@ _CHILD = "import sys; from epigemm._tuning.worker import serve; serve(int(sys.ar
 class Worker:
     def __init__(self, problem: Problem, m: int, device: str) -> None:
         self._setup = problem.to_json(), m, device, thread_count()
-        flop = problem.work(m)
+        flop = problem.typical._replace(m=m).work
         self._patience = PATIENCE_SECONDS + flop / _SLOWEST_FLOPS / (1 if device == "cpu" else 100)
         self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._environment |= _ONE_BLAS_THREAD if device == "cpu" else {}
@@ -105,7 +105,7 @@ class _Judge:
         self._inputs = random_inputs(problem, m)
         self._resident: ResidentProblem | None = None
         self._verified: set[bytes] = set()
-        count = max(_CHECKED_ELEMENTS // (problem.n * problem.batch_count), 16)
+        count = max(_CHECKED_ELEMENTS // (problem.n * problem.typical.batch), 16)
         drawn = np.random.default_rng(0).permutation(m)[:count]
         self._rows = np.unique([0, m - 1, *drawn])
 

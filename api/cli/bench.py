@@ -66,7 +66,7 @@ def _cases(path: Path) -> list[Case]:
     cases = [replace(x, name=x.name or str(x.problem).split()[1]) for x in read_shapes(path)]
     for case in cases:
         problem = case.problem
-        if problem.has_runtime_m or 0 in (problem.m, problem.n, problem.k, problem.batch):
+        if bool(problem.open_ranges) or 0 in (problem.m, problem.n, problem.k, problem.batch):
             raise UsageError(f"{case.name} cannot be timed; give M, N and K as positive numbers")
         if any(problem.epilogue.reductions) or problem.groups:
             raise UsageError(f"{case.name} has groups or a reduction; time it with epigemm run")

@@ -10,12 +10,10 @@ from epigemm.cli.flags import Flags
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import best_tiling, candidates, fallback_reason, prediction
-from epigemm.compiler.search.cost_model import typical_m
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Pipeline
 from epigemm.spec.errors import UsageError
-from epigemm.spec.signature import Extents
 
 _RUNNERS_UP = 4
 
@@ -46,7 +44,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         source = "tuned on this device"
     elif config != ranking[0]:
         source = "the first choice took scratch, failed to compile or is in no library"
-    at_m = f", chosen for M = {typical_m(problem)}" * problem.has_runtime_m
+    at_m = f", chosen for M = {problem.typical.m}" * bool(problem.open_ranges)
     yield f"Problem:    {problem} on {target}{at_m}"
     yield f"Config:     {config} ({source})"
     if (config.split_k or 1) > 1:
@@ -56,7 +54,7 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         yield f"Fallback:   to linalg, since {reason}"
     if artifact:
         used = (f"{x}={y}" for x, y in asdict(artifact.resources).items() if y is not None)
-        workspace = artifact.description.workspace.bytes_for(Extents(typical_m(problem)))
+        workspace = artifact.description.bindings.workspace_bytes(problem.typical)
         yield f"Resources:  {' '.join(used)} workspace_bytes={workspace}"
     else:
         yield "Resources:  unknown, since there is no compiler and no library has the kernel"

@@ -18,7 +18,6 @@ from epigemm.runtime.timing import ResidentProblem, bytes_moved
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents
 
 _WARMUP_SECONDS, _TIMED_SECONDS = 0.5, 2.0
 _MOST_WARMUPS, _MOST_REPEATS = 50, 100  # CK's defaults
@@ -65,7 +64,7 @@ class TimedRun:
             unfused.launch(1)
             [product] = unfused.outputs()
         if options.v:
-            with progress("Validating", problem.batch_count * m) as advance:
+            with progress("Validating", problem.typical.batch * m) as advance:
                 outputs = resident.outputs()
                 verdict = validate(problem, inputs, outputs, product, advance, device.target)
         return TimedRun(problem, artifact.config, seconds * 1e3, verdict, on_device, json_path)
@@ -81,7 +80,7 @@ class TimedRun:
     def rates(self) -> tuple[float, float]:
         """TFLOP/s and GB/s as CK counts them: two operations for each D, and each operand once."""
         problem, m = self.problem, self.problem.largest.m
-        flop = 2 * problem.batch_count * m * problem.n * (problem.k + len(problem.ds))
+        flop = 2 * problem.typical.batch * m * problem.n * (problem.k + len(problem.ds))
         milliseconds = self.milliseconds or float("inf")
         return flop / 1e9 / milliseconds, bytes_moved(problem) / 1e6 / milliseconds
 
@@ -112,7 +111,7 @@ class TimedRun:
 def require_memory(problem: Problem, m: int) -> None:
     """Refuses a problem that would exhaust the host's memory, before Linux kills the process."""
     needed = 3 * sum(
-        matrix.byte_span for matrix in problem.matrices(Extents(m))
+        matrix.byte_span for matrix in problem.matrices(problem.typical._replace(m=m))
     )  # with the host's copies
     installed = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if needed > installed:

@@ -7,7 +7,9 @@ from epigemm.compiler.amd.pipelines import RECORDS
 from epigemm.compiler.search.record import Family, PipelineRecord
 from epigemm.runtime.store.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
+from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.base import Tiling
 
@@ -46,6 +48,12 @@ class AmdFamily(Family):
             Config(pipeline=Pipeline.LINALG, tile=(64, 64, depth)),
             Config(pipeline=Pipeline.LINALG, tile=(16, 32, depth), waves=(1, 1), split_k=1),
         ]
+
+    def size_class(self, call: Problem, target: Target) -> Problem:
+        return call  # PLACEHOLDER
+
+    def stock(self, size_class: Problem, target: Target) -> list[Config]:
+        return []  # PLACEHOLDER
 
     def resources(self, listings: Sequence[str], target: AmdGpu) -> Resources:
         return listing.resources(listing.kernels_in("\n".join(listings)), target)

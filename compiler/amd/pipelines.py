@@ -6,12 +6,13 @@ from itertools import product
 
 from epigemm.compiler.amd import limits, listing, scratch
 from epigemm.compiler.search.checks import either, require
-from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count, typical_m
+from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
 from epigemm.compiler.search.features import MIXED_TYPES, USUAL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.base import GpuConfig
@@ -52,8 +53,8 @@ class AmdRecord(PipelineRecord):
         tiles = self.tiles if target.instructions_for(dtype) else _FMA_TILES
         tiles = (*tiles, *self.extra_tiles(problem))
         # A tile that is half empty is worth trying only if there is no smaller one.
-        most_m = max(2 * typical_m(problem) - 1, min(tile[0] for tile in tiles))
-        most_n = max(2 * problem.n - 1, min(tile[1] for tile in tiles))
+        most_m = max(2 * max(problem.typical.m, 1) - 1, min(tile[0] for tile in tiles))
+        most_n = max(2 * problem.typical.n - 1, min(tile[1] for tile in tiles))
         return [(m, n, dtype.count_in(k)) for m, n, k in tiles if m <= most_m and n <= most_n]
 
     def extra_tiles(self, problem: Problem) -> Tiles:
@@ -79,10 +80,10 @@ class AmdRecord(PipelineRecord):
     def check(self, tiling: AmdTiling) -> None:
         limits.check_resources(tiling)
 
-    def schedule(self, tiling: AmdTiling) -> Schedule:
+    def schedule(self, tiling: AmdTiling, call: Extents) -> Schedule:
         problem, config, target = tiling.problem, tiling.config, tiling.target
-        (m, n, k), slices = config.tile, tiling.slices
-        per_unit = ceil_div(tile_count(problem, (m, n)) * slices.count, target.compute_units)
+        (m, n, k), slices = config.tile, tiling.slices_in(call)
+        per_unit = ceil_div(tile_count(problem, (m, n), call) * slices.number, target.compute_units)
         by_registers = 4 * (target.simd.registers // scratch.loop_registers(tiling)) // tiling.waves
         resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
 
@@ -93,7 +94,7 @@ class AmdRecord(PipelineRecord):
         return Schedule(
             tile=(m, n),
             depth=round_up(slices.length, k),
-            slices=slices.count,
+            slices=slices.number,
             flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
             loaded=loaded,
             in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),

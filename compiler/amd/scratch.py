@@ -68,7 +68,7 @@ def _lds_bytes(tiling: AmdTiling) -> int:
     problem, accumulator = tiling.problem, tiling.problem.accumulator_type
     is_staged = (
         not tiling.has_whole_tiles
-        and (problem.groups or (problem.epilogue.reductions and problem.open_extents))
+        and (problem.groups or (problem.epilogue.reductions and problem.open_ranges))
         and any(output.dtype is accumulator for output in tiling.operands.outputs)
     )
     staged: int = accumulator.bytes_for(tiling.tile["m"] * tiling.tile["n"])

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
-from epigemm.compiler.search.cost_model import Schedule, typical_m
+from epigemm.compiler.search.cost_model import Schedule
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, Cpu
 from epigemm.spec.tiling.cpu import (
     CpuConfig,
@@ -43,7 +44,7 @@ class DataTiled(PipelineRecord):
     def proposals(self, problem: Problem, target: Cpu, given: Config) -> Iterator[Config]:
         require_unset(given, "waves", "stages")
         (m, n), multiplier = _extents(problem), Multiplier.of(problem, target)
-        k, batch = max(problem.k, 1), max(problem.batch_count, 1)
+        k, batch = max(problem.typical.k, 1), max(problem.typical.batch, 1)
         chosen = [given.instruction] if given.instruction else None
         for instruction in chosen or _instructions(problem, target, given, multiplier):
             for rows, columns, depth in _tiles(problem, target, instruction, multiplier):
@@ -76,7 +77,7 @@ class DataTiled(PipelineRecord):
         require(local <= MAX_LOCAL_BYTES, config, f"it needs {local} of {MAX_LOCAL_BYTES} bytes")
         return tiling
 
-    def schedule(self, tiling: CpuTiling) -> Schedule:
+    def schedule(self, tiling: CpuTiling, call: Extents) -> Schedule:
         config, multiplier = tiling.config, tiling.multiplier
         (rows, columns, depth), (panel_rows, panel_columns, _) = config.tile, config.instruction
         words, vectors, sums_cost = ceil_div(depth, multiplier.depth), panel_columns, _SUMS_COST
@@ -87,12 +88,12 @@ class DataTiled(PipelineRecord):
         # Each step loads a word of each row and a vector for each column of the register tile.
         speed = 1 / (1 + _WORD_COST / vectors + _VECTOR_COST / panel_rows + sums_cost / words)
         # The last tile across stops at its last panel, where the model expects padding.
-        _, width = _extents(tiling.problem)
+        _, width = tiling.orientation.pair(max(call.m, 1), max(call.n, 1))
         speed *= round_up(width, columns) / round_up(width, panel_columns)
         return Schedule(
             tile=tiling.orientation.pair(rows, columns),
-            depth=tiling.slices.length,
-            slices=tiling.slices.count,
+            depth=tiling.slices_in(call).length,
+            slices=tiling.slices_in(call).number,
             flops=tiling.target.vector_rate * 2 * multiplier.lanes * multiplier.depth * speed,
             loaded=(rows + columns) * multiplier.word_bytes / multiplier.depth,
             in_flight=math.inf,
@@ -137,7 +138,7 @@ def _tiles(
 
     def deep(words: int) -> int:
         most = max(words, 1) * multiplier.depth
-        return _even_part(max(problem.k, 1), most, multiplier.vector_depth)
+        return _even_part(max(problem.typical.k, 1), most, multiplier.vector_depth)
 
     if order is Order.STRIPS:
         rows = round_up(m, panel_rows)
@@ -156,7 +157,7 @@ def _tiles(
 
 def _extents(problem: Problem) -> tuple[int, int]:
     """The rows and columns of a typical call, in the orientation in which it is computed."""
-    return orientation_of(problem).pair(typical_m(problem), max(problem.n, 1))
+    return orientation_of(problem).pair(max(problem.typical.m, 1), max(problem.typical.n, 1))
 
 
 def _streams_a(problem: Problem, panel_columns: int, multiplier: Multiplier) -> bool:

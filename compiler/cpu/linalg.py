@@ -9,6 +9,7 @@ from epigemm.compiler.search.cost_model import Schedule
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.base import CompleteConfig
 from epigemm.spec.tiling.cpu import CpuConfig, CpuTiling, Multiplier
@@ -28,10 +29,10 @@ class Linalg(PipelineRecord):
     def checked(self, problem: Problem, config: Config, target: Cpu) -> CpuLinalgTiling:
         return CpuLinalgTiling(problem, CompleteConfig.of(config), target)
 
-    def schedule(self, tiling: CpuLinalgTiling) -> Schedule:
+    def schedule(self, tiling: CpuLinalgTiling, call: Extents) -> Schedule:
         """It is modelled as `data_tiled` with a register tile of one vector."""
-        problem, target, slices = tiling.problem, tiling.target, tiling.slices
+        problem, target, slices = tiling.problem, tiling.target, tiling.slices_in(call)
         lanes = Multiplier.of(problem, target).lanes
         like = CpuConfig(**asdict(tiling.config), tile=(64, 64, 64), instruction=(1, lanes, 1))
-        schedule = DataTiled().schedule(CpuTiling(problem, like, target))
-        return schedule._replace(depth=slices.length, slices=slices.count)
+        schedule = DataTiled().schedule(CpuTiling(problem, like, target), call)
+        return schedule._replace(depth=slices.length, slices=slices.number)

@@ -3,15 +3,24 @@
 import re
 from collections.abc import Sequence
 
-from epigemm.compiler.nvidia.hopper import Wgmma, WgmmaPingPong
-from epigemm.compiler.nvidia.linalg import Linalg
+from epigemm.compiler.nvidia import hopper, linalg
 from epigemm.compiler.search.record import Family
 from epigemm.runtime.store.artifact import Launch, Resources
+from epigemm.spec.config import Config
+from epigemm.spec.problem import Problem
 from epigemm.spec.targets.nvidia import NvidiaGpu
 
 
 class NvidiaFamily(Family):
-    records, listing_suffix, reads_launches = (Wgmma(), WgmmaPingPong(), Linalg()), ".ptx", True
+    records = (hopper.Wgmma(), hopper.WgmmaPingPong(), linalg.Linalg())
+    listing_suffix, reads_launches, class_edges = ".ptx", True, hopper.CLASS_EDGES
+
+    def size_class(self, call: Problem, target: NvidiaGpu) -> Problem:
+        return hopper.size_class(call) if hopper.serves(call, target) else linalg.size_class(call)
+
+    def stock(self, size_class: Problem, target: NvidiaGpu) -> list[Config]:
+        is_hopper = hopper.serves(size_class, target)
+        return hopper.stock(size_class) if is_hopper else linalg.stock(size_class)
 
     def resources(self, listings: Sequence[str], target: NvidiaGpu) -> Resources:
         """Registers and spills are for the driver's assembler to decide, so they are not known."""

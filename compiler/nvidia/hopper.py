@@ -6,8 +6,11 @@ from dataclasses import replace
 from epigemm.compiler.search.checks import either, require, spelled
 from epigemm.compiler.search.cost_model import Schedule, tile_count
 from epigemm.compiler.search.record import PipelineRecord
+from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.hopper import (
@@ -35,7 +38,7 @@ _WAITS_WITHOUT_TMA = 0.15  # for each chunk of an operand that the warp moves it
 
 
 class Wgmma(PipelineRecord):
-    pipeline = Pipeline.WGMMA
+    pipeline, splits_tail = Pipeline.WGMMA, True
     wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1))
     tiles: Sequence[tuple[int, int]] = (
         (128, 256), (256, 128), (128, 192), (128, 128), (128, 96), (128, 64),
@@ -56,7 +59,7 @@ class Wgmma(PipelineRecord):
 
     def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
         atom, orientation = _atom_depth(problem), orientation_of(problem)
-        height, width = orientation.pair(max(problem.largest.m, 1), max(problem.n, 1))
+        height, width = orientation.pair(max(problem.largest.m, 1), max(problem.largest.n, 1))
         for rows, columns in self.tiles:
             is_wasteful = rows >= 2 * max(height, WGMMA_ROWS) or columns >= 2 * max(width, 64)
             if given.instruction:
@@ -66,13 +69,14 @@ class Wgmma(PipelineRecord):
             is_small = (min(rows, height) + columns) * ATOM_BYTES <= _SMALL_ATOM_BYTES
             # The tile's K fixes the split-K boundaries, so under batch_invariant it must not
             # depend on M.
-            is_deep = is_small and problem.k > 8 * atom and not given.batch_invariant
+            is_deep = is_small and problem.typical.k > 8 * atom and not given.batch_invariant
             tile = given.tile or (rows, columns, 2 * atom if is_deep else atom)
             tiles = tile_count(problem, orientation.pair(*tile[:2]))
-            if given == Config() and not self.is_worthwhile(tiles, target):
+            if not given.pipeline and not given.tile and not self.is_worthwhile(tiles, target):
                 continue
             most = min(
-                target.compute_units // tiles, problem.k // tile[2] // _LEAST_STEPS_PER_SLICE
+                target.compute_units // tiles,
+                problem.typical.k // tile[2] // _LEAST_STEPS_PER_SLICE,
             )
             for split_k in (1, max(most // 2, 1), max(most, 1)):
                 yield Config(
@@ -102,6 +106,12 @@ class Wgmma(PipelineRecord):
             config,
             f"it takes {_LEAST_STAGES} to {_MOST_STAGES} stages",
         )
+        may_split_tail = complete.split_k == 1 and not (problem.groups or config.batch_invariant)
+        require(
+            complete.tail_split == 1 or may_split_tail,
+            config,
+            "tail_split goes with neither split_k, groups nor batch_invariant",
+        )
         tiling = HopperTiling(problem, complete, target)
         tiling = tiling if config.stages else tiling.with_best_stages()
         require(
@@ -117,26 +127,27 @@ class Wgmma(PipelineRecord):
         )
         return tiling
 
-    def schedule(self, tiling: HopperTiling) -> Schedule:
-        problem, target, dtype = tiling.problem, tiling.target, tiling.feeds[0].dtype
+    def schedule(self, tiling: HopperTiling, call: Extents) -> Schedule:
+        target, dtype = tiling.target, tiling.feeds[0].dtype
         is_alone = tiling.warpgroups_per_tile == 1
         overhead = _ISSUE_COLUMNS + _LONE_WARPGROUP_COLUMNS * (is_alone and tiling.row_blocks == 1)
         speed = tiling.columns / (tiling.columns + overhead) * 16 / dtype.bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
-        feeds = list(zip(tiling.feeds, tiling.largest_output, strict=True))
+        feeds = list(zip(tiling.feeds, tiling.orientation.pair(call.m, call.n), strict=True))
+        slices = tiling.slices_in(call)
         repacked = sum(min(extent, 2**16) for feed, extent in feeds if feed.repacked)
         return Schedule(
             tile=tiling.orientation.pair(tiling.rows, tiling.columns),
-            depth=tiling.slices.length,
-            slices=tiling.slices.count,
+            depth=round_up(slices.length, tiling.depth),
+            slices=slices.number,
             flops=target.matrix_flops / target.compute_units * speed,
             # Multicast saves power, but measurably no bandwidth.
             loaded=dtype.bytes_for(sum(min(feed.lines, extent) for feed, extent in feeds)),
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
             overlaps=tiling.is_pingpong,
             waits=_waits(tiling),
-            repacked=2 * dtype.bytes_for(repacked * problem.k),
+            repacked=2 * dtype.bytes_for(repacked * call.k),
         )
 
 
@@ -147,6 +158,21 @@ class WgmmaPingPong(Wgmma):
     def is_worthwhile(self, tiles: int, target: NvidiaGpu) -> bool:
         """With one tile for each thread block, its warpgroups have nothing to take turns at."""
         return tiles > target.compute_units
+
+
+CLASS_EDGES = ()
+
+
+def serves(problem: Problem, target: NvidiaGpu) -> bool:
+    return target.has_wgmma and operand_types(problem) is not None
+
+
+def size_class(call: Problem) -> Problem:
+    return opened(call)
+
+
+def stock(size_class: Problem) -> list[Config]:
+    return []
 
 
 def _atom_depth(problem: Problem) -> int:

@@ -8,6 +8,7 @@ from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
@@ -50,14 +51,22 @@ class Linalg(PipelineRecord):
         require(config.stages == 1, config, "IREE prefetches only on AMD, so linalg has 1 stage")
         return tiling
 
-    def schedule(self, tiling: NvidiaLinalgTiling) -> Schedule:
+    def schedule(self, tiling: NvidiaLinalgTiling, call: Extents) -> Schedule:
         (rows, columns, depth), dtype, slices = (
             tiling.config.tile,
             tiling.operand_type,
-            tiling.slices,
+            tiling.slices_in(call),
         )
         speed = _FMA_SPEED * 32 / max(dtype.bits, 32)
         speed = _MMA_SYNC_SPEED if tiling.config.instruction else speed
         flops = tiling.target.matrix_flops / tiling.target.compute_units * speed
         loaded, padded = dtype.bytes_for(rows + columns), round_up(slices.length, depth)
-        return Schedule((rows, columns), padded, slices.count, flops, loaded, loaded * depth)
+        return Schedule((rows, columns), padded, slices.number, flops, loaded, loaded * depth)
+
+
+def size_class(call: Problem) -> Problem:
+    return call  # PLACEHOLDER
+
+
+def stock(size_class: Problem) -> list[Config]:
+    return []  # PLACEHOLDER

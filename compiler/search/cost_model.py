@@ -16,30 +16,22 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.rates import Rates
 
-_TYPICAL_LARGE_M, _TYPICAL_GROUP = 4096, 512
 _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
 _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 
-def typical_m(problem: Problem) -> int:
-    """The M that a config is chosen for."""
-    rows = problem.m_range
-    large = max(_TYPICAL_LARGE_M, _TYPICAL_GROUP * (problem.groups or 0))
-    return max(rows[0], min(rows[-1], large), 1)
-
-
-def tile_count(problem: Problem, tile: Sequence[int]) -> int:
-    """Counts the tiles at the typical M. On average each group adds half a tile of padding."""
-    m = typical_m(problem)
-    down = ceil_div(m, tile[0]) + min(problem.groups or 1, m) // 2
-    return max(down * ceil_div(problem.n, tile[1]) * problem.batch_count, 1)
+def tile_count(problem: Problem, tile: Sequence[int], call: Extents | None = None) -> int:
+    """Counts a call's tiles, or the typical call's. Each group adds about half a tile."""
+    m, n, _, batch, *_ = call or problem.typical
+    down = ceil_div(max(m, 1), tile[0]) + min(problem.groups or 1, max(m, 1)) // 2
+    return int(max(down * ceil_div(n, tile[1]) * batch, 1))
 
 
 def filling_split(problem: Problem, tile: Sequence[int], units: int, least_k: int) -> int:
     """The largest power of two that gives no unit two workgroups, nor a slice under `least_k`."""
-    most = min(units // tile_count(problem, tile), problem.k // least_k)
+    most = min(units // tile_count(problem, tile), problem.typical.k // least_k)
     return 1 << max(most, 1).bit_length() - 1
 
 
@@ -76,30 +68,28 @@ class Prediction:
 
 
 class _Work(NamedTuple):
-    m: int
     factor_bytes: int  # of A and B
     side_bytes: int  # of the Ds and the outputs
     operations: float  # of the epilogue, for each element
 
 
 @lru_cache(maxsize=64)
-def _work(problem: Problem) -> _Work:
-    m = typical_m(problem)
-    sizes = problem.matrices(Extents(m)).map(lambda x: x.dtype.bytes_for(math.prod(x.own_shape)))
+def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
+    matrices = problem.matrices(problem.packed(m=m, n=n, k=k, batch=batch))
+    sizes = matrices.map(lambda x: x.dtype.bytes_for(math.prod(x.own_shape)))
     operations = sum(
         _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
         for node in problem.epilogue.nodes
     )
-    return _Work(
-        m, sizes.a + sizes.b, sum(sizes) - sizes.a - sizes.b, operations + len(problem.outputs)
-    )
+    factors = sizes.a + sizes.b
+    return _Work(factors, sum(sizes) - factors, operations + len(problem.outputs))
 
 
-def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
-    work, (rows, columns) = _work(problem), schedule.tile
-    elements = max(work.m * problem.n * problem.batch_count, 1)
-    workgroups = max(tile_count(problem, schedule.tile) * schedule.slices, 1)
-    active, rounds = min(workgroups, rates.units), ceil_div(workgroups, rates.units)
+def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -> Prediction:
+    m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
+    work, elements = _work(problem, m, call.n, call.k, call.batch), max(m * call.n * call.batch, 1)
+    workgroups = max(tile_count(problem, schedule.tile, call) * schedule.slices, 1)
+    active, rounds = min(workgroups, units), ceil_div(workgroups, units)
 
     multiplying = 2 * rows * columns / schedule.flops
     feeding = max(
@@ -134,7 +124,7 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates) -> Prediction:
         compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)
     in_memory = work.side_bytes if schedule.slices == 1 else 0
     memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
-    useful = elements * problem.k / max(rounds * rates.units * rows * columns * schedule.depth, 1)
+    useful = elements * call.k / max(rounds * units * rows * columns * schedule.depth, 1)
     # Little memory traffic is left to overlap with the last epilogue.
     total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue + other_kernels
     return Prediction(total, compute, memory, other_kernels, workgroups, useful)

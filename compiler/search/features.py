@@ -11,20 +11,21 @@ from epigemm.spec.problem import Problem
 
 _IN_EVERY_PROBLEM = {"m", "n", "k", "a", "b", "ds", "e", "epilogue"}
 
-MIXED_TYPES = "A and B of two types"
-USUAL_FEATURES = frozenset(
-    {"batch", "groups", "layout", "stride", "axes", "shared", "reductions", "open m", MIXED_TYPES}
-)
+MIXED_TYPES, OPEN_SIZES = "A and B of two types", "open sizes other than M"
+USUAL_FEATURES = frozenset({
+    "batch", "groups", "layout", "stride", "batch_stride", "axes", "shared", "reductions", "open m",
+    OPEN_SIZES, MIXED_TYPES,
+})  # fmt: skip
 
 
 @lru_cache(maxsize=64)
 def features_of(problem: Problem) -> frozenset[str]:
-    optional = {x.name for x in fields(problem)} - _IN_EVERY_PROBLEM
-    found = {name for name in optional if getattr(problem, name)}
+    optional = [x for x in fields(problem) if x.name not in _IN_EVERY_PROBLEM]
+    found = {x.name for x in optional if getattr(problem, x.name) not in (None, x.default)}
     for operand in (parameter.operand for parameter in problem.signature):
         defaults = (x for x in fields(operand) if x.default is not MISSING)
         found |= {x.name for x in defaults if getattr(operand, x.name) != x.default}
-    found |= {f"open {name}" for name in problem.open_extents}
+    found |= {"open m" if name == "m" else OPEN_SIZES for name in problem.open_ranges}
     derived = {
         "reductions": problem.epilogue.reductions,
         MIXED_TYPES: problem.a.dtype != problem.b.dtype,

@@ -28,7 +28,10 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
     for record in records:
         if valid and record.is_last_resort(problem):
             continue
-        if reason := record.refusal(problem, target):
+        reason = record.refusal(problem, target)
+        if (given.tail_split or 1) > 1 and not record.splits_tail:
+            reason = f"{record.pipeline} takes no tail_split; give split_k"
+        if reason:
             of_problem.append(reason)
             continue
         proposals = (
@@ -45,7 +48,7 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
         raise UsageError(refusals[0])
     if len(valid) == 1:
         return Found(list(valid), refusals)
-    seconds = {tiling: record.prediction(tiling).total for tiling, record in valid.items()}
+    seconds = {x: record.prediction(x, x.typical).total for x, record in valid.items()}
     return Found(family.ranked(seconds), refusals)
 
 

@@ -10,6 +10,7 @@ from epigemm.compiler.search.features import USUAL_FEATURES, features_of
 from epigemm.runtime.store.artifact import Launch, Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.base import Tiling
 
 
@@ -18,6 +19,7 @@ class PipelineRecord(ABC):
 
     pipeline: Pipeline
     features = USUAL_FEATURES
+    splits_tail = False  # whether it takes `Config.tail_split`
 
     def exists_on(self, target: Any) -> bool:
         return True
@@ -44,11 +46,16 @@ class PipelineRecord(ABC):
         """The tiling of a proposal. Raises UsageError, naming the limit, if it cannot run."""
 
     @abstractmethod
-    def schedule(self, tiling: Any) -> Schedule:
-        """What one workgroup does, for the cost model."""
+    def schedule(self, tiling: Any, call: Extents) -> Schedule:
+        """What one workgroup does in this call, for the cost model."""
 
-    def prediction(self, tiling: Tiling) -> Prediction:
-        return predict(tiling.problem, self.schedule(tiling), tiling.target.rates)
+    def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
+        return predict(tiling.problem, self.schedule(tiling, call), tiling.target.rates, call)
+
+    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
+        """The values of `split` worth trying in this call, for a tiling that leaves it open."""
+        most = min(tiling.choices["split"], max(call.k // (2 * tiling.slice_granule), 1))
+        return [1 << power for power in range(most.bit_length())]
 
     def flags(self, tiling: Any) -> list[str]:
         """What iree-compile needs for this pipeline, beyond its family's flags."""
@@ -64,6 +71,7 @@ class Family(ABC):
 
     records: ClassVar[Sequence[PipelineRecord]]  # in the order in which they are searched
     listing_suffix: ClassVar[str]  # of the assembly that iree-compile dumps
+    class_edges: ClassVar[Sequence[int]] = ()  # the greatest sizes of those classes that have any
     reads_launches = False  # whether `launches` needs the lowered module
 
     def defaults(self, target: Any, given: Config) -> list[PipelineRecord]:
@@ -81,6 +89,20 @@ class Family(ABC):
             return runners_up  # linalg sums in another order, and other values of M may not fail
         plain = Config(pipeline=Pipeline.LINALG)
         return [*runners_up, plain, replace(plain, split_k=1)]
+
+    @abstractmethod
+    def size_class(self, call: Problem, target: Any) -> Problem:
+        """The open problem whose kernels serve this call, which has fixed sizes.
+
+        It must cover the call, and a few classes must take in all calls. See `compiler.menu`.
+        """
+
+    @abstractmethod
+    def stock(self, size_class: Problem, target: Any) -> Iterable[Config]:
+        """The configs that a size class has kernels of. They may be partial, or be refused.
+
+        A `split_k` or `tail_split` above 1 is only a bound, under which each call chooses its own.
+        """
 
     def flags(self, target: Any) -> list[str]:
         """What iree-compile needs for this target."""

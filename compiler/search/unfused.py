@@ -9,6 +9,7 @@ from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
 
 
@@ -23,7 +24,7 @@ class _Unfused(PipelineRecord):
     def checked(self, problem: Problem, config: Config, target: Any) -> Tiling:
         return Tiling(problem, CompleteConfig.of(config), target)
 
-    def schedule(self, tiling: Tiling) -> Schedule:
+    def schedule(self, tiling: Tiling, call: Extents) -> Schedule:
         raise UsageError("the cost model does not cover the unfused pipeline")
 
 

@@ -15,7 +15,7 @@ from iree.compiler.dialects import iree_codegen, tensor
 
 from epigemm.mlir.amd.intrinsics import in_a_scalar_register, leave_unless
 from epigemm.mlir.amd.lowering import AmdLowering
-from epigemm.mlir.dsl.values import Index, Value, ceil_div, constant, minimum
+from epigemm.mlir.dsl.values import Index, Value, constant, minimum
 from epigemm.mlir.linalg.builder import Tensor
 from epigemm.mlir.linalg.tiles import TileBuilder
 from epigemm.mlir.linalg.window import Window, static_and_dynamic
@@ -23,7 +23,7 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, in_bands
 from epigemm.spec.config import Pipeline
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.signature import Role
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import AmdTiling
@@ -50,7 +50,7 @@ def multiply_whole_tile(lowering: AmdLowering, frame: Frame, grid: TileGrid) -> 
     m = frame.extents.m if isinstance(frame.extents.m, int) else frame.extents.m.to("i32")
     down, across = ceil_div(m, tile["m"]), ceil_div(problem.n, tile["n"])
     down = groups.tiles_down(frame, tile["m"]) if problem.groups else down
-    count = down * (across * grid.products)
+    count = down * (across * grid.products(frame.extents))
     if problem.groups:  # the grid allows for the worst sizes of the groups
         leave_unless(frame.workgroup() < count)
     cell = Cell(*map(uniform, tile_of(frame.workgroup(), count, down, across, tiling.target)))
@@ -89,7 +89,7 @@ class _WholeTile(TileBuilder):
             return super().load(window)
         # Only the rows of A or columns of B that exist are loaded, and zeros make up the tile.
         axis = operand.axes.replace("k", "")
-        size, extent = self.tiling.tile[axis], self.problem.sizes(self.sizes)[axis]
+        size, extent = self.tiling.tile[axis], self.sizes.named(axis)
         lines = minimum(extent - self.origin[axis], size).to("index")
         loaded = super().load(replace(window, extents={axis: lines}))
         whole = self.empty(window.axes, window.element).ir.type

@@ -13,6 +13,7 @@ from epigemm.mlir.dsl.values import (
     as_value,
     constant,
     lane_numbers,
+    multiple_of,
     scalar_type,
     shaped_type,
 )
@@ -128,7 +129,7 @@ class BoundMatrix:
 
     def _vector_alignment(self, lanes: int) -> int:
         size = self.base.element_bytes
-        steps = (step if isinstance(step, int) else 1 for step in self.matrix.strides[:2])
+        steps = map(multiple_of, self.matrix.strides[:2])
         return max(math.gcd(self.alignment, size * math.gcd(lanes, *steps)), size)
 
     def load(self, *position: Index, lanes: int | None = None, mask: Value | None = None) -> Value:

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from math import gcd
 from typing import Any
 
 from iree.compiler import ir
@@ -46,10 +47,13 @@ def _sum(plain: Any, sign: int) -> Callable[[Any, Any], Any]:
     )
 
 
-def _arithmetic(real: Any, integer: Any) -> tuple[_Operator, _Operator]:
+def _arithmetic(
+    real: Any, integer: Any, multiple: Any = lambda x, y: 1
+) -> tuple[_Operator, _Operator]:
     def forward(x: Any, y: Any) -> "Value":
         x, y = unify(x, y)
-        return Value((real if x.is_real else integer)(x.ir, y.ir))
+        result = (real if x.is_real else integer)(x.ir, y.ir)
+        return Value(result, multiple=multiple(x.multiple, y.multiple))
 
     return forward, lambda y, x: forward(x, y)
 
@@ -67,18 +71,19 @@ def _comparison(real: str, integer: str) -> _Operator:
 class Value:
     """A scalar, or a 1-D vector with `lanes` elements, of the type that `type` names."""
 
-    __slots__ = ("ir", "known", "lanes", "type")
+    __slots__ = ("ir", "known", "lanes", "multiple", "type")
 
-    def __init__(self, value: Any, known: float | None = None) -> None:
+    def __init__(self, value: Any, known: float | None = None, multiple: int = 1) -> None:
         self.ir = value
         self.known = known  # the number, if this is a constant
+        self.multiple = multiple  # an integer is known to be a multiple of this
         is_vector = isinstance(value.type, ir.VectorType)
         self.lanes: int | None = value.type.shape[0] if is_vector else None
         self.type = str(value.type.element_type if is_vector else value.type)
 
-    __add__, __radd__ = _arithmetic(_sum(arith.addf, 1), arith.addi)
-    __sub__, __rsub__ = _arithmetic(_sum(arith.subf, -1), arith.subi)
-    __mul__, __rmul__ = _arithmetic(arith.mulf, arith.muli)
+    __add__, __radd__ = _arithmetic(_sum(arith.addf, 1), arith.addi, gcd)
+    __sub__, __rsub__ = _arithmetic(_sum(arith.subf, -1), arith.subi, gcd)
+    __mul__, __rmul__ = _arithmetic(arith.mulf, arith.muli, operator.mul)
     __truediv__, __rtruediv__ = _arithmetic(arith.divf, arith.divsi)
     __floordiv__, __rfloordiv__ = _arithmetic(None, arith.divui)
     __mod__, __rmod__ = _arithmetic(None, arith.remui)
@@ -135,7 +140,7 @@ class Value:
         else:
             convert = arith.truncf if to_real else arith.trunci
         exact = self.known is not None and convert in (arith.extf, arith.extsi, arith.sitofp)
-        return Value(convert(result, self.ir), self.known if exact else None)
+        return Value(convert(result, self.ir), self.known if exact else None, self.multiple)
 
     def zero_extended(self, name: str) -> "Value":
         return Value(arith.extui(shaped_type(name, self.lanes), self.ir))
@@ -175,7 +180,13 @@ def constant(number: float, name: str = "i32", lanes: int | None = None) -> Valu
         attribute = ir.IntegerAttr.get(element, signed)
     if lanes:
         attribute = ir.DenseElementsAttr.get_splat(shaped_type(name, lanes), attribute)
-    return Value(arith.constant(attribute.type, attribute), number)
+    multiple = abs(number) if isinstance(number, int) else 1
+    return Value(arith.constant(attribute.type, attribute), number, multiple)
+
+
+def multiple_of(x: Index) -> int:
+    """The greatest number that `x` is known to be a multiple of. An open size may promise one."""
+    return x if isinstance(x, int) else x.multiple
 
 
 def as_value(x: Index, name: str = "i32") -> Value:
@@ -206,7 +217,7 @@ def _extreme(x: Any, y: Any, keeps_x: Callable[[Any, Any], Any], integer: Any) -
         return x if keeps_x(x, y) else y
     x, y = unify(x, y)
     if not x.is_real:
-        return Value(integer(x.ir, y.ir))
+        return Value(integer(x.ir, y.ir), multiple=gcd(x.multiple, y.multiple))
     # NaN wins, as in NumPy. On CUDA, IREE turns arith.maximumf into an instruction that drops it.
     return where(keeps_x(x, y) | (x != x), x, y)
 
@@ -217,10 +228,6 @@ def maximum(x: Any, y: Any) -> Any:
 
 def minimum(x: Any, y: Any) -> Any:
     return _extreme(x, y, operator.lt, arith.minsi)
-
-
-def ceil_div(dividend: Any, divisor: int) -> Any:
-    return (dividend + (divisor - 1)) // divisor
 
 
 def fma(x: Any, y: Any, z: Any) -> Value:

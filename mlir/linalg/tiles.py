@@ -29,7 +29,7 @@ def plan(
     """One workgroup for each tile. `body` finds the tile and multiplies it."""
 
     def dispatch(name: str, numbers: range) -> Dispatch:
-        grid = TileGrid(tiling, tile, numbers)
+        grid = TileGrid(tiling, tile, slices=numbers)
         return Dispatch(
             name,
             lambda frame: body(frame, grid),
@@ -70,7 +70,7 @@ class TileBuilder(Builder):
 
     def window(self, matrix: Matrix) -> Window:
         window, at = super().window(matrix), self.position
-        batch = at.batch if "k" in matrix.axes else at.output_batch(self.tiling)
+        batch = at.batch if "k" in matrix.axes else at.output_batch(self.tiling, self.sizes)
         offset = start = as_value(batch, "i64") * matrix.strides[0]
         strides = {axis: step for axis, step in window.strides.items() if axis != "b"}
         for axis, step in strides.items():

@@ -26,10 +26,10 @@ def plan(tiling: Tiling, lowering: Lowering) -> Plan:
 
 def sliced_plan(slices: Slices, dispatch: Callable[[str, range], Dispatch]) -> Plan:
     """A contraction has one length of K, so a shorter last slice gets a kernel of its own."""
-    if slices.count == 1:
+    if slices.number == 1:
         return Plan([dispatch("gemm", range(1))])
     whole = slices.k // slices.length
-    kernels = {"gemm_slices": range(whole), "gemm_last_slice": range(whole, slices.count)}
+    kernels = {"gemm_slices": range(whole), "gemm_last_slice": range(whole, slices.number)}
     return Plan([dispatch(name, numbers) for name, numbers in kernels.items() if numbers])
 
 
@@ -40,13 +40,18 @@ class ProblemBuilder(Builder):
         problem = frame.problem
 
         def workload(name: str) -> Value:
-            ordinal = index_attribute(problem.open_extents.index(name))
+            ordinal = index_attribute(frame.bindings.constants.index(name))
             size = frame.bounded_extent(name).ir
             return Value(iree_tensor_ext.dispatch_workload_ordinal(size, ordinal))
 
-        sizes = extents_of(problem, workload)
-        loops = problem.sizes(sizes) | {"s": len(numbers), "k": tiling.slices.length_of(numbers[0])}
-        batch = {"b": problem.batch_count} if problem.batch_count > 1 else {}
+        sizes = extents_of(frame.bindings, workload)
+        loops = {
+            "m": sizes.m,
+            "n": sizes.n,
+            "s": len(numbers),
+            "k": tiling.slices.length_of(numbers[0]),
+        }
+        batch = {"b": sizes.batch} if problem.largest.batch > 1 else {}
         super().__init__(frame, lowering, tiling, sizes, loops | batch)
         self._numbers = numbers
 
@@ -57,6 +62,6 @@ class ProblemBuilder(Builder):
         if "k" in matrix.axes:
             step = self.tiling.slices.length * window.strides["k"]
         else:
-            step = matrix.strides[0] * self.problem.batch_count
+            step = matrix.strides[0] * self.sizes.batch
         outer = {"s": step} if len(self._numbers) > 1 else {}
         return replace(window, strides=outer | window.strides, offset=self._numbers[0] * step)

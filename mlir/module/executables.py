@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import builtin, func, hal, iree_tensor_ext
@@ -15,20 +15,19 @@ from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.module.targets import declare_device, executable_target
 from epigemm.spec.bindings import BindingTable
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents
 from epigemm.spec.targets.hardware import Gpu, Target
-from epigemm.spec.workspace import Workspace, lay_out
+from epigemm.spec.workspace import Workspace
 
 
 class Module(NamedTuple):
     mlir: str
-    workspace: Workspace
-    copies_ds: bool  # whether a call copies some Ds into the workspace before its kernels run
+    bindings: BindingTable
 
 
 def module_of(plan: Plan, problem: Problem, target: Target) -> Module:
-    region_starts, scratch = lay_out(plan.regions)
-    bindings = BindingTable(problem, target, scratch)
+    constants = (*problem.open_ranges, *plan.choices)
+    scratch = Workspace.holding(plan.regions, problem.smallest, constants)
+    bindings = BindingTable(problem, target, scratch, constants)
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         module = ir.Module.create()
@@ -36,10 +35,10 @@ def module_of(plan: Plan, problem: Problem, target: Target) -> Module:
             declare_device(module, target)
             for dispatch in plan.dispatches:
                 with _executable(dispatch, target, bindings):
-                    dispatch.body(Frame(target, bindings, region_starts, plan.reduced_blocks))
+                    dispatch.body(Frame(target, bindings, plan.regions, plan.reduced_blocks))
             HostFunctions(plan, bindings).build()
         module.operation.verify()
-        return Module(str(module), bindings.workspace, bool(bindings.copied))
+        return Module(str(module), bindings)
 
 
 @contextmanager
@@ -49,7 +48,7 @@ def _executable(dispatch: Dispatch, target: Target, bindings: BindingTable) -> I
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         variant = hal.ExecutableVariantOp(VARIANT, executable_target(target))
         with ir.InsertionPoint(variant.regions[0].blocks.append()):
-            _export(dispatch, bindings.problem, pipeline_layout(bindings))
+            _export(dispatch, bindings)
             with ir.InsertionPoint(builtin.ModuleOp().body):
                 function = func.FuncOp(dispatch.name, ([], []))
                 for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
@@ -72,19 +71,20 @@ def _schedule(dispatch: Dispatch, target: Target) -> dict[str, str]:
     return {"translation_info": f"#iree_codegen.translation_info<{pipeline}>"}
 
 
-def _export(dispatch: Dispatch, problem: Problem, layout: Any) -> None:
+def _export(dispatch: Dispatch, bindings: BindingTable) -> None:
     """Declares the kernel, with the function that computes its grid from a call's sizes."""
+    layout = pipeline_layout(bindings)
     export = hal.ExecutableExportOp(dispatch.name, layout, ordinal=index_attribute(0))
     if dispatch.shared_bytes:
         export.workgroup_local_memory = index_attribute(dispatch.shared_bytes)
-    sizes = [ir.IndexType.get()] * len(Extents._fields)
+    sizes = [ir.IndexType.get()] * len(bindings.passed)
     block = export.regions[0].blocks.append(ir.Type.parse("!hal.device"), *sizes)
-    passed = dict(zip(Extents._fields, list(block.arguments)[1:], strict=True))
+    passed = dict(zip(bindings.passed, list(block.arguments)[1:], strict=True))
     with ir.InsertionPoint(block):
         if dispatch.grid:
-            grid = dispatch.grid(extents_of(problem, lambda name: Value(passed[name]).to("i64")))
+            grid = dispatch.grid(extents_of(bindings, lambda name: Value(passed[name]).to("i64")))
             counts = [as_value(count, "index").ir for count in (*grid, 1, 1)[:3]]
         else:
-            workload = [passed[name] for name in problem.open_extents]
+            workload = [passed[name] for name in bindings.constants]
             counts = iree_tensor_ext.DispatchWorkgroupCountFromSliceOp(workload).results
         hal.ReturnOp(counts)

@@ -14,7 +14,7 @@ from epigemm.spec.bindings import BindingTable
 from epigemm.spec.signature import Extents, Matrix, Signature
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.intermediates import product_operands
-from epigemm.spec.workspace import Workspace
+from epigemm.spec.workspace import Region, start_of
 
 _GLOBAL_MEMORY = 1  # LLVM's address space for it on a GPU
 
@@ -23,13 +23,13 @@ class Frame:
     """`matrices` are the operands as the product's kernels see them, with this call's sizes."""
 
     def __init__(
-        self, target: Target, bindings: BindingTable, region_starts: Mapping[str, Workspace],
+        self, target: Target, bindings: BindingTable, regions: Sequence[Region],
         reduced_blocks: Mapping[int, tuple[int, int]],
     ) -> None:  # fmt: skip
         self.problem, self.target, self.reduced_blocks = bindings.problem, target, reduced_blocks
-        self._bindings, self._layout = bindings, pipeline_layout(bindings)
-        self._region_starts = region_starts
-        self.extents = extents_of(self.problem, lambda name: self._load_extent(name).to("i64"))
+        self.bindings, self._layout = bindings, pipeline_layout(bindings)
+        self._regions = regions
+        self.extents = extents_of(bindings, lambda name: self._load_extent(name).to("i64"))
         self.matrices = self.matrices_at(self.extents)
 
     # Sizes
@@ -38,16 +38,19 @@ class Frame:
         return product_operands(self.problem, extents, self.reduced_blocks)
 
     def _load_extent(self, name: str) -> Value:
-        ordinal = index_attribute(self.problem.open_extents.index(name))
+        ordinal = index_attribute(self.bindings.constants.index(name))
         return Value(hal.interface_constant_load(scalar_type("i32"), self._layout, ordinal))
 
     def bounded_extent(self, name: str) -> Value:
         """A size passed at launch, as an index whose range IREE knows. It is never 0."""
-        values = getattr(self.problem, f"{name}_range")
+        values = self.problem.ranges[name]
         low, high = max(values[0], 1), max(values[-1], 1)
-        bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = {low}, umax = {high}>]]")
+        promise = f", udiv = {values.step}" * (values.step > 1)
+        bounds = ir.Attribute.parse(
+            f"[[#util.int.assumption<umin = {low}, umax = {high}{promise}>]]"
+        )
         size = self._load_extent(name).to("index").ir
-        return Value(util.AssumeIntOp([size.type], [size], bounds).results[0])
+        return Value(util.AssumeIntOp([size.type], [size], bounds).results[0], None, values.step)
 
     # Memory
 
@@ -64,19 +67,19 @@ class Frame:
         return self._address_of(matrix.binding)
 
     def workspace(self) -> Value:
-        return self._address_of(self._bindings.workspace_binding)
+        return self._address_of(self.bindings.workspace_binding)
 
     def region_offset(self, name: str) -> Any:
-        return self._region_starts[name].bytes_for(self.extents)
+        return start_of(name, self._regions, self.extents)
 
     def flat_memref(self, matrix: Matrix, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
         """The memory of a matrix as a memref with one axis, for `linalg`."""
         if (offset := self._offset_in_workspace(matrix)) is None:
             return self._subspan(matrix.binding, memref_type, dynamic_sizes)
         unknown, space = ir.ShapedType.get_dynamic_size(), memref_type.memory_space
-        size = as_value(self._bindings.workspace.bytes_for(self.extents), "index")
+        size = as_value(self.bindings.workspace_bytes(self.extents), "index")
         raw = ir.MemRefType.get([unknown], scalar_type("i8"), memory_space=space)
-        workspace = self._subspan(self._bindings.workspace_binding, raw, [size.ir])
+        workspace = self._subspan(self.bindings.workspace_binding, raw, [size.ir])
         start = as_value(offset, "index").ir
         return memref.ViewOp(memref_type, workspace, start, dynamic_sizes).result
 
@@ -84,15 +87,15 @@ class Frame:
         offset: Index | None = None
         if matrix.region:
             offset = self.region_offset(matrix.region)
-        elif matrix.binding in self._bindings.copied:
-            offset = self._bindings.offset(matrix.binding, self.extents)
+        elif matrix.binding in self.bindings.copied:
+            offset = self.bindings.offset(matrix.binding, self.extents)
         return offset
 
     def _address_of(self, binding: int) -> Value:
         return address_of(self._subspan(binding, ir.MemRefType.get([1], scalar_type("i8")), ()))
 
     def _subspan(self, binding: int, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
-        number = index_attribute(self._bindings.bound.index(binding))
+        number = index_attribute(self.bindings.bound.index(binding))
         alignment = index_attribute(self.target.alignment)
         return hal.InterfaceBindingSubspanOp(
             memref_type, self._layout, number, dynamic_sizes, alignment=alignment

@@ -27,9 +27,11 @@ from epigemm.mlir.module.bindings import extents_of
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.module.targets import DEVICE
 from epigemm.spec.bindings import BindingTable
-from epigemm.spec.signature import Extents, Matrix, Parameter, of_output
+from epigemm.spec.signature import Matrix, Parameter, of_output
 
 VARIANT = "code"
+
+Passed = dict[str, Any]  # a function's own i32 arguments, by the names of their extents
 
 _ANY_QUEUE = _FOREVER = -1
 
@@ -46,8 +48,8 @@ def _export(dispatch: Dispatch) -> Any:
     return ir.SymbolRefAttr.get([dispatch.name, VARIANT, dispatch.name])
 
 
-def _grid(device: Any, dispatch: Dispatch, passed: Extents) -> Any:
-    workload = [_index(Value(size)) for size in passed]
+def _grid(device: Any, dispatch: Dispatch, passed: Passed) -> Any:
+    workload = [_index(Value(size)) for size in passed.values()]
     return hal.executable_calculate_workgroups(device, _export(dispatch), workload)
 
 
@@ -66,8 +68,6 @@ def _function(name: str, parameters: Sequence[Any], results: Sequence[Any]) -> I
 
 
 class HostFunctions:
-    """In these methods `passed` holds a function's own i32 arguments, one for each extent."""
-
     def __init__(self, plan: Plan, bindings: BindingTable) -> None:
         self.problem, self.plan, self.bindings = bindings.problem, plan, bindings
 
@@ -77,12 +77,12 @@ class HostFunctions:
         self._main()
 
     def _launch(self) -> None:
-        buffer_count, number_count = len(self.problem.signature) + 1, len(Extents._fields) + 2
+        buffer_count, number_count = len(self.problem.signature) + 1, len(self.bindings.passed) + 2
         parameters = [_type("buffer")] * buffer_count + [scalar_type("i32")] * number_count
         with _function("launch", parameters + [_type("fence")] * 2, []) as arguments:
             *operands, workspace = arguments[:buffer_count]
             *numbers, repeats, copies, wait, signal = arguments[buffer_count:]
-            passed = Extents(*numbers)
+            passed = dict(zip(self.bindings.passed, numbers, strict=True))
             device, commands = self._begin()
             copies = Value(copies).to("index")
             sizes = [Value(hal.buffer_length(buffer)) // copies for buffer in operands]
@@ -103,9 +103,12 @@ class HostFunctions:
 
     def _grids(self) -> None:
         i32 = scalar_type("i32")
-        parameters, results = [i32] * len(Extents._fields), [i32] * 3 * len(self.plan.dispatches)
+        parameters, results = (
+            [i32] * len(self.bindings.passed),
+            [i32] * 3 * len(self.plan.dispatches),
+        )
         with _function("grids", parameters, results) as numbers:
-            passed = Extents(*numbers)
+            passed = dict(zip(self.bindings.passed, numbers, strict=True))
             counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, passed)]
             # A count that wrapped around would pass the runtime's check on the size of a launch.
             util.ReturnOp([minimum(Value(count), 2**32 - 1).to("i32").ir for count in counts])
@@ -130,9 +133,9 @@ class HostFunctions:
         source: Any,
         start: Value,
         workspace: Any,
-        passed: Extents,
+        passed: Passed,
     ) -> None:
-        extents = extents_of(self.problem, lambda name: Value(getattr(passed, name)).to("i64"))
+        extents = extents_of(self.bindings, lambda name: Value(passed[name]).to("i64"))
         offset = self.bindings.offset(binding, extents)
         [size] = (d.byte_span for d in self.bindings.copied_ds(extents) if d.binding == binding)
         hal.command_buffer_copy_buffer(
@@ -146,7 +149,7 @@ class HostFunctions:
         commands: Any,
         dispatch: Dispatch,
         bound: Sequence[tuple[Any, Value, Value]],
-        passed: Extents,
+        passed: Passed,
     ) -> None:
         executable = hal.executable_lookup(device, dispatch.name)
         hal.CommandBufferDispatchOp(
@@ -154,7 +157,7 @@ class HostFunctions:
             executable,
             hal.executable_lookup_function(executable, _export(dispatch)),
             *_grid(device, dispatch, passed),
-            [getattr(passed, name) for name in self.problem.open_extents],
+            [passed[name] for name in self.bindings.constants],
             [buffer for buffer, _, _ in bound],
             [offset.ir for _, offset, _ in bound],
             [length.ir for _, _, length in bound],
@@ -166,11 +169,12 @@ class HostFunctions:
         """Takes each input as it lies in memory, and returns each output in the same way."""
         problem, signature = self.problem, self.problem.signature
         views = [_type("buffer_view")] * len(signature.inputs)
-        parameters = views + [scalar_type("i32")] * len(problem.open_extents)
+        parameters = views + [scalar_type("i32")] * len(problem.open_ranges)
         results = [_type("buffer_view")] * len(signature.outputs)
         with _function("main", parameters, results) as arguments:
-            passed = dict(zip(problem.open_extents, arguments[len(views) :], strict=True))
-            extents = extents_of(problem, lambda name: Value(passed[name]).to("i64"))
+            passed = dict(zip(problem.open_ranges, arguments[len(views) :], strict=True))
+            passed |= {name: constant(usual).ir for name, usual in self.plan.choices.items()}
+            extents = extents_of(self.bindings, lambda name: Value(passed[name]).to("i64"))
             device = self._device()
             outputs = problem.matrices(extents).outputs
             shapes = list(map(self._stored_shape, signature.outputs, outputs))
@@ -179,9 +183,10 @@ class HostFunctions:
                 self._allocate(device, output.dtype.bytes_for(math.prod(shape)))
                 for output, shape in zip(outputs, shapes, strict=True)
             ]
-            workspace = self._allocate(device, self.bindings.workspace.bytes_for(extents) + 1)
+            workspace = self._allocate(device, self.bindings.workspace_bytes(extents) + 1)
             done, once = hal.fence_create(device, 0), constant(1).ir
-            no_wait, sizes = util.null(_type("fence")), [as_value(size).ir for size in extents]
+            no_wait = util.null(_type("fence"))
+            sizes = [as_value(extents.named(name)).ir for name in self.bindings.passed]
             launch = [*inputs, *buffers, workspace, *sizes, once, once, no_wait, done]
             util.CallOp([], "launch", launch)
             util.status_check_ok(hal.fence_await(constant(_FOREVER).ir, 0, [done]))
@@ -190,6 +195,8 @@ class HostFunctions:
     def _stored_shape(self, output: Parameter, matrix: Matrix) -> Sequence[Index]:
         """The shape of the packed array that holds an output, with any gaps between its rows."""
         shape, skipped = matrix.shape, int(self.problem.batch is None)
+        if output.operand.batch_stride != 0:
+            return [matrix.span]
         if not output.reduction:
             matrix = matrix if matrix.layout == "R" else matrix.transposed()
             shape = (*matrix.shape[:2], matrix.strides[1])

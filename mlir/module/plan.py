@@ -32,4 +32,5 @@ class Plan:
     dispatches: Sequence[Dispatch]
     regions: Sequence[Region] = ()
     reduced_blocks: Mapping[int, tuple[int, int]] = field(default_factory=dict)  # as in a Tiling
+    choices: Mapping[str, int] = field(default_factory=dict)  # as in a Tiling
     clears_tail: bool = False  # whether the kernels zero the rows that belong to no group

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import BoundMatrix, Position, is_known
-from epigemm.mlir.dsl.values import Value, as_value, minimum, pack
+from epigemm.mlir.dsl.values import Value, as_value, minimum, multiple_of, pack
 from epigemm.mlir.nvidia import ptx
 
 PIECE_COLUMNS = 16
@@ -66,7 +66,7 @@ def _accesses(bound: BoundMatrix, corner: Position, lane: Value) -> Iterator[tup
     """Lists a lane's part of a piece, as pairs where those are aligned and whole, else singly."""
     batch, row, column = corner[0], corner[1] + first_row(lane), corner[2] + first_column(lane)
     width = bound.matrix.shape[2]
-    in_pairs = isinstance(width, int) and width % 2 == 0 and bound.has_aligned_vectors(2)
+    in_pairs = multiple_of(width) % 2 == 0 and bound.has_aligned_vectors(2)
     for down, across in PAIR_OFFSETS if in_pairs else ELEMENT_OFFSETS:
         yield (batch, row + down, column + across), 2 if in_pairs else 1
 

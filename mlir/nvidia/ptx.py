@@ -130,6 +130,16 @@ def publish_barriers() -> None:
     asm("fence.mbarrier_init.release.cluster;")
 
 
+def store_release(address: Value, value: Value) -> None:
+    """Whoever sees this i64 with `await_value` also sees the stores that were ordered before it."""
+    asm("st.release.gpu.global.b64 [{0}], {1};", address, value)
+
+
+def await_value(address: Value, value: Value) -> None:
+    spin = "again: ld.acquire.gpu.global.b64 seen, [{0}]; setp.ne.b64 p, seen, {1}; @p bra again;"
+    asm("{{ .reg .pred p; .reg .b64 seen; " + spin + " }}", address, value)
+
+
 # Bulk copies and matrix moves
 
 

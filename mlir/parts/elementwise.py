@@ -1,14 +1,14 @@
 """Spreads the elements of a matrix over the threads of a simple kernel."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.memory import Position
-from epigemm.mlir.dsl.values import Index, Value, ceil_div, lane_numbers, minimum
+from epigemm.mlir.dsl.memory import Position, is_known
+from epigemm.mlir.dsl.values import Index, Value, lane_numbers, minimum, multiple_of
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch
-from epigemm.spec.problem import Problem
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.targets.hardware import Target
@@ -28,29 +28,30 @@ class Run(NamedTuple):
 Body = Callable[[Frame, Run], None]
 
 
-def over_outputs(
-    name: str, problem: Problem, target: Target, body: Body, *, gpu_lanes: int = 1
-) -> Dispatch:
+def over_outputs(name: str, target: Target, body: Body, *, gpu_lanes: int = 1) -> Dispatch:
     """A kernel that calls `body` on every run of the output."""
-    return over_matrix(name, target, problem.batch_count, lambda x: x.m, problem.n, body, gpu_lanes)
+    return over_matrix(name, target, lambda x: (x.batch, x.m, x.n), body, gpu_lanes)
 
 
 def over_matrix(
-    name: str, target: Target, batch: int, rows_in: Callable[[Extents], Index], columns: int,
-    body: Body, gpu_lanes: int = 1,
+    name: str, target: Target, shape_in: Callable[[Extents], tuple[Any, Any, Any]], body: Body,
+    gpu_lanes: int = 1,
 ) -> Dispatch:  # fmt: skip
     """A kernel that calls `body` on every run of a batch of matrices."""
     lanes = target.level.vector_bytes // 4 if isinstance(target, Cpu) else gpu_lanes
     per_workgroup = _RUNS_PER_CPU_TASK if isinstance(target, Cpu) else _GPU_THREADS
-    per_row: int = ceil_div(columns, lanes)
 
-    def run_count(extents: Extents) -> Index:
-        return rows_in(extents) * (per_row * batch)
+    def run_count(extents: Extents) -> Any:
+        batch, rows, columns = shape_in(extents)
+        return rows * (ceil_div(columns, lanes) * batch)
 
     def visit(frame: Frame, number: Value) -> None:
-        row, column, rows = number // per_row, number % per_row * lanes, rows_in(frame.extents)
-        mask = lane_numbers(lanes) < (columns - column).to("i32") if columns % lanes else None
-        position = (row // rows if batch > 1 else 0, row % rows, column)
+        batch, rows, columns = shape_in(frame.extents)
+        per_row = ceil_div(columns, lanes)
+        row, column = number // per_row, number % per_row * lanes
+        is_ragged = multiple_of(columns) % lanes
+        mask = lane_numbers(lanes) < (columns - column).to("i32") if is_ragged else None
+        position = (0 if is_known(batch, 1) else row // rows, row % rows, column)
         body(frame, Run(position, lanes if lanes > 1 else None, mask))
 
     def kernel(frame: Frame) -> None:

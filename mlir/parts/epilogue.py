@@ -54,7 +54,9 @@ class EpilogueDriver:
         ds, outputs = frame.matrices.ds, frame.matrices.outputs
         self._emit: EpilogueEmitter | None = EpilogueEmitter(frame.problem, math)
         if tiling and tiling.is_split:
-            sums = partial_sums(frame.problem, frame.extents, tiling.slices.count)
+            sums = partial_sums(
+                frame.problem, frame.extents, tiling.slices_in(frame.extents).number
+            )
             ds, outputs, self._emit = (), (sums,), None
         self.ds, self.outputs = (
             list(map(orientation.side, ds)),

@@ -8,18 +8,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from epigemm.mlir.dsl.control import loop, while_loop
-from epigemm.mlir.dsl.values import (
-    Index,
-    Value,
-    as_value,
-    ceil_div,
-    constant,
-    maximum,
-    minimum,
-    where,
-)
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, maximum, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Gpu, Target
 
@@ -77,7 +69,7 @@ def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: 
     """Zeroes the outputs' rows past the last group. Each team of threads takes whole rows."""
     outputs = [frame.bind(output) for output in frame.matrices.outputs]
     for row in loop(tiles_down(frame, 1).to("i64") + team, frame.extents.m, teams):
-        for column in loop(as_value(thread), frame.problem.n, threads):
+        for column in loop(as_value(thread), frame.extents.n, threads):
             for output in outputs:
                 output.store(constant(0, output.base.type), 0, row, column)
 

@@ -51,7 +51,7 @@ class Reducing:
     def places(self, states: BoundMatrix, at: Position) -> list[Position]:
         """Where each value of the state at `at` is stored. Each has its own part of the batch."""
         batch, row, column = at
-        step = states.matrix.shape[0] // self.width
+        step = states.matrix.shape[0] // self.width if self.width > 1 else 0
         return [(batch + value * step, row, column) for value in range(self.width)]
 
     def load(self, states: BoundMatrix, at: Position, **vector: Any) -> State:

@@ -1,11 +1,13 @@
 """The second half of split-K: it adds the partial sums in order, then runs the epilogue once."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import BoundMatrix
-from epigemm.mlir.dsl.values import Index, Value, constant
+from epigemm.mlir.dsl.values import Index, Value, constant, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts import groups
@@ -24,46 +26,47 @@ _LARGE_OUTPUT = 2**17
 
 def with_split_k(plan: Plan, tiling: Tiling) -> Plan:
     """Completes a plan whose kernels write partial sums."""
-    problem, count = tiling.problem, tiling.slices.count
 
-    def size(extents: Extents) -> Index:
-        sums = partial_sums(problem, extents, count)
-        byte_count: Index = sums.dtype.bytes_for(math.prod(sums.shape))
-        return byte_count
+    def count(extents: Extents) -> Any:
+        return tiling.slices_in(extents).number
+
+    def size(extents: Extents) -> Any:
+        sums = partial_sums(tiling.problem, extents, count(extents))
+        return sums.dtype.bytes_for(math.prod(sums.shape))
 
     return replace(
         plan,
-        dispatches=[*plan.dispatches, finish(problem, tiling.target, count)],
+        dispatches=[*plan.dispatches, finish(tiling.problem, tiling.target, count)],
         regions=[Region("partial_sums", size), *plan.regions],
     )
 
 
-def partial_sums_index(problem: Problem, slice_number: Index, batch: Index) -> Index:
-    return slice_number * problem.batch_count + batch
+def partial_sums_index(extents: Extents, slice_number: Index, batch: Index) -> Any:
+    return slice_number * extents.batch + batch
 
 
-def finish(problem: Problem, target: Target, slice_count: int) -> Dispatch:
+def finish(problem: Problem, target: Target, slices_in: Callable[[Extents], Index]) -> Dispatch:
     """With no slices the product is zero, and this is the only kernel."""
 
     def body(frame: Frame, run: Run) -> None:
-        driver = EpilogueDriver(frame)
+        driver, count = EpilogueDriver(frame), slices_in(frame.extents)
         operands = driver.bind()
-        sums = frame.bind(partial_sums(problem, frame.extents, slice_count))
+        sums = frame.bind(partial_sums(problem, frame.extents, count))
         batch, row, _ = run.position
         d_batch = groups.rows_of_tile(frame, row, 1).group if problem.groups else batch
-        driver.run([_SummedPiece(operands, *run, problem, sums, slice_count, d_batch)])
+        driver.run([_SummedPiece(operands, *run, frame.extents, sums, count, d_batch)])
 
     # A small output needs every thread that it can get, and a large one needs wide accesses.
-    is_large = problem.largest.m * problem.n * problem.batch_count >= _LARGE_OUTPUT
-    lanes = 4 if is_large and problem.n % 4 == 0 else 1
-    return over_outputs("finish", problem, target, body, gpu_lanes=lanes)
+    is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
+    lanes = 4 if is_large and problem.is_multiple("n", 4) else 1
+    return over_outputs("finish", target, body, gpu_lanes=lanes)
 
 
 @dataclass
 class _SummedPiece(RowPiece):
-    problem: Problem
+    extents: Extents
     sums: BoundMatrix
-    slice_count: int
+    slice_count: Index
     d_batch: Index  # each group may have its own D
 
     def load(self, d: Matrix) -> Value:
@@ -75,13 +78,18 @@ class _SummedPiece(RowPiece):
         batch, row, column = self.position
         acc = [constant(0, self.sums.base.type, self.lanes)]
 
-        def add_slices(first: Index, count: int) -> None:
-            for offset in range(count):
-                index = partial_sums_index(self.problem, first + offset, batch)
-                acc[0] += self.sums.load(index, row, column, lanes=self.lanes, mask=self.mask)
+        def load(number: Index) -> Value:
+            index = partial_sums_index(self.extents, number, batch)
+            return self.sums.load(index, row, column, lanes=self.lanes, mask=self.mask)
 
-        left_over = self.slice_count % _LOADS_IN_FLIGHT
-        for first in loop(0, self.slice_count - left_over, _LOADS_IN_FLIGHT, carry=acc):
-            add_slices(first, _LOADS_IN_FLIGHT)
-        add_slices(self.slice_count - left_over, left_over)
+        count = self.slice_count
+        left_over = count % _LOADS_IN_FLIGHT if isinstance(count, int) else 0
+        for first in loop(0, count - left_over, _LOADS_IN_FLIGHT, carry=acc):
+            for number in (first + offset for offset in range(_LOADS_IN_FLIGHT)):
+                if isinstance(count, int):
+                    acc[0] += load(number)
+                else:  # a branch for each would keep the loads from being in flight together
+                    acc[0] += where(number < count, load(minimum(number, count - 1)), 0)
+        for offset in range(left_over):
+            acc[0] += load(count - left_over + offset)
         return acc[0]

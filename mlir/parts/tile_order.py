@@ -8,10 +8,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from epigemm.mlir.dsl.values import Index, Value, ceil_div, minimum
+from epigemm.mlir.dsl.values import Index, Value, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.split_k import partial_sums_index
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.orientation import Orientation
@@ -34,14 +35,16 @@ def down_columns(number: Any, down: Any, across: Any) -> Cell:
     return Cell(number // tiles, number % down, number % tiles // down)
 
 
-def in_bands(band_rows: Index) -> Order:
+def in_bands(band_rows: Index, is_one_product: bool = False) -> Order:
     """Consecutive tiles go down the columns of a band of rows, as in CUTLASS's swizzle.
 
     The tiles that run at one time then form a block, which needs the least of A and B.
     """
 
     def order(number: Any, down: Any, across: Any) -> Cell:
-        product, number = number // (down * across), number % (down * across)
+        product = number * 0
+        if not is_one_product:
+            product, number = number // (down * across), number % (down * across)
         band, number = number // (band_rows * across), number % (band_rows * across)
         height = minimum(down - band * band_rows, band_rows)
         return Cell(product, band * band_rows + number % height, number // height)
@@ -60,12 +63,12 @@ class TilePosition:
     left: Value
     first_k: Value
 
-    def output_batch(self, tiling: Tiling) -> Index:
+    def output_batch(self, tiling: Tiling, extents: Extents) -> Any:
         """The batch index of the tile's Ds and outputs, or with split-K of its partial sums."""
         if not tiling.is_split:
             return self.batch
         own = 0 if tiling.problem.groups else self.batch  # the groups share one matrix of sums
-        return partial_sums_index(tiling.problem, self.slice, own)
+        return partial_sums_index(extents, self.slice, own)
 
 
 @dataclass(frozen=True)
@@ -74,31 +77,31 @@ class TileGrid:
 
     tiling: Tiling
     tile: tuple[int, int]  # rows and columns
-    slices: range
     orientation: Orientation = Orientation()  # noqa: RUF009 (it is frozen)
+    slices: range | None = None  # unless it has them all
 
-    @property
-    def products(self) -> int:
-        return self.tiling.problem.batch_count * len(self.slices)
+    def products(self, extents: Extents) -> Any:
+        slices = len(self.slices) if self.slices else self.tiling.slices_in(extents).number
+        return extents.batch * slices
 
     def shape(self, extents: Extents) -> tuple[Any, Any]:
         """A product's tiles down and across. With groups, the first is an upper bound."""
-        problem = self.tiling.problem
-        rows, columns = self.orientation.pair(extents.m, problem.n)
-        return groups.most_tiles_down(problem, rows, self.tile[0]), ceil_div(columns, self.tile[1])
+        rows, columns = self.orientation.pair(extents.m, extents.n)
+        down = groups.most_tiles_down(self.tiling.problem, rows, self.tile[0])
+        return down, ceil_div(columns, self.tile[1])
 
     def count(self, extents: Extents) -> Any:
         down, across = self.shape(extents)
-        return down * across * self.products
+        return down * across * self.products(extents)
 
     def position(self, cell: Cell, extents: Extents) -> TilePosition:
         """Takes no account of groups, whose rows are known only from the offsets."""
-        problem = self.tiling.problem
-        number = cell.product // problem.batch_count + self.slices[0]
-        batch = cell.product % problem.batch_count
+        number, batch = cell.product // extents.batch, cell.product % extents.batch
+        number = number + self.slices[0] if self.slices else number
         top, left = cell.row * self.tile[0], cell.column * self.tile[1]
-        bottom, _ = self.orientation.pair(extents.m, problem.n)
-        return TilePosition(batch, number, top, bottom, left, number * self.tiling.slices.length)
+        bottom, _ = self.orientation.pair(extents.m, extents.n)
+        first_k = number * (self.tiling.slices_in(extents).length if self.tiling.is_split else 0)
+        return TilePosition(batch, number, top, bottom, left, first_k)
 
     def locate(
         self, frame: Frame, cell: Cell, convert: Callable[[Value], Value] = lambda x: x.to("i64")

@@ -24,7 +24,7 @@ def plan(tiling: Tiling) -> Plan:
         batch, row, column = run.position
         batch = groups.rows_of_tile(frame, row, 1).group if problem.groups else batch
         acc = [constant(0, wide, run.lanes)]
-        for k in loop(0, problem.k, carry=acc):
+        for k in loop(0, frame.extents.k, carry=acc):
             x = widen(a.load(batch, row, k), a.matrix.dtype, wide)
             stored = b.load(batch, k, column, lanes=run.lanes, mask=run.mask)
             y = widen(stored, b.matrix.dtype, wide)
@@ -32,5 +32,5 @@ def plan(tiling: Tiling) -> Plan:
         sums = frame.bind(partial_sums(problem, frame.extents, 1))
         sums.store(acc[0], *run.position, mask=run.mask)
 
-    product = over_outputs("product", problem, tiling.target, dot_products)
+    product = over_outputs("product", tiling.target, dot_products)
     return with_split_k(Plan([product]), tiling)

@@ -21,6 +21,7 @@ class Device(ABC):
     name: str
     product: str
     target: Target
+    units: int  # its SMs or CUs
 
     @property
     def identity(self) -> str:

@@ -26,6 +26,7 @@ class CpuDevice(Device):
 
     def __init__(self) -> None:
         self.name, self.target = "cpu", host_cpu()
+        self.units = self.target.rates.units  # not its threads, whose number must change no bits
 
     @property
     def product(self) -> str:  # type: ignore[override]

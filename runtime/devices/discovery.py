@@ -34,6 +34,7 @@ class FoundGpu:
     device_id: int
     product: str
     target: Target
+    units: int  # its SMs or CUs, or 0 if the driver does not say
     library: str  # the path that IREE loaded; the bare name might find another copy
 
 
@@ -70,7 +71,9 @@ def find_gpu(driver_name: str, index: int) -> FoundGpu:
     report = driver.dump_device_info(device["device_id"])
     path = re.search(r"dylib_path: (.+)", report)
     target, library = _target(driver_name, index, report), path[1] if path else stack.library
-    return FoundGpu(driver, device["device_id"], device["name"], target, library)
+    count = re.search(r"gpu-(?:multiprocessor|compute-unit)-count: (\d+)", report)
+    units = int(count[1]) if count else 0
+    return FoundGpu(driver, device["device_id"], device["name"], target, units, library)
 
 
 def _driver(name: str) -> Any:

@@ -17,7 +17,7 @@ class GpuDevice(Device):
         self._place = kind, index
         found = find_gpu(*self._place)
         self.name, self.product, self.target = f"{kind}:{index}", found.product, found.target
-        self._library = found.library
+        self.units, self._library = found.units or self.target.rates.units, found.library
         self._driver: Driver | None = None
 
     @property
@@ -37,7 +37,7 @@ class GpuDevice(Device):
         return grids
 
     def check_launch(self, artifact: Artifact, extents: Extents) -> None:
-        if extents.m and artifact.problem.n and artifact.problem.batch_count:
+        if extents.m and extents.n and extents.batch:
             self.grids(artifact, extents)
 
     def wait_for_default_stream(self) -> None:

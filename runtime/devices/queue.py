@@ -153,9 +153,10 @@ class Queue:
         """The workgroup counts of each kernel. The module gives them as unsigned i32s."""
         with self._lock:
             context, _, function = self.load(artifact)
-            arguments, results = rt.VmVariantList(len(extents)), rt.VmVariantList(0)
-            for extent in extents:
-                arguments.push_int(extent)
+            passed = artifact.description.bindings.passed
+            arguments, results = rt.VmVariantList(len(passed)), rt.VmVariantList(0)
+            for name in passed:
+                arguments.push_int(extents.named(name))
             context.invoke(function, arguments, results)
             counts = [results.get_variant(index) % 2**32 for index in range(len(results))]
             return [counts[first : first + 3] for first in range(0, len(counts), 3)]
@@ -186,11 +187,12 @@ class Queue:
     ) -> float:
         """Submits the launches without waiting, and returns the time of the submission."""
         context, launch, _ = self.load(artifact)
-        arguments = rt.VmVariantList(len(buffers) + len(extents) + 5)
+        bindings = artifact.description.bindings
+        arguments = rt.VmVariantList(len(buffers) + len(bindings.passed) + 5)
         for buffer in buffers:
             arguments.push_ref(buffer.ref)
-        arguments.push_ref(self.workspace(artifact.description.workspace.bytes_for(extents)).ref)
-        for number in (*extents, repeats, copies):
+        arguments.push_ref(self.workspace(bindings.workspace_bytes(extents)).ref)
+        for number in (*map(extents.named, bindings.passed), repeats, copies):
             arguments.push_int(number)
         arguments.push_ref(self._now)
         arguments.push_ref(rt.HalFence.create_at(self._timeline, self._time + 1).ref)

@@ -17,7 +17,6 @@ from epigemm.runtime.devices.driver import Handle
 from epigemm.runtime.devices.gpu import GpuDevice
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.bindings import BindingTable
 from epigemm.spec.signature import Extents
 
 _NO_WORKSPACE = (0, 0, None)
@@ -27,9 +26,7 @@ class Launcher:
     """Does what the module's `launch` does, for fixed extents. Each argument is converted once."""
 
     def __init__(self, artifact: Artifact, device: GpuDevice, extents: Extents) -> None:
-        self.driver, problem = device.driver, artifact.problem
-        target, workspace = artifact.description.target, artifact.description.workspace
-        bindings = BindingTable.of_artifact(problem, target, workspace)
+        self.driver, bindings = device.driver, artifact.description.bindings
         self._copies = [
             (d.binding, bindings.offset(d.binding, extents), d.byte_span)
             for d in bindings.copied_ds(extents)
@@ -37,7 +34,7 @@ class Launcher:
         # The values are the addresses of the operands and the workspace, and then the extents.
         # The driver takes a pointer to each, and reads as many as the kernel has arguments.
         count = bindings.workspace_binding + 1
-        values = [*[0] * count, *extents]
+        values = [*[0] * count, *map(extents.named, bindings.constants)]
         self._values = (ctypes.c_uint64 * len(values))(*values)
         self._fill = struct.Struct(f"{count}Q").pack_into
         passed = (*bindings.bound, *range(count, len(values)))
@@ -67,7 +64,7 @@ class TorchStream:
         self._driver.check_shared_with(self._torch)
         self._launcher = Launcher(artifact, device, extents)
         self._current_stream = self._torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
-        self._workspace_bytes = artifact.description.workspace.bytes_for(extents)
+        self._workspace_bytes = artifact.description.bindings.workspace_bytes(extents)
 
     def borrow(self, address: int, size: int) -> int:
         return address

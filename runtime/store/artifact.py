@@ -16,14 +16,17 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from epigemm.runtime.store.files import read_at_most, write_atomically
+from epigemm.spec.bindings import BindingTable, scratch_of_version_1
 from epigemm.spec.config import Config, given_fields
 from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.workspace import Workspace
 
-FORMAT_VERSION = 1
+# Version 2 added the names of the sizes that are passed at launch, and the workspace's formula.
+FORMAT_VERSION = 2
 
 _MAGIC = b"EPIGEMM\n"
 _LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then the version
@@ -55,7 +58,7 @@ class Launch:
     stop: int
 
 
-_Record = TypeVar("_Record", Resources, Workspace, Launch)
+_Record = TypeVar("_Record", Resources, Launch)
 
 
 @dataclass(frozen=True)
@@ -64,9 +67,19 @@ class Description:
     config: Config
     target: Target
     resources: Resources
-    workspace: Workspace
+    scratch: Workspace
     versions: dict[str, str]
     launches: tuple[Launch, ...] = ()  # in order
+    constants: tuple[str, ...] = ("m",)  # the extents that each kernel takes after its buffers
+
+    @cached_property
+    def bindings(self) -> BindingTable:
+        return BindingTable(self.problem, self.target, self.scratch, self.constants)
+
+    def launched(self, call: Extents, units: int, split: int | None = None) -> Extents:
+        """Adds the launch's choices to a call's sizes. By default, K is split as in the config."""
+        usual = max(self.config.split_k or 1, self.config.tail_split or 1)
+        return call._replace(split=split or usual, units=units)
 
     def to_json(self) -> bytes:
         document = {
@@ -74,26 +87,40 @@ class Description:
             "config": given_fields(self.config),
             "target": self.target.name,
             "resources": asdict(self.resources),
-            "workspace": asdict(self.workspace),
+            "scratch": self.scratch.formula,
+            "constants": self.constants,
             "versions": self.versions,
             "launches": [asdict(launch) for launch in self.launches],
         }
         return json.dumps(document).encode()
 
     @staticmethod
-    def from_json(text: bytes, origin: object) -> "Description":
+    def from_json(text: bytes, version: int, origin: object) -> "Description":
         try:
             document = json.loads(text)
-            return Description(
-                Problem.from_json(json.dumps(document["problem"])),
+            problem = Problem.from_json(json.dumps(document["problem"]))
+            target = target_named(document["target"])
+            if version == 1:
+                scratch = scratch_of_version_1(problem, target, **document["workspace"])
+                document |= {"scratch": json.loads(json.dumps(scratch.formula)), "constants": ["m"]}
+            description = Description(
+                problem,
                 Config(**document["config"]),
-                target_named(document["target"]),
+                target,
                 _checked(Resources(**document["resources"])),
-                _checked(Workspace(**document["workspace"])),
+                Workspace.from_json(document["scratch"]),
                 dict(document["versions"]),
                 tuple(_checked(Launch(**launch)) for launch in document["launches"]),
+                tuple(document["constants"]),
             )
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            call = description.launched(problem.typical, target.rates.units)
+            numbers = [*map(call.named, description.constants)]
+            if min([description.bindings.workspace_bytes(call), *numbers]) < 0:
+                raise ValueError("the workspace's size is negative")
+            return description
+        except (
+            ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError,
+        ) as error:  # fmt: skip
             raise ArtifactError(
                 f"{origin} has a description that cannot be read: {error}"
             ) from None
@@ -104,20 +131,22 @@ class Description:
         with path.open("rb") as file:
             size = file.seek(0, os.SEEK_END)
             file.seek(max(size - _FOOTER_SIZE, 0))
-            _, description = _sections(file.read(_FOOTER_SIZE), size, path)
+            _, description, version = _sections(file.read(_FOOTER_SIZE), size, path)
             file.seek(description.start)
-            return Description.from_json(file.read(description.stop - description.start), path)
+            text = file.read(description.stop - description.start)
+            return Description.from_json(text, version, path)
 
 
 class Artifact:
     """A compiled kernel, and all that is known about it. `eg.compile` makes one."""
 
     def __init__(self, content: bytes, origin: object = "the artifact") -> None:
-        self._sources, description = _sections(content[-_FOOTER_SIZE:], len(content), origin)
+        footer = content[-_FOOTER_SIZE:]
+        self._sources, description, version = _sections(footer, len(content), origin)
         if content[-_SEAL_SIZE:] != _seal(content[:-_SEAL_SIZE]):
             raise ArtifactError(f"{origin} is damaged (its checksum is wrong); build it again")
         self._content, self._origin = content, origin
-        self.description = Description.from_json(content[description], origin)
+        self.description = Description.from_json(content[description], version, origin)
 
     @staticmethod
     def assemble(vmfb: bytes, description: Description, mlir: str, assembly: str) -> "Artifact":
@@ -212,20 +241,20 @@ def _seal(body: bytes) -> bytes:
     return hashlib.sha256(body).digest() + _MAGIC
 
 
-def _sections(footer: bytes, size: int, origin: object) -> tuple[slice, slice]:
-    """Where the sources and the description lie in a file of `size` bytes."""
+def _sections(footer: bytes, size: int, origin: object) -> tuple[slice, slice, int]:
+    """Where the sources and the description lie in a file of `size` bytes, and its version."""
     if len(footer) < _FOOTER_SIZE or not footer.endswith(_MAGIC):
         raise ArtifactError(
             f"{origin} is cut short, or is not an epigemm artifact; build one with epigemm compile"
         )
     sources_length, description_length, version = _LENGTHS.unpack_from(footer)
-    if version != FORMAT_VERSION:
+    if not 1 <= version <= FORMAT_VERSION:
         raise ArtifactError(
-            f"{origin} has format version {version} and this epigemm reads {FORMAT_VERSION}; "
-            "it is damaged, or needs a newer epigemm"
+            f"{origin} has format version {version} and this epigemm reads up to "
+            f"{FORMAT_VERSION}; it is damaged, or needs a newer epigemm"
         )
     end = size - _FOOTER_SIZE
     middle = end - description_length
     if middle - sources_length <= 0 or description_length > _MAX_BYTES:
         raise ArtifactError(f"{origin} is damaged (its lengths are wrong); build it again")
-    return slice(middle - sources_length, middle), slice(middle, end)
+    return slice(middle - sources_length, middle), slice(middle, end), version

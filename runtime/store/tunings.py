@@ -78,7 +78,7 @@ def tuning_for(
         _warn_once(f"ignoring the tunings: {error}")
         return None
     covering = [x for x in known if x.covers(problem)]
-    for tuned in sorted(covering, key=lambda x: (x != problem, len(x.m_range))):
+    for tuned in sorted(covering, key=lambda x: (x != problem, x.breadth)):
         for trial in ranked(known[tuned].values()):
             if satisfies(trial.config, given) and accepts(tuned, trial.config):
                 return tuned, trial.config

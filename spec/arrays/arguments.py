@@ -19,9 +19,10 @@ from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageError, brief
 from epigemm.spec.limits import MAX_DIMENSION
+from epigemm.spec.matching import extents_for
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix, Role, Signature, of_output
+from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
 
 
 class Arguments:
@@ -79,6 +80,20 @@ class Arguments:
     @property
     def inputs(self) -> list[View]:
         return list(self.views.inputs)
+
+    @property
+    def dimensions(self) -> dict[str, int]:
+        return {"m": self.m, "n": self.n, "k": self.k, "batch": self.batch_count}
+
+    def extents(self, problem: Problem) -> Extents:
+        """This call's sizes, with the strides that a kernel for `problem` can take in place."""
+
+        def strides(parameter: Parameter, view: View) -> tuple[int, ...] | None:
+            view = view if parameter.role is Role.B else self._folded(view)
+            step = _batch_step(view)
+            return None if step is None or not view.plain else (step, *view.strides[-2:])
+
+        return extents_for(problem, self.dimensions, map(strides, problem.signature, self.views))
 
     def stacked(self) -> "Arguments":
         """Folds the batch into M, if every batch index shares B and no array needs a copy.
@@ -199,9 +214,13 @@ class Arguments:
             return Operand(view.dtype, shared=shared)  # it will be copied
         if count <= 1 or not extent <= stride <= MAX_DIMENSION:
             stride = extent
-        batch_steps = [count * stride * step for step in packed_strides(view.shape[:-2])]
-        in_place = shared or _same_steps(view.shape[:-2], view.strides, batch_steps)
-        return Operand(view.dtype, layout, stride if in_place else 0, shared=shared)
+        batch_step = _batch_step(view)
+        if batch_step is None or not (
+            0 <= batch_step <= MAX_DIMENSION or batch_step == count * stride
+        ):
+            return Operand(view.dtype, layout, shared=shared)  # it will be copied
+        batch_stride = 0 if batch_step == count * stride else batch_step
+        return Operand(view.dtype, layout, stride, shared=shared, batch_stride=batch_stride)
 
     def _d_operand(self, view: View) -> Operand:
         steps = zip("mn", view.strides[-2:], strict=True)
@@ -268,6 +287,13 @@ def _as_one_matrix(view: View) -> View | None:
     if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
         return None
     return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))
+
+
+def _batch_step(view: View) -> int | None:
+    """The distance from each of the batch's matrices to the next, or None if that varies."""
+    shape, steps = view.shape[:-2], view.strides[:-2]
+    step = next((x for n, x in zip(shape[::-1], steps[::-1], strict=True) if n > 1), 0)
+    return step if _same_steps(shape, steps, [step * n for n in packed_strides(shape)]) else None
 
 
 def broadcast(view: View, shape: tuple[int, ...]) -> View:

@@ -53,15 +53,16 @@ def accumulator_error(
     with np.errstate(all="ignore"):
         a_norms, b_norms = _line_norms(a, b)
         rounding = float(problem.accumulator_type.info.eps) / 2
-        norms, root_k = a_norms * b_norms, math.sqrt(problem.k)
-        error = rounding * (2 * root_k * norms + problem.k / 4 * np.abs(acc))
-        if problem.k and known.short_sum_error:
+        k = a.shape[-1]
+        norms, root_k = a_norms * b_norms, math.sqrt(k)
+        error = rounding * (2 * root_k * norms + k / 4 * np.abs(acc))
+        if k and known.short_sum_error:
             error += known.short_sum_error * (norms / root_k + np.abs(acc))
         error *= known.bias_factor
         if known.flushes_subnormals:
             a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
             error += a_lost * b_norms + a_norms * b_lost
-            error += np.minimum(norms, problem.k * float(F32.info.smallest_normal))
+            error += np.minimum(norms, k * float(F32.info.smallest_normal))
         return np.asarray(np.where(np.isfinite(acc), error, 0))
 
 

@@ -51,9 +51,8 @@ class AmdTiling(Tiling):
         buffers = self.config.stages if self.config.pipeline is Pipeline.COMPUTE_V4 else 1
         return buffers * sum(map(self.tile_bytes, self.factors))
 
-    @cached_property
-    def slices(self) -> Slices:
-        k, split_k = self.problem.k, self.config.split_k
+    def cut(self, k: int) -> Slices:
+        split_k = self.config.split_k
         if split_k == 1:
             return Slices.of(k, 1)
         # The tile changes with M, so under batch_invariant the slices must not depend on it.
@@ -71,7 +70,7 @@ class AmdTiling(Tiling):
         whole = product_operands(problem, extents, self.reduced_blocks)
         if not self.is_split:
             return whole
-        return replace(whole, ds=(), outputs=(partial_sums(problem, extents, self.slices.count),))
+        return replace(whole, ds=(), outputs=(partial_sums(problem, extents, self.slices.number),))
 
     @property
     def factors(self) -> tuple[Matrix, Matrix]:

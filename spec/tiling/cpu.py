@@ -22,7 +22,7 @@ def orientation_of(problem: Problem) -> Orientation:
     They follow the output's contiguous axis, unless one factor is skinny. They then run so that
     the other factor can stream from memory without being transposed.
     """
-    m, n = problem.largest.m, problem.n
+    m, n = problem.largest.m, problem.largest.n
     if problem.groups:
         return Orientation()
     leader = problem.b if m <= _SKINNY < n else problem.a if n <= _SKINNY < m else None
@@ -108,9 +108,8 @@ class CpuTiling(Tiling):
     config: CpuConfig
     target: Cpu
 
-    @cached_property
-    def slices(self) -> Slices:
-        return Slices.of(self.problem.k, self.config.split_k, 64, 2)
+    def cut(self, k: int) -> Slices:
+        return Slices.of(k, self.config.split_k, 64, 2)
 
     @property
     def orientation(self) -> Orientation:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Self
+from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import F32, DType
@@ -28,6 +28,7 @@ WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
 WARP_ROWS = 16
 
 _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
+_LEAST_PAIRED_ROWS = 2048
 _BARRIER_BYTES = 1024
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 
@@ -45,14 +46,19 @@ def orientation_of(problem: Problem) -> Orientation:
 
 
 @lru_cache(maxsize=64)
-def _samples(problem: Problem) -> dict[int, tuple[Matrix, ...]]:
-    """Each oriented operand, by its binding, at the two greatest values of M.
-
-    An alignment that holds for two consecutive values of M holds for all.
-    """
-    calls = (problem.matrices(Extents(m)) for m in problem.m_range[-2:])
-    oriented = map(orientation_of(problem).operands, calls)
-    return {matrices[0].binding: matrices for matrices in zip(*oriented, strict=True)}
+def _aligned(problem: Problem) -> tuple[set[int], set[int]]:
+    """The bindings whose strides suit TMA in every call, and those whose rows' lengths do too."""
+    strides, rows = set(), set()
+    granules = orientation_of(problem).operands(problem.matrices(problem.granules))
+    for largest, matrix in zip(_largest(problem), granules, strict=True):
+        outer = 1 if matrix.layout == "R" else 2
+        if all(
+            largest.shape[x] == 1 or _suits_tma(matrix.dtype, matrix.strides[x]) for x in (0, outer)
+        ):
+            strides.add(matrix.binding)
+            if matrix.layout == "R" and _suits_tma(matrix.dtype, matrix.shape[2]):
+                rows.add(matrix.binding)
+    return strides, rows
 
 
 @lru_cache(maxsize=64)
@@ -71,7 +77,6 @@ class Feed:
     lines: int  # how many of the tile's rows or columns are loaded
     shared_by: int  # how many thread blocks each load a part of it, and multicast that
     box: tuple[int, int]  # what TMA moves at once: a block's part of the lines, one atom wide
-    used_once: bool  # the output is only one tile wide in the other direction
 
     @property
     def atom_bytes(self) -> int:
@@ -105,16 +110,34 @@ class HopperTiling(Tiling):
     @cached_property
     def largest_output(self) -> tuple[int, int]:
         """The rows and columns of the product in the largest call."""
-        return self.orientation.pair(self.problem.largest.m, self.problem.n)
-
-    @cached_property
-    def slices(self) -> Slices:
-        """TMA cannot stop inside a step, so a slice is whole steps even if that makes fewer."""
-        return Slices.of(self.problem.k, self.config.split_k).rounded_up(self.depth)
+        return self.orientation.pair(self.problem.largest.m, self.problem.largest.n)
 
     @property
-    def k_steps(self) -> int:
-        return self.slices.length // self.depth
+    def slice_granule(self) -> int:
+        return self.depth
+
+    def cut(self, k: int) -> Slices:
+        """TMA cannot stop inside a step, so a slice is whole steps even if that makes fewer."""
+        return Slices.in_multiples(max(k, 1), self.config.split_k, self.depth)
+
+    def k_steps(self, extents: Extents) -> Any:
+        """How many steps a tile's main loop has, unless it is in the tail."""
+        return ceil_div(self.slices_in(extents).length, self.depth)
+
+    @property
+    def splits_tail(self) -> bool:
+        return self.config.tail_split > 1
+
+    @property
+    def choices(self) -> dict[str, int]:
+        """The grid follows the device's SMs, unless every tile has a thread block of its own."""
+        tail = {"split": self.config.tail_split} if self.splits_tail else {}
+        down, across = map(ceil_div, self.largest_output, (self.rows, self.columns))
+        blocks = down * across * self.problem.largest.batch * self.config.split_k
+        is_one_wave = blocks <= self.target.compute_units and not (tail or self.problem.groups)
+        return (
+            super().choices | tail | ({} if is_one_wave else {"units": self.target.compute_units})
+        )
 
     # Threads
 
@@ -155,12 +178,17 @@ class HopperTiling(Tiling):
         With one tile for each block, starting a cluster costs more than multicast saves. With
         groups, a tile that is partly empty would wait for a neighbour that is full.
         """
-        if self.problem.groups:
+        problem = self.problem
+        may_be_small = "n" in problem.open_ranges and problem.smallest.m < _LEAST_PAIRED_ROWS
+        if problem.groups or may_be_small:
             return 1, 1
-        down, across = map(ceil_div, self.largest_output, (self.rows, self.columns))
+        call = problem.typical if "n" in problem.open_ranges else problem.largest
+        down, across = map(
+            ceil_div, self.orientation.pair(call.m, call.n), (self.rows, self.columns)
+        )
 
         def waves(pair: tuple[int, int]) -> int:
-            tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * self.problem.batch_count
+            tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * call.batch
             return ceil_div(tiles, self.target.compute_units)
 
         alone, pairs = waves((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
@@ -197,18 +225,16 @@ class HopperTiling(Tiling):
     def feeds(self) -> tuple[Feed, Feed]:
         """The feeds of the rows' factor and of the columns' factor."""
         operands, (down, across) = _largest(self.problem), self.cluster
-        height, width = self.largest_output
         return (
-            self._feed(operands.a, self._types[0], self.rows, across, width <= self.columns),
-            self._feed(operands.b, self._types[1], self.columns, down, height <= self.rows),
+            self._feed(operands.a, self._types[0], self.rows, across),
+            self._feed(operands.b, self._types[1], self.columns, down),
         )
 
-    def _feed(
-        self, factor: Matrix, dtype: DType, lines: int, shared_by: int, used_once: bool
-    ) -> Feed:
+    def _feed(self, factor: Matrix, dtype: DType, lines: int, shared_by: int) -> Feed:
         # wgmma transposes only 16-bit types, and then in whole atoms.
         readable = factor.is_k_major or (dtype.bits == 16 and lines % self.atom_depth == 0)
-        repacked = not (factor.dtype is dtype and readable and self._is_aligned(factor.binding))
+        is_aligned = factor.binding in _aligned(self.problem)[0]
+        repacked = not (factor.dtype is dtype and readable and is_aligned)
         k_major = repacked or factor.is_k_major
         height = self.atom_depth // shared_by
         if k_major:  # lines past the operand's end only make results that are thrown away
@@ -218,18 +244,7 @@ class HopperTiling(Tiling):
             height = min(lines, WGMMA_ROWS)
             lines = round_up(lines, height)
         box = (height, self.atom_depth)
-        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box, used_once)
-
-    def _is_aligned(self, binding: int) -> bool:
-        """Whether every stride of this operand but the innermost is one that TMA takes."""
-
-        def aligned(matrix: Matrix) -> bool:
-            if matrix.layout == "C":
-                return aligned(matrix.transposed())
-            outer = zip(matrix.shape[:2], matrix.strides, strict=False)
-            return all(n == 1 or _suits_tma(matrix.dtype, step) for n, step in outer)
-
-        return all(map(aligned, _samples(self.problem)[binding]))
+        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -257,16 +272,10 @@ class HopperTiling(Tiling):
     @cached_property
     def mapped(self) -> list[int]:
         """The bindings that TMA moves: A, B, and the staged operands with whole, aligned rows."""
-
-        def has_whole_rows(matrix: Matrix) -> bool:
-            return matrix.layout == "R" and _suits_tma(matrix.dtype, matrix.shape[2])
-
-        samples = _samples(self.problem)
-        return [feed.binding for feed in self.feeds] + [
-            binding
-            for binding in (*self.staged_ds, *self.staged_outputs)
-            if self._is_aligned(binding) and all(map(has_whole_rows, samples[binding]))
-        ]
+        sides = (
+            x for x in (*self.staged_ds, *self.staged_outputs) if x in _aligned(self.problem)[1]
+        )
+        return [*(feed.binding for feed in self.feeds), *sides]
 
     @cached_property
     def chunk_columns(self) -> int:

@@ -1,7 +1,9 @@
 """The matrices that a product's kernel leaves in the workspace, for later kernels to finish."""
 
 from collections.abc import Mapping
+from typing import Any
 
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature
@@ -11,23 +13,22 @@ def product_operands(
     problem: Problem, extents: Extents, reduced_blocks: Mapping[int, tuple[int, int]]
 ) -> Signature[Matrix]:
     """The operands of a call, with each reduction's terms in place of its output."""
-    sizes = problem.sizes(extents)
     return problem.signature.map(
         lambda x: (
             terms(problem, x, extents, reduced_blocks.get(x.binding))
             if x.reduction
-            else x.matrix(sizes)
+            else x.matrix(extents)
         )
     )
 
 
-def partial_sums(problem: Problem, extents: Extents, slice_count: int) -> Matrix:
+def partial_sums(problem: Problem, extents: Extents, slice_count: Any) -> Matrix:
     """Split-K's accumulators. Those of slice s and batch index b are matrix s * batch + b.
 
     They are the workspace's first region, so their binding is the workspace's own.
     """
-    m, n = extents.m, problem.n
-    shape, strides = (slice_count * problem.batch_count, m, n), (m * n, n, 1)
+    m, n = extents.m, extents.n
+    shape, strides = (slice_count * extents.batch, m, n), (m * n, n, 1)
     binding, dtype = len(problem.signature), problem.accumulator_type
     return Matrix("partial_sums", Role.OUTPUT, binding, "mn", dtype, "R", shape, strides)
 
@@ -42,7 +43,7 @@ def terms(
     """
     assert output.reduction
     values = len(output.reduction.reducer.identity) if block else 1
-    steps = zip("mn", (extents.m, problem.n), block or (1, 1), strict=True)
-    sizes = {axis: (extent + (step - 1)) // step for axis, extent, step in steps}
-    stand_in = output._replace(operand=Operand(problem.real_type), batch=values * output.batch)
-    return stand_in.matrix(sizes)._replace(region=f"{output.name}_terms")
+    m, n = map(ceil_div, (extents.m, extents.n), block) if block else (extents.m, extents.n)
+    stand_in = output._replace(operand=Operand(problem.real_type))
+    matrix = stand_in.matrix(extents._replace(m=m, n=n, batch=values * extents.batch))
+    return matrix._replace(region=f"{output.name}_terms")

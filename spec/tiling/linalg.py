@@ -1,7 +1,6 @@
 """The tilings of the `linalg` pipeline on NVIDIA GPUs and on CPUs, where IREE does most of it."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from epigemm.spec.dtypes import DType
 from epigemm.spec.targets.cpu import Cpu
@@ -15,9 +14,8 @@ class NvidiaLinalgTiling(Tiling):
     config: GpuConfig
     target: NvidiaGpu
 
-    @cached_property
-    def slices(self) -> Slices:
-        return Slices.of(self.problem.k, self.config.split_k, self.config.tile[2], 16)
+    def cut(self, k: int) -> Slices:
+        return Slices.of(k, self.config.split_k, self.config.tile[2], 16)
 
     @property
     def operand_type(self) -> DType:
@@ -29,8 +27,6 @@ class NvidiaLinalgTiling(Tiling):
 class CpuLinalgTiling(Tiling):
     target: Cpu
 
-    @cached_property
-    def slices(self) -> Slices:
+    def cut(self, k: int) -> Slices:
         # IREE fails on a strided operand whose slices are one element long.
-        k = self.problem.k
         return Slices.of(k, min(self.config.split_k, max(k // 2, 1)), 16)

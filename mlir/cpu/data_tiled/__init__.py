@@ -22,7 +22,7 @@ _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOT
 
 def plan(tiling: CpuTiling) -> Plan:
     rows, columns, _ = tiling.config.tile
-    grid = TileGrid(tiling, (rows, columns), range(tiling.slices.count), tiling.orientation)
+    grid = TileGrid(tiling, (rows, columns), tiling.orientation)
 
     def body(frame: Frame) -> None:
         cell = down_columns(frame.workgroup().to("i64") // _RESERVATION, *grid.shape(frame.extents))

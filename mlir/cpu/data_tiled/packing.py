@@ -6,18 +6,9 @@ from typing import NamedTuple
 
 from epigemm.mlir.dsl.control import Branch, loop
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
-from epigemm.mlir.dsl.values import (
-    Index,
-    Value,
-    ceil_div,
-    constant,
-    lane_numbers,
-    minimum,
-    shuffle,
-    where,
-)
+from epigemm.mlir.dsl.values import Index, Value, constant, lane_numbers, minimum, shuffle, where
 from epigemm.mlir.numerics.conversions import widen
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import Multiplier
 from epigemm.spec.tiling.slices import Slices
 

@@ -7,7 +7,8 @@ multiplied as soon as it is packed, and so goes no further than L1.
 from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_ahead
 from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import Value, ceil_div, constant
+from epigemm.mlir.dsl.values import Value, constant
+from epigemm.spec.limits import ceil_div
 
 
 def compute(tile: Tile) -> None:

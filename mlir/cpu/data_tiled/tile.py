@@ -11,9 +11,10 @@ from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
 from epigemm.mlir.cpu.data_tiled.prefetching import CACHE_LINE, L1, prefetch, prefetch_ahead
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, ceil_div, constant, fma, minimum
+from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.tiling.cpu import CpuTiling, Multiplier, Order
 
 _UNROLL = 2
@@ -57,7 +58,7 @@ class Tile:
         a, b = frame.bind(operands.a), frame.bind(operands.b)
         self.epilogue = PanelEpilogue(frame, tiling)
 
-        self.batch, self.output_batch = position.batch, position.output_batch(tiling)
+        self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
         self.height = minimum(position.bottom - self.top, self.rows)
         self.width = minimum(b.matrix.shape[1] - self.left, self.columns)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Index, Value, pack
+from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.fragments import PIECE_COLUMNS, HeldVector, load_piece, store_piece
@@ -23,6 +23,7 @@ class WarpEpilogue:
 
     def __init__(self, frame: Frame, tiling: HopperTiling, first_row: Value, lane: Value) -> None:
         self.tiling, self.first_row, self.lane = tiling, first_row, lane
+        self.extents = frame.extents
         self.driver = EpilogueDriver(
             frame, tiling, tiling.orientation, ptx.HardwareMath, ptx.round_pairs
         )
@@ -43,7 +44,11 @@ class TileEpilogue:
     def __init__(self, warp: WarpEpilogue, staging: Staging, tile: Tile) -> None:
         self.warp, self.staging, self.group_end = warp, staging, tile.group_end
         self._tiling = tiling = warp.tiling
-        self._corner = (tile.at.output_batch(tiling), tile.at.top + warp.first_row, tile.at.left)
+        self._corner = (
+            as_value(tile.at.output_batch(tiling, warp.extents)),
+            tile.at.top + warp.first_row,
+            tile.at.left,
+        )
         ds = [warp.operands[d.binding] for d in warp.driver.ds]
         tops = range(0, tiling.row_blocks * WGMMA_ROWS, WGMMA_ROWS)
         self.held = {

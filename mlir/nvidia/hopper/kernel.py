@@ -11,7 +11,7 @@ from iree.compiler.dialects import memref
 
 from epigemm.mlir.dsl.control import Branch, when
 from epigemm.mlir.dsl.memory import address_of
-from epigemm.mlir.dsl.values import Index, Value, ceil_div
+from epigemm.mlir.dsl.values import Index, Value, constant
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia import ptx
@@ -22,8 +22,10 @@ from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
+from epigemm.mlir.nvidia.hopper.tail import TailSums
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
 from epigemm.mlir.parts import groups
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.hopper import (
     ATOM_ALIGNMENT,
@@ -89,7 +91,9 @@ class _ThreadBlock:
 
         self.maps = self._tensor_maps()
         rank = self.block % tiling.cluster_size
-        self.loader = Loader(tiling, self.ring, [self.maps[x.binding] for x in tiling.feeds], rank)
+        self.loader = Loader(
+            tiling, self.ring, [self.maps[x.binding] for x in tiling.feeds], rank, frame.extents.k
+        )
 
     def _tensor_maps(self) -> dict[int, TensorMap]:
         """The descriptors of the operands that TMA moves, by their bindings."""
@@ -133,7 +137,9 @@ class _ThreadBlock:
             ptx.arrive_in_cluster()
         if not tiling.problem.groups:
             with when(self.warp >= warps - 2):
-                first_tile = self.scheduler.tile(self.block, 0)
+                first_tile = self.scheduler.tile(
+                    self.block, self.block // tiling.cluster_size, constant(0)
+                )
                 self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
         for number, tensor_map in enumerate(self.maps.values()):
             with when(self.warp == number % (warps - 2)):
@@ -168,22 +174,31 @@ class _ThreadBlock:
         staging = Staging(
             tiling, warp.operands, self.maps, slots, self.staging_barriers, self.warp - 4, self.lane
         )
+        own_warp = (self.warp - 4) % (4 * tiling.warpgroups_per_tile)
+        tail = TailSums(self.frame, tiling, own_warp, warp_row, self.lane)
         first, step = (warpgroup, 2) if tiling.is_pingpong else (0, 1)
         for tile in self.scheduler.tiles(self.frame, first, step):
             epilogue = TileEpilogue(warp, staging, tile)
             acc = self._multiply(main_loop, epilogue, tile, warpgroup)
-            epilogue.store(acc, tile.number // step)
+            if tiling.splits_tail:
+                tail.combine(tile, acc)
+            with when(tile.is_owner):
+                epilogue.store(acc, tile.number // step)
         staging.drain()
         self.leave()
 
     def _multiply(
         self, main_loop: MainLoop, epilogue: TileEpilogue, tile: Tile, warpgroup: Value
     ) -> list[Value]:
-        request_step = self.tiling.k_steps - _D_LEAD_STEPS
+        request_step = tile.k_steps - _D_LEAD_STEPS
+        is_short, is_long = request_step <= 0, request_step > 0
+        if isinstance(tile.is_owner, Value):  # a helper reads no Ds
+            is_short, is_long = tile.is_owner & is_short, tile.is_owner & is_long
+        reads_ds = any(d in self.maps for d in self.tiling.staged_ds)
 
         def request_ds(k_step: Value) -> None:
-            if request_step > 0:
-                with when(k_step == request_step):
+            if reads_ds and is_long is not False:
+                with when((k_step == request_step) & is_long):
                     epilogue.request_ds(prefetch_rest=False)
 
         def pass_turn() -> None:
@@ -191,8 +206,9 @@ class _ThreadBlock:
                 with ptx.one_lane():
                     self.turns[1 - warpgroup].arrive()
 
-        if request_step <= 0:
-            epilogue.request_ds(prefetch_rest=True)
+        if reads_ds and is_short is not False:
+            with when(is_short):
+                epilogue.request_ds(prefetch_rest=True)
         if self.tiling.is_pingpong:
             self.turns[warpgroup].wait((tile.number - 1) >> 1)
         return main_loop.multiply(tile, request_ds, pass_turn)

@@ -4,11 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.values import Value, as_value, ceil_div
+from epigemm.mlir.dsl.values import Index, Value, as_value, minimum
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import ATOM_BYTES, WGMMA_ROWS, Feed, HopperTiling
 
@@ -19,25 +20,27 @@ _Box = tuple[Value, Value, tuple[Value, Value]]  # first line, offset in the sta
 
 def operand_map(feed: Feed, matrix: Matrix, base: Value, address: Value) -> TensorMap:
     matrix = matrix if feed.k_major else matrix.transposed()
-    return TensorMap(matrix, base, feed.box, address, feed.used_once)
+    return TensorMap(matrix, base, feed.box, address)
 
 
 class Loader:
     def __init__(
-        self, tiling: HopperTiling, ring: Ring, maps: Sequence[TensorMap], rank: Value
+        self, tiling: HopperTiling, ring: Ring, maps: Sequence[TensorMap], rank: Value, k: Index
     ) -> None:
         self.tiling, self.ring, self.maps, self._rank = tiling, ring, maps, rank
+        self._k = k
 
     def load(self, tile: Tile) -> None:
         """Loads each step of a tile. It skips the blocks of A's rows past the group's end."""
-        tiling, (a_map, b_map), lines = self.tiling, self.maps, self.tiling.feeds[0].lines
+        tiling, lines = self.tiling, self.tiling.feeds[0].lines
+        a_map, b_map = (
+            replace(x, used_once=y) for x, y in zip(self.maps, tile.uses_once, strict=True)
+        )
         blocks = ceil_div(lines, WGMMA_ROWS)
         left_out = (blocks - tile.live_blocks(0, blocks)) * min(lines, WGMMA_ROWS)
         byte_count = tiling.stage_bytes - left_out * (tiling.atoms * ATOM_BYTES)
-        if tile.uses_b_once is not None:
-            b_map = replace(b_map, used_once=tile.uses_b_once)
-        for k_step in loop(0, as_value(tiling.k_steps)):
-            stage, full = self.ring.fill(tile.number * tiling.k_steps + k_step, byte_count)
+        for k_step in loop(0, as_value(tile.k_steps)):
+            stage, full = self.ring.fill(tile.first_step + k_step, byte_count)
             for atom in range(tiling.atoms):
                 k = tile.at.first_k + k_step * tiling.depth + atom * tiling.atom_depth
                 a, b = (stage + self.ring.offset(operand, atom) for operand in (0, 1))
@@ -62,20 +65,18 @@ class Loader:
 
     def warm_l2(self, tile: Tile, thread: Value, threads: int) -> None:
         """Starts reading an operand that streams from memory, while the tensor maps are built."""
-        tiling = self.tiling
-        atoms = min(_WARM_BYTES // tiling.stage_bytes, tiling.k_steps) * tiling.atoms
-        for feed, tensor_map, first in zip(
-            tiling.feeds, self.maps, (tile.at.top, tile.at.left), strict=True
+        tiling, at = self.tiling, tile.at
+        atoms = _WARM_BYTES // tiling.stage_bytes * tiling.atoms
+        end = minimum(at.first_k + tile.k_steps * tiling.depth, self._k)
+        for feed, tensor_map, first, is_streamed in zip(
+            tiling.feeds, self.maps, (at.top, at.left), tile.uses_once, strict=True
         ):
-            if not (feed.used_once and feed.k_major and atoms):
+            if is_streamed is False or not (feed.k_major and atoms):
                 continue
             matrix = tensor_map.matrix
             for number in loop(thread, feed.lines * atoms, threads):
-                line, k = (
-                    first + number // atoms,
-                    tile.at.first_k + number % atoms * tiling.atom_depth,
-                )
-                places = zip((tile.at.batch, line, k), matrix.strides, strict=True)
+                line, k = first + number // atoms, at.first_k + number % atoms * tiling.atom_depth
+                places = zip((at.batch, line, k), matrix.strides, strict=True)
                 offset = sum(index.to("i64") * step for index, step in places)
-                with when((line < matrix.shape[1]) & (k < matrix.shape[2])):
+                with when((line < matrix.shape[1]) & (k < end) & is_streamed):
                     ptx.prefetch_to_l2(tensor_map.base + feed.dtype.bytes_for(offset))

@@ -29,7 +29,7 @@ class MainLoop:
         self, tile: Tile, each_step: Callable[[Value], None], all_issued: Callable[[], None]
     ) -> list[Value]:
         """Returns this thread's accumulators, for one block of 64 rows after another."""
-        tiling, first = self.tiling, tile.number * self.tiling.k_steps
+        tiling, first = self.tiling, tile.first_step
         zero = constant(0, tiling.problem.accumulator_type.mlir)
         acc = ptx.settled([zero] * (tiling.row_blocks * tiling.columns // 2))
         for blocks, k_steps in self._loops(tile):
@@ -46,12 +46,12 @@ class MainLoop:
         all_issued()
         if not tiling.promotes:
             acc = ptx.await_wgmmas(0, acc)
-            self.ring.release(first + (tiling.k_steps - 1), self._lane)
+            self.ring.release(first + (tile.k_steps - 1), self._lane)
         return acc
 
     def _loops(self, tile: Tile) -> list[tuple[int, Value]]:
         """There is a loop for each number of blocks that may have rows, and only one has steps."""
-        most, k_steps = self.tiling.row_blocks, as_value(self.tiling.k_steps)
+        most, k_steps = self.tiling.row_blocks, as_value(tile.k_steps)
         if isinstance(live := tile.live_blocks(self._first_row, most), int):
             return [(live, k_steps)]
         return [(blocks, where(live == blocks, k_steps, 0)) for blocks in range(most + 1)]

@@ -1,7 +1,7 @@
 """Reduces a warp's part of a tile in its registers, so that only a few states reach memory."""
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Value, as_value, where
+from epigemm.mlir.dsl.values import Value, as_value, multiple_of, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.mlir.nvidia import ptx
@@ -28,7 +28,7 @@ class WarpReduction:
     def __init__(self, frame: Frame, tiling: HopperTiling, terms: BoundMatrix, lane: Value) -> None:
         self._reducing = Reducing(frame.problem, terms.matrix, _ScalarMath)
         self._terms, self._lane, self._pieces = terms, lane, tiling.columns // PIECE_COLUMNS
-        self._extents = tiling.orientation.pair(frame.extents.m, frame.problem.n)
+        self._extents = tiling.orientation.pair(frame.extents.m, frame.extents.n)
         self._block = tiling.orientation.pair(*tiling.reduced_blocks[terms.matrix.binding])
         self._taken, self._row_totals = 0, list[State]()
 
@@ -54,7 +54,7 @@ class WarpReduction:
             for start, step, extent, size in zip(
                 first, offset, self._extents, self._block, strict=True
             ):
-                if size > 1 and not (isinstance(extent, int) and extent % size == 0):
+                if size > 1 and multiple_of(extent) % size:
                     state = self._reducing.masked(state, start + step < as_value(extent))
             rows[offset[0] // 8].append(state)
         return rows

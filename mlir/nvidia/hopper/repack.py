@@ -5,6 +5,7 @@ contiguous. One pass over such an operand costs less than a loader without TMA w
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import BoundMatrix, is_known
@@ -24,11 +25,11 @@ class Repacking:
     dtype: DType
 
     @property
-    def _batch(self) -> int:
-        return 1 if is_known(self.source.strides[0], 0) else int(self.source.shape[0])
+    def _batch(self) -> Any:
+        return 1 if is_known(self.source.strides[0], 0) else self.source.shape[0]
 
     @property
-    def _line_length(self) -> int:
+    def _line_length(self) -> Any:
         return round_up(self.source.shape[2], self.dtype.count_in(_LINE_ALIGNMENT))
 
     @property
@@ -38,7 +39,7 @@ class Repacking:
 
     @property
     def destination(self) -> Matrix:
-        batch_step = self.source.shape[1] * self._line_length if self._batch > 1 else 0
+        batch_step = self.source.shape[1] * self._line_length if not is_known(self._batch, 1) else 0
         return self.source._replace(
             dtype=self.dtype, layout="R", strides=(batch_step, self._line_length, 1)
         )

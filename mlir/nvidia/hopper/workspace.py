@@ -1,4 +1,4 @@
-"""The Hopper pipelines' part of the workspace: tensor maps, and the repacked operands."""
+"""Hopper's part of the workspace: tensor maps, the tail's sums, and repacked operands."""
 
 from epigemm.mlir.dsl.values import Value
 from epigemm.mlir.module.frame import Frame
@@ -7,18 +7,28 @@ from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, HopperTiling
 from epigemm.spec.workspace import Region
 
-TENSOR_MAPS = "tensor_maps"
+TENSOR_MAPS, TAIL_FLAGS, TAIL_SUMS = "tensor_maps", "tail_flags", "tail_sums"
+FLAG_BYTES, MOST_WARPS_PER_TILE = 32, 8  # each flag has a sector of its own
 
 
 def regions(tiling: HopperTiling) -> list[Region]:
     """Each is a multiple of 128 bytes. The last is room for moving the others up to a multiple."""
-    maps = tiling.target.compute_units * len(tiling.mapped) * TENSOR_MAP_BYTES
+
+    def for_each_block(name: str, size: int) -> Region:
+        if "units" not in tiling.choices:
+            return Region(name, lambda _: tiling.target.compute_units * size)
+        return Region(name, lambda extents: (extents.units + 1) * size)
 
     def repacked(name: str) -> Region:
         return Region(name, lambda extents: repackings(tiling, extents)[name].byte_count)
 
+    tail = [
+        for_each_block(TAIL_FLAGS, MOST_WARPS_PER_TILE * FLAG_BYTES),
+        for_each_block(TAIL_SUMS, 4 * tiling.rows * tiling.columns),
+    ]
     return [
-        Region(TENSOR_MAPS, lambda _: maps),
+        for_each_block(TENSOR_MAPS, len(tiling.mapped) * TENSOR_MAP_BYTES),
+        *(tail if tiling.splits_tail else []),
         *map(repacked, repackings(tiling, tiling.problem.largest)),
         Region("alignment", lambda _: TENSOR_MAP_BYTES),
     ]

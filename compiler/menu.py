@@ -1,0 +1,134 @@
+"""The menu: a few kernels with open sizes, from which each call takes the one that suits it.
+
+A call belongs to a *size class*, which is an open problem. The class has a small *stock* of
+configs. The cost model picks among them for the call's own sizes, so the choice depends on nothing
+but the call and the device, and never on what was run or compiled before.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
+
+from epigemm.compiler.choice import best_tiling
+from epigemm.compiler.families import family_of
+from epigemm.compiler.search.loop import overridden, record_of
+from epigemm.spec.config import Config
+from epigemm.spec.errors import UsageError
+from epigemm.spec.limits import round_up
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import DIMENSIONS
+from epigemm.spec.sizes import nearest
+from epigemm.spec.targets.hardware import Target
+from epigemm.spec.tiling.base import Tiling
+
+_LARGEST_BUCKET = 2**16
+_SHAPE_FIELDS = ("pipeline", "tile", "waves", "instruction", "stages")
+
+
+class Entry(NamedTuple):
+    """A kernel of the menu, and for one call the `split` that it is to be launched with."""
+
+    problem: Problem
+    config: Config
+    split: int | None = None  # with None, the config's own
+
+
+def entry_for(call: Problem, target: Target, given: Config, units: int) -> Entry:
+    """The kernel for a call with fixed sizes, on a device with this many SMs, CUs or cores."""
+    if 0 in (call.m, call.n, call.batch):
+        return Entry(call, given)  # it launches nothing, so it is quick to compile
+    size_class = family_of(target).size_class(call, target)
+    sizes = call.largest
+    bucket = (_bucket(sizes.m), sizes.n, sizes.k, sizes.batch)
+    return _best(size_class, target, given, units, bucket) or Entry(call, given)
+
+
+def menu(problem: Problem, target: Target, given: Config, units: int) -> list[Entry]:
+    """Every kernel that a call within `problem` may get."""
+    if problem.open_ranges.keys() <= {"m"}:
+        chosen = (entry_for(call, target, given, units) for call in _calls(problem, _buckets()))
+        return list(dict.fromkeys(entry._replace(split=None) for entry in chosen))
+    family = family_of(target)
+    edges = [1, *(edge + past for edge in family.class_edges for past in (0, 1)), 4095, 4096]
+    classes = dict.fromkeys(family.size_class(x, target) for x in _calls(problem, edges))
+    return [
+        Entry(size_class, tiling.config.stored)
+        for size_class in classes
+        for tiling in _stock(size_class, target, given)
+    ]
+
+
+def _bucket(m: int) -> int:
+    """Rounds M up by a few percent at most, so that nearby values share one look-up."""
+    return m if m <= 8 else min(round_up(m, max(1 << m.bit_length() >> 6, 8)), _LARGEST_BUCKET)
+
+
+def _buckets() -> Iterator[int]:
+    """Two values of M in each bucket, since its last may be better aligned than the others."""
+    m = 0
+    while m < _LARGEST_BUCKET:
+        yield from (m + 1, m := _bucket(m + 1))
+
+
+@lru_cache(maxsize=2**14)
+def _best(
+    size_class: Problem, target: Target, given: Config, units: int, sizes: tuple[int, ...]
+) -> Entry | None:
+    call = size_class.smallest.with_values(dict(zip(DIMENSIONS, sizes, strict=True), units=units))
+    seconds: dict[Entry, float] = {}
+    stock = _stock(size_class, target, given)
+    for tiling in stock:
+        entry = Entry(size_class, tiling.config.stored)
+        record = record_of(family_of(target), tiling.config.pipeline, target)
+        usual = tiling.typical.split
+        is_free = "split" in tiling.choices and max(given.split_k or 1, given.tail_split or 1) == 1
+        if len(stock) == 1 and not is_free:
+            return entry
+        for split in record.splits(tiling, call) if is_free else [usual]:
+            prediction = record.prediction(tiling, call._replace(split=split))
+            seconds[entry._replace(split=split if is_free else None)] = prediction.total
+    return min(seconds, key=seconds.__getitem__, default=None)
+
+
+@lru_cache(maxsize=256)
+def _stock(size_class: Problem, target: Target, given: Config) -> list[Tiling]:
+    """The class's kernels that agree with `given`, or else one that is made for it, or none.
+
+    With none, as when a given pipeline cannot take open sizes, each call compiles its sizes in.
+    """
+
+    def valid(configs: Iterable[Config]) -> list[Tiling]:
+        tilings = []
+        for config in configs:
+            with suppress(UsageError):
+                tilings.append(best_tiling(size_class, target, config))
+        return list(dict.fromkeys(tilings))
+
+    def agrees(config: Config) -> bool:
+        pairs = ((getattr(config, name), getattr(given, name)) for name in _SHAPE_FIELDS)
+        return all(None in pair or pair[0] == pair[1] for pair in pairs)
+
+    configs = filter(agrees, family_of(target).stock(size_class, target))
+    is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
+    unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
+    return valid(overridden(overridden(x, unsplit), given) for x in configs) or valid([given])
+
+
+def _calls(problem: Problem, near: Iterable[int]) -> Iterator[Problem]:
+    """Calls within `problem` whose open dimensions are near each of these sizes."""
+    sizes = list(near)
+    choices = [
+        dict.fromkeys(
+            nearest(problem.ranges[name], x) for x in (sizes if name != "batch" else (1, 2))
+        )
+        for name in DIMENSIONS
+    ]
+    for dimensions in itertools.product(*choices):
+        yield problem.fixed(
+            call := problem.packed(**dict(zip(DIMENSIONS, dimensions, strict=True)))
+        )
+        if call.strides:  # they may also be less well aligned than the packed ones are
+            wider = {x: nearest(problem.ranges[x], y + 1) for x, y in call.strides.items()}
+            yield problem.fixed(call.with_values(wider))
