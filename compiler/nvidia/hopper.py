@@ -1,7 +1,8 @@
 """The records of the Hopper pipelines: the configs worth trying, their limits, and their costs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from epigemm.compiler.search.checks import either, require, spelled
 from epigemm.compiler.search.cost_model import Schedule, tile_count
@@ -26,6 +27,7 @@ _LEAST_STAGES, _MOST_STAGES = 2, 32  # one warp initialises their barriers
 _MOST_ACCUMULATORS = 192
 _SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the barriers
 _LEAST_STEPS_PER_SLICE = 2
+_TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # These were fitted on an H100.
 _ISSUE_COLUMNS = 14.0  # each wgmma costs as much as this many more columns would
@@ -127,6 +129,12 @@ class Wgmma(PipelineRecord):
         )
         return tiling
 
+    def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
+        if not tiling.splits_tail:
+            return super().splits(tiling, call)
+        bounds = (min(x, tiling.config.tail_split) for x in _TAIL_SPLITS)
+        return sorted({tiling.tail_slices(call._replace(split=x)) for x in bounds})
+
     def schedule(self, tiling: HopperTiling, call: Extents) -> Schedule:
         target, dtype = tiling.target, tiling.feeds[0].dtype
         is_alone = tiling.warpgroups_per_tile == 1
@@ -145,6 +153,7 @@ class Wgmma(PipelineRecord):
             # Multicast saves power, but measurably no bandwidth.
             loaded=dtype.bytes_for(sum(min(feed.lines, extent) for feed, extent in feeds)),
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
+            tail_slices=tiling.tail_slices(call),
             overlaps=tiling.is_pingpong,
             waits=_waits(tiling),
             repacked=2 * dtype.bytes_for(repacked * call.k),

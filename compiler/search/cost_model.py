@@ -44,6 +44,7 @@ class Schedule(NamedTuple):
     flops: float  # the rate at which its main loop can multiply
     loaded: float  # bytes of A and B that it takes in, for each element of K
     in_flight: float  # bytes that it can have asked for and not yet used
+    tail_slices: int = 1  # that each tile of the last wave is cut into, within the launch
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
     epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
     waits: float = 0.0  # times that its epilogue waits as long as a load takes
@@ -89,7 +90,8 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
     m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
     work, elements = _work(problem, m, call.n, call.k, call.batch), max(m * call.n * call.batch, 1)
     workgroups = max(tile_count(problem, schedule.tile, call) * schedule.slices, 1)
-    active, rounds = min(workgroups, units), ceil_div(workgroups, units)
+    tail = workgroups % units * (schedule.tail_slices - 1)
+    active, rounds = min(workgroups + tail, units), ceil_div(workgroups, units)
 
     multiplying = 2 * rows * columns / schedule.flops
     feeding = max(
@@ -119,6 +121,8 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
     # The last round may leave units idle, and then the others run faster. With groups, how full it
     # is depends on their sizes, so it must not decide between tiles.
     full_rounds = rounds - (1 if problem.groups else rates.boost) * (rounds - workgroups / active)
+    if tail:
+        full_rounds = rounds - 1 + 1 / schedule.tail_slices
     compute = full_rounds * (loop + epilogue)
     if schedule.overlaps:
         compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)

@@ -128,6 +128,19 @@ class HopperTiling(Tiling):
     def splits_tail(self) -> bool:
         return self.config.tail_split > 1
 
+    def patches(self, call: Extents) -> int:
+        """How many clusters' worth of tiles a call has, on the host."""
+        down, across = self.orientation.pair(max(call.m, 1), max(call.n, 1))
+        down = ceil_div(down, self.rows * self.cluster[0])
+        return int(down * ceil_div(across, self.columns * self.cluster[1]) * max(call.batch, 1))
+
+    def tail_slices(self, call: Extents) -> int:
+        """How many slices the scheduler cuts each tile of the last wave into."""
+        clusters, steps = max(call.units // self.cluster_size, 1), max(self.k_steps(call), 1)
+        if not (self.splits_tail and (tail := self.patches(call) % clusters)):
+            return 1
+        return int(ceil_div(steps, ceil_div(steps, min(call.split, clusters // tail))))
+
     @property
     def choices(self) -> dict[str, int]:
         """The grid follows the device's SMs, unless every tile has a thread block of its own."""
