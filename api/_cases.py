@@ -3,15 +3,17 @@
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import d_count_of
 from epigemm.spec.errors import UsageError, brief, not_one_of
-from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, whole_number
-from epigemm.spec.operand import Operand
+from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, MAX_TAIL_SPLIT, round_up, whole_number
+from epigemm.spec.operand import STRIDES, Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.sizes import Size, multiples
 
 _AXES = {"mn": "mn", "m": "m", "n": "n", "scalar": ""}
 _LAYOUTS = {"r": "R", "row": "R", "c": "C", "col": "C", "column": "C"}
@@ -33,8 +35,8 @@ class Case:
             return read(name, fields[name].strip()) if name in fields else default
 
         def placed(name: str, dtype: Any, layout: str) -> Operand:
-            stride = field(f"stride_{name}", read_number, 0)
-            return Operand(dtype, field(f"{name}_layout", _layout, layout), stride)
+            strides = {x: field(f"{x}_{name}", _size, 0) for x in STRIDES}
+            return Operand(dtype, field(f"{name}_layout", _layout, layout), **strides)
 
         a_type = field("dtype", _dtype, "f16")
         b_type = field("b_dtype", _dtype, a_type)
@@ -46,22 +48,23 @@ class Case:
         if (ds := fields.get("ds")) is None:
             ds = "mn " * (2 if (named := d_count_of(epilogue)) is None else named)
         problem = Problem(
-            field("m", _rows, 3840),
-            field("n", read_number, 4096),
-            field("k", read_number, 4096),
+            field("m", _size, 3840),
+            field("n", _size, 4096),
+            field("k", _size, 4096),
             a=placed("a", a_type, "R"),
             b=placed("b", b_type, "C"),
             ds=[_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"],
             e=outputs if len(outputs) > 1 else outputs[0],
             epilogue=epilogue,
-            batch=field("batch", read_number),
+            batch=field("batch", _batch),
             groups=field("groups", read_number),
         )
         tiling: Any = {x: fields.get(x) for x in ("pipeline", "tile", "waves", "instruction")}
         config = Config(
             **tiling,
             stages=field("stages", read_number),
-            split_k=field("kbatch", lambda name, text: read_number(name, text, 1, MAX_SPLIT_K)),
+            split_k=field("kbatch", partial(read_number, low=1, high=MAX_SPLIT_K)),
+            tail_split=field("tail_split", partial(read_number, low=1, high=MAX_TAIL_SPLIT)),
         )
         return Case(problem, config, fields.get("name", ""))
 
@@ -72,11 +75,31 @@ def read_number(name: str, text: str, low: int = 0, high: int = MAX_DIMENSION) -
     return whole_number(name, int(text), low, high)
 
 
-def _rows(name: str, text: str) -> int | range | None:
-    low, is_range, high = text.partition("..")
-    if is_range:
-        return range(first := read_number(name, low), read_number(name, high, first) + 1)
-    return None if text == "*" else read_number(name, text)
+def _size(name: str, text: str) -> Size:
+    """Reads 64, *, 1..64 or 8..4096/8. A range includes both of its ends."""
+    if text == "*":
+        return None
+    if not (parts := re.fullmatch(r"([\d\s+-]+)(?:\.\.([\d\s+-]+)(?:/([\d\s+-]+))?)?", text)):
+        raise UsageError(
+            f"{name} is {brief(text)}; it must be a whole number, * for any, or a range such as "
+            "1..64 or 8..4096/8"
+        )
+    low = read_number(name, parts[1])
+    if not parts[2]:
+        return low
+    high = read_number(f"the end of {name}", parts[2], low)
+    step = read_number(f"the step of {name}", parts[3] or "1", 1)
+    if low % step:
+        example = f"{round_up(low, step)}..{max(high, round_up(low, step))}/{step}"
+        raise UsageError(
+            f"{name} is {brief(text)}; a range starts on a multiple of its step, as {example} does"
+        )
+    return range(low, high + 1, step)
+
+
+def _batch(name: str, text: str) -> Size:
+    """To a Problem, a batch of None is no batch, so * becomes a range."""
+    return multiples(1) if text == "*" else _size(name, text)
 
 
 def _layout(name: str, text: str) -> str:
@@ -110,4 +133,5 @@ def _d(word: str, default: Operand) -> Operand:
         _layout("a layout in ds", layout) if layout else default.layout,
         default.stride if axes == "mn" else 0,
         _AXES[axes],
+        batch_stride=default.batch_stride if axes == "mn" else 0,
     )

@@ -78,10 +78,12 @@ def validate(
     """
     checker = _Checker(problem, outputs)
     given = problem.signature.of(inputs)
-    m, count = given.a.shape[1], problem.groups or problem.typical.batch
+    m, n, count = given.a.shape[1], given.b.shape[2], problem.groups or problem.typical.batch
+    if "batch" in problem.open_ranges:
+        count = max(len(x) for x in (*inputs, *outputs))
     ends = None if given.offsets is None else [0, *given.offsets.ravel().tolist()]
     a, b = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (given.a, given.b))
-    ds = [np.broadcast_to(d, (count, m, problem.n)) for d in given.ds]
+    ds = [np.broadcast_to(d, (count, m, n)) for d in given.ds]
     for batch in range(count):
         columns = b[batch] if problem.accumulator_type.is_integer else b[batch].astype(np.float64)
         first, last, stored = (*ends[batch : batch + 2], 0) if ends else (0, m, batch)
@@ -93,7 +95,7 @@ def validate(
             if known_product is not None:
                 error = 2 * error  # the device's product has rounding errors too
             error = np.broadcast_to(error, acc.shape)
-            height = max(_ELEMENTS_PER_BLOCK // max(problem.n, 1), 1)
+            height = max(_ELEMENTS_PER_BLOCK // max(n, 1), 1)
             for row in range(0, len(acc), height):
                 block = np.s_[row : row + height]
                 sides = [d[batch, rows][block] for d in ds]

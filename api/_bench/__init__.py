@@ -2,4 +2,10 @@
 
 from pathlib import Path
 
-SUITE = Path(__file__).with_name("suite.csv")
+# Each suite is a shapes file. A row with an open size is timed at a list of values for that size.
+SUITES = {
+    "fixed": Path(__file__).with_name("suite.csv"),
+    "serving": Path(__file__).with_name("serving.csv"),
+    "wgrad": Path(__file__).with_name("wgrad.csv"),
+}
+SUITE = SUITES["fixed"]

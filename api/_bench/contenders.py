@@ -1,15 +1,12 @@
 """What the GPU and CPU benchmarks share: a case's lower bound, and the check of each contender."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from epigemm._bench.results import OURS, CaseResult
-from epigemm._validation import validate_rows
+from epigemm._bench.results import OURS, CaseResult, Place
+from epigemm._bench.sweeps import Point
 from epigemm.runtime.timing import bytes_moved
-from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
 from epigemm.spec.problem import Problem
@@ -17,18 +14,18 @@ from epigemm.spec.signature import Matrix, Role
 
 Contender = Callable[..., Any]  # takes A, B and the Ds
 
-_SAMPLED_ROWS = 64
-
 
 class CannotExpressError(Exception):
     """A peer has no way to compute the problem."""
 
 
-def new_result(name: str, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
+def new_result(case: Point, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
     """An empty result. Its floor is the roofline: the longer of the compute and memory times."""
-    flop = 2 * problem.typical.batch * problem.largest.m * problem.n * problem.k
-    moved = bytes_moved(problem)
-    return CaseResult(name, str(problem), flop, 1e6 * max(flop / flops, moved / bandwidth))
+    call = problem.typical
+    flop = 2 * call.batch * call.m * call.n * call.k
+    floor = 1e6 * max(flop / flops, bytes_moved(problem) / bandwidth)
+    place = Place(case.sweep, case.line, case.value) if case.sweep else None
+    return CaseResult(case.name, str(problem), flop, floor, place=place)
 
 
 def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:
@@ -46,26 +43,13 @@ def admit(result: CaseResult, name: str, problem: Problem, error: float) -> bool
     """
     types = [dtype_of(x.dtype) for x in (problem.a, *problem.outputs)]
     eps = [(BF16 if x.is_fp8 and x is types[0] else x).info.eps for x in types if not x.is_integer]
-    limit = max([1e-5 * math.sqrt(problem.k / 1024 + 1), *(4 * float(x) for x in eps)])
+    limit = max([1e-5 * math.sqrt(problem.typical.k / 1024 + 1), *(4 * float(x) for x in eps)])
     if error <= limit:
         return True
     if name == OURS:
         raise Error(f"{result.name}: our result is wrong, with a relative error of {error:.2g}")
     result.left_out[name] = f"wrong, with a relative error of {error:.2g}"
     return False
-
-
-def check_ours(
-    result: CaseResult, problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array],
-    target: Any,
-) -> None:  # fmt: skip
-    """Checks each element of epigemm's result, on a sample of rows spread over the output."""
-    m = outputs[0].shape[-2]
-    rows = np.unique(np.linspace(0, m - 1, _SAMPLED_ROWS).astype(int))
-    shaped = [x.reshape(problem.typical.batch, m, problem.n) for x in outputs]
-    verdict = validate_rows(problem, inputs, shaped, rows, target)
-    if not verdict.passed:
-        raise Error(f"{result.name}: our result is wrong; of those checked, {verdict.first_wrong}")
 
 
 def reason_for(error: Exception) -> str:

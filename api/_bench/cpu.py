@@ -18,16 +18,15 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from epigemm import _supply
-from epigemm._artifacts import request_for
 from epigemm._bench import contenders, numpy_peer
 from epigemm._bench.fma_peak import fma_peak
+from epigemm._bench.ours import Ours
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._bench.sweeps import Point
 from epigemm._cases import Case
-from epigemm._gemm import gemm
 from epigemm._validation import random_inputs, sampled_rows
 from epigemm.runtime.arrays import LIBRARIES, host_copy, host_view
-from epigemm.runtime.devices import Device, thread_count
+from epigemm.runtime.devices import thread_count
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.views import View, to_numpy
 from epigemm.spec.checking.reference import Array, reference
@@ -38,7 +37,9 @@ from epigemm.spec.tiling.cpu import Multiplier
 
 log = logging.getLogger("epigemm")
 
-PEERS = ("numpy", "eager", "torch.compile")
+PEERS = ("numpy", "eager", "torch.compile", "torch.dynamic")
+USUAL_PEERS = ("numpy", "eager", "torch.compile")
+SWEEP_PEERS = ("numpy", "eager")
 
 _HALVED_ABOVE_FLOP = 100e9
 _ROUNDS = 7
@@ -52,8 +53,8 @@ Call = Callable[[], Any]
 
 
 class Bench:
-    def __init__(self, device: Device, peers: Sequence[str]) -> None:
-        self._device, self._peers = device, peers
+    def __init__(self, ours: Ours, peers: Sequence[str]) -> None:
+        self._ours, self._peers, device = ours, peers, ours.device
         threadpool_limits(thread_count())
         versions = {"numpy": np.__version__, "iree": metadata.version("iree-base-runtime")}
         for library in threadpool_info():
@@ -73,8 +74,9 @@ class Bench:
         """The suite with its largest cases cut down, at its own types and again in f32."""
 
         def smaller(problem: Problem) -> Problem:
-            is_large = 2 * (m := problem.largest.m) * problem.n * problem.k > _HALVED_ABOVE_FLOP
-            return replace(problem, m=m // 2, n=problem.n // 2) if is_large else problem
+            m, n, k = problem.typical[:3]
+            is_large = 2 * m * n * k > _HALVED_ABOVE_FLOP
+            return replace(problem, m=m // 2, n=n // 2) if is_large else problem
 
         def in_f32(problem: Problem) -> Problem:
             wide = problem.signature.map(lambda x: replace(x.operand, dtype="f32"))
@@ -83,22 +85,21 @@ class Bench:
         own = [replace(case, problem=smaller(case.problem)) for case in given]
         return own + [replace(x, name=f"{x.name}_f32", problem=in_f32(x.problem)) for x in own]
 
-    def measure(self, case: Case) -> CaseResult:
-        request = request_for(case.problem, self._device.target, case.config)
-        problem, ceilings = request.problem, self.run.ceilings
+    def measure(self, case: Point) -> CaseResult:
+        problem, ceilings = case.problem.on(self._ours.device.target), self.run.ceilings
         element = Multiplier.of(problem, host_cpu()).element
         if element not in ceilings:
-            ceilings[element] = fma_peak(problem, self._device)
-        result = contenders.new_result(case.name, problem, ceilings[element], ceilings["bytes"])
-        result.config = str(_supply.obtain_all([request])[0].config)
+            ceilings[element] = fma_peak(problem, self._ours.device)
+        result = contenders.new_result(case, problem, ceilings[element], ceilings["bytes"])
+        result.config = self._ours.config_of(case)
 
         matrices = problem.matrices(problem.largest).inputs
         inputs = random_inputs(problem, problem.largest.m)
         whole = list(map(host_copy, inputs, map(host_view, matrices)))
         arrays = [contenders.natural(x, y, problem) for x, y in zip(whole, matrices, strict=True)]
-        graph, types = problem.epilogue, [e.dtype for e in problem.outputs]
-        ours = partial(gemm, *arrays, epilogue=graph, out_dtype=types, config=case.config)
-        contenders.check_ours(result, problem, whole, as_sequence(ours()), self._device.target)
+        contender = self._ours.contender(case, lambda matrix: host_copy(None, host_view(matrix)))
+        ours = partial(contender, *arrays)
+        self._ours.check(case, whole, as_sequence(ours()))
 
         error_of, admitted = _error_meter(problem, whole), {}
         for name in (OURS, *(peer for peer in PEERS if peer in self._peers)):
@@ -128,8 +129,7 @@ def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
         view = View("torch", "cpu", dtype_of(array.dtype), array.shape, strides)
         tensors.append(LIBRARIES["torch"].empty(view))
         LIBRARIES["torch"].copy(tensors[-1], array)
-    make = torch_peers.eager if name == "eager" else torch_peers.compiled
-    return partial(make(problem, tensors), *tensors)
+    return partial(torch_peers.MAKERS[name](problem, tensors), *tensors)
 
 
 def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequence[Any]], float]:
@@ -142,7 +142,9 @@ def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequenc
     def error(outputs: Sequence[Any]) -> float:
         errors = []
         for output, wanted in zip(outputs, expected, strict=True):
-            got = to_numpy(output, "e").reshape(problem.typical.batch, -1, problem.n)[:, rows]
+            got = to_numpy(output, "e").reshape(problem.typical.batch, -1, problem.typical.n)[
+                :, rows
+            ]
             distance = np.linalg.norm(got.astype(np.float64) - wanted)
             errors.append(distance / (np.linalg.norm(wanted) or 1))
         return float(max(errors))

@@ -23,9 +23,12 @@ def fma_peak(like: Problem, device: Device) -> float:
 
     problem = Problem(1, 1, 64, a=like.a.dtype, b=like.b.dtype, e=like.accumulator_type.name)
     plan, flop = fma_loop.plan(problem, host_cpu(), workgroups=8 * thread_count())
-    mlir, workspace, _ = module_of(plan, problem, device.target)
-    description = Description(problem, Config(), device.target, Resources(1), workspace, {})
-    artifact = Artifact.assemble(toolchain.compile_mlir(mlir, [], ".s").vmfb, description, mlir, "")
+    module = module_of(plan, problem, device.target)
+    scratch, vmfb = module.bindings.scratch, toolchain.compile_mlir(module.mlir, [], ".s").vmfb
+    description = Description(
+        problem, Config(), device.target, Resources(1), scratch, {}, (), module.bindings.constants
+    )
+    artifact = Artifact.assemble(vmfb, description, module.mlir, "")
     operands = [np.ones(x.shape, x.dtype.numpy) for x in problem.matrices(problem.largest).inputs]
     resident = ResidentProblem(artifact, device, operands)
     return flop / min(resident.launch(1) for _ in range(_TRIES))

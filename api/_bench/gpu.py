@@ -10,62 +10,57 @@ from importlib import metadata
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
-from epigemm import _supply
-from epigemm._artifacts import request_for
 from epigemm._bench import torch_peers
-from epigemm._bench.contenders import Contender, admit, check_ours, natural, new_result, reason_for
+from epigemm._bench.contenders import Contender, admit, natural, new_result, reason_for
+from epigemm._bench.ours import Ours
+from epigemm._bench.profiler import REST_SECONDS, Sets, device_seconds, seconds_in_turn
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._bench.sweeps import Point
 from epigemm._bench.torch_peers import torch_type
 from epigemm._cases import Case
 from epigemm.runtime.devices import Device
-from epigemm.runtime.kernel import Kernel
 from epigemm.spec.arrays.arguments import as_sequence
-from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix
 
-PEERS = ("eager", "torch.compile", "triton", "blaslt")
+__all__ = ["PEERS", "SWEEP_PEERS", "USUAL_PEERS", "Bench", "device_seconds"]
+
+PEERS = ("eager", "torch.compile", "torch.dynamic", "triton", "blaslt")
+USUAL_PEERS = ("eager", "torch.compile", "triton", "blaslt")
+SWEEP_PEERS = ("eager", "torch.dynamic", "blaslt")  # the others compile and tune for each case
 
 _LARGER_THAN_L2 = 2**28
-_ROUNDS, _CALLS, _WALL_CALLS = 5, 20, 100
-_REST_SECONDS = 0.05  # so that each contender starts with the same power budget
+_ROUNDS, _WALL_CALLS = 5, 100
+_REST_IN_FLOORS = 1000  # a short turn uses little of the power budget, so it needs less rest
 
 
 class Bench:
-    def __init__(self, device: Device, peers: Sequence[str]) -> None:
-        driver, _, index = device.name.partition(":")
-        if not torch.cuda.is_available() or bool(torch.version.hip) != (driver == "hip"):
-            raise UnavailableError(f"this PyTorch ({torch.__version__}) cannot use {device.name}")
-        torch.cuda.set_device(int(index))
+    def __init__(self, ours: Ours, peers: Sequence[str]) -> None:
+        self._ours, self._peers, self._place = ours, peers, _select(ours.device)
         warnings.filterwarnings("ignore", message=".*Profiler clears events")
-        self._device, self._peers = device, peers
         versions = {"torch": torch.__version__, "iree": metadata.version("iree-base-runtime")}
-        self.run = Run(device.product, versions, _ceilings())
+        self.run = Run(ours.device.product, versions, _ceilings())
 
     @staticmethod
     def cases(given: Sequence[Case]) -> Sequence[Case]:
         return given
 
-    def measure(self, case: Case) -> CaseResult:
-        request = request_for(case.problem, self._device.target, case.config)
-        problem, [artifact] = request.problem, _supply.obtain_all([request])
+    def measure(self, case: Point) -> CaseResult:
+        problem, random = case.problem.on(self._ours.device.target), partial(_random, self._place)
         flops = self.run.ceilings["matrix"] * (2 if problem.product_type.bits == 8 else 1)
-        result = new_result(case.name, problem, flops, self.run.ceilings["bytes"])
-        result.config = str(artifact.config)
+        result = new_result(case, problem, flops, self.run.ceilings["bytes"])
+        result.config = self._ours.config_of(case)
 
         matrices = problem.matrices(problem.largest).inputs
         copies = min(max(math.ceil(_LARGER_THAN_L2 / sum(x.byte_span for x in matrices)), 2), 64)
-        whole = [[_random(matrix) for matrix in matrices] for _ in range(copies)]
+        whole = [[*map(random, matrices)] for _ in range(copies)]
         sets = [[natural(*x, problem) for x in zip(one, matrices, strict=True)] for one in whole]
         expected = torch_peers.reference(problem, *sets[0])
 
-        ours: Contender = Kernel(artifact, self._device)
-        outputs = [to_numpy(x, "e") for x in as_sequence(ours(*sets[0]))]
-        inputs = [to_numpy(x, "x") for x in whole[0]]
-        check_ours(result, problem, inputs, outputs, self._device.target)
+        ours = self._ours.contender(case, random)
+        self._ours.check(case, whole[0], as_sequence(ours(*sets[0])))
         admitted = {}
         makers: dict[str, Callable[..., Contender]] = {OURS: lambda *_: ours}
         for name, make in (makers | self._makers(sets)).items():
@@ -78,27 +73,36 @@ class Bench:
             if admit(result, name, problem, error):
                 admitted[name] = contender, error
 
-        rounds = [
-            {x: device_seconds(f, sets) for x, (f, _) in admitted.items()} for _ in range(_ROUNDS)
-        ]
-        for name, (contender, error) in admitted.items():
-            seconds = statistics.median(one[name] for one in rounds)
-            wall, host = min(_wall_seconds(contender, sets) for _ in range(3))
-            result.timings[name] = Timing(1e6 * seconds, error, 1e6 * wall, 1e6 * host)
+        rest = min(REST_SECONDS, _REST_IN_FLOORS * result.floor_microseconds / 1e6)
+        turns = [contender for contender, _ in admitted.values()] * _ROUNDS
+        seconds = seconds_in_turn(turns, sets, rest)
+        for index, (name, (contender, error)) in enumerate(admitted.items()):
+            median = statistics.median(seconds[index :: len(admitted)])
+            wall = () if case.sweep else min(_wall_seconds(contender, sets) for _ in range(3))
+            result.timings[name] = Timing(1e6 * median, error, *(1e6 * x for x in wall))
         return result
 
-    def _makers(self, sets: Sequence[Sequence[Any]]) -> dict[str, Callable[..., Contender]]:
+    def _makers(self, sets: Sets) -> dict[str, Callable[..., Contender]]:
         def triton(problem: Problem, operands: Sequence[Any]) -> Contender:
             from epigemm._bench import triton_peer
 
             return triton_peer.triton(problem, operands, partial(device_seconds, sets=sets, rest=0))
 
-        makers = [torch_peers.eager, torch_peers.compiled, triton, torch_peers.vendor_library]
-        return {name: make for name, make in zip(PEERS, makers, strict=True) if name in self._peers}
+        makers = {**torch_peers.MAKERS, "triton": triton}
+        return {name: makers[name] for name in PEERS if name in self._peers}
 
 
-def _random(matrix: Matrix) -> Any:
-    values = torch.randn(matrix.span, device="cuda") * (20 if matrix.dtype.is_integer else 1)
+def _select(device: Device) -> str:
+    """Makes the device PyTorch's current one, and returns PyTorch's name for it."""
+    driver, _, index = device.name.partition(":")
+    if not torch.cuda.is_available() or bool(torch.version.hip) != (driver == "hip"):
+        raise UnavailableError(f"this PyTorch ({torch.__version__}) cannot use {device.name}")
+    torch.cuda.set_device(int(index))
+    return "cuda"
+
+
+def _random(place: str, matrix: Matrix) -> Any:
+    values = torch.randn(matrix.span, device=place) * (20 if matrix.dtype.is_integer else 1)
     return values.to(torch_type(matrix.dtype)).as_strided(matrix.own_shape, matrix.strides)
 
 
@@ -107,24 +111,10 @@ def _error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
     return max(float((x.double().reshape(y.shape) - y).norm() / y.norm()) for x, y in pairs)
 
 
-def device_seconds(
-    contender: Contender, sets: Sequence[Sequence[Any]], rest: float = _REST_SECONDS
-) -> float:
-    for operands in sets:  # which also leaves the first ones out of the cache
-        contender(*operands)
-    torch.cuda.synchronize()
-    time.sleep(rest)
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        for call in range(_CALLS):
-            contender(*sets[call % len(sets)])
-        torch.cuda.synchronize()
-    return float(sum(event.device_time_total for event in profiler.key_averages())) / _CALLS / 1e6
-
-
-def _wall_seconds(contender: Contender, sets: Sequence[Sequence[Any]]) -> tuple[float, float]:
+def _wall_seconds(contender: Contender, sets: Sets) -> tuple[float, float]:
     """The mean time of back-to-back calls: until the GPU finishes, and until they return."""
     torch.cuda.synchronize()
-    time.sleep(_REST_SECONDS)
+    time.sleep(REST_SECONDS)
     started = time.perf_counter()
     for call in range(_WALL_CALLS):
         contender(*sets[call % len(sets)])

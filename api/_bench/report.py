@@ -2,12 +2,14 @@
 
 import io
 import json
+import statistics
 from dataclasses import asdict
 from typing import Any
 
 from epigemm._bench.results import OURS, CaseResult, Run
 
 _NO_VALUE = "-"
+_MOST_LISTED = 10
 
 
 def _number(value: float | None) -> str:
@@ -20,6 +22,11 @@ def _aligned(rows: list[list[str]]) -> list[str]:
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
         for name, *cells in rows
     ]
+
+
+def _listed(names: list[str]) -> str:
+    rest = len(names) - _MOST_LISTED
+    return ", ".join(names[:_MOST_LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def table(run: Run) -> str:
@@ -53,8 +60,29 @@ def table(run: Run) -> str:
     for case in run.cases:
         for name, reason in case.left_out.items():
             reasons.setdefault(f"{name} ({reason})", []).append(case.name)
-    lines += [""] * bool(reasons) + [f"Left out: {x}: {', '.join(y)}" for x, y in reasons.items()]
+    lines += [""] * bool(reasons) + [f"Left out: {x}: {_listed(y)}" for x, y in reasons.items()]
+    for sweep in dict.fromkeys(case.place.sweep for case in run.cases if case.place):
+        lines += _sweep(sweep, [x for x in run.cases if x.place and x.place.sweep == sweep])
     return "\n".join(lines)
+
+
+def _sweep(title: str, cases: list[CaseResult]) -> list[str]:
+    """The scores with a column for each value of the open size, then their means and the least."""
+    scores = {(x.place.line, x.place.value): f"{x.score:.2f}" for x in cases if x.place and x.score}
+    if not scores:
+        return []
+    shapes, values = (list(dict.fromkeys(keys)) for keys in zip(*scores, strict=True))
+    grid = [[shape, *(scores.get((shape, x), _NO_VALUE) for x in values)] for shape in shapes]
+    peers = list(dict.fromkeys(name for case in cases for name in case.timings if name != OURS))
+    against = {peer: [(x.score_against(peer), x.name) for x in cases] for peer in peers}
+    if len(peers) > 1:
+        against["the fastest peer"] = [(x.score, x.name) for x in cases]
+    rows = [["against", "cases", "geometric mean", "least", "at"]]
+    for peer, pairs in against.items():
+        known = {name: score for score, name in pairs if score}
+        mean, worst = statistics.geometric_mean(known.values()), min(known, key=known.__getitem__)
+        rows.append([peer, str(len(known)), f"{mean:.3f}", f"{known[worst]:.3f}", worst])
+    return ["", f"Scores of {title}", *_aligned([["MxNxK", *values], *grid]), "", *_aligned(rows)]
 
 
 def to_json(run: Run) -> str:

@@ -14,6 +14,15 @@ class Timing:
     host_microseconds: float | None = None  # the part of that before the call returns
 
 
+@dataclass(frozen=True)
+class Place:
+    """Where a case stands in a sweep's table of scores."""
+
+    sweep: str
+    line: str
+    value: str
+
+
 @dataclass
 class CaseResult:
     name: str
@@ -23,6 +32,7 @@ class CaseResult:
     config: str = ""
     timings: dict[str, Timing] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # contenders, and why
+    place: Place | None = None
 
     @property
     def fastest_peer(self) -> str | None:
@@ -32,9 +42,12 @@ class CaseResult:
     @property
     def score(self) -> float | None:
         """The fastest peer's time over ours."""
-        if not self.fastest_peer or OURS not in self.timings:
+        return self.score_against(self.fastest_peer)
+
+    def score_against(self, peer: str | None) -> float | None:
+        if peer is None or peer not in self.timings or OURS not in self.timings:
             return None
-        return self.timings[self.fastest_peer].microseconds / self.timings[OURS].microseconds
+        return self.timings[peer].microseconds / self.timings[OURS].microseconds
 
 
 @dataclass

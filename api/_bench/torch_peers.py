@@ -3,19 +3,22 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from epigemm._bench.contenders import CannotExpressError, Contender
+from epigemm._bench.contenders import CannotExpressError, Contender, natural
 from epigemm.spec.dtypes import BF16, F32, I8, DType, dtype_of
 from epigemm.spec.epilogue.graph import INFIX, Kind, input_index
 from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of
+from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 
+_EXAMPLE_M = 1000  # for which the kernels of a graph with a dynamic M get their block sizes
 _OPERATORS = {
     "add": operator.add, "subtract": operator.sub, "multiply": operator.mul,
     "divide": operator.truediv, "power": operator.pow, "less": operator.lt,
@@ -175,6 +178,7 @@ def compiled(problem: Problem, operands: Sequence[Any]) -> Contender:
     is_scaled = problem.product_type.is_fp8 and operands[0].is_cuda
     fusion = _library_fusion(problem) if is_scaled else None
     torch._dynamo.reset()
+    _compiled_for_any_m.cache_clear()
     # Traced first, so that the compiler meets plain tensor ops and not our interpreter. CUDA graphs
     # would add a copy of each input to its time.
     graph = make_fx(_function(problem, fusion, operands[0].device))(*operands)
@@ -182,3 +186,44 @@ def compiled(problem: Problem, operands: Sequence[Any]) -> Contender:
         graph, mode="max-autotune-no-cudagraphs", fullgraph=True, dynamic=False
     )
     return optimised
+
+
+def compiled_for_any_m(problem: Problem, operands: Sequence[Any]) -> Contender:
+    """`torch.compile` as a server uses it: once, with M dynamic. PyTorch compiles M = 1 apart."""
+    if problem.batch is not None:
+        raise CannotExpressError("it is traced without a batch")
+    if problem.m == 1:
+        return _compiled_for_any_m(problem, operands[0].device)
+    try:
+        example = replace(problem, m=_EXAMPLE_M)
+    except UsageError:
+        raise CannotExpressError("a stride is too small for other values of M") from None
+    return _compiled_for_any_m(example, operands[0].device)
+
+
+@lru_cache(maxsize=64)
+def _compiled_for_any_m(example: Problem, device: Any) -> Contender:
+    operands = []
+    for matrix in example.matrices(example.typical).inputs:
+        whole = torch.zeros(matrix.span, dtype=torch_type(matrix.dtype), device=device)
+        operands.append(
+            natural(whole.as_strided(matrix.own_shape, matrix.strides), matrix, example)
+        )
+        if example.m != 1 and "m" in matrix.axes and matrix.strides[1]:
+            torch._dynamo.maybe_mark_dynamic(operands[-1], 0)
+    is_scaled = example.product_type.is_fp8 and operands[0].is_cuda
+    fusion = _library_fusion(example) if is_scaled else None
+    graph = make_fx(_function(example, fusion, device))(*(x.detach() for x in operands))
+    # Autotuning would fit the product's tiling to the example, and cost the other values of M far
+    # more than it gains. Each graph's `forward` has its own code, and so its own compiled versions.
+    optimised: Contender = torch.compile(graph.forward, fullgraph=True)
+    optimised(*operands)
+    return optimised
+
+
+MAKERS: dict[str, Callable[[Problem, Sequence[Any]], Contender]] = {
+    "eager": eager,
+    "torch.compile": compiled,
+    "torch.dynamic": compiled_for_any_m,
+    "blaslt": vendor_library,
+}

@@ -61,7 +61,7 @@ def triton(
 
 
 def _tilings(problem: Problem) -> Iterator[_Tiling]:
-    elements: int = problem.largest.m * problem.n
+    elements: int = problem.typical.m * problem.typical.n
     for shape in _LARGE * (elements >= 2**19) + _SMALL * (elements <= 2**22):
         for blocks_per_sm in (0, 1, 2) if elements > 2**22 else (0,):
             for sides_by_tma in (False, True):
@@ -90,7 +90,7 @@ def _program(problem: Problem) -> dict[str, Any]:
 def _run(
     problem: Problem, program: dict[str, Any], tiling: _Tiling, a: Any, b: Any, *ds: Any
 ) -> Any:
-    (m, k), n, depth = a.shape, problem.n, tiling.depth_bytes // a.element_size()
+    (m, k), n, depth = a.shape, b.shape[1], tiling.depth_bytes // a.element_size()
     e = torch.empty((m, n), dtype=torch_type(dtype_of(problem.outputs[0].dtype)), device=a.device)
 
     def described(tensor: Any, box: list[int], wanted: bool = True) -> Any:

@@ -1,56 +1,78 @@
 """`epigemm bench`."""
 
+import argparse
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from epigemm import _supply
-from epigemm._artifacts import request_for
-from epigemm._bench import SUITE, report
-from epigemm._cases import Case
-from epigemm._progress import progress
+from epigemm._bench import SUITES, report, sweeps
+from epigemm._bench.ours import Ours
+from epigemm._bench.sweeps import Point
+from epigemm._cases import Case, read_number
+from epigemm._progress import note, progress
 from epigemm.cli.flags import Flags, writable_file
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.cli.shell import chosen_device
 from epigemm.runtime.store.files import user_path, write_atomically
-from epigemm.spec.errors import UnavailableError, UsageError, not_one_of
+from epigemm.spec.errors import Error, UnavailableError, UsageError, brief, not_one_of
 
 
 def main(arguments: Sequence[str]) -> int:
-    flags = Flags("epigemm bench", "Checks and times our kernels and the installed peers.")
+    flags = Flags("epigemm bench", "Checks and times eg.gemm and the installed peers.")
     flags.device_flag()
-    flags.flag("shapes", "a CSV file of problems (the built-in suite)")
-    flags.flag("cases", "only the cases with these names, separated by commas")
+    flags.flag("suite", "fixed, serving or wgrad, or several with commas (fixed)")
+    flags.flag("shapes", "a CSV file of problems, in place of a suite")
+    flags.flag("cases", "only the rows with these names, separated by commas")
+    for axis in "mnk":
+        flags.flag(axis, f"the values to time where {axis.upper()} is open, separated by commas")
+    flags.flag("widths", "other values for the two sizes that are not open, as 6144x4096,2304x768")
+    flags.number("fixed", "1 times eg.compile's kernel, which has its sizes compiled in", 0, 1, 0)
     flags.flag("peers", "only these peers, separated by commas, or none")
     flags.flag("json", "a file for the full results")
     flags.flag("plot", "a .png, .svg or .pdf file for a plot of the scores")
     options = flags.read(arguments)
     json_path = options.json and writable_file("json", options.json)
     plot_path = options.plot and _plot_file(options.plot)
-    cases = _cases(user_path(options.shapes) if options.shapes else SUITE)
+    rows = _rows(options)
 
     device = chosen_device(options.device)
     if device.name != "cpu" and not find_spec("torch"):
         raise UnavailableError("the GPU benchmark needs PyTorch, for its profiler and its peers")
     platform = import_module(f"epigemm._bench.{'cpu' if device.name == 'cpu' else 'gpu'}")
-    peers = _chosen("-peers", options.peers, [*platform.PEERS, "none"])
-    cases = platform.Bench.cases(cases) if not options.shapes else cases
-    wanted = _chosen("-cases", options.cases, [case.name for case in cases])
-    cases = [case for case in cases if case.name in wanted]
-    _supply.obtain_all([request_for(case.problem, device.target, case.config) for case in cases])
-    bench = platform.Bench(device, peers)
-    with progress("Benchmarking", len(cases)) as advance:
-        for case in cases:
-            bench.run.cases.append(bench.measure(case))
-            if json_path:  # after each case, so that an interruption loses little
-                write_atomically(json_path, report.to_json(bench.run).encode())
-            advance(1)
-    print(report.table(bench.run))
+    cases = _cases(platform.Bench.cases(rows) if _is_fixed_suite(options) else rows, options)
+    usual = platform.SWEEP_PEERS if any(case.sweep for case in cases) else platform.USUAL_PEERS
+    peers = _chosen("-peers", options.peers, [*platform.PEERS, "none"]) if options.peers else usual
+    ours = Ours(device, bool(options.fixed))
+    ours.compile_all(cases)
+    bench = platform.Bench(ours, peers)
+    try:
+        _measure_all(bench, cases, json_path)
+    finally:  # what was measured before a failure or an interruption is still worth having
+        if bench.run.cases:
+            print(report.table(bench.run))
     if plot_path:
         write_atomically(plot_path, report.plot(bench.run, plot_path.suffix[1:].lower()))
     return 0
+
+
+def _measure_all(bench: Any, cases: Sequence[Point], json_path: Path | None) -> None:
+    """Goes on past a wrong result, and raises the first at the end."""
+    failures: list[Error] = []
+    with progress("Benchmarking", len(cases)) as advance:
+        for case in cases:
+            try:
+                bench.run.cases.append(bench.measure(case))
+            except Error as failure:
+                if failures:
+                    note(f"{case.name} failed too: {failure}")
+                failures.append(failure)
+            if json_path:  # after each case, so that an interruption loses little
+                write_atomically(json_path, report.to_json(bench.run).encode())
+            advance(1)
+    if failures:
+        raise failures[0]
 
 
 def _plot_file(name: str) -> Path:
@@ -62,15 +84,43 @@ def _plot_file(name: str) -> Path:
     return path
 
 
-def _cases(path: Path) -> list[Case]:
-    cases = [replace(x, name=x.name or str(x.problem).split()[1]) for x in read_shapes(path)]
-    for case in cases:
-        problem = case.problem
-        if bool(problem.open_ranges) or 0 in (problem.m, problem.n, problem.k, problem.batch):
-            raise UsageError(f"{case.name} cannot be timed; give M, N and K as positive numbers")
+def _is_fixed_suite(options: argparse.Namespace) -> bool:
+    return not options.shapes and options.suite in (None, "fixed")
+
+
+def _rows(options: argparse.Namespace) -> list[Case]:
+    if options.shapes and options.suite:
+        raise UsageError("-shapes takes the place of -suite; give one of them")
+    names = _chosen("-suite", options.suite or "fixed", list(SUITES))
+    paths = [user_path(options.shapes)] if options.shapes else [SUITES[name] for name in names]
+    rows = [row for path in paths for row in read_shapes(path)]
+    for row in rows:
+        problem, name = row.problem, _name(row)
+        if 0 in problem.typical[:4]:
+            raise UsageError(f"{name} cannot be timed; give M, N and K as positive numbers")
         if any(problem.epilogue.reductions) or problem.groups:
-            raise UsageError(f"{case.name} has groups or a reduction; time it with epigemm run")
-    return cases
+            raise UsageError(f"{name} has groups or a reduction; time it with epigemm run")
+    return rows
+
+
+def _name(row: Case) -> str:
+    return row.name or str(row.problem).split()[1]
+
+
+def _cases(rows: Sequence[Case], options: argparse.Namespace) -> list[Point]:
+    wanted = _chosen("-cases", options.cases, list(dict.fromkeys(map(_name, rows))))
+    rows = [row for row in rows if _name(row) in wanted]
+    if options.widths:
+        rows = sweeps.with_widths(rows, [*map(_width, options.widths.split(","))])
+    lists = {axis: text.split(",") for axis in "mnk" if (text := getattr(options, axis))}
+    values = {x: [read_number(f"a value of -{x}", word, 1) for word in lists[x]] for x in lists}
+    return sweeps.points(rows, values)
+
+
+def _width(text: str) -> list[int]:
+    if len(words := text.lower().split("x")) != 2:
+        raise UsageError(f"-widths has {brief(text)}; give each as two sizes, such as 6144x4096")
+    return [read_number("a size in -widths", word, 1) for word in words]
 
 
 def _chosen(flag: str, text: str | None, choices: Sequence[str]) -> Sequence[str]:

@@ -8,7 +8,7 @@ from epigemm._cases import Case
 from epigemm.spec.errors import UsageError, UsageTypeError
 
 FIELDS = {
-    "m": "rows of A and E (3840); to compile for M at run time, * or a range such as 1..64",
+    "m": "rows of A and E (3840); this and any other size or stride may be *, 1..64 or 8..4096/8",
     "n": "columns of B and E (4096)",
     "k": "columns of A and rows of B (4096)",
     "a_layout": "R for row-major or C for column-major (R)",
@@ -19,6 +19,10 @@ FIELDS = {
     "stride_b": "leading stride of B (0)",
     "stride_ds": "leading stride of the Ds (0)",
     "stride_e": "leading stride of the outputs (0)",
+    "batch_stride_a": "elements from one batch index of A to the next (0, which is packed)",
+    "batch_stride_b": "the same for B, or from one group's B to the next (0)",
+    "batch_stride_ds": "the same for the Ds (0)",
+    "batch_stride_e": "the same for the outputs (0)",
     "kbatch": "split-K factor",
     "batch": "number of independent problems",
     "groups": "number of Bs, each for its own run of A's rows",
@@ -32,6 +36,7 @@ FIELDS = {
     "waves": "its grid of waves, as 2x2",
     "instruction": "the matrix instruction, as 32x32x8",
     "stages": "prefetch stages",
+    "tail_split": "on Hopper, the most slices for each tile of the last wave",
 }
 
 

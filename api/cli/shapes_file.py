@@ -26,7 +26,7 @@ MAX_BYTES = 2**24
 _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
 _STRIDES = [name for name in FIELDS if "stride" in name]
-_NUMERIC = {*_REQUIRED, *_STRIDES, "batch", "groups", "kbatch", "stages"}
+_NUMERIC = {*_REQUIRED, *_STRIDES, "batch", "groups", "kbatch", "stages", "tail_split"}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import epigemm as eg
-from epigemm._bench import SUITE, cpu, numpy_peer
+from epigemm._bench import SUITE, cpu, numpy_peer, ours
 from epigemm._bench.contenders import natural
 from epigemm._bench.results import OURS, CaseResult, Run, Timing
 from epigemm._validation import random_inputs
@@ -46,7 +46,7 @@ def test_a_wrong_peer_is_left_out(bench, monkeypatch, capsys):
 
 
 def test_our_own_wrong_result_fails_the_run(bench, monkeypatch, capsys):
-    monkeypatch.setattr(cpu, "gemm", lambda *arrays, **options: -eg.gemm(*arrays, **options))
+    monkeypatch.setattr(ours, "gemm", lambda *arrays, **options: -eg.gemm(*arrays, **options))
     assert bench("-peers=none") == 1
     assert "our result is wrong" in capsys.readouterr().err
 

@@ -1,0 +1,110 @@
+"""epigemm as a contender: `eg.gemm`, called as a user would call it, and a check of its result."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from epigemm import _supply
+from epigemm._artifacts import compile_pool, request_for
+from epigemm._bench.contenders import Contender, natural
+from epigemm._cases import Case
+from epigemm._gemm import gemm
+from epigemm._progress import progress
+from epigemm._validation import validate
+from epigemm.compiler.menu import entry_for
+from epigemm.runtime.arrays import host_copy, host_view
+from epigemm.runtime.devices import Device
+from epigemm.runtime.kernel import Kernel
+from epigemm.runtime.store.requests import Request
+from epigemm.spec.arrays.views import to_numpy
+from epigemm.spec.config import Config
+from epigemm.spec.dtypes import default_output_type, dtype_of
+from epigemm.spec.errors import Error
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
+
+_SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 256
+
+
+class Ours:
+    """With `is_fixed`, it runs the kernel of `eg.compile` instead, whose sizes are compiled in."""
+
+    def __init__(self, device: Device, is_fixed: bool = False) -> None:
+        self.device, self._is_fixed = device, is_fixed
+
+    def compile_all(self, cases: Sequence[Case]) -> None:
+        """Compiles side by side what the cases would otherwise compile one after another."""
+        requests = dict.fromkeys(self._kernel_for(case)[0] for case in cases)
+        with ExitStack() as stack, progress("Compiling", len(requests)) as advance:
+            for _ in compile_pool(stack).map(lambda x: _supply.obtain_all([x]), requests):
+                advance(1)
+
+    def config_of(self, case: Case) -> str:
+        request, split = self._kernel_for(case)
+        return f"{_supply.obtain_all([request])[0].config}{f' split={split}' if split else ''}"
+
+    def contender(self, case: Case, allocate: Callable[[Matrix], Any]) -> Contender:
+        """`allocate` makes an output that is not packed and row-major, as a new one would be."""
+        problem = case.problem.on(self.device.target)
+        if self._is_fixed:
+            return Kernel(_supply.obtain_all([self._kernel_for(case)[0]])[0], self.device)
+        config = None if case.config == Config() else case.config
+        return partial(gemm, **_options(problem, allocate), config=config)
+
+    def check(self, case: Case, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Checks each element of a sample of rows and columns, which alone is copied to the host.
+
+        `inputs` are [batch, rows, columns], with extent 1 wherever they are broadcast.
+        """
+        problem = case.problem.on(self.device.target)
+        (a, b, *ds), call = inputs, problem.typical
+        rows, columns = _spread(call.m, _SAMPLED_ROWS), _spread(call.n, _SAMPLED_COLUMNS)
+
+        def sampled(array: Any) -> Any:
+            array = array[:, rows] if array.shape[1] > 1 else array
+            return array[:, :, columns] if array.shape[2] > 1 else array
+
+        given = [a[:, rows], b[:, :, columns], *map(sampled, ds)]
+        results = [sampled(x.reshape(call.batch, call.m, call.n)) for x in outputs]
+        given, results = ([to_numpy(x, "a sample") for x in each] for each in (given, results))
+        verdict = validate(problem, given, results, target=self.device.target)
+        if not verdict.passed:
+            raise Error(f"{case.name}: our result is wrong; in the sample, {verdict.first_wrong}")
+
+    def _kernel_for(self, case: Case) -> tuple[Request, int | None]:
+        request = request_for(case.problem, self.device.target, case.config)
+        if self._is_fixed:
+            return request, None
+        problem, target = request.problem, request.target
+        arrays = [
+            natural(_untouched(x), x, problem) for x in problem.matrices(problem.typical).inputs
+        ]
+        call = Problem.like(*arrays, **_options(problem, _untouched))
+        if tuned := _supply.tuned_kernel(Request(call, case.config, target), self.device):
+            return tuned, None
+        entry = entry_for(call, target, case.config, self.device.units)
+        return Request(entry.problem, entry.config, target), entry.split
+
+
+def _options(problem: Problem, allocate: Callable[[Matrix], Any]) -> dict[str, Any]:
+    default = default_output_type(dtype_of(problem.a.dtype), dtype_of(problem.b.dtype)).name
+    options: dict[str, Any] = {"epilogue": problem.epilogue}
+    if any(e != Operand(e.dtype) for e in problem.outputs):
+        outputs = problem.matrices(problem.typical).outputs
+        options["out"] = [natural(allocate(x), x, problem) for x in outputs]
+    elif any(e.dtype != default for e in problem.outputs):
+        options["out_dtype"] = [e.dtype for e in problem.outputs]
+    return options
+
+
+def _untouched(matrix: Matrix) -> Any:
+    """An array with the matrix's shape and strides. It takes no memory until it is written."""
+    return host_copy(None, host_view(matrix))
+
+
+def _spread(extent: int, count: int) -> slice:
+    """About `count` indices that include the last. An odd step meets every lane of a tile."""
+    step = extent // count | 1
+    return slice((extent - 1) % step, None, step)
