@@ -14,6 +14,7 @@ from typing import NamedTuple
 from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.families import family_of
 from epigemm.compiler.search.loop import overridden, record_of
+from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import round_up
@@ -39,7 +40,7 @@ def entry_for(call: Problem, target: Target, given: Config, units: int) -> Entry
     """The kernel for a call with fixed sizes, on a device with this many SMs, CUs or cores."""
     if 0 in (call.m, call.n, call.batch):
         return Entry(call, given)  # it launches nothing, so it is quick to compile
-    size_class = family_of(target).size_class(call, target)
+    size_class = _size_class(call, target)
     sizes = call.largest
     bucket = (_bucket(sizes.m), sizes.n, sizes.k, sizes.batch)
     return _best(size_class, target, given, units, bucket) or Entry(call, given)
@@ -52,12 +53,16 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
         return list(dict.fromkeys(entry._replace(split=None) for entry in chosen))
     family = family_of(target)
     edges = [1, *(edge + past for edge in family.class_edges for past in (0, 1)), 4095, 4096]
-    classes = dict.fromkeys(family.size_class(x, target) for x in _calls(problem, edges))
+    classes = dict.fromkeys(_size_class(x, target) for x in _calls(problem, edges))
     return [
         Entry(size_class, tiling.config.stored)
         for size_class in classes
         for tiling in _stock(size_class, target, given)
     ]
+
+
+def _size_class(call: Problem, target: Target) -> Problem:
+    return family_of(target).size_class(call, target) if call.multiplies else opened(call)
 
 
 def _bucket(m: int) -> int:
@@ -84,6 +89,7 @@ def _best(
         record = record_of(family_of(target), tiling.config.pipeline, target)
         usual = tiling.typical.split
         is_free = "split" in tiling.choices and max(given.split_k or 1, given.tail_split or 1) == 1
+        is_free = is_free and size_class.multiplies
         if len(stock) == 1 and not is_free:
             return entry
         for split in record.splits(tiling, call) if is_free else [usual]:
@@ -110,7 +116,8 @@ def _stock(size_class: Problem, target: Target, given: Config) -> list[Tiling]:
         pairs = ((getattr(config, name), getattr(given, name)) for name in _SHAPE_FIELDS)
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
-    configs = filter(agrees, family_of(target).stock(size_class, target))
+    stock = family_of(target).stock(size_class, target) if size_class.multiplies else ()
+    configs = filter(agrees, stock)
     is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
     unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
     return valid(overridden(overridden(x, unsplit), given) for x in configs) or valid([given])

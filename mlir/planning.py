@@ -10,6 +10,7 @@ from epigemm.mlir.cpu import linalg as cpu_linalg
 from epigemm.mlir.module.executables import Module, module_of
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
+from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import kernel as hopper
 from epigemm.mlir.parts import groups, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
@@ -37,8 +38,9 @@ def _plan(tiling: Tiling) -> Plan:
     problem, target = tiling.problem, tiling.target
     if 0 in (problem.largest.m, problem.largest.n, problem.largest.batch):
         return Plan([])
-    if problem.largest.k == 0 or not problem.epilogue.uses("acc"):
-        plan = Plan([split_k.finish(problem, target, lambda _: 0)])
+    if not problem.multiplies:
+        arithmetic = ptx.ARITHMETIC if target.driver == "cuda" else {}
+        plan = Plan([split_k.finish(problem, target, lambda _: 0, **arithmetic)])
     else:
         plan = _PLANNERS[type(tiling)](tiling)
         plan = replace(plan, reduced_blocks=tiling.reduced_blocks, choices=tiling.choices)

@@ -94,7 +94,7 @@ class Problem:
         outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
-        graph.check_kinds([self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)])
+        graph.check_kinds(self._input_types)
         for matrix in self.matrices(self.smallest):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
@@ -223,6 +223,11 @@ class Problem:
         return {name: values for name, values in self.ranges.items() if name not in fixed}
 
     @property
+    def multiplies(self) -> bool:
+        """Whether a kernel needs the product. Otherwise it only evaluates the epilogue."""
+        return bool(self.largest.k) and self.epilogue.uses("acc")
+
+    @property
     def breadth(self) -> int:
         """How many different calls it covers."""
         return math.prod(map(len, self.ranges.values()))
@@ -271,14 +276,21 @@ class Problem:
                 extents = extents.with_values({name: nearest(self.ranges[name], size)})
         return extents
 
-    @property
+    @cached_property
     def widest_output_bits(self) -> int:
         """The width that sets how accurate `exp` and its kin must be.
 
-        Reduced outputs are always f32 or f64, so they count only if there is no other output.
+        Reduced outputs are always f32 or f64, so they count only if there is no other output. Nor
+        does an output that no such function feeds, such as a pre-activation that is kept in f32.
         """
+        are_fed = precision.approximated(self.epilogue, self._input_types)
         whole = [e for e in self.outputs if e.axes == "mn"]
-        return max(dtype_of(e.dtype).bits for e in whole or self.outputs)
+        fed = [e for e, is_fed in zip(self.outputs, are_fed, strict=True) if is_fed and e in whole]
+        return max(dtype_of(e.dtype).bits for e in fed or whole or self.outputs)
+
+    @property
+    def _input_types(self) -> list[DType]:
+        return [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
 
     @property
     def product_type(self) -> DType:
@@ -291,8 +303,8 @@ class Problem:
     @cached_property
     def real_type(self) -> DType:
         """The floating-point type in which the epilogue is evaluated."""
-        inputs = [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
-        return precision.real_type(self.epilogue, inputs, [dtype_of(e.dtype) for e in self.outputs])
+        outputs = [dtype_of(e.dtype) for e in self.outputs]
+        return precision.real_type(self.epilogue, self._input_types, outputs)
 
     @cached_property
     def signature(self) -> Signature[Parameter]:

@@ -223,7 +223,9 @@ def settled(acc: Sequence[Value]) -> list[Value]:
 def _each_lane(instruction: str) -> Callable[[Value], Value]:
     def apply(x: Value) -> Value:
         text = instruction + " {out}, {0};"
-        return pack([asm(text, lane, results=["f32"], pure=True)[0] for lane in x.elements()])
+        if x.lanes:
+            return pack(list(map(apply, x.elements())))
+        return asm(text, x, results=["f32"], pure=True)[0]
 
     return apply
 
@@ -251,7 +253,7 @@ class HardwareMath(Math):
 
 def round_pairs(values: Value, dtype: DType) -> Value:
     """Rounds as `narrow` does. From f32 to a narrower float, one instruction takes two lanes."""
-    if values.type != "f32" or dtype.bits > 16 or dtype.is_integer:
+    if values.type != "f32" or dtype.bits > 16 or dtype.is_integer or not values.lanes:
         return narrow(values, dtype)
     word, modifier = ("i16", ".satfinite") if dtype.is_fp8 else ("i32", "")
     text = f"cvt.rn{modifier}.{_TYPE_NAMES[dtype]}x2.f32 {{out}}, {{1}}, {{0}};"
@@ -259,3 +261,6 @@ def round_pairs(values: Value, dtype: DType) -> Value:
     pairs = zip(lanes[::2], lanes[1::2], strict=True)
     words = pack([asm(text, *pair, results=[word], pure=True)[0] for pair in pairs])
     return words.bitcast("i8" if dtype.is_fp8 else dtype.mlir)
+
+
+ARITHMETIC: dict[str, Any] = {"math": HardwareMath, "rounding": round_pairs}  # for an epilogue

@@ -51,7 +51,7 @@ def over_matrix(
         row, column = number // per_row, number % per_row * lanes
         is_ragged = multiple_of(columns) % lanes
         mask = lane_numbers(lanes) < (columns - column).to("i32") if is_ragged else None
-        position = (0 if is_known(batch, 1) else row // rows, row % rows, column)
+        position = (0, row, column) if is_known(batch, 1) else (row // rows, row % rows, column)
         body(frame, Run(position, lanes if lanes > 1 else None, mask))
 
     def kernel(frame: Frame) -> None:

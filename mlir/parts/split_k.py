@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import BoundMatrix
+from epigemm.mlir.dsl.memory import BoundMatrix, is_known
 from epigemm.mlir.dsl.values import Index, Value, constant, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
@@ -45,11 +45,16 @@ def partial_sums_index(extents: Extents, slice_number: Index, batch: Index) -> A
     return slice_number * extents.batch + batch
 
 
-def finish(problem: Problem, target: Target, slices_in: Callable[[Extents], Index]) -> Dispatch:
-    """With no slices the product is zero, and this is the only kernel."""
+def finish(
+    problem: Problem, target: Target, slices_in: Callable[[Extents], Index], **arithmetic: Any
+) -> Dispatch:
+    """With no slices the product is zero, and this is the only kernel.
+
+    `arithmetic` may have a target's own `math` and `rounding`, as `EpilogueDriver` takes them.
+    """
 
     def body(frame: Frame, run: Run) -> None:
-        driver, count = EpilogueDriver(frame), slices_in(frame.extents)
+        driver, count = EpilogueDriver(frame, **arithmetic), slices_in(frame.extents)
         operands = driver.bind()
         sums = frame.bind(partial_sums(problem, frame.extents, count))
         batch, row, _ = run.position
@@ -58,7 +63,10 @@ def finish(problem: Problem, target: Target, slices_in: Callable[[Extents], Inde
 
     # A small output needs every thread that it can get, and a large one needs wide accesses.
     is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
-    lanes = 4 if is_large and problem.is_multiple("n", 4) else 1
+    matrices = [x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"]
+    is_narrow = is_known(slices_in(problem.typical), 0) and all(x.dtype.bits <= 16 for x in matrices)
+    widths = (8, 4) if is_narrow else (4,)
+    lanes = next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
     return over_outputs("finish", target, body, gpu_lanes=lanes)
 
 

@@ -29,6 +29,30 @@ def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]
     return F64 if is_summed or (walk.converts_one and shows_every_bit) else F32
 
 
+def approximated(graph: Epilogue, inputs: Sequence[DType]) -> list[bool]:
+    """Whether each result depends on an approximate op, such as `exp`."""
+    return graph.evaluate(_Approximated(), [(False, Kind.of(dtype)) for dtype in inputs])
+
+
+class _Approximated:
+    """An interpreter whose values say whether an approximate op has fed them."""
+
+    def constant(self, value: float, kind: Kind) -> bool:
+        return False
+
+    def convert(self, value: bool, source: Kind, kind: Kind) -> bool:
+        return value
+
+    def cast(self, value: bool, dtype: DType) -> bool:
+        return value
+
+    def where(self, condition: bool, if_true: bool, if_false: bool) -> bool:
+        return condition or if_true or if_false
+
+    def apply(self, op: Op, kind: Kind, operands: Sequence[bool]) -> bool:
+        return op.approximate or any(operands)
+
+
 class _WideIntegers:
     """An interpreter whose values say whether they are integers that f32 may not hold."""
 

@@ -25,7 +25,7 @@ class WarpEpilogue:
         self.tiling, self.first_row, self.lane = tiling, first_row, lane
         self.extents = frame.extents
         self.driver = EpilogueDriver(
-            frame, tiling, tiling.orientation, ptx.HardwareMath, ptx.round_pairs
+            frame, tiling, tiling.orientation, **ptx.ARITHMETIC
         )
         self.operands: Mapping[int, BoundMatrix] = self.driver.bind()
         self.reductions = {
