@@ -1,23 +1,28 @@
 """The record of the CPU's `data_tiled` pipeline: its register tiles and cache blocks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import cast
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
-from epigemm.compiler.search.cost_model import Schedule
+from epigemm.compiler.search.cost_model import Schedule, tile_count
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, Cpu
+from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import (
     CpuConfig,
     CpuTiling,
     Multiplier,
     Order,
+    even_part,
+    may_stream_a,
     orientation_of,
     oriented_operands,
+    strip_limits,
 )
 
 _TILES = (
@@ -31,8 +36,9 @@ _LEAST_SLICE = 256
 _MOST_DOT_COLUMNS = 4
 
 _STRIP_WIDTHS = (2048, 1024, 512, 256, 128, 64)
-_STRIP_WORDS = ((4, 16), (8, 32), (math.inf, 64))  # by rows, since each block reloads their sums
-_SUMS_SHARE_OF_L2 = 1 / 4
+
+# Splitting an open K takes another kernel, so a call gets it only where it gains clearly.
+_DEEP_K, _IDLE_FACTOR, _LEAST_SPLIT_WORK = 2**14, 4, 2**25
 
 # The cost in multiply-adds: a word from L1, a vector from L2, and a vector of sums both ways.
 _WORD_COST, _VECTOR_COST, _SUMS_COST = 0.6, 1.9, 14.0
@@ -71,15 +77,17 @@ class DataTiled(PipelineRecord):
             )
         needed = (rows + 1) * (columns if tiling.order is Order.DOTS else columns // lanes) + 1
         require(needed <= registers, config, f"it needs {needed} of {registers} vector registers")
-        granules = (rows, math.lcm(columns, lanes), multiplier.vector_depth)
-        require_multiple(tiling.config, tiling.config.tile, granules)
+        require_multiple(tiling.config, tiling.config.tile, tiling.granules)
         local = tiling.local_memory.words * multiplier.word_bytes
         require(local <= MAX_LOCAL_BYTES, config, f"it needs {local} of {MAX_LOCAL_BYTES} bytes")
         return tiling
 
     def schedule(self, tiling: CpuTiling, call: Extents) -> Schedule:
         config, multiplier = tiling.config, tiling.multiplier
-        (rows, columns, depth), (panel_rows, panel_columns, _) = config.tile, config.instruction
+        (rows, columns, depth), (panel_rows, panel_columns, _) = (
+            tiling.tile_in(call),
+            config.instruction,
+        )
         words, vectors, sums_cost = ceil_div(depth, multiplier.depth), panel_columns, _SUMS_COST
         if tiling.order is Order.DOTS:
             sums_cost *= multiplier.lanes
@@ -100,11 +108,19 @@ class DataTiled(PipelineRecord):
             packs=True,
         )
 
+    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
+        tile = self.schedule(cast(CpuTiling, tiling), call._replace(split=1)).tile
+        leaves_idle = _IDLE_FACTOR * tile_count(tiling.problem, tile, call) <= call.units
+        if call.k < _DEEP_K and not (leaves_idle and call.work >= _LEAST_SPLIT_WORK):
+            return []
+        most = min(tiling.choices["split"], call.units, call.k // _LEAST_SLICE)
+        return {most, *(1 << power for power in range(most.bit_length()))} - {0, 1}
+
 
 def _instructions(
     problem: Problem, target: Cpu, given: Config, multiplier: Multiplier
 ) -> Iterator[tuple[int, ...]]:
-    (m, n), lanes = _extents(problem), multiplier.lanes
+    (_, n), lanes = _extents(problem), multiplier.lanes
     registers = target.level.vector_registers
     spare = 1 if target.is_x86 else 4  # for A's words; on AArch64, LLVM loads several at once
 
@@ -112,13 +128,13 @@ def _instructions(
         most = min((registers - spare) // vectors - 1, most)  # beside a row of B
         if given.tile:
             return max(x for x in range(1, most + 1) if given.tile[0] % x == 0)
-        return _even_part(m, most, 1)
+        return _part(problem, orientation_of(problem).axes[0], most, 1)
 
     widths = [4, 3, 2] if registers > 16 and n > 2 * lanes else [2] if n > lanes else [1]
     if given.tile:  # if not even one vector divides it, the check says so
         widths = [x for x in widths if given.tile[1] % (x * lanes) == 0] or [1]
     for vectors in widths:
-        streams = _streams_a(problem, vectors * lanes, multiplier)
+        streams = may_stream_a(problem, vectors * lanes, multiplier)
         most = _STREAMED_ROWS if streams else _MOST_PANEL_ROWS
         yield rows(vectors, most), vectors * lanes, multiplier.depth
     if n <= lanes // 2 and oriented_operands(problem).a.is_k_major and not given.batch_invariant:
@@ -129,30 +145,31 @@ def _instructions(
 def _tiles(
     problem: Problem, target: Cpu, instruction: tuple[int, ...], multiplier: Multiplier
 ) -> Iterator[tuple[int, int, int]]:
-    (m, n), (panel_rows, panel_columns, _) = _extents(problem), instruction
-    order = Order.of(problem, instruction, multiplier)
-    l2_words = target.level.l2_bytes // multiplier.word_bytes
+    (m, _), (panel_rows, panel_columns, _) = _extents(problem), instruction
+    order, axes = Order.of(problem, instruction, multiplier), orientation_of(problem).axes
 
     def across(most: int) -> int:
-        return _even_part(n, most, math.lcm(panel_columns, multiplier.lanes))
+        return _part(problem, axes[1], most, math.lcm(panel_columns, multiplier.lanes))
 
     def deep(words: int) -> int:
-        most = max(words, 1) * multiplier.depth
-        return _even_part(max(problem.typical.k, 1), most, multiplier.vector_depth)
+        return _part(problem, "k", max(words, 1) * multiplier.depth, multiplier.vector_depth)
 
     if order is Order.STRIPS:
         rows = round_up(m, panel_rows)
-        words = next(x for most_rows, x in _STRIP_WORDS if m <= most_rows)
-        widest = max(int(_SUMS_SHARE_OF_L2 * l2_words) // rows, 1)
+        widest, words = strip_limits(m, target, multiplier.word_bytes)
+        if axes[0] in problem.open_ranges and not problem.epilogue.reductions:
+            yield rows, across(_STRIP_WIDTHS[0]), deep(words)  # each launch narrows it to suit M
+            return
         for most in _STRIP_WIDTHS:
             yield rows, across(min(most, widest)), deep(words)
         return
-    streams = order is Order.DOTS or _streams_a(problem, panel_columns, multiplier)
+    streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
+    b_words = int(_B_SHARE_OF_L2 * target.level.l2_bytes) // multiplier.word_bytes
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.
-        words = int(_B_SHARE_OF_L2 * l2_words) // (columns := across(most_across))
+        words = b_words // (columns := across(most_across))
         depth = deep(words if streams else min(words, _MOST_WORDS))
-        yield _even_part(m, most_down, panel_rows), columns, depth
+        yield _part(problem, axes[0], most_down, panel_rows), columns, depth
 
 
 def _extents(problem: Problem) -> tuple[int, int]:
@@ -160,11 +177,10 @@ def _extents(problem: Problem) -> tuple[int, int]:
     return orientation_of(problem).pair(max(problem.typical.m, 1), max(problem.typical.n, 1))
 
 
-def _streams_a(problem: Problem, panel_columns: int, multiplier: Multiplier) -> bool:
-    """Whether B is only one panel wide, so that A has no reuse and may be read in place."""
-    return _extents(problem)[1] <= panel_columns and problem.product_type.mlir == multiplier.element
-
-
-def _even_part(extent: int, most: int, granule: int) -> int:
-    """The size that cuts `extent` into the fewest equal parts of about `most` at the most."""
-    return round_up(ceil_div(extent, ceil_div(extent, most)), granule)
+def _part(problem: Problem, axis: str, most: int, granule: int) -> int:
+    """A size of about `most` at the most. It cuts a fixed axis evenly, and bounds an open one."""
+    extent = max(problem.largest.named(axis), 1)
+    is_open = axis in problem.open_ranges
+    return int(
+        round_up(min(extent, most), granule) if is_open else even_part(extent, most, granule)
+    )

@@ -1,19 +1,29 @@
 """What a config implies for the CPU's `data_tiled` pipeline: its multiply, order and memory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property, lru_cache
+from math import lcm
+from typing import Any
 
 from epigemm.spec.dtypes import BF16, I8
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix, Signature
+from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Signature
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
-_SKINNY, _SHORT = 32, 64
+SKINNY = 32  # with at most this many rows or columns, reading the other factor is most of the work
+SHORT = 64  # the most rows of the strips order
+
+_LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
+_SUMS_SHARE_OF_L2 = 1 / 4
+_SLICE_GRANULES = (64, 2)
+
+Minimum = Callable[[Any, Any], Any]  # `min` for numbers, or its like for a kernel's values
 
 
 def orientation_of(problem: Problem) -> Orientation:
@@ -25,7 +35,7 @@ def orientation_of(problem: Problem) -> Orientation:
     m, n = problem.largest.m, problem.largest.n
     if problem.groups:
         return Orientation()
-    leader = problem.b if m <= _SKINNY < n else problem.a if n <= _SKINNY < m else None
+    leader = problem.b if m <= SKINNY < n else problem.a if n <= SKINNY < m else None
     return Orientation((leader or problem.outputs[0]).layout == "C")
 
 
@@ -79,8 +89,30 @@ class Order(Enum):
         if instruction[2] == multiplier.vector_depth:
             return Order.DOTS
         operands = oriented_operands(problem)
-        is_short = operands.a.shape[1] <= _SHORT
+        is_short = operands.a.shape[1] <= SHORT
         return Order.STRIPS if is_short and not operands.b.is_k_major else Order.BLOCKS
+
+
+def even_part(extent: Any, most: Any, granule: int) -> Any:
+    """The size that cuts `extent` into the fewest equal parts of about `most` at the most."""
+    return round_up(ceil_div(extent, ceil_div(extent, most)), granule)
+
+
+def strip_limits(rows: Any, target: Cpu, word_bytes: int, minimum: Minimum = min) -> Any:
+    """The most columns, and words of K, that a block of the strips order should have.
+
+    Each block reloads the sums, so with more rows it is deeper, and narrower to keep them in L2.
+    """
+    columns = int(_SUMS_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // rows
+    return columns + 1, minimum(round_up(4 * rows, 16), 64)
+
+
+def may_stream_a(problem: Problem, panel_columns: int, multiplier: Multiplier) -> bool:
+    """Whether A has so little reuse that packing it would not pay, and it needs no widening."""
+    a, b = (operands := oriented_operands(problem)).a, operands.b
+    is_open = b.axes[0] in problem.open_ranges
+    is_narrow = b.shape[1] <= (SKINNY if is_open else panel_columns) and not problem.groups
+    return is_narrow and a.is_k_major and a.dtype.mlir == multiplier.element
 
 
 @dataclass(frozen=True)
@@ -108,8 +140,76 @@ class CpuTiling(Tiling):
     config: CpuConfig
     target: Cpu
 
+    @property
+    def choices(self) -> dict[str, int]:
+        return super().choices | ({"units": self.target.rates.units} if self.is_fitted else {})
+
     def cut(self, k: int) -> Slices:
-        return Slices.of(k, self.config.split_k, 64, 2)
+        return Slices.of(k, self.config.split_k, *_SLICE_GRANULES)
+
+    def slices_in(self, extents: Extents) -> Slices:
+        """An open K is cut where `cut` would cut it, so that both kernels give the same bits."""
+        if not (self.has_open_k and self.is_split):
+            return super().slices_in(extents)
+        k, length, number = Slices.in_multiples(extents.k, extents.split, 1)
+        for granule in reversed(_SLICE_GRANULES):
+            rounded = Slices.in_multiples(k, extents.split, granule)
+            loses_no_slice = rounded.number // number  # 1 or 0, as a stored formula cannot test
+            length = length + loses_no_slice * (rounded.length - length)
+        return Slices(k, length, number)
+
+    @property
+    def is_fitted(self) -> bool:
+        """Whether the config's tile is only a bound, under which each launch fits its own."""
+        return any(name in self.problem.open_ranges for name in DIMENSIONS)
+
+    def tile_in(self, extents: Extents, minimum: Minimum = min) -> tuple[Any, Any, Any]:
+        """The rows and columns of a call's tiles, and the depth of its cache blocks.
+
+        Fitted tiles are about equal, and are cut further where that gives an idle core some work.
+        """
+        most_rows, most_columns, most_depth = self.config.tile
+        if not self.is_fitted:
+            return most_rows, most_columns, most_depth
+
+        def maximum(x: Any, y: Any) -> Any:
+            return x + y - minimum(x, y)
+
+        m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, extents.n))
+        slices, multiplier = self.slices_in(extents), self.multiplier
+        if self.order is Order.STRIPS:
+            widest, words = strip_limits(m, self.target, multiplier.word_bytes, minimum)
+            most_depth = minimum(most_depth, words * multiplier.depth)
+        # A group's rows are not known here, and a reduction's order must follow only the config.
+        kept = [self.orientation.pair(*block) for block in self.reduced_blocks.values()]
+        keeps_rows = self.problem.groups or any(rows > 1 for rows, _ in kept)
+        keeps_columns = any(columns > 1 for _, columns in kept)
+        if self.order is Order.STRIPS and not keeps_columns:
+            most_columns = minimum(most_columns, widest)
+
+        down, across = ceil_div(m, most_rows), ceil_div(n, most_columns)
+        products = maximum(extents.batch * slices.number, 1)
+        room = round_up(down * across * products, extents.units) // products  # in whole rounds
+
+        def more(count: Any, other: Any, extent: Any, least: int) -> Any:
+            return maximum(count, minimum(room // other, extent // least))
+
+        # The rows go first, but only until the tile is square, since that needs the least packing.
+        down = down if keeps_rows else more(down, across, m, max(self.config.tile[1], _LEAST_ROWS))
+        across = across if keeps_columns else more(across, down, n, _LEAST_COLUMNS)
+        down = more(down, across, m, _LEAST_ROWS)
+        rows, columns, depth = self.granules
+        return (
+            most_rows if keeps_rows else round_up(ceil_div(m, down), rows),
+            most_columns if keeps_columns else round_up(ceil_div(n, across), columns),
+            even_part(maximum(slices.length, 1), most_depth, depth),
+        )
+
+    @property
+    def granules(self) -> tuple[int, int, int]:
+        """What the tile is a multiple of."""
+        (rows, columns, _), multiplier = self.config.instruction, self.multiplier
+        return rows, lcm(columns, multiplier.lanes), multiplier.vector_depth
 
     @property
     def orientation(self) -> Orientation:

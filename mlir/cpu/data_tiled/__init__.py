@@ -3,14 +3,19 @@
 A workgroup owns one tile of the output, and goes over it in one of three orders. Packing also
 widens the operands. Finished sums go straight through the epilogue, so the product never reaches
 memory. Some problems are computed as their transpose.
+
+Where a size is open, the register tile and the buffers are still compiled in. The tile and the
+depth of its blocks are computed at launch.
 """
 
 from epigemm.mlir.cpu.data_tiled import blocks, dots, strips
 from epigemm.mlir.cpu.data_tiled.tile import Tile
 from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.values import Index, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
+from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.cpu import CpuTiling, Order
 
 # IREE's workers take this many workgroups at a time, which leaves cores idle at the end. So only
@@ -21,13 +26,18 @@ _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOT
 
 
 def plan(tiling: CpuTiling) -> Plan:
-    rows, columns, _ = tiling.config.tile
-    grid = TileGrid(tiling, (rows, columns), tiling.orientation)
-
     def body(frame: Frame) -> None:
-        cell = down_columns(frame.workgroup().to("i64") // _RESERVATION, *grid.shape(frame.extents))
-        tile = Tile(frame, tiling, grid.locate(frame, cell))
-        with when((frame.workgroup() % _RESERVATION == 0) & (tile.height > 0)):
-            _ORDERS[tiling.order](tile)
+        with when(frame.workgroup() % _RESERVATION == 0):
+            size = tiling.tile_in(frame.extents, minimum)
+            grid = TileGrid(tiling, size[:2], tiling.orientation)
+            number = frame.workgroup().to("i64") // _RESERVATION
+            position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
+            tile = Tile(frame, tiling, position, size)
+            with when(tile.height > 0):
+                _ORDERS[tiling.order](tile)
 
-    return Plan([Dispatch("gemm", body, lambda extents: [grid.count(extents) * _RESERVATION])])
+    def workgroups(extents: Extents) -> list[Index]:
+        grid = TileGrid(tiling, tiling.tile_in(extents, minimum)[:2], tiling.orientation)
+        return [grid.count(extents) * _RESERVATION]
+
+    return Plan([Dispatch("gemm", body, workgroups)])

@@ -4,37 +4,58 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from epigemm.mlir.dsl.control import Branch, loop
+from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
-from epigemm.mlir.dsl.values import Index, Value, constant, lane_numbers, minimum, shuffle, where
+from epigemm.mlir.dsl.values import (
+    Index,
+    Value,
+    as_value,
+    constant,
+    lane_numbers,
+    minimum,
+    multiple_of,
+    shuffle,
+    where,
+)
 from epigemm.mlir.numerics.conversions import widen
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import Multiplier
 from epigemm.spec.tiling.slices import Slices
 
 
-def full_or_masked(
-    left: Value, lanes: int, extent: Index | None = None, carry: list[Value] | None = None
-) -> Iterator[Value | None]:
+def full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
     """Runs its body without a mask where `left` elements fill a vector, else with one.
 
-    Masked accesses are slow before AVX-512. If `extent` is whole vectors, none is emitted.
+    Masked accesses are slow before AVX-512.
     """
-    if isinstance(extent, int) and extent % lanes == 0:
-        yield None
-        return
-    branch = Branch(left >= lanes, carry=carry)
+    branch = Branch(left >= lanes)
     with branch.taken():
         yield None
     with branch.otherwise():
         yield lane_numbers(lanes) < left.to("i32")
 
 
+def vectors_in(
+    length: Value, lanes: int, granule: int, carry: list[Value] | None = None
+) -> Iterator[tuple[Value, Value | None]]:
+    """A loop that gives the offset and the mask of each vector. Only a ragged last one has a mask.
+
+    `length` is known to be a multiple of `granule`, which may rule that last vector out.
+    """
+    is_ragged = granule % lanes != 0
+    whole = length // lanes * lanes if is_ragged else length
+    for offset in loop(0, whole, lanes, carry=carry):
+        yield offset, None
+    if is_ragged:
+        with when(whole < length, carry=carry):
+            yield whole, lane_numbers(lanes) < (length - whole).to("i32")
+
+
 class Panel(NamedTuple):
     """A few rows of A or columns of B, as the register-tile kernel steps through them."""
 
     start: Pointer
-    line_step: int
+    line_step: Index
     word_step: int
 
 
@@ -52,23 +73,31 @@ class Packer:
         self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
         self.is_k_major = source.matrix.is_k_major
         self._block_words = block_words
-        self._k_granule = math.gcd(slices.k, slices.length)  # every slice ends on a multiple
+        # Every slice ends on a multiple of this.
+        self._k_granule = math.gcd(multiple_of(slices.k), multiple_of(slices.length))
         self._line_step = block_words + self.lanes  # this keeps lines in different cache sets
 
-    def is_packed_already(self, count: int) -> bool:
-        """Whether every panel of `count` lines can be read where it lies, as whole words."""
-        matrix, step = self.source.matrix, self.source.matrix.strides[1]
-        return (
-            self.is_k_major
-            and matrix.dtype.mlir == self.multiplier.element
-            and isinstance(step, int) and step % self.multiplier.depth == 0
-            and isinstance(self.lines, int) and self.lines % count == 0
-            and self._k_granule % self.multiplier.vector_depth == 0
-        )  # fmt: skip
-
-    def in_place(self, first: Value, k: Value) -> Panel:
+    def in_place_or_packed(
+        self, to: Pointer, first: Value, count: int, k: Value, depth: Value
+    ) -> Panel:
+        """Reads K-major lines where they lie. A ragged panel is packed, as it needs padding."""
+        step, per_word = self.source.matrix.strides[1], self.multiplier.depth
         start = self.source.pointer(self.batch, first, k).cast(self.multiplier.word)
-        return Panel(start, self.source.matrix.strides[1] // self.multiplier.depth, 1)
+        in_place = Panel(start, step // per_word, 1)
+        needs = (
+            (self.lines, count),
+            (self._k_granule, self.multiplier.vector_depth),
+            (step, per_word),
+        )
+        if all(multiple_of(size) % granule == 0 for size, granule in needs):
+            return in_place
+        is_whole = (first + count <= self.lines) & (depth % self.multiplier.vector_depth == 0)
+        is_whole = is_whole & (as_value(step, "i64") % per_word == 0)
+        with when(~is_whole):
+            self.pack_lines(to, first, count, k, depth)
+        address = where(is_whole, start.address(), to.address())
+        line_step = where(is_whole, as_value(in_place.line_step, "i64"), self._line_step)
+        return Panel(Pointer.at(address, start.type), line_step, 1)
 
     def pack(self, to: Pointer, first: Value, count: int, k: Value, depth: Value) -> Panel:
         """Packs `count` lines in whichever order is cheapest."""
@@ -117,10 +146,8 @@ class Packer:
         self, depth: Value, carry: list[Value] | None = None
     ) -> Iterator[tuple[Value, Value | None]]:
         """A loop over a block that gives the first word of each vector, and its mask."""
-        elements = self.multiplier.vector_depth
-        for offset in loop(0, depth, elements, carry=carry):
-            for mask in full_or_masked(depth - offset, elements, self._k_granule, carry):
-                yield offset // self.multiplier.depth, mask
+        for offset, mask in vectors_in(depth, self.multiplier.vector_depth, self._k_granule, carry):
+            yield offset // self.multiplier.depth, mask
 
     def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
         """Loads a vector of consecutive words from one line."""

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from epigemm.mlir.cpu.data_tiled.packing import full_or_masked
-from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.cpu.data_tiled.packing import vectors_in
+from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import Pointer, Position
-from epigemm.mlir.dsl.values import Value
+from epigemm.mlir.dsl.values import Value, multiple_of
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.epilogue import EpilogueDriver, RowPiece
 from epigemm.mlir.parts.reduction_state import Reducing
@@ -16,7 +16,7 @@ from epigemm.spec.tiling.cpu import CpuTiling
 class PanelEpilogue:
     def __init__(self, frame: Frame, tiling: CpuTiling) -> None:
         self.tile, self._lanes = tiling.config.tile, tiling.multiplier.lanes
-        _, self._width = tiling.orientation.pair(frame.extents.m, frame.problem.n)
+        _, self._width = tiling.orientation.pair(frame.extents.m, frame.extents.n)
         self._driver = EpilogueDriver(frame, tiling, tiling.orientation)
         self.operands = self._driver.bind()
         self.reductions = {
@@ -35,10 +35,9 @@ class PanelEpilogue:
     def store_row(self, sums: Pointer, start: Position, width: Value) -> None:
         (batch, row, left), lanes = start, self._lanes
         totals = [x for binding in self.states for x in self.reductions[binding].identity(lanes)]
-        for column in loop(0, width, lanes, carry=totals):
+        for column, mask in vectors_in(width, lanes, multiple_of(self._width), totals):
             acc, at = (sums + column).load(lanes), (batch, row, left + column)
-            for mask in full_or_masked(width - column, lanes, self._width, carry=totals):
-                self._driver.run([_Vector(self.operands, at, lanes, mask, acc, self, totals)])
+            self._driver.run([_Vector(self.operands, at, lanes, mask, acc, self, totals)])
         for binding, own in self.states.items():
             reducing, each_lane = self.reductions[binding], (x.elements() for x in totals[own])
             total = reducing.tree(list(zip(*each_lane, strict=True)))

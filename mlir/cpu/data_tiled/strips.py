@@ -5,7 +5,7 @@ multiplied as soon as it is packed, and so goes no further than L1.
 """
 
 from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_ahead
-from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile
+from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile, least_that_holds
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.values import Value, constant
 from epigemm.spec.limits import ceil_div
@@ -23,8 +23,16 @@ def compute(tile: Tile) -> None:
             for row in loop(0, tile.height, rows):
                 a = tile.a.panel_at(tile.packed_a + row // rows * tile.local.a_panel, rows)
                 sums = tile.sums + (row * tile.columns + column)
-                tile.multiply(sums, a, tile.packed_b, block, _prefetcher(tile, block, row, column))
+                fetch = _prefetcher(tile, block, row, column)
+                for height in least_that_holds(tile.height - row, _heights(tile)):
+                    tile.multiply(sums, a, tile.packed_b, block, fetch, (height, columns))
     tile.store_rows(tile.sums, 0, tile.rows)
+
+
+def _heights(tile: Tile) -> list[int]:
+    """A fixed M has a register tile that suits it. An open one also needs shorter ones."""
+    thirds = (3,) if isinstance(tile.a.lines, int) else (3, 2, 1)
+    return list(dict.fromkeys(ceil_div(tile.panel_rows * x, 3) for x in thirds))
 
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:

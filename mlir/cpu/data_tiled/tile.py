@@ -1,6 +1,6 @@
 """One workgroup's tile: where it lies, its buffers, and the register-tile kernel."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -9,9 +9,9 @@ from iree.compiler.dialects import llvm, memref
 from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel
 from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
 from epigemm.mlir.cpu.data_tiled.prefetching import CACHE_LINE, L1, prefetch, prefetch_ahead
-from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
@@ -40,17 +40,35 @@ def multiply_add(multiplier: Multiplier, x: Value, y: Value, total: Value) -> Va
     return fma(x, y, total) if total.is_real else x * y + total
 
 
+def least_that_holds(count: Value, sizes: Sequence[int]) -> Iterator[int]:
+    """A branch for each of `sizes`, largest first. The last one that holds `count` is taken."""
+    if len(sizes) == 1:
+        yield sizes[0]
+        return
+    branch = Branch(count > sizes[1])
+    with branch.taken():
+        yield sizes[0]
+    with branch.otherwise():
+        yield from least_that_holds(count, sizes[1:])
+
+
 class Tile:
     """A *word* is what a lane multiplies at once: one element of K, or a packed pair of them."""
 
-    def __init__(self, frame: Frame, tiling: CpuTiling, position: TilePosition) -> None:
-        self.problem, self.slices = frame.problem, tiling.slices
-        self.rows, self.columns, self.block_depth = tiling.config.tile
+    def __init__(
+        self, frame: Frame, tiling: CpuTiling, position: TilePosition,
+        size: tuple[Index, Index, Index],
+    ) -> None:  # fmt: skip
+        self.problem, self.slices = frame.problem, tiling.slices_in(frame.extents)
+        self.rows, self.columns, self.block_depth = size
         self.panel_rows, self.panel_columns, _ = tiling.config.instruction
         self.multiplier, self.order = tiling.multiplier, tiling.order
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
-        self.words = self.block_depth // self.multiplier.depth
-        self.is_only_block = self.slices.length <= self.block_depth
+        self.words = (
+            tiling.config.tile[2] // self.multiplier.depth
+        )  # that the buffers have room for
+        self.is_fitted = tiling.is_fitted
+        self.has_blocks = self.slices.length > self.block_depth  # or else it has only one
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
@@ -60,8 +78,10 @@ class Tile:
 
         self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
+        if isinstance(columns := b.matrix.shape[1], int) and columns <= self.panel_columns:
+            self.left = constant(0, "i64")  # so that the width and its mask are constants
         self.height = minimum(position.bottom - self.top, self.rows)
-        self.width = minimum(b.matrix.shape[1] - self.left, self.columns)
+        self.width = minimum(columns - self.left, self.columns)
 
         self.a = Packer(a, self.batch, self.multiplier, self.words, self.slices)
         self.b = Packer(b, self.batch, self.multiplier, self.words, self.slices)
@@ -77,23 +97,27 @@ class Tile:
         return Pointer.at(aligned, self.multiplier.word)
 
     def blocks(self) -> Iterator[Block]:
-        k_end = minimum(self.first_k + self.slices.length, self.problem.k)
+        k_end = minimum(self.first_k + self.slices.length, self.slices.k)
         for k in loop(self.first_k, k_end, self.block_depth):
             depth = minimum(k_end - k, self.block_depth)
             yield Block(k, depth, k == self.first_k, k + depth == k_end)
 
     def sums_of_panel(self, row: Value) -> Pointer:
         """With one block of K every panel can use the same sums, which then stay in L1."""
-        return self.sums + (0 if self.is_only_block else row * self.columns)
+        return self.sums + as_value(self.has_blocks, "i64") * row * self.columns
 
     def multiply(
-        self, sums: Pointer, a: Panel, b: Pointer, block: Block, fetch: Prefetcher
-    ) -> None:
-        """Adds a panel of A times a panel of B to a register tile. A step is `lanes` words."""
-        lanes, vectors = self.lanes, self.panel_columns // self.lanes
+        self, sums: Pointer, a: Panel, b: Pointer, block: Block, fetch: Prefetcher,
+        shape: tuple[int, int],
+    ) -> None:  # fmt: skip
+        """Adds a panel of A times a panel of B to a register tile. A step is `lanes` words.
+
+        At an edge, `shape` has fewer rows or columns than the panels do.
+        """
+        lanes, rows, vectors = self.lanes, shape[0], shape[1] // self.lanes
         places = [
             sums + (row * self.columns + vector * lanes)
-            for row in range(self.panel_rows)
+            for row in range(rows)
             for vector in range(vectors)
         ]
         acc = [constant(0, self.wide, lanes)] * len(places)
@@ -108,7 +132,7 @@ class Tile:
                     ys = [(b_row + vector * lanes).load(lanes) for vector in range(vectors)]
                     if self.order is Order.BLOCKS:
                         self.prefetch_row(b_row + _LEAD_WORDS * self.panel_columns)
-                    for row in range(self.panel_rows):
+                    for row in range(rows):
                         x = (a_words + (word * a.word_step + row * a.line_step)).load(align=1)
                         for at, y in enumerate(ys, row * vectors):
                             acc[at] = multiply_add(self.multiplier, x.splat(lanes), y, acc[at])
@@ -125,7 +149,7 @@ class Tile:
         corner, shape = (self.batch, self.top + row, block.k), (self.panel_rows, self.block_depth)
         prefetch_ahead(self.a.source, corner, shape, done, (self.panel_rows, 1))
 
-    def store_rows(self, sums: Pointer, first: Index, count: int) -> None:
+    def store_rows(self, sums: Pointer, first: Index, count: Index) -> None:
         for row in loop(0, minimum(self.height - first, count)):
             at = (self.output_batch, self.top + first + row, self.left)
             self.epilogue.store_row(sums + row * self.columns, at, self.width)

@@ -163,7 +163,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
     [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.largest)
     assert artifact.config.pipeline == "data_tiled"
     assert workgroups // data_tiled._RESERVATION >= devices.thread_count()
-    assert artifact.description.workspace.bytes_for(DEFAULT.largest) == 0, "acc reaches memory"
+    assert artifact.description.scratch.bytes_for(DEFAULT.largest) == 0, "acc reaches memory"
 
 
 @pytest.mark.parametrize(
