@@ -5,7 +5,7 @@ import typing as _typing
 
 from epigemm import _old_names as _old_names
 from epigemm import ops
-from epigemm._artifacts import build_library, compile, load
+from epigemm._artifacts import build_library, compile, load, warm
 from epigemm._gemm import gemm
 from epigemm._grouped import grouped_gemm
 from epigemm._tuning import tune
@@ -38,6 +38,7 @@ __all__ = [
     "reference",
     "set_num_threads",
     "tune",
+    "warm",
 ]
 
 if _typing.TYPE_CHECKING:

@@ -1,15 +1,18 @@
-"""`eg.compile`, `eg.load` and `eg.build_library`: compile here, run there."""
+"""`eg.compile`, `eg.load`, `eg.build_library` and `eg.warm`: kernels ahead of their calls."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from epigemm import _supply
+from epigemm import _supply, _warming
+from epigemm._progress import long_wait
+from epigemm._supply import compile_pool as compile_pool
+from epigemm._warming import menu_requests as menu_requests
 from epigemm.compiler.choice import candidates
-from epigemm.runtime.devices import best_device, open_device, thread_count
+from epigemm.runtime.devices import best_device, open_device
 from epigemm.runtime.kernel import Kernel
 from epigemm.runtime.store import library
 from epigemm.runtime.store.artifact import Artifact
@@ -28,7 +31,9 @@ def compile(
 
     `target` defaults to that of the best device present.
     """
-    return _supply.compiled(request_for(problem, target, config))
+    request = request_for(problem, target, config)
+    with long_wait(_supply.title_for([request]), 1):
+        return _supply.compiled(request)
 
 
 def load(artifact: Artifact | str | os.PathLike[str], *, device: Any = None) -> Kernel:
@@ -46,10 +51,12 @@ def build_library(
     targets: Iterable[str],
     folder: str | os.PathLike[str],
     executor: Executor | None = None,
+    menu: bool = False,
 ) -> list[Path]:
     """Compiles each problem for each target into `folder`, in parallel. Returns the files.
 
-    List the folder in EPIGEMM_LIBRARY_PATH to have `eg.gemm` use them.
+    List the folder in EPIGEMM_LIBRARY_PATH to have `eg.gemm` use them. Each problem gets one kernel
+    for all its sizes, or with `menu` every kernel that `eg.gemm` would choose from.
     """
     if not isinstance(problems, Iterable):
         raise UsageTypeError(f"problems is {brief(problems)}; give a list of eg.Problem")
@@ -57,12 +64,30 @@ def build_library(
     if not names:
         raise UsageError("targets is empty; name at least one, such as ['gfx942']")
     requests = [request_for(problem, name, None) for problem in problems for name in names]
-    return write_library(requests, user_path(os.fspath(folder)), executor)
+    if menu:
+        requests = [kernel for request in requests for kernel in menu_requests(request)]
+    requests = list(dict.fromkeys(requests))
+    with long_wait(_supply.title_for(requests), len(requests)) as advance:
+        return write_library(requests, user_path(os.fspath(folder)), executor, advance)
+
+
+def warm(problem: Problem, device: Any = None) -> None:
+    """Compiles and loads every kernel that a call within `problem` may get, side by side.
+
+    It also sizes their workspace, on PyTorch's current stream. `device` defaults to the best one.
+    """
+    place = best_device() if device is None else open_device(device)
+    _warming.warm(_checked(problem).on(place.target), place)
+
+
+def _checked(problem: Problem) -> Problem:
+    if not isinstance(problem, Problem):
+        raise UsageTypeError(f"problem is {brief(problem)}; give an eg.Problem")
+    return problem
 
 
 def request_for(problem: Problem, target: Any, config: Config | None) -> Request:
-    if not isinstance(problem, Problem):
-        raise UsageTypeError(f"problem is {brief(problem)}; give an eg.Problem")
+    problem = _checked(problem)
     resolved = best_device().target if target is None else target_named(target)
     return Request(problem.on(resolved), as_config(config), resolved)
 
@@ -84,10 +109,3 @@ def write_library(
             artifact.save(path)
             progress(1)
     return paths
-
-
-def compile_pool(stack: ExitStack) -> Executor:
-    """Threads that each wait for an iree-compile. Closing `stack` cancels the jobs not started."""
-    pool = ThreadPoolExecutor(thread_count())
-    stack.callback(pool.shutdown, cancel_futures=True)
-    return pool

@@ -1,5 +1,6 @@
 """`eg.grouped_gemm`: products of different sizes under one epilogue."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,7 +39,7 @@ def grouped_gemm(
     Without, `a` is a list, and so is the result. `b`, each D and `out` are lists of the same
     length; an input that is not a list serves every group.
     """
-    warn_of_dropped_gradients("eg.grouped_gemm", (a, b, *ds, out))
+    warn_of_dropped_gradients("eg.grouped_gemm", (a, b, *ds), out)
     options = (epilogue, out_dtype, split_k, config, device)
     if offsets is not None:
         if isinstance(a, list | tuple) or isinstance(b, list | tuple):
@@ -65,14 +66,12 @@ def _for_each_group(name: str, value: Any, count: int) -> Sequence[Any]:
 def _run_each(
     inputs: Sequence[list[Any]], outs: Sequence[Any], options: _gemm.Options
 ) -> list[Any]:
-    results: list[Any] = [None] * len(inputs)
+    results = []
     is_deferred = _would_overwrite_inputs(inputs, outs)
-    # The kernel of a group with many rows also serves one of a single row, but not the reverse.
-    rows = [locate(group[0], "a")[0].shape[-2:-1] for group in inputs]
-    for index in sorted(range(len(inputs)), key=rows.__getitem__, reverse=True):
-        out = _blanks_like(outs[index]) if is_deferred else outs[index]
+    _gemm.prepare(zip(inputs, outs, itertools.repeat(options)))
+    for index, (group, out) in enumerate(zip(inputs, outs, strict=True)):
         try:
-            results[index] = _gemm.run(inputs[index], out, options)
+            results.append(_gemm.run(group, _blanks_like(out) if is_deferred else out, options))
         except (UsageError, UsageTypeError) as error:
             raise type(error)(f"in group {index}, {error}") from None
     if not is_deferred:

@@ -1,87 +1,40 @@
-"""Chooses the kernel for a call, and gets it from a library, the cache or the compiler.
+"""Gets the kernel for a request from a library, the cache or the compiler.
 
-`choose` holds the policy: whether to stack a batch, whether to use a tuning, and when to stop
-compiling for each exact M. The functions after it fetch the kernel for one request.
+`_selection` decides what a call of `eg.gemm` requests.
 """
 
+import itertools
 import logging
 import math
 import shlex
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
+from epigemm._progress import long_wait
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
-from epigemm.compiler.choice import best_tiling, candidates, prediction
-from epigemm.compiler.menu import entry_for
-from epigemm.runtime.caller import warn_caller
-from epigemm.runtime.devices import Device
+from epigemm.compiler.choice import best_tiling, candidates
+from epigemm.compiler.families import family_of
+from epigemm.compiler.menu import Entry
+from epigemm.compiler.search.loop import record_of
+from epigemm.runtime.devices import Device, thread_count
 from epigemm.runtime.store import cache, library, tunings
 from epigemm.runtime.store.artifact import Artifact, Description
+from epigemm.runtime.store.library import Item
 from epigemm.runtime.store.requests import Request, log_misses
-from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
-from epigemm.spec.matching import Relax, without
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.hardware import Target
 
 log = logging.getLogger("epigemm")
 
-
-_RECOMPILES_BEFORE_WARNING = 4
-_MOST_LOADED = 1024
-
-
-_loaded: dict[Request, Artifact] = {}
-_epilogues: dict[Hashable, set[Epilogue]] = {}  # of problems that differ only in its constants
-
-
-def forget() -> None:
-    _loaded.clear()
-    _epilogues.clear()
-
-
-def choose(
-    arguments: Arguments, graph: Epilogue, out_dtype: Any, given: Config, device: Device
-) -> tuple[Artifact, Arguments, int | None]:
-    """The kernel for a call, the call's arguments as that kernel takes them, and its split."""
-    request = Request(arguments.problem(graph, out_dtype).on(device.target), given, device.target)
-    # A batch that shares B runs as one taller product, unless a library or a tuning is for it.
-    stacked = arguments.stacked()
-    if stacked.is_stacked and not (_library_matches(request) or tuned_kernel(request, device)):
-        arguments = stacked
-        request = replace(request, problem=stacked.problem(graph, out_dtype).on(device.target))
-    tuning, split = tuned_kernel(request, device), None
-    if artifact := _from_library(replace(request, config=(tuning or request).config)):
-        return artifact, arguments, None
-    if not tuning:
-        problem, config, split = entry_for(request.problem, device.target, given, device.units)
-        request = Request(problem, config, device.target)
-    return _kept(tuning or request), arguments, split
-
-
-def _kept(request: Request) -> Artifact:
-    """Remembers the artifact, and warns once if a changing constant keeps causing compiles."""
-    if artifact := _loaded.get(request):
-        return artifact
-    if len(_loaded) >= _MOST_LOADED:
-        forget()
-    artifact = _loaded[request] = obtain_all([request])[0]
-    key = without(request.problem, Relax.SIZES, Relax.PLACEMENT, Relax.CONSTANTS)
-    if len(seen := _epilogues.setdefault(key, set())) < _RECOMPILES_BEFORE_WARNING:
-        seen.add(request.problem.epilogue)
-        if len(seen) == _RECOMPILES_BEFORE_WARNING:
-            warn_caller(
-                "a number in the epilogue keeps changing, and each value needs its own kernel; "
-                "pass it among the Ds, as in eg.gemm(a, b, s, epilogue=lambda acc, s: s * acc)",
-                RuntimeWarning,
-            )
-    return artifact
+_tiling_of = lru_cache(maxsize=1024)(best_tiling)  # of a complete config
 
 
 def tuned(request: Request, device: Device) -> Request:
@@ -89,9 +42,12 @@ def tuned(request: Request, device: Device) -> Request:
     return tuned_kernel(request, device) or request
 
 
-def tuned_kernel(request: Request, device: Device) -> Request | None:
-    """The request for the kernel that was fastest on this device. It may serve a range of M."""
-    accepts = partial(_keeps_invariance, request, request.target)
+def tuned_kernel(request: Request, device: Device, usual: Entry | None = None) -> Request | None:
+    """The request for the kernel that was fastest on this device. It may have open sizes.
+
+    `usual` is the kernel that would run otherwise, if that is not the request's own.
+    """
+    accepts = partial(_keeps_invariance, request, usual, request.target)
     tuning = tunings.tuning_for(device.identity, request.problem, request.config, accepts)
     if not tuning:
         return None
@@ -103,13 +59,18 @@ def tuned_kernel(request: Request, device: Device) -> Request | None:
         return None
     if toolchain.version() or stored(measured):
         return measured
-    narrower = replace(request, config=measured.config)  # a library may have it for fewer Ms
+    narrower = replace(request, config=measured.config)  # a library may have it for fewer sizes
     return narrower if stored(narrower) else None
 
 
 def stored(request: Request) -> Artifact | None:
     """A kernel from a library or the cache. It never compiles."""
-    return _from_library(request) or cache.cached(request.digest(generator_identity()))
+    if matches := library_matches(request):
+        call = request.problem.typical._replace(units=request.target.rates.units)
+        for (path, _), _ in by_preference(matches, request, call):
+            if artifact := from_library(path):
+                return artifact
+    return _cached(request)
 
 
 def compiled(request: Request) -> Artifact:
@@ -126,61 +87,146 @@ def compiled(request: Request) -> Artifact:
 
 def obtain_all(requests: Sequence[Request]) -> list[Artifact]:
     """A kernel for each request. Without the compiler, it logs all the misses and then raises."""
-    found = [(request, stored(request)) for request in requests]
-    missing = [request for request, artifact in found if not artifact]
+    return _found_or_compiled(requests, stored)
+
+
+def compile_all(requests: Sequence[Request]) -> list[Artifact]:
+    """As `obtain_all`, but no library stands in for a kernel."""
+    return _found_or_compiled(requests, _cached)
+
+
+def _found_or_compiled(
+    requests: Sequence[Request], find: Callable[[Request], Artifact | None]
+) -> list[Artifact]:
+    found = {request: find(request) for request in requests}
+    missing = [request for request, artifact in found.items() if not artifact]
     if missing and toolchain.version() is None:
-        raise _miss(missing)
-    return [artifact or compiled(request) for request, artifact in found]
+        raise miss(missing)
+    built = dict(zip(missing, _side_by_side(missing), strict=True))
+    return [found[request] or built[request] for request in requests]
 
 
-def _library_matches(request: Request) -> list[tuple[Path, Description]]:
-    accepts, found = partial(_keeps_invariance, request), library.matches(request)
+def _cached(request: Request) -> Artifact | None:
+    return cache.cached(request.digest(generator_identity()))
+
+
+def _side_by_side(requests: Sequence[Request]) -> list[Artifact]:
+    if not requests:
+        return []
+    artifacts = []
+    with long_wait(title_for(requests), len(requests)) as advance, ExitStack() as stack:
+        each = compile_pool(stack).map if len(requests) > 1 else map
+        for artifact in each(compiled, requests):
+            artifacts.append(artifact)
+            advance(1)
+    return artifacts
+
+
+def title_for(requests: Sequence[Request]) -> str:
+    """What a line of progress says while these compile."""
+    return "epigemm: compiling " + (
+        "a kernel" if len(requests) == 1 else f"{len(requests)} kernels"
+    )
+
+
+def compile_pool(stack: ExitStack) -> Executor:
+    """Threads that each wait for an iree-compile. Closing `stack` cancels the jobs not started."""
+    pool = ThreadPoolExecutor(thread_count())
+    stack.callback(pool.shutdown, cancel_futures=True)
+    return pool
+
+
+def library_matches(request: Request, usual: Entry | None = None) -> list[Item]:
+    accepts, found = partial(_keeps_invariance, request, usual), library.matches(request)
     return [(path, x) for path, x in found if accepts(x.target, x.problem, x.config)]
 
 
-def _keeps_invariance(request: Request, target: Target, problem: Problem, config: Config) -> bool:
-    """Whether a tuned or prebuilt kernel may stand in for the heuristic's under `batch_invariant`.
+def _keeps_invariance(
+    request: Request, usual: Entry | None, target: Target, problem: Problem, config: Config
+) -> bool:
+    """Whether a tuned or prebuilt kernel may stand in for the usual one under `batch_invariant`.
 
-    Other values of M may get the heuristic's kernel, so this one must sum K in the same order.
+    Other values of M may get the usual kernel, so this one must sum K in the same order.
     """
 
     def order(problem: Problem, config: Config) -> object:
         tiling = best_tiling(problem, target, config)
         family = type(tiling), tiling.config.pipeline is Pipeline.LINALG
-        return family, (tiling.config.stored.instruction or ())[2:], tiling.slices
+        slices = tiling.slices_in(tiling.typical._replace(k=request.problem.typical.k))
+        return family, (tiling.config.stored.instruction or ())[2:], slices.number > 1 and slices
 
+    own = usual or request
     try:
         is_free = not request.config.batch_invariant
-        return is_free or order(problem, config) == order(request.problem, request.config)
+        return is_free or order(problem, config) == order(own.problem, own.config)
     except UsageError:  # another release built it, so its order is unknown
         return False
 
 
-def _from_library(request: Request) -> Artifact | None:
-    matches = _library_matches(request)
-    if len(matches) > 1:
-        matches.sort(key=lambda match: _preference(request, match[1]))
-    for path, _ in matches:
-        try:
-            artifact = Artifact.read(path)
-        except ArtifactError as error:
-            log.warning("ignoring a library file: %s", error)
-            continue
-        log.debug("using %s", path)
-        return artifact
-    return None
-
-
-def _preference(request: Request, built: Description) -> tuple[bool, float, int]:
-    """A sort key: the device's own target, then the predicted time, then the narrowest range."""
+def from_library(path: Path) -> Artifact | None:
     try:
-        seconds = prediction(request.problem, built.target, built.config).total
-    except UsageError:  # an older release built it, or it is the unfused one
-        seconds = math.inf
-    return built.target != request.target, seconds, built.problem.breadth
+        artifact = Artifact.read(path)
+    except ArtifactError as error:
+        log.warning("ignoring a library file: %s", error)
+        return None
+    log.debug("using %s", path)
+    return artifact
 
 
-def _miss(requests: Sequence[Request]) -> UnavailableError:
+def by_preference(
+    matches: Sequence[Item], request: Request, call: Extents, usual: Entry | None = None
+) -> Iterator[tuple[Item, int | None]]:
+    """The library kernels that serve a call, best first, each with the split to launch it with.
+
+    Those for the device's own target come first. Among them, those built for just this N and K lead
+    the menu's `usual` kernel, which leads the rest. The predicted time decides what is left, and
+    then the narrowest range.
+    """
+
+    def rank(item: Item) -> tuple[bool, bool, bool]:
+        built = item[1]
+        is_of_menu = usual is not None and built.problem == usual.problem
+        is_usual = usual is not None and is_of_menu and built.config == usual.config
+        is_special = _has_fixed_n_and_k(built.problem) and not is_of_menu
+        return built.target != request.target, not is_special, not is_usual
+
+    for (_, _, is_other), group in itertools.groupby(sorted(matches, key=rank), rank):
+        items = list(group)
+        if usual and not is_other:
+            yield from ((item, usual.split) for item in items)
+        elif len(items) == 1 and not _may_choose_split(items[0][1], request.config):
+            yield items[0], None
+        else:
+            timed = [(item, *_fastest(item[1], request.config, call)) for item in items]
+            timed.sort(key=lambda x: (x[1], x[0][1].problem.breadth))
+            yield from ((item, split) for item, _, split in timed)
+
+
+def _has_fixed_n_and_k(problem: Problem) -> bool:
+    return isinstance(problem.n, int) and isinstance(problem.k, int)
+
+
+def _may_choose_split(built: Description, given: Config) -> bool:
+    """A kernel that was built for one N and K keeps the split that it was built or tuned with."""
+    is_given = max(given.split_k or 1, given.tail_split or 1) > 1
+    return "split" in built.constants and not (is_given or _has_fixed_n_and_k(built.problem))
+
+
+def _fastest(built: Description, given: Config, call: Extents) -> tuple[float, int | None]:
+    """A library kernel's predicted time in this call, and the split that gives it."""
+    try:
+        tiling = _tiling_of(built.problem, built.target, built.config)
+    except UsageError:  # an older release built it
+        return math.inf, None
+    record = record_of(family_of(built.target), tiling.config.pipeline, built.target)
+    if not (_may_choose_split(built, given) and "split" in tiling.choices):
+        return record.prediction(tiling, call._replace(split=tiling.typical.split)).total, None
+    splits = record.splits(tiling, call)
+    return min((record.prediction(tiling, call._replace(split=x)).total, x) for x in splits)
+
+
+def miss(requests: Sequence[Request]) -> UnavailableError:
+    """Logs the kernels that a machine without the compiler lacks, and says how to build them."""
     first = requests[0]
     candidates(first.problem, first.target, first.config)  # no compiler could build a bad one
     message = (

@@ -21,7 +21,7 @@ from epigemm.spec.arrays.views import (
     packed_strides,
     to_numpy,
 )
-from epigemm.spec.dtypes import I8
+from epigemm.spec.dtypes import DTYPES, I8, DType
 from epigemm.spec.errors import UsageError
 from epigemm.spec.signature import Matrix
 
@@ -85,6 +85,14 @@ class _Torch(ArrayLibrary):
     def torch(self) -> Any:
         return sys.modules["torch"]
 
+    @cached_property
+    def _types(self) -> dict[DType, Any]:
+        return {x: getattr(self.torch, x.numpy.name, None) for x in DTYPES}
+
+    @cached_property
+    def _cpu(self) -> Any:
+        return self.torch.device("cpu")
+
     def _device(self, name: str) -> str:
         return name.replace("hip", "cuda")  # PyTorch for ROCm keeps the name
 
@@ -92,10 +100,20 @@ class _Torch(ArrayLibrary):
         return self.maker(view)()
 
     def maker(self, view: View) -> Callable[[], Any]:
-        torch = self.torch
-        dtype = getattr(torch, view.dtype.numpy.name)
-        device = torch.device(self._device(view.device))
-        return partial(torch.empty_strided, view.shape, view.strides, dtype=dtype, device=device)
+        torch, shape, strides = self.torch, view.shape, view.strides
+        dtype = self._types[view.dtype]
+        if view.device == "cpu":
+            return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self._cpu)
+        # Inductor's own allocator skips the dispatcher, but knows only the current device.
+        quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
+        index = int(view.device.partition(":")[2])
+
+        def make() -> Any:
+            if current() == index:
+                return quick(shape, strides, dtype)
+            return torch.empty_strided(shape, strides, dtype=dtype, device=f"cuda:{index}")
+
+        return make
 
     def copy(self, destination: Any, values: Any) -> None:
         if isinstance(values, np.ndarray) and not values.ndim:
@@ -107,12 +125,17 @@ class _Torch(ArrayLibrary):
         destination.detach().copy_(values.detach())
 
     def address(self, array: Any) -> int:
-        return int(array.data_ptr())
+        return array.data_ptr()  # type: ignore[no-any-return]
 
     def claim(self, out: Any) -> None:
         self.torch.autograd.graph.increment_version(out)  # so that autograd notices the change
 
     def wait(self, device: str) -> None:
+        if self.torch.cuda.is_current_stream_capturing():
+            raise UsageError(
+                "this call has to wait for the GPU, which a graph's capture does not allow; give "
+                f"every array as a PyTorch tensor on {self._device(device)}, and no other device="
+            )
         self.torch.cuda.current_stream(self._device(device)).synchronize()
 
 

@@ -20,14 +20,15 @@ def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
-def warn_of_dropped_gradients(function: str, operands: Sequence[Any]) -> None:
+def warn_of_dropped_gradients(function: str, inputs: Sequence[Any], out: Any) -> None:
     """Warns if autograd expects a gradient that `function` will not record.
 
-    An operand may be a list of arrays.
+    `out` and each input may be a list of arrays.
     """
     torch = sys.modules.get("torch")
     if not torch:
         return
+    operands = inputs if out is None else (*inputs, out)
     if torch.is_grad_enabled() and _any_requires_grad(operands):
         warn_caller(
             f"an operand requires a gradient, but {function} records none. To train, call "
@@ -45,8 +46,8 @@ def warn_of_dropped_gradients(function: str, operands: Sequence[Any]) -> None:
 
 def _any_requires_grad(operands: Sequence[Any]) -> bool:
     for x in operands:  # a loop, since every warm call pays for this and any() costs twice as much
-        if getattr(x, "requires_grad", False) or (
-            isinstance(x, (list, tuple)) and _any_requires_grad(x)
-        ):
+        if (requires_grad := getattr(x, "requires_grad", None)) is None:
+            requires_grad = isinstance(x, (list, tuple)) and _any_requires_grad(x)
+        if requires_grad:
             return True
     return False

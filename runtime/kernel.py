@@ -1,50 +1,32 @@
-"""`eg.Kernel`, and the memo that finds the `Call` for a set of arrays."""
+"""`eg.Kernel`: an artifact on a device, with a `Call` for each set of shapes that it has met."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from epigemm.runtime.call import Call
+from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import Device
+from epigemm.runtime.memo import Memo
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
-from epigemm.spec.arrays.views import View, fingerprint
-from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.arrays.views import View, fingerprints
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.matching import fits
 from epigemm.spec.signature import Role
 
-_MOST_REMEMBERED_CALLS = 1024
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
 _INPUT_NAMES = ("a", "b", *_D_NAMES, "offsets")
 
 
-class CallMemo:
-    """Calls on arrays that differ only in their addresses share one `Call`."""
-
-    def __init__(self) -> None:
-        self._calls: dict[Hashable, Call] = {}
-
-    def run(self, inputs: list[Any], out: Any, options: Hashable, bind: Callable[[], Call]) -> Any:
-        arrays, names, key, addresses = [*inputs], _INPUT_NAMES, [options, len(inputs)], []
-        if out is not None:
-            arrays += (outs := as_sequence(out))
-            names = (*names[: len(inputs)], *["out"] * len(outs))
-        for layout, address in map(fingerprint, arrays, names):
-            key.append(layout)
-            addresses.append(address)
-        if (call := self._calls.get(frozen := tuple(key))) is None:
-            call = bind()
-            if len(self._calls) >= _MOST_REMEMBERED_CALLS:
-                self._calls.clear()
-            self._calls[frozen] = call
-        return call.run(arrays, addresses)
-
-    def clear(self) -> None:
-        self._calls.clear()
+def with_outs(inputs: Sequence[Any], out: Any) -> tuple[Sequence[Any], Sequence[str]]:
+    """A call's arrays in the order that `Call.run` takes them, and their names for errors."""
+    if out is None:
+        return inputs, _INPUT_NAMES
+    outs = as_sequence(out)
+    return [*inputs, *outs], _INPUT_NAMES[: len(inputs)] + ("out",) * len(outs)
 
 
 class Kernel:
@@ -56,8 +38,13 @@ class Kernel:
                 f"the artifact is for {artifact.target}, but {device.name} is {device.target}; "
                 f"compile it with target={device.target.name!r}"
             )
-        self.artifact, self._device, self._memo = artifact, device, CallMemo()
-        device.queue().load(artifact)
+        self.artifact, self._device, self._groups = artifact, device, artifact.problem.groups
+        self._ds = [
+            (d.binding, d.name, d.dtype, d.operand.axes == "m")
+            for d in artifact.problem.signature.ds
+        ]
+        self._calls: Memo[Call] = Memo(MOST_REMEMBERED_CALLS)
+        device.load(artifact)
 
     @property
     def device(self) -> str:
@@ -68,22 +55,25 @@ class Kernel:
 
     def __call__(self, a: Any, b: Any, *ds: Any, out: Any = None, offsets: Any = None) -> Any:
         """Runs the kernel. Shapes and types must match, and arrays in other layouts are copied."""
-        warn_of_dropped_gradients("a loaded kernel", (a, b, *ds, out))
-        declared, groups = self.artifact.problem.ds, self.artifact.problem.groups
-        if (offsets is None) != (groups is None):
-            raise UsageTypeError(f"this kernel takes {'offsets=' if groups else 'no offsets'}")
-        if len(ds) != len(declared):
-            raise UsageTypeError(f"this kernel takes a, b and {len(declared)} D(s), not {len(ds)}")
-        inputs = [a, b]
-        for d, operand, name in zip(ds, declared, _D_NAMES, strict=False):
+        inputs = [a, b, *ds]
+        warn_of_dropped_gradients("a loaded kernel", inputs, out)
+        if len(ds) != len(self._ds):
+            raise UsageTypeError(f"this kernel takes a, b and {len(self._ds)} D(s), not {len(ds)}")
+        for index, name, dtype, is_per_row in self._ds:
+            d = inputs[index]
             if not hasattr(d, "__dlpack__") and is_number(d):
-                d = scalar_array(d, dtype_of(operand.dtype), name)
-            elif operand.axes == "m" and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
-                d = d[:, None]  # the problem says that it runs along M
-            inputs.append(d)
-        if groups:
+                inputs[index] = scalar_array(d, dtype, name)
+            elif is_per_row and _rank(d) == 1 and _rank(a) > 1 and _rank(b) > 1:
+                inputs[index] = d[:, None]  # the problem says that it runs along M
+        if self._groups or offsets is not None:
+            if offsets is None or not self._groups:
+                taken = "offsets=" if self._groups else "no offsets"
+                raise UsageTypeError(f"this kernel takes {taken}")
             inputs.append(as_offsets(offsets, a))
-        return self._memo.run(inputs, out, None, lambda: self._bind(inputs, out))
+        arrays, names = with_outs(inputs, out)
+        key, addresses = fingerprints([], arrays, names)
+        call = self._calls.get(key) or self._calls.keep(key, self._bind(inputs, out))
+        return call.run(arrays, addresses)
 
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
         problem = self.artifact.problem

@@ -26,6 +26,7 @@ class StandIn(devices.Device):
 
     def __init__(self, target, library):
         self.name, self.target, self.library = f"{target.driver}:0", target, library
+        self.units = target.rates.units
 
     def _create(self, queue_name):
         raise NotImplementedError
@@ -36,13 +37,16 @@ class StandIn(devices.Device):
     def allocate(self, size):
         return np.zeros(size, np.uint8)
 
+    def workspace(self, size):
+        return self.allocate(0)
+
     def upload(self, content):
         return content.copy()
 
     def download(self, buffer):
         return buffer.copy()
 
-    def load(self, artifact):
+    def load(self, artifact, flop=0):
         path = self.library / f"{hashlib.sha256(bytes(artifact)).hexdigest()[:16]}.vmfb"
         if not path.exists():
             artifact.save(path)
@@ -69,7 +73,7 @@ class StandIn(devices.Device):
 
 
 def _grouped(problem, a, b, ds, ends):
-    results, top = np.zeros((len(problem.outputs), 1, a.shape[1], problem.n)), 0
+    results, top = np.zeros((len(problem.outputs), 1, a.shape[1], b.shape[2])), 0
     for group, end in enumerate(ends):
         rows = slice(top, top := max(top, end))
         sides = [d[group % len(d), rows] for d in ds]

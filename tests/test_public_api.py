@@ -18,7 +18,8 @@ SIGNATURES = {
     "compile": "(problem, *, target=None, config=None)",
     "load": "(artifact, *, device=None)",
     "tune": "(problem, *, device=None, seconds=60, executor=None)",
-    "build_library": "(problems, *, targets, folder, executor=None)",
+    "build_library": "(problems, *, targets, folder, executor=None, menu=False)",
+    "warm": "(problem, device=None)",
     "set_num_threads": "(n)",
     "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False)",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "

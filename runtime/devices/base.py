@@ -39,6 +39,10 @@ class Device(ABC):
                 open_queues[key] = queue
         return queue
 
+    def load(self, artifact: Artifact, flop: float = float("inf")) -> None:
+        """Loads a kernel for calls with this much work, unless it is loaded already."""
+        self.queue(flop).load(artifact)
+
     def check_launch(self, artifact: Artifact, extents: Extents) -> None:  # noqa: B027
         """Raises if the problem is too large for this device to launch."""
 

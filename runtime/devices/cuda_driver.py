@@ -27,6 +27,8 @@ class _LaunchConfig(ctypes.Structure):
 class CudaDriver(Driver):
     """libcuda, in one device's primary context, which PyTorch and IREE use too."""
 
+    _EXCHANGE_CAPTURE_MODE = "cuThreadExchangeStreamCaptureMode"
+
     def __init__(self, index: int) -> None:
         super().__init__(ctypes.CDLL("libcuda.so.1"), index)
         self._context, device = Handle(), ctypes.c_int()

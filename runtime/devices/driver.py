@@ -3,9 +3,9 @@
 import ctypes
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, ClassVar
 
 from epigemm.runtime.devices.launches import GpuKernel
 from epigemm.spec.errors import Error
@@ -13,9 +13,13 @@ from epigemm.spec.errors import Error
 Handle = ctypes.c_void_p
 Enqueue = Callable[[int], None]  # launches one kernel on the stream that it is given
 
+_CAPTURE_RELAXED = 2  # in CUDA and HIP alike
+
 
 class Driver(ABC):
     """CUDA's or HIP's library, for one device."""
+
+    _EXCHANGE_CAPTURE_MODE: ClassVar[str]  # the name of that function
 
     def __init__(self, library: ctypes.CDLL, index: int) -> None:
         self._library, self.index = library, index
@@ -30,14 +34,21 @@ class Driver(ABC):
 
     def function(self, kernel: GpuKernel) -> Handle:
         """Loads a kernel. It is never unloaded, since a stream or a captured graph may hold it."""
-        with self.launch_lock, self.current():
-            if kernel.image not in self._functions:
-                self._functions[kernel.image] = self._load(kernel)
-            return self._functions[kernel.image]
+        if kernel.image not in self._functions:
+            with self.launch_lock, self.current(), self.sparing_captures():
+                if kernel.image not in self._functions:
+                    self._functions[kernel.image] = self._load(kernel)
+        return self._functions[kernel.image]
 
-    def sparing_captures(self) -> AbstractContextManager[None]:
-        """Lets this thread set up the device without invalidating a graph capture in progress."""
-        return nullcontext()
+    @contextmanager
+    def sparing_captures(self) -> Iterator[None]:
+        """Enters the relaxed capture mode. In the others, an allocation invalidates captures."""
+        mode = ctypes.c_int(_CAPTURE_RELAXED)
+        self.call(self._EXCHANGE_CAPTURE_MODE, ctypes.byref(mode))
+        try:
+            yield
+        finally:
+            self.call(self._EXCHANGE_CAPTURE_MODE, ctypes.byref(mode))
 
     def check_shared_with(self, torch: Any) -> None:  # noqa: B027
         """Raises if PyTorch's streams and pointers mean nothing to this library."""

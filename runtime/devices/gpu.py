@@ -31,6 +31,11 @@ class GpuDevice(Device):
                 )
         return self._driver
 
+    def load(self, artifact: Artifact, flop: float = float("inf")) -> None:
+        if not (queue := self.queue()).has_loaded(artifact):
+            with self.driver.sparing_captures():
+                queue.load(artifact)
+
     def grids(self, artifact: Artifact, extents: Extents) -> list[list[int]]:
         """The workgroup counts of each kernel. Raises if one cannot be launched."""
         check_grids(artifact, extents, grids := self.queue().grids(artifact, extents))

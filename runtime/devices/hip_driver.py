@@ -11,11 +11,11 @@ from epigemm.runtime.devices.driver import Driver, Enqueue, Handle
 from epigemm.runtime.devices.launches import GpuKernel
 from epigemm.spec.errors import Error, UnavailableError
 
-_CAPTURE_RELAXED = 2  # hipStreamCaptureModeRelaxed
-
 
 class HipDriver(Driver):
     """The copy of libamdhip64 that IREE has loaded."""
+
+    _EXCHANGE_CAPTURE_MODE = "hipThreadExchangeStreamCaptureMode"
 
     def __init__(self, path: str, index: int) -> None:
         super().__init__(ctypes.CDLL(path), index)
@@ -42,16 +42,6 @@ class HipDriver(Driver):
             yield
         finally:
             self.select(callers)
-
-    @contextmanager
-    def sparing_captures(self) -> Iterator[None]:
-        """Enters the relaxed capture mode. In the others, an allocation invalidates captures."""
-        mode = ctypes.c_int(_CAPTURE_RELAXED)
-        self.call("hipThreadExchangeStreamCaptureMode", ctypes.byref(mode))
-        try:
-            yield
-        finally:
-            self.call("hipThreadExchangeStreamCaptureMode", ctypes.byref(mode))
 
     def check_shared_with(self, torch: Any) -> None:
         if self._is_shared:

@@ -129,6 +129,9 @@ class Queue:
             self.device.queue_copy(source, destination, [], [(self._timeline, self._time)])
             self._wait()
 
+    def has_loaded(self, artifact: Artifact) -> bool:
+        return artifact in self._programs
+
     def load(self, artifact: Artifact) -> tuple[Any, Any, Any]:
         """Loads the module, and returns its context and its `launch` and `grids` functions.
 

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from epigemm.runtime.devices.driver import Handle
+from epigemm.runtime.devices.driver import Driver, Handle
 from epigemm.runtime.devices.gpu import GpuDevice
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.signature import Extents
 
-_NO_WORKSPACE = (0, 0, None)
+_NO_WORKSPACE: tuple[int, int, Any] = (0, 0, None)
 
 
 class Launcher:
@@ -60,50 +60,62 @@ class TorchStream:
     """Takes the place of a `Queue`, on PyTorch's current stream. Its buffers are addresses."""
 
     def __init__(self, artifact: Artifact, device: GpuDevice, extents: Extents) -> None:
-        self._driver, self._torch = device.driver, sys.modules["torch"]
-        self._driver.check_shared_with(self._torch)
+        self._driver, torch = device.driver, sys.modules["torch"]
+        self._driver.check_shared_with(torch)
         self._launcher = Launcher(artifact, device, extents)
-        self._current_stream = self._torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
+        self._current_stream = torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
+        self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
         self._workspace_bytes = artifact.description.bindings.workspace_bytes(extents)
 
     def borrow(self, address: int, size: int) -> int:
         return address
 
-    def run(self, artifact: Artifact, buffers: Sequence[int], extents: Extents) -> None:
+    def enqueue(self, addresses: Sequence[int]) -> None:
         """Enqueues the kernels. PyTorch frees in stream order, so the operands outlive them."""
-        driver = self._driver
+        driver, size, workspace = self._driver, self._workspace_bytes, _NO_WORKSPACE
         stream = self._current_stream(driver.index)
         with driver.launch_lock:
-            kept = driver.workspaces.get(stream, _NO_WORKSPACE)
             # Each stream keeps a workspace. A graph needs its own, as any stream may replay it.
-            if stream and self._torch.cuda.is_current_stream_capturing():
-                kept = self._new_workspace()
-            elif kept[1] < self._workspace_bytes:
-                kept = driver.workspaces[stream] = self._lasting_workspace()
-            self._launcher.launch(buffers, kept[0], stream)
+            if size and stream and self._is_capturing():
+                workspace = _new_workspace(driver, size)
+            elif size and (workspace := driver.workspaces.get(stream, _NO_WORKSPACE))[1] < size:
+                workspace = driver.workspaces[stream] = _lasting_workspace(driver, size)
+            self._launcher.launch(addresses, workspace[0], stream)
 
-    def _new_workspace(self) -> tuple[int, int, Any]:
-        size, device = self._workspace_bytes, f"cuda:{self._driver.index}"
-        tensor = self._torch.empty(size, dtype=self._torch.uint8, device=device)
-        return tensor.data_ptr(), size, tensor
 
-    def _lasting_workspace(self) -> tuple[int, int, Any]:
-        """Allocates for the current stream, but on another thread.
+def reserve_workspace(driver: Driver, size: int) -> None:
+    """Makes the workspace of PyTorch's current stream at least this large."""
+    stream = sys.modules["torch"]._C._cuda_getCurrentRawStream(driver.index)
+    with driver.launch_lock:
+        is_capturing = stream and sys.modules["torch"]._C._cuda_isCurrentStreamCapturing()
+        if driver.workspaces.get(stream, _NO_WORKSPACE)[1] < size and not is_capturing:
+            driver.workspaces[stream] = _lasting_workspace(driver, size)
 
-        While `mode="reduce-overhead"` warms up, it sends this thread's allocations to its graphs'
-        pool, where a tensor that outlives the call is an error.
-        """
-        stream = self._torch.cuda.current_stream(self._driver.index)
-        workspace: Future[tuple[int, int, Any]] = Future()
 
-        def allocate() -> None:
-            try:
-                self._torch.cuda.set_device(self._driver.index)
-                self._torch.cuda.set_stream(stream)
-                workspace.set_result(self._new_workspace())
-            except BaseException as error:
-                workspace.set_exception(error)
+def _new_workspace(driver: Driver, size: int) -> tuple[int, int, Any]:
+    torch = sys.modules["torch"]
+    tensor = torch.empty(size, dtype=torch.uint8, device=f"cuda:{driver.index}")
+    return tensor.data_ptr(), size, tensor
 
-        (thread := threading.Thread(target=allocate)).start()
-        thread.join()
-        return workspace.result()
+
+def _lasting_workspace(driver: Driver, size: int) -> tuple[int, int, Any]:
+    """Allocates for the current stream, with room to spare, so that a rising M seldom repeats it.
+
+    It does so on another thread. While `mode="reduce-overhead"` warms up, it sends this thread's
+    allocations to its graphs' pool, where a tensor that outlives the call is an error.
+    """
+    cuda = sys.modules["torch"].cuda
+    stream = cuda.current_stream(driver.index)
+    workspace: Future[tuple[int, int, Any]] = Future()
+
+    def allocate() -> None:
+        try:
+            cuda.set_device(driver.index)
+            cuda.set_stream(stream)
+            workspace.set_result(_new_workspace(driver, size + size // 8))
+        except BaseException as error:
+            workspace.set_exception(error)
+
+    (thread := threading.Thread(target=allocate)).start()
+    thread.join()
+    return workspace.result()

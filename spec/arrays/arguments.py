@@ -1,9 +1,9 @@
 """Turns a call's arrays into a Problem. It broadcasts as NumPy does, and avoids copies."""
 
-import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
 
+_operand_of = lru_cache(maxsize=1024)(Operand)  # checking its fields anew would cost each new M
+
 
 class Arguments:
     """The arrays of one call, each seen as [*batch, rows, columns].
@@ -35,6 +37,7 @@ class Arguments:
 
     groups: int | None = None
     offsets: View | None = None
+    has_zero_factors = False
 
     def __init__(
         self, a: Any, b: Any, ds: Sequence[Any], out: Any = None,
@@ -47,13 +50,15 @@ class Arguments:
         a_matrix = a_view if self.has_rows else with_axis(a_view, -2)
         b_matrix = b_view if self.has_columns else with_axis(b_view, -1)
         (self.m, self.k), (b_rows, self.n) = a_matrix.shape[-2:], b_matrix.shape[-2:]
-        shapes = f"a has shape {a_view.shape} and b has shape {b_view.shape}"
         if self.k != b_rows:
-            raise UsageError(f"{shapes}; a must be [M, K] and b [K, N] (for weights, pass w.T)")
-        try:
-            self.batch_shape = np.broadcast_shapes(a_matrix.shape[:-2], b_matrix.shape[:-2])
-        except ValueError:
-            raise UsageError(f"{shapes}; their batch dimensions do not broadcast") from None
+            advice = "a must be [M, K] and b [K, N] (for weights, pass w.T)"
+            raise _mismatch(a_view, b_view, advice)
+        self.batch_shape = a_matrix.shape[:-2]
+        if b_batch := b_matrix.shape[:-2]:
+            try:
+                self.batch_shape = np.broadcast_shapes(self.batch_shape, b_batch)
+            except ValueError:
+                raise _mismatch(a_view, b_view, "their batch dimensions do not broadcast") from None
         self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
         self.accumulator_type = dtypes.accumulator_type(a_view.dtype, b_view.dtype)
 
@@ -65,7 +70,7 @@ class Arguments:
         self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
         self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
-        self._flags = {input_name(index) for index, d in enumerate(ds, 1) if is_flag(d)}
+        self.flags = tuple([input_name(index) for index, d in enumerate(ds, 1) if is_flag(d)])
         self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
 
     def _axis_letters(self) -> str:
@@ -79,7 +84,7 @@ class Arguments:
 
     @property
     def inputs(self) -> list[View]:
-        return list(self.views.inputs)
+        return [self.a, self.b, *self.ds, *([self.offsets] if self.offsets else [])]
 
     @property
     def dimensions(self) -> dict[str, int]:
@@ -108,9 +113,25 @@ class Arguments:
             return self  # a reduction over M has a separate result for each batch index
         if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
             return self
-        stacked = copy.copy(self)
-        stacked.m, stacked.batch_count, stacked.is_stacked = rows, 1, True
-        return stacked
+        return self._with(m=rows, batch_count=1, is_stacked=True)
+
+    def without_batch(self) -> "Arguments":
+        """As `stacked`, but it also drops a batch of one, which then needs no kernel of its own."""
+        if "b" not in self._axes:
+            return self
+        return self._with(is_stacked=True) if self.batch_count == 1 else self.stacked()
+
+    def with_zero_factors(self, k: int) -> "Arguments":
+        """For an empty K: a call with the same sums, whose A and B are `k` deep and all zeros."""
+        zeros = {"strides": (0,) * len(self._shape), "plain": False}  # so they get stand-ins
+        a = self.a._replace(shape=(*self.a.shape[:-1], k), **zeros)  # type: ignore[arg-type]
+        b = self.b._replace(shape=(*self.batch_shape, k, self.n), **zeros)  # type: ignore[arg-type]
+        return self._with(a=a, b=b, k=k, has_zero_factors=True)
+
+    def _with(self, **changes: Any) -> "Arguments":
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
 
     def squeezed(self, per_axis: Sequence[int], output: int | None = None) -> tuple[int, ...]:
         """Extents or strides of [*batch, M, N], without the axes that the output lacks."""
@@ -168,23 +189,30 @@ class Arguments:
         return self.unsqueezed(view, index)
 
     def with_logical_flags(self, graph: Epilogue) -> Epilogue:
-        return with_logical_flags(graph, self._flags, self.accumulator_type.is_integer)
+        return with_logical_flags(graph, self.flags, self.accumulator_type.is_integer)
 
     def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
         """The problem whose kernel can use as many of these arrays as possible in place."""
         graph = self.with_logical_flags(as_epilogue(epilogue, len(self.ds))).over(self.result_axes)
+        x = self.operands()
         return Problem(
-            self.m,
-            self.n,
-            self.k,
-            a=self._operand(self._folded(self.a)),
-            b=self._operand(self.b),
-            ds=[self._d_operand(self._folded(d)) for d in self.ds],
-            e=self._outputs(graph, out_dtype),
-            epilogue=graph,
-            batch=self.batch_count if "b" in self._axes and not self.is_stacked else None,
-            groups=self.groups,
-        )
+            self.m, self.n, self.k, a=x.a, b=x.b, ds=x.ds, e=self._outputs(graph, out_dtype),
+            epilogue=graph, batch=self.batch, groups=self.groups,
+        )  # fmt: skip
+
+    @property
+    def batch(self) -> int | None:
+        """The batch as a `Problem` has it."""
+        return self.batch_count if "b" in self._axes and not self.is_stacked else None
+
+    def operands(self) -> Signature[Operand]:
+        """How each array lies. There are no outputs unless the caller gave `out`."""
+        a, b = self._operand(self._folded(self.a)), self._operand(self.b)
+        if not self.k:  # their strides mean nothing, so they must not choose the kernel
+            a, b = _operand_of(a.dtype), _operand_of(b.dtype, "C")
+        ds = tuple([self._d_operand(self._folded(d)) for d in self.ds])
+        outputs = tuple([self._operand(self._folded(view)) for view in self.outs])
+        return Signature(a, b, ds, None, outputs)
 
     def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
         default = dtypes.default_output_type(self.a.dtype, self.b.dtype)
@@ -197,7 +225,7 @@ class Arguments:
             flavours = FLAVOURED.get(wanted, [dtype_of(wanted)])
             if out_dtype is not None and view.dtype not in flavours:
                 raise UsageError(f"out is {view.dtype} but out_dtype is {wanted}; give one")
-        return [replace(self._operand(self._folded(view)), shared=False) for view in self.outs]
+        return [replace(operand, shared=False) for operand in self.operands().outputs]
 
     def _folded(self, view: View) -> View:
         """The view of A, a D or an output, with the batch folded into M if the call is stacked."""
@@ -211,23 +239,23 @@ class Arguments:
         elif view.plain and (row_step == 1 or rows == 1):
             layout, stride, extent, count = "C", column_step, rows, columns
         else:
-            return Operand(view.dtype, shared=shared)  # it will be copied
+            return _operand_of(view.dtype, shared=shared)  # it will be copied
         if count <= 1 or not extent <= stride <= MAX_DIMENSION:
             stride = extent
         batch_step = _batch_step(view)
         if batch_step is None or not (
             0 <= batch_step <= MAX_DIMENSION or batch_step == count * stride
         ):
-            return Operand(view.dtype, layout, shared=shared)  # it will be copied
+            return _operand_of(view.dtype, layout, shared=shared)  # it will be copied
         batch_stride = 0 if batch_step == count * stride else batch_step
-        return Operand(view.dtype, layout, stride, shared=shared, batch_stride=batch_stride)
+        return _operand_of(view.dtype, layout, stride, shared=shared, batch_stride=batch_stride)
 
     def _d_operand(self, view: View) -> Operand:
         steps = zip("mn", view.strides[-2:], strict=True)
         axes = "".join(axis for axis, step in steps if step)
         if axes == "mn":
             return self._operand(view)
-        return Operand(view.dtype, axes=axes, shared=not any(view.strides[:-2]))
+        return _operand_of(view.dtype, axes=axes, shared=not any(view.strides[:-2]))
 
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
@@ -238,7 +266,13 @@ class Arguments:
 
     def lies_as(self, view: View, matrix: Matrix) -> bool:
         """Whether `view` has the strides of `matrix`, so that the kernel can use it in place."""
+        if 0 in view.shape:
+            return True
         return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
+
+
+def _mismatch(a: View, b: View, advice: str) -> UsageError:
+    return UsageError(f"a has shape {a.shape} and b has shape {b.shape}; {advice}")
 
 
 def as_sequence(value: Any) -> Sequence[Any]:
@@ -283,7 +317,7 @@ def with_axis(view: View, axis: int) -> View:
 def _as_one_matrix(view: View) -> View | None:
     """The batch's matrices stacked along M, or None if their rows are not evenly spaced."""
     (*outer, columns), (*steps, column_step) = view.shape, view.strides
-    step = [step for n, step in zip(outer, steps, strict=True) if n > 1][-1]
+    step = [steps[-1], *[step for n, step in zip(outer, steps, strict=True) if n > 1]][-1]
     if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
         return None
     return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))

@@ -16,6 +16,7 @@ from epigemm.spec.errors import UsageError, UsageTypeError, brief
 
 _BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in DTYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
+_PLAIN_TENSORS: set[type] = set()  # PyTorch's Tensor and Parameter, once one has been seen
 
 
 class View(NamedTuple):
@@ -32,40 +33,58 @@ class View(NamedTuple):
 
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides, step = [], 1
+    for extent in reversed(shape):
+        strides.append(step)
+        step *= extent
+    return tuple(reversed(strides))
 
 
 def locate(array: Any, name: str) -> tuple[View, int]:
-    """The array's view, and the address of its first element."""
+    """The array's view, and the address of its first element.
+
+    A `View` stands for an array that does not exist yet, so that a call can be planned ahead.
+    """
     if isinstance(array, np.ndarray):
         return _locate_numpy(array, name)
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         return _locate_torch(torch, array, name)
     if hasattr(array, "__dlpack__"):
         return _locate_dlpack(array, name)
+    if isinstance(array, View):
+        return array, 0
     raise UsageTypeError(
         f"{name} is {brief(array)}; give a NumPy, PyTorch or other DLPack array, "
         "such as np.asarray(x, np.float32)"
     )
 
 
-def fingerprint(array: Any, name: str) -> tuple[Hashable, int]:
-    """A key that only arrays with equal views share, and the address of the first element.
+def fingerprints(
+    key: list[Any], arrays: Sequence[Any], names: Sequence[str]
+) -> tuple[Hashable, list[int]]:
+    """Extends `key` to one that only arrays with equal views share, and finds their addresses.
 
     Warm calls use this because it is quicker than `locate`. It may skip that function's checks, so
-    call `locate` on the first array that has each key.
+    call `locate` on the first arrays that have each key.
     """
-    kind = type(array)
-    if kind is np.ndarray:
-        return (array.dtype, array.shape, array.strides), array.ctypes.data
-    if (torch := sys.modules.get("torch")) and (kind is torch.Tensor or kind is torch.nn.Parameter):
-        try:
-            if address := array.data_ptr():
-                key = array.dtype, array.shape, array.stride(), array.device, array.is_neg()
-                return key, address
-        except RuntimeError:
-            pass
-    return locate(array, name)
+    addresses: list[int] = []
+    for x in arrays:
+        kind = type(x)
+        if kind in _PLAIN_TENSORS:
+            try:
+                if (address := x.data_ptr()) or not x.numel():
+                    key += x.dtype, x.shape, x.stride(), x.device, x.is_neg()
+                    addresses.append(address)
+                    continue
+            except RuntimeError:
+                pass
+        if kind is np.ndarray:
+            layout, address = (x.dtype, x.shape, x.strides), x.ctypes.data
+        else:
+            layout, address = locate(x, names[len(addresses)])  # type: ignore[assignment]
+        key += kind, layout
+        addresses.append(address)
+    return tuple(key), addresses
 
 
 def element_type(array: Any, name: str) -> DType:
@@ -95,6 +114,7 @@ def _locate_torch(torch: Any, tensor: Any, name: str) -> tuple[View, int]:
             f"{name} is a {tensor.layout} tensor on {tensor.device}; give a dense one on the CPU, "
             "ROCm or CUDA"
         )
+    _PLAIN_TENSORS.update((torch.Tensor, torch.nn.Parameter))
     device = "cpu"
     if tensor.is_cuda:
         device = f"{'hip' if torch.version.hip else 'cuda'}:{tensor.get_device()}"

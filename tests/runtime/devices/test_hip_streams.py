@@ -62,6 +62,9 @@ def torch(emulator, stand_in, monkeypatch):
         def get_device(self):
             return int(self.device[-1])
 
+        def numel(self):
+            return self.values.size
+
         def is_neg(self):
             return False
 
@@ -73,6 +76,9 @@ def torch(emulator, stand_in, monkeypatch):
     def current_device():
         hip.hipGetDevice(ctypes.byref(index := ctypes.c_int()))
         return index.value
+
+    def empty_strided(shape, strides, dtype, device=None):
+        return Tensor(np.full(shape, np.nan, dtype), device or f"cuda:{current_device()}")
 
     @contextmanager
     def graph():
@@ -87,12 +93,18 @@ def torch(emulator, stand_in, monkeypatch):
         nn=SimpleNamespace(Parameter=None), stream=0, is_capturing=False, workspaces=[],
         is_grad_enabled=lambda: False,
         autograd=SimpleNamespace(forward_ad=SimpleNamespace(_current_level=-1)),
-        empty_strided=lambda shape, _, dtype, device: Tensor(np.full(shape, np.nan, dtype), device),
-        _C=SimpleNamespace(_cuda_getCurrentRawStream=lambda _: fake.stream, __file__=str(stand_in)),
+        empty_strided=empty_strided,
+        _C=SimpleNamespace(
+            _cuda_getCurrentRawStream=lambda _: fake.stream, __file__=str(stand_in),
+            _cuda_isCurrentStreamCapturing=lambda: fake.is_capturing,
+            _cuda_getDevice=current_device,
+            _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=empty_strided)),
+        ),
         cuda=SimpleNamespace(
             is_current_stream_capturing=lambda: fake.is_capturing, graph=graph,
             current_device=current_device, set_device=hip.hipSetDevice,
             current_stream=lambda _: fake.stream, set_stream=lambda _: None,
+            is_available=lambda: True,
         ),
     )  # fmt: skip
     monkeypatch.setitem(sys.modules, "torch", fake)

@@ -128,7 +128,8 @@ def test_a_miss_prints_the_command_that_fills_it(
     for call in calls:
         with pytest.raises(eg.UnavailableError) as miss:
             layer(**call)
-    assert len(log.read_text().splitlines()) == 2
+    lines = log.read_text().splitlines()
+    assert len(set(lines)) == len(lines) > 1
 
     monkeypatch.undo()
     monkeypatch.chdir(tmp_path)
