@@ -5,25 +5,76 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from epigemm.runtime.arrays import host_copy, host_view
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.checking.reference import Array, apply_epilogue, product
 from epigemm.spec.checking.tolerance import Interval, accumulator_error, allowed_values, outside
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import BOOL
 from epigemm.spec.epilogue.reductions import Reducer
-from epigemm.spec.operand import Operand
+from epigemm.spec.errors import UsageError
+from epigemm.spec.operand import STRIDES, Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import DIMENSIONS, Matrix
+from epigemm.spec.sizes import nearest
 from epigemm.spec.targets.hardware import Target
 
 _ELEMENTS_PER_BLOCK = 2**17  # the check's temporaries then stay in the cache
 _ROWS_PER_PRODUCT = 512
+# M, N, K, the batch, and the gap in the strides. The last two have several tiles and steps of K.
+_SAMPLES = ((1, 1, 1, 1, 0), (100, 133, 653, 2, 1), (261, 70, 325, 1, 11))
 
 
-def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
+def typical_call(problem: Problem) -> Problem:
+    """The fixed problem at which an open one is timed."""
+    call = problem.fixed(problem.typical)
+    if _has_overlapping_output(call):
+        raise UsageError(
+            f"the batch stride of an output of {call} is so small that its elements overlap; give "
+            "a larger one, or 0 for packed"
+        )
+    return call
+
+
+def sample_calls(problem: Problem) -> list[Problem]:
+    """Small fixed problems within an open one. They are as ragged and strided as it allows."""
+    calls = []
+    for *wanted, gap in _SAMPLES:
+        sizes = {x: nearest(problem.ranges[x], y) for x, y in zip(DIMENSIONS, wanted, strict=True)}
+        calls.append(_with_gaps(problem, sizes, gap))
+    return [call for call in dict.fromkeys(calls) if not _has_overlapping_output(call)]
+
+
+def _with_gaps(problem: Problem, sizes: dict[str, int], gap: int) -> Problem:
+    """The call in which each open stride is at least `gap` more than it need be."""
+    call = problem.packed(**sizes)
+    for parameter in problem.signature:
+        leading, batch = map(parameter.named, STRIDES)
+        if leading in call.strides:
+            wider = nearest(problem.ranges[leading], call.strides[leading] + gap)
+            call = call.with_values({leading: wider})
+        if batch in call.strides:
+            span = parameter._replace(groups=None).matrix(call._replace(batch=1)).span
+            call = call.with_values({batch: nearest(problem.ranges[batch], span + gap)})
+    return problem.fixed(call)
+
+
+def _has_overlapping_output(call: Problem) -> bool:
+    """Whether an output's batch indices lie neither one after another nor between its lines."""
+    for output in call.matrices(call.typical).outputs:
+        span = 1
+        for step, extent in sorted(zip(output.strides, output.own_shape, strict=True)):
+            if extent > 1 and step < span and 0 not in output.shape:
+                return True
+            span += (extent - 1) * step
+    return False
+
+
+def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list[Array]:
     """Draws A and B from [-5, 5] and the Ds from [-1, 1], as CK does, but each independently.
 
-    Each is [batch, rows, columns], with extent 1 wherever it is broadcast.
+    They are for the typical call, or for that with `m` rows. Each is [batch, rows, columns], with
+    extent 1 wherever it is broadcast.
     """
     generator = np.random.default_rng(seed)
 
@@ -38,8 +89,12 @@ def random_inputs(problem: Problem, m: int, seed: int = 0) -> list[Array]:
         unit = generator.random(shape, np.float64 if matrix.dtype.bits == 64 else np.float32)
         return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
 
-    matrices = problem.matrices(problem.typical._replace(m=m))
+    m, (_, n, k, batch, *_) = problem.typical.m if m is None else m, problem.typical
+    matrices = problem.matrices(problem.packed(m=m, n=n, k=k, batch=batch))
     inputs = [draw(matrices.a, 5), draw(matrices.b, 5), *(draw(d, 1) for d in matrices.ds)]
+    for x in problem.signature.inputs:
+        if x.operand.batch_stride != 0:  # it may overlap itself, and then must agree with itself
+            inputs[x.binding] = host_copy(inputs[x.binding], host_view([*matrices][x.binding]))
     if problem.groups:
         sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
         inputs.append(np.cumsum(sizes, dtype=np.int32)[:, None, None])

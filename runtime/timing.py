@@ -14,8 +14,10 @@ from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import Launcher
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.matching import extents_for
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Role
+from epigemm.spec.signature import DIMENSIONS, Extents, Role
+from epigemm.spec.sizes import nearest
 
 Progress = Callable[[int], None]  # called with the number of launches that have just ended
 
@@ -30,20 +32,28 @@ _MOST_COPIES = 64
 class ResidentProblem:
     """A kernel with its operands on the device, in the layout that it was built for.
 
-    `inputs` are A, B and the Ds on the host, each broadcastable to [batch, rows, columns]. With
-    `cold`, launches rotate through copies of the operands that together outgrow the L2 cache.
+    `inputs` are A, B and the Ds on the host, each broadcastable to [batch, rows, columns]. `call`
+    is the fixed problem that they are for, which by default has their sizes and the least strides.
+    With `cold`, launches rotate through copies of the operands that together outgrow the L2 cache.
     """
 
     def __init__(
-        self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]], cold: bool = False
-    ) -> None:
+        self, artifact: Artifact, device: Device, inputs: Sequence[NDArray[Any]],
+        call: Problem | None = None, split: int | None = None, cold: bool = False,
+    ) -> None:  # fmt: skip
         self._artifact, self._device = artifact, device
         problem, (m, k), n = artifact.problem, inputs[0].shape[-2:], inputs[1].shape[-1]
-        self._call = problem.packed(m=m, n=n, k=k, batch=problem.typical.batch)
-        self._extents = artifact.description.launched(self._call, device.units)
+        self._call = call or problem.fixed(
+            problem.packed(m=m, n=n, k=k, batch=problem.typical.batch)
+        )
+        if not k and problem.largest.k:  # a main loop takes at least one step, so it gets zeros
+            k, batch = nearest(problem.ranges["k"], 1), self._call.typical.batch
+            self._call = problem.fixed(problem.packed(m=m, n=n, k=k, batch=batch))
+            inputs = [*(np.zeros((1, 1, 1), x.dtype) for x in inputs[:2]), *inputs[2:]]
+        self._extents = self._launched(artifact, split)
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices = problem.matrices(self._extents)
-        self._is_empty = 0 in (m, n, self._call.batch)
+        self._is_empty = 0 in (m, n, self._extents.batch)
         device.check_launch(artifact, self._extents)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
         self.copies = min(ceil_div(_LARGER_THAN_L2, footprint or 1), _MOST_COPIES) if cold else 1
@@ -56,9 +66,16 @@ class ResidentProblem:
                 content[: matrix.byte_span] = span_bytes(placed, matrix.byte_span)
             self._buffers.append(self._queue.upload(np.tile(content, self.copies)))
 
+    def _launched(self, artifact: Artifact, split: int | None) -> Extents:
+        """The call's sizes and strides as this kernel takes them, with the launch's choices."""
+        sizes = {name: self._call.typical.named(name) for name in DIMENSIONS}
+        strides = (x.strides for x in self._call.matrices(self._call.typical))
+        call = extents_for(artifact.problem, sizes, strides)
+        return artifact.description.launched(call, self._device.units, split)
+
     def swap(self, artifact: Artifact, split: int | None = None) -> None:
         """Switches to another kernel for the same problem, and fills the outputs with NaN again."""
-        self._extents = artifact.description.launched(self._call, self._device.units, split)
+        self._extents = self._launched(artifact, split)
         self._device.check_launch(artifact, self._extents)
         self._artifact = artifact
         for buffer in self._first_outputs():
@@ -128,7 +145,7 @@ class ResidentProblem:
 
 def bytes_moved(problem: Problem) -> int:
     """The least memory traffic of a call, in which each operand is read or written once."""
-    return sum(x.dtype.bytes_for(math.prod(x.own_shape)) for x in problem.matrices(problem.largest))
+    return sum(x.dtype.bytes_for(math.prod(x.own_shape)) for x in problem.matrices(problem.typical))
 
 
 def _batch_for(seconds: float) -> int:

@@ -1,22 +1,21 @@
 """epigemm as a contender: `eg.gemm`, called as a user would call it, and a check of its result."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from epigemm import _supply
-from epigemm._artifacts import compile_pool, request_for
+from epigemm import _selection, _supply
+from epigemm._artifacts import request_for
 from epigemm._bench.contenders import Contender, natural
 from epigemm._cases import Case
 from epigemm._gemm import gemm
-from epigemm._progress import progress
 from epigemm._validation import validate
-from epigemm.compiler.menu import entry_for
 from epigemm.runtime.arrays import host_copy, host_view
 from epigemm.runtime.devices import Device
 from epigemm.runtime.kernel import Kernel
+from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
+from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import default_output_type, dtype_of
@@ -36,20 +35,24 @@ class Ours:
 
     def compile_all(self, cases: Sequence[Case]) -> None:
         """Compiles side by side what the cases would otherwise compile one after another."""
-        requests = dict.fromkeys(self._kernel_for(case)[0] for case in cases)
-        with ExitStack() as stack, progress("Compiling", len(requests)) as advance:
-            for _ in compile_pool(stack).map(lambda x: _supply.obtain_all([x]), requests):
-                advance(1)
+        if self._is_fixed:
+            _supply.obtain_all([*dict.fromkeys(map(self._request, cases))])
+        else:
+            _selection.obtain_all(map(self._plan, cases))
 
     def config_of(self, case: Case) -> str:
-        request, split = self._kernel_for(case)
-        return f"{_supply.obtain_all([request])[0].config}{f' split={split}' if split else ''}"
+        if self._is_fixed:
+            return str(_supply.obtain_all([self._request(case)])[0].config)
+        kernel, split, *_ = self._plan(case)
+        kernel = _selection.compiled([kernel])[0] if isinstance(kernel, Request) else kernel
+        assert isinstance(kernel, Artifact), "a case is never empty"
+        return f"{kernel.config}{f' split={split}' if split else ''}"
 
     def contender(self, case: Case, allocate: Callable[[Matrix], Any]) -> Contender:
         """`allocate` makes an output that is not packed and row-major, as a new one would be."""
         problem = case.problem.on(self.device.target)
         if self._is_fixed:
-            return Kernel(_supply.obtain_all([self._kernel_for(case)[0]])[0], self.device)
+            return Kernel(_supply.obtain_all([self._request(case)])[0], self.device)
         config = None if case.config == Config() else case.config
         return partial(gemm, **_options(problem, allocate), config=config)
 
@@ -73,19 +76,17 @@ class Ours:
         if not verdict.passed:
             raise Error(f"{case.name}: our result is wrong; in the sample, {verdict.first_wrong}")
 
-    def _kernel_for(self, case: Case) -> tuple[Request, int | None]:
-        request = request_for(case.problem, self.device.target, case.config)
-        if self._is_fixed:
-            return request, None
-        problem, target = request.problem, request.target
-        arrays = [
-            natural(_untouched(x), x, problem) for x in problem.matrices(problem.typical).inputs
-        ]
-        call = Problem.like(*arrays, **_options(problem, _untouched))
-        if tuned := _supply.tuned_kernel(Request(call, case.config, target), self.device):
-            return tuned, None
-        entry = entry_for(call, target, case.config, self.device.units)
-        return Request(entry.problem, entry.config, target), entry.split
+    def _request(self, case: Case) -> Request:
+        return request_for(case.problem, self.device.target, case.config)
+
+    def _plan(self, case: Case) -> _selection.Plan:
+        """What `eg.gemm` will run, which depends on how it reads the arrays."""
+        problem = self._request(case).problem
+        inputs, options = problem.matrices(problem.typical).inputs, _options(problem, _untouched)
+        a, b, *ds = (natural(_untouched(x), x, problem) for x in inputs)
+        arguments = Arguments(a, b, ds, options.get("out"), problem.epilogue.reductions)
+        types = options.get("out_dtype")
+        return _selection.plan(arguments, problem.epilogue, types, case.config, self.device)
 
 
 def _options(problem: Problem, allocate: Callable[[Matrix], Any]) -> dict[str, Any]:

@@ -4,12 +4,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from epigemm._validation import sample_calls
 from epigemm.compiler.choice import candidates
+from epigemm.compiler.menu import entry_for
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.sizes import Size, multiples
 from epigemm.spec.targets.hardware import Target
 
 SIDE_STREAM, GRAPH = "PyTorch side stream", "PyTorch graph"
@@ -27,6 +30,19 @@ _WHOLE_TILES = Problem(None, 256, 320, ds=[_BIAS, "f16"], epilogue=_FUSED)
 _RAGGED_SPLIT = Problem(50, 72, 1500, a="bf16", ds=["bf16"], epilogue="acc * d0")
 _WHOLE_TILES_SPLIT = Problem(50, 256, 384, a="bf16", ds=["bf16"], epilogue="acc * d0")
 _LARGE = replace(_WHOLE_TILES, m=4096, n=4096, k=4096)
+_DEEP_CALL = Problem(7, 256, 8192, ds=[_BIAS, "f16"], epilogue=_FUSED)  # eg.gemm splits its K
+
+
+def _open(size: Size) -> Problem:
+    """A batched problem in which N, K and each stride may be any value of `size`."""
+    x = Operand("f16", stride=size, batch_stride=size)
+    return Problem(
+        None, size, size, a=x, b=replace(x, layout="C"), ds=[_BIAS, x], e=x, epilogue=_FUSED,
+        batch=multiples(1),
+    )  # fmt: skip
+
+
+_ALIGNED_OPEN = _open(multiples(8))
 
 # The last M gives each of an H100's persistent blocks more than one tile.
 _RUN_TIME_MS = (100, 17_011)
@@ -36,6 +52,7 @@ _FEATURES = {
     "reductions": Problem(100, 72, 328, epilogue="acc, sum(acc * acc, axis=1), max(abs(acc))"),
     "weight gradient": Problem(128, 128, 328, a=Operand("bf16", "C"), b="bf16", e="f32"),
     "strided batch": Problem(50, 40, 328, e=Operand("f16", "C", stride=56), batch=2),
+    "unaligned sizes": _open(None),
     "i8": Problem(100, 72, 656, a="i8"),
     "fp8": Problem(100, 72, 656, a="fp8", ds=[Operand("f32", axes="")], epilogue="acc * d0"),
     "f32": Problem(50, 40, 165, a="f32", ds=[_BIAS], epilogue="gelu(acc / 64 + d0)"),
@@ -47,25 +64,32 @@ _FEATURES = {
 class Check:
     name: str
     request: Request
+    split: int | None = None  # what each launch is given, if the kernel has that choice
 
     @property
-    def ms(self) -> Sequence[int]:
-        """The values of M to run it at, from the least."""
-        m = self.request.problem.m
-        return [m] if isinstance(m, int) else _RUN_TIME_MS
+    def calls(self) -> dict[str, Problem]:
+        """The fixed problems to run it at, from the least work, by their names in the report."""
+        problem = self.request.problem
+        if problem.open_ranges.keys() <= {"m"}:
+            ms = [problem.m] if isinstance(problem.m, int) else _RUN_TIME_MS
+            return {f"M = {m}": replace(problem, m=m) for m in ms}
+        calls = sorted(sample_calls(problem), key=lambda call: call.typical.work)
+        return {str(call).split()[1]: call for call in calls}
 
 
 def kernel_checks(target: Target) -> Iterator[Check]:
-    """Two kernels of each pipeline, then each feature and type on the first that takes it."""
-    for pipeline in Pipeline:
+    """Three kernels of each pipeline, then each feature and type on the first that takes it."""
+    for pipeline in (x for x in Pipeline if x is not Pipeline.UNFUSED):
         for name, problems, split_k in [
             ("run-time M", [_RAGGED, _WHOLE_TILES], 1),
             ("split-K", [_RAGGED_SPLIT, _WHOLE_TILES_SPLIT], 2),
+            ("open sizes", [_ALIGNED_OPEN], 1),
         ]:
-            if pipeline is Pipeline.UNFUSED:  # it only checks the others, and is slow
-                name, problems = "product", [Problem(20, 24, 45)]
             if request := _first_possible(problems, [pipeline], split_k, target):
                 yield Check(f"{pipeline} {name}", request)
+    # The unfused kernel only checks the others, and is slow.
+    if request := _first_possible([Problem(20, 24, 45)], [Pipeline.UNFUSED], 1, target):
+        yield Check("unfused product", request)
     for name, problem in _FEATURES.items():
         has_type = name != "fp8" or target.fp8
         if has_type and (request := _first_possible([problem], list(Pipeline), 1, target)):
@@ -75,6 +99,8 @@ def kernel_checks(target: Target) -> Iterator[Check]:
         config = candidates(_LARGE, target, request.config)[0]
         yield Check(f"{config.pipeline} large tile", Request(_WHOLE_TILES, config, target))
     yield Check("default config", Request(replace(_WHOLE_TILES, m=7, k=1024), Config(), target))
+    entry = entry_for(_DEEP_CALL, target, Config(), target.rates.units)
+    yield Check("default menu", Request(entry.problem, entry.config, target), entry.split)
 
 
 def pytorch_checks(target: Target) -> list[Check]:

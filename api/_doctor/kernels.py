@@ -17,10 +17,11 @@ from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.errors import CompileError, UnavailableError
 
 # A race may not show at the first launch. An emulator or a very slow device gets fewer launches,
-# and no M whose launch would take too long.
+# and no call whose launch would take too long.
 _MOST_LAUNCHES = 20
 _SECONDS_OF_LAUNCHES = 0.2
 _MOST_SECONDS_PER_LAUNCH = 3.0
+_LEAST_WORK_FOR_A_RATE = 10**6  # the time of a smaller call is all overhead
 
 
 def supply(requests: Sequence[Request]) -> Iterator[bytes | Outcome]:
@@ -44,24 +45,25 @@ def run_checks(device_name: str, work: Sequence[tuple[Check, Artifact]]) -> Iter
 
 
 def _run_check(check: Check, artifact: Artifact, device: Device) -> Outcome:
-    problem, done, seconds_per_row = artifact.problem, [], 0.0
-    for m in check.ms:
-        if m * seconds_per_row > _MOST_SECONDS_PER_LAUNCH:
-            done.append(f"too slow for M = {m}")
+    calls, done, seconds_per_flop = check.calls, [], 0.0
+    for name, call in calls.items():
+        if call.typical.work * seconds_per_flop > _MOST_SECONDS_PER_LAUNCH:
+            done.append(f"too slow for {name}")
             break
-        inputs = random_inputs(problem, m)
-        resident = ResidentProblem(artifact, device, inputs)
+        inputs = random_inputs(call)
+        resident = ResidentProblem(artifact, device, inputs, call, check.split)
         times, outputs = [resident.launch(1)], resident.outputs()
-        verdict = validate(problem, inputs, outputs, target=device.target)
+        verdict = validate(call, inputs, outputs, target=device.target)
         if not verdict.passed:
-            return Outcome.of(verdict, m)
+            return Outcome.of(verdict, name)
         bits, stop = [x.tobytes() for x in outputs], time.monotonic() + _SECONDS_OF_LAUNCHES
         while len(times) < _MOST_LAUNCHES and time.monotonic() + times[-1] < stop:
-            resident.swap(artifact)  # poisons the outputs again
+            resident.swap(artifact, check.split)  # poisons the outputs again
             times.append(resident.launch(1))
             if [x.tobytes() for x in resident.outputs()] != bits:
-                remark = f"launch {len(times)} at M = {m} differs from the first"
+                remark = f"launch {len(times)} at {name} differs from the first"
                 return Outcome(Status.FAILED, remark)
-        seconds_per_row = min(times) / m
-        done.append(f"M = {m}")
-    return Outcome(Status.PASSED, ", ".join(done) if len(check.ms) > 1 else "")
+        if call.typical.work > _LEAST_WORK_FOR_A_RATE:
+            seconds_per_flop = min(times) / call.typical.work
+        done.append(name)
+    return Outcome(Status.PASSED, ", ".join(done) if len(calls) > 1 else "")

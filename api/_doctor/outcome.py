@@ -19,8 +19,8 @@ class Outcome:
     remark: str = ""
 
     @staticmethod
-    def of(verdict: Verdict, m: int) -> "Outcome":
+    def of(verdict: Verdict, call: str) -> "Outcome":
         if verdict.passed:
             return Outcome(Status.PASSED)
-        remark = f"{verdict.wrong} elements are wrong at M = {m}; {verdict.first_wrong}"
+        remark = f"{verdict.wrong} elements are wrong at {call}; {verdict.first_wrong}"
         return Outcome(Status.FAILED, remark)

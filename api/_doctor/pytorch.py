@@ -43,13 +43,13 @@ def _why_not(device_name: str) -> str | None:
 def _run_check(check: Check, artifact: Artifact, device_name: str) -> Outcome:
     import torch
 
-    problem, (m,) = check.request.problem, check.ms
-    inputs = random_inputs(problem, m)
+    [(name, problem)] = check.calls.items()
+    inputs = random_inputs(problem)
     operands = [torch.from_numpy(x[0]).to("cuda") for x in inputs]
     call = {SIDE_STREAM: _after_a_slow_producer, GRAPH: _from_a_graph}[check.name]
     result = call(torch, load(artifact, device=device_name), *operands)
     target = open_device(device_name).target
-    outcome = Outcome.of(validate(problem, inputs, [result.numpy()[None]], target=target), m)
+    outcome = Outcome.of(validate(problem, inputs, [result.numpy()[None]], target=target), name)
     # PyTorch may have brought a runtime of its own. Two in one process cannot share a stream.
     loaded = f"with {' and '.join(gpu_libraries(target.driver))}"
     return replace(outcome, remark="; ".join(filter(None, [outcome.remark, loaded])))

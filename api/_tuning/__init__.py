@@ -13,6 +13,7 @@ from epigemm import _gemm, _supply
 from epigemm._artifacts import compile_pool, request_for
 from epigemm._progress import progress
 from epigemm._tuning.worker import Worker
+from epigemm._validation import typical_call
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
 from epigemm.runtime.devices import Device, best_device, open_device, thread_count
@@ -38,6 +39,8 @@ def tune(
     `eg.gemm` uses it from then on. Each result is stored at once, so a second call goes on where
     the first stopped, and tries again what failed without being wrong. `executor` does the
     compiling.
+
+    A problem with open sizes is timed at its typical call, and its tuning serves every call in it.
     """
     place = best_device() if device is None else open_device(device)
     search = Search(request_for(problem, place.target, None), place)
@@ -50,7 +53,7 @@ class Search:
 
     def __init__(self, request: Request, device: Device, most: int = MOST_CANDIDATES) -> None:
         problem = request.problem
-        if 0 in (problem.m, problem.n, problem.batch):
+        if 0 in (problem.typical.m, problem.typical.n, problem.typical.batch):
             raise UsageError(f"{problem} is empty, so there is nothing to time")
         self._request, self._device = request, device
         self.trials = dict(tunings.stored().get(device.identity, {}).get(problem, {}))
@@ -87,7 +90,7 @@ class Search:
         problem = self._request.problem
         with ExitStack() as stack:
             stack.callback(_gemm.forget)
-            worker = stack.enter_context(Worker(problem, problem.typical.m, self._device.name))
+            worker = stack.enter_context(Worker(typical_call(problem), self._device.name))
             executor = executor or compile_pool(stack)
             for built in self._built(executor, left):
                 trial = worker.try_out(built) if isinstance(built, Artifact) else built

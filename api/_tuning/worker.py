@@ -31,9 +31,8 @@ _CHILD = "import sys; from epigemm._tuning.worker import serve; serve(int(sys.ar
 
 
 class Worker:
-    def __init__(self, problem: Problem, m: int, device: str) -> None:
-        self._setup = problem.to_json(), m, device, thread_count()
-        flop = problem.typical._replace(m=m).work
+    def __init__(self, call: Problem, device: str) -> None:
+        self._setup, flop = (call.to_json(), device, thread_count()), call.typical.work
         self._patience = PATIENCE_SECONDS + flop / _SLOWEST_FLOPS / (1 if device == "cpu" else 100)
         self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         self._environment |= _ONE_BLAS_THREAD if device == "cpu" else {}
@@ -87,9 +86,9 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends it
     pipe = Connection(descriptor)
     try:
-        text, m, device, threads = pipe.recv()
+        text, device, threads = pipe.recv()
         set_num_threads(threads)
-        judge = _Judge(Problem.from_json(text), m, device)
+        judge = _Judge(Problem.from_json(text), device)
         pipe.send(None)
         while True:
             pipe.send(judge(Artifact(pipe.recv())))
@@ -100,12 +99,13 @@ def serve(descriptor: int) -> None:
 
 
 class _Judge:
-    def __init__(self, problem: Problem, m: int, device: str) -> None:
+    def __init__(self, problem: Problem, device: str) -> None:
         self._problem, self._device = problem, open_device(device)
-        self._inputs = random_inputs(problem, m)
+        self._inputs = random_inputs(problem)
         self._resident: ResidentProblem | None = None
         self._verified: set[bytes] = set()
-        count = max(_CHECKED_ELEMENTS // (problem.n * problem.typical.batch), 16)
+        m, n, _, batch, *_ = problem.typical
+        count = max(_CHECKED_ELEMENTS // (n * batch), 16)
         drawn = np.random.default_rng(0).permutation(m)[:count]
         self._rows = np.unique([0, m - 1, *drawn])
 
@@ -114,7 +114,9 @@ class _Judge:
             self._resident.swap(artifact)
         else:
             is_gpu = self._device.name != "cpu"
-            self._resident = ResidentProblem(artifact, self._device, self._inputs, cold=is_gpu)
+            self._resident = ResidentProblem(
+                artifact, self._device, self._inputs, self._problem, cold=is_gpu
+            )
         resident = self._resident
         resident.launch(1)
         if fault := self._fault(resident.outputs()):

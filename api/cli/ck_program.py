@@ -8,6 +8,7 @@ from epigemm.cli.cases import case_of
 from epigemm.cli.flags import Flags
 from epigemm.cli.shell import guarded
 from epigemm.cli.timed_run import TimedRun, run_flags
+from epigemm.spec.errors import UsageError
 
 _PROGRAM = "tile_example_gemm_multi_d_fp16"
 _OPERANDS = ("a", "b", "ds", "e")
@@ -24,7 +25,10 @@ def _run(arguments: Sequence[str]) -> int:
     run_flags(flags, warmup=50, repeat=100)
     flags.set_defaults(kbatch="1")
     options = flags.read(arguments)
-    result = TimedRun.run(case_of(options), options)
+    case = case_of(options)
+    if name := next(iter(case.problem.open_ranges), None):
+        raise UsageError(f"{name} must be a number here; epigemm run takes * and ranges")
+    result = TimedRun.run(case, options)
 
     # Scripts parse these lines, so they keep CK's spelling and spacing.
     problem = result.problem
@@ -33,7 +37,7 @@ def _run(arguments: Sequence[str]) -> int:
     print("StrideA = {StrideA} StrideB = {StrideB} StrideE = {StrideE}".format(**result.strides))
     print(f"{result.perf_line}, ")
     if verdict := result.verdict:
-        relative, absolute = thresholds(problem.k, verdict.largest_reference)
+        relative, absolute = thresholds(problem.typical.k, verdict.largest_reference)
         print(f"Relative error threshold: {relative:g}")
         print(f"Absolute error threshold: {absolute:g}")
         print(f"The CPU veification result is: {'correct' if verdict.passed else 'fail'}")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from epigemm import _supply
-from epigemm._artifacts import request_for, write_library
+from epigemm._artifacts import menu_requests, request_for, write_library
 from epigemm._progress import progress
 from epigemm._validation import checker_request
 from epigemm.cli.cases import case_of, given_problem_fields, located
@@ -28,15 +28,24 @@ def main(arguments: Sequence[str]) -> int:
     flags.flag("emit", meaning, choices=["vmfb", "mlir", "asm"], default="vmfb")
     flags.flag("shapes", "a CSV file of problems, in place of the flags below")
     flags.flag("problems", "a log of misses, problems as JSON Lines, or a library to build again")
+    flags.number("menu", "1 builds every kernel that eg.gemm would choose from (0)", 0, 1, 0)
     flags.number("v", "0 omits from a GPU library the kernel that run validates with (1)", 0, 2, 1)
     flags.problem_flags()
     options = flags.read(arguments)
     if options.emit == "vmfb" and not options.o:
         raise UsageError("say where to put it: -o kernel.vmfb, or -o FOLDER for a library")
     requests = _requests(options)
-    if options.emit == "vmfb" and not options.o.lower().endswith(".vmfb"):
-        if options.v == 1 and not (options.shapes or options.problems):
-            requests += [checker_request(x) for x in requests if x.target.driver != "cpu"]
+    is_library = options.emit == "vmfb" and not options.o.lower().endswith(".vmfb")
+    if options.menu and not is_library:
+        raise UsageError("a menu is several kernels; with -menu=1 give -o FOLDER, and no -emit")
+    if is_library:
+        has_checkers = options.v == 1 and not (options.shapes or options.problems)
+        checkers = [
+            checker_request(x) for x in requests if has_checkers and x.target.driver != "cpu"
+        ]
+        if options.menu:
+            requests = [kernel for request in requests for kernel in menu_requests(request)]
+        requests = list(dict.fromkeys([*requests, *checkers]))
         with progress("Compiling", len(requests)) as advance:
             paths = write_library(requests, user_path(options.o), progress=advance)
         print(f"{len(paths)} kernel(s) in {options.o}; list that folder in EPIGEMM_LIBRARY_PATH")

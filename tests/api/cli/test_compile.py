@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import epigemm as eg
+from epigemm.compiler.menu import entry_for
+from epigemm.spec.targets import target_named
 
 SMALL = "-m=96 -n=64 -k=128"
 
@@ -76,3 +78,46 @@ def test_explain_counts_the_real_slices_of_k(command, monkeypatch, target, count
     monkeypatch.setattr("epigemm.compiler.toolchain.version", lambda: None)  # nothing is compiled
     out = command(f"explain -target={target} -m=128 -n=128 -k=4096 -kbatch=48").out
     assert "split_k=48" in out and f"{count} slice(s) of at most {length} elements" in out
+
+
+def test_a_menu_serves_calls_of_any_size_without_the_compiler(
+    command, cold_cache, remove_compiler, monkeypatch
+):
+    flags = "-prec=f32 -epilogue=acc"
+    assert command(f"compile -menu=1 -m=* -n=48 -k=64..4096/64 {flags} -o kernels").code == 0
+    assert len(library("kernels")) > 1
+    assert (
+        f"{len(library('kernels'))} kernel(s)"
+        in command(f"explain -m=* -n=48 -k=64..4096/64 {flags}").out
+    )
+    monkeypatch.setenv("EPIGEMM_CACHE_DIR", "empty")
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", "kernels")
+    remove_compiler()
+    for m, k in [(1, 64), (7, 4096), (300, 128)]:
+        code, out, _ = command(f"run -m={m} -n=48 -k={k} {flags} -repeat=1")
+        assert code == 0 and ": correct\n" in out and "Kernel: " in out
+    assert "runs a kernel from a library" in command(f"explain -m=7 -n=48 -k=64 {flags}").out
+
+
+def test_a_menu_needs_a_folder(command):
+    code, _, err = command("compile -menu=1 -m=* -o k.vmfb")
+    assert code == 2 and "give -o FOLDER" in err
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942", "cpu"])
+def test_explain_names_the_menus_kernel_and_its_split(command, monkeypatch, target):
+    monkeypatch.setattr("epigemm.compiler.toolchain.version", lambda: None)
+    problem, chip = eg.Problem(16, 64, 32768), target_named(target)
+    entry = entry_for(problem, chip, eg.Config(), chip.rates.units)
+    lines = command(f"explain -target={target} -m=16 -n=64 -k=32768 -epilogue=acc").out.splitlines()
+    assert lines[-4:-1] == [
+        "eg.gemm:    runs a kernel from the menu",
+        f"  for       {entry.problem}",
+        f"  config    {entry.config}",
+    ]
+    assert lines[-1].endswith("slices of K" if (entry.split or 1) > 1 else "none")
+
+
+def test_run_can_time_the_menus_kernel(command):
+    code, out, _ = command("run -m=7 -n=48 -k=64 -prec=f32 -epilogue=acc -menu=1 -repeat=1")
+    assert code == 0 and ": correct\n" in out and "Kernel: f32 " in out

@@ -48,7 +48,7 @@ def damaged(pattern, replacement, occurrence=0):
 
         def compiled(request, compiled=_supply.compiled):
             artifact = compiled(request)
-            if not request.problem.has_runtime_m:
+            if [*request.problem.open_ranges] != ["m"]:
                 return artifact
             return edited(artifact, {pattern!r}, {replacement!r}, {occurrence})
 
@@ -69,6 +69,8 @@ def assert_passes(done, target):
     for pipeline in ALL_PIPELINES[target]:
         assert f"pipeline={pipeline} " in passed[f"{pipeline} run-time M"]
         assert "split_k=2" in passed[f"{pipeline} split-K"]
+    opened = [remark for name, remark in passed.items() if name.endswith("open sizes")]
+    assert opened and all("1x1x8x8, " in remark for remark in opened)
 
 
 def test_it_passes_on_the_cpu_and_reports_the_machine():
@@ -144,7 +146,7 @@ def test_it_fails_without_an_instruction_and_goes_on(stand_in, damage, remark):
     done = doctor("-only=linalg", AMPLE_TIME, setup=emulated(stand_in) + damaged(*damage))
     assert done.returncode == 1
     assert remark in lines(done, "FAILED")["linalg run-time M"]
-    assert list(lines(done, "ok")) == ["linalg split-K"]
+    assert list(lines(done, "ok")) == ["linalg split-K", "linalg open sizes"]
 
 
 def test_it_fails_on_a_kernel_that_never_ends(stand_in):
@@ -161,7 +163,7 @@ def test_a_crash_is_reported_with_the_drivers_last_words():
         from epigemm.runtime.devices.queue import Queue
 
         def run(queue, artifact, *arguments, run=Queue.run):
-            if artifact.problem.has_runtime_m:
+            if [*artifact.problem.open_ranges] == ["m"]:
                 os.write(2, b"Memory access fault by GPU node-1\\n")
                 signal.raise_signal(signal.SIGKILL)
             return run(queue, artifact, *arguments)
@@ -172,7 +174,7 @@ def test_a_crash_is_reported_with_the_drivers_last_words():
     assert done.returncode == 1
     remark = lines(done, "FAILED")["linalg run-time M"]
     assert remark.startswith("crashed with SIGKILL: Memory access fault by GPU node-1")
-    assert list(lines(done, "ok")) == ["linalg split-K"]
+    assert list(lines(done, "ok")) == ["linalg split-K", "linalg open sizes"]
 
 
 def test_a_result_that_changes_between_launches_fails():

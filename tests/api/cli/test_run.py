@@ -29,6 +29,7 @@ def test_flags_in_every_spelling_and_the_last_wins(command):
         "-prec=fp8 -b_dtype=bf8 -ds=m:f32,scalar:f32,mn:i8:C",
         "-prec=bf16 -ds=n -e_dtype=bf16,f32 -epilogue=silu(acc+d0),exp(acc)",
         "-epilogue=-acc -pipeline=linalg",
+        "-batch=3 -stride_a=384 -batch_stride_a=128 -batch_stride_b=64 -batch_stride_e=7000",
     ],
 )
 def test_unusual_problems_validate(command, flags):
@@ -46,7 +47,14 @@ def test_unusual_problems_validate(command, flags):
         ("run -m=", "-m has no value"),
         ("run -m=--", "-m has no value"),
         ("run -m", "-m needs a value"),
-        ("run -m=1..64", "m must be a number here"),
+        ("run -m=64..1", "the end of m is 1"),
+        ("run -n=4..64/8", "starts on a multiple of its step, as 8..64/8 does"),
+        ("run -k=8..64/0", "the step of k is 0"),
+        ("run -k=*/8", "a range such as 1..64 or 8..4096/8"),
+        ("run -stride_a=8..", "a range such as"),
+        ("run -k=1..64 -stride_a=32", "at least K = 64"),
+        ("run -batch=2 -batch_stride_e=100", "its elements overlap"),
+        ("run -tail_split=0", "tail_split is 0"),
         ("run -k=99999999999", "it must be from 0 to"),
         ("run 64", "'64' is not a flag"),
         ("run -kbach=2", "did you mean -kbatch"),
@@ -116,6 +124,50 @@ def test_one_wrong_element_exits_1(command, monkeypatch, words, program):
     assert json.loads(Path("r").read_text())["verification"] == "fail"
 
 
+OPEN = "-m=1..96 -n=8..64/8 -k=1..700 -batch=1..3 -stride_a=* -batch_stride_e=* -repeat=1 -warmup=0"
+
+
+def test_open_sizes_are_timed_at_the_typical_call(command):
+    code, out, err = command(f"run {OPEN} -json=1 -jsonfile=r")
+    assert (code, err) == (0, "") and ": correct\n" in out
+    assert "Problem: f16 1..3x1..96x8..64/8x1..700 " in out and "Timed at: f16 3x96x64x700 " in out
+    assert json.loads(Path("r").read_text())["K"] == 700
+
+
+def test_open_sizes_are_also_validated_at_other_calls(command, monkeypatch):
+    outputs = ResidentProblem.outputs
+
+    def wrong_in_one_row(self):
+        [e] = outputs(self)
+        return [e + 1 if e.shape[1] == 1 else e]
+
+    monkeypatch.setattr(ResidentProblem, "outputs", wrong_in_one_row)
+    code, _, err = command(f"run {OPEN}")
+    assert code == 1 and "in f16 1x1x8x1 " in err
+
+
+def test_a_library_with_open_sizes_serves_a_fixed_run(command, remove_compiler, monkeypatch):
+    assert command(f"compile {OPEN.partition(' -repeat')[0]} -o kernels").code == 0
+    monkeypatch.setenv("EPIGEMM_CACHE_DIR", "cache")
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", "kernels")
+    remove_compiler()
+    code, out, _ = command("run -m=5 -n=16 -k=33 -batch=2 -stride_a=41 -batch_stride_e=99")
+    assert code == 0 and ": correct\n" in out
+
+
+def test_a_kernel_with_an_open_k_runs_an_empty_one(command, monkeypatch):
+    flags = "-m=5 -n=16 -prec=f32 -epilogue=Add"
+    assert command(f"compile {flags} -k=* -o kernels").code == 0
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", "kernels")
+    code, out, _ = command(f"run {flags} -k=0")
+    assert code == 0 and "Kernel: f32 5x16x* " in out and ": correct\n" in out
+
+
+def test_cks_program_takes_only_numbers(command):
+    code, _, err = command("-m=1..64", program=ck_program.main)
+    assert code == 2 and "m must be a number here" in err
+
+
 def test_an_unchosen_device_is_named_on_stderr(command, monkeypatch):
     monkeypatch.delenv("EPIGEMM_DEVICE")
     monkeypatch.setattr(shell, "best_device", lambda: shell.open_device("cpu"))
@@ -124,7 +176,7 @@ def test_an_unchosen_device_is_named_on_stderr(command, monkeypatch):
 
 
 def test_long_work_shows_progress(command, monkeypatch):
-    monkeypatch.setattr(_progress, "_SECONDS_BETWEEN_LINES", -1)
+    monkeypatch.setattr("epigemm._progress._SECONDS_BETWEEN_LINES", -1)
     _, _, err = command(f"run {SMALL}")
     assert "Timing: 3 of 3\n" in err and "Validating: 96 of 96\n" in err
 

@@ -8,6 +8,7 @@ import pytest
 import epigemm as eg
 from epigemm._cases import Case
 from epigemm.cli.shapes_file import read_shapes
+from epigemm.spec.limits import MAX_DIMENSION
 
 PLAIN = "name,m,n,k,ds,epilogue\nup,16,4096,1024,n:f32 mn,relu(acc + d0) + d1\ndown,*,8,8,,acc\n"
 EXPECTED = [
@@ -94,6 +95,18 @@ def test_every_column(read):
             eg.Operand("f32", axes="")],
         e=[eg.Operand("f32", "C", 88), eg.Operand("fp8", "C", 88)],
         epilogue="acc + d0 + d1, d2 * d3",
+    )  # fmt: skip
+
+
+def test_open_sizes(read):
+    header = "m,n,k,batch,stride_a,stride_b,batch_stride_a,batch_stride_ds,tail_split,ds,epilogue"
+    [case] = read(f"{header}\n*,8..4096/8,'1..64,*,*,64 .. 100 / 16,*,512,4,mn n,AddAdd")
+    assert case.config == eg.Config(tail_split=4)
+    assert case.problem == eg.Problem(
+        None, range(8, 4097, 8), range(1, 65), batch=range(1, MAX_DIMENSION + 1),
+        a=eg.Operand("f16", stride=None, batch_stride=None),
+        b=eg.Operand("f16", "C", range(64, 97, 16)),
+        ds=[eg.Operand("f16", batch_stride=512), eg.Operand("f16", axes="n")], epilogue="AddAdd",
     )  # fmt: skip
 
 

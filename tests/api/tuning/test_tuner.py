@@ -57,7 +57,7 @@ def test_no_blas_thread_competes_with_a_cpu_candidate(monkeypatch):
     report = "import numpy, threadpoolctl\n"
     report += "print({pool['num_threads'] for pool in threadpoolctl.threadpool_info()})"
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "2")
-    environment = worker.Worker(PROBLEM, 200, "cpu")._environment
+    environment = worker.Worker(PROBLEM, "cpu")._environment
     assert subprocess.check_output([sys.executable, "-c", report], env=environment) == b"{1}\n"
 
 
