@@ -1,7 +1,8 @@
 """The operator's gradients. Each step is the operator again, so they can be traced and derived.
 
-One product computes the accumulator afresh. Its epilogue gives the gradients of `acc` and the Ds,
-element by element, and sums those of broadcast Ds. Further products take that of `acc` to A and B.
+One kernel gives the gradients of `acc` and the Ds, element by element, and sums those of broadcast
+Ds. If they depend on `acc`, it reads the saved pre-activation, or else computes the product again.
+Further products take the gradient of `acc` to A and B.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from epigemm.spec.dtypes import F32, accumulator_type, default_output_type, dtype_of
+from epigemm.spec.dtypes import accumulator_type, dtype_of
 from epigemm.spec.epilogue import tracer
 from epigemm.spec.epilogue.derivative import gradients
 from epigemm.spec.epilogue.expressions import as_epilogue
@@ -20,11 +21,20 @@ from epigemm.spec.epilogue.graph import Epilogue, Kind, input_index, input_name
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, lift
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
-from epigemm.torch._operator import operator, result_of, torch_type
+from epigemm.torch._operator import operator, result_of
+from epigemm.torch._pre_activation import SAVES, gradients_from_saved, without_saved_output
 from epigemm.torch._products import sum_to, through_product, wide_type
-from epigemm.torch._scaling import SCALED, keeps_magnitude
+from epigemm.torch._scaling import SCALED, keeps_magnitude, rounded_type
 
 _AMAX = "amax"
+
+
+class Node(NamedTuple):
+    """What a backward pass depends on, beside its tensors."""
+
+    epilogue: str
+    needs: tuple[bool, ...]  # whether each of A, B and the Ds needs a gradient
+    residual: int | None  # a D that is the same tensor as A, as in x + x @ w
 
 
 class _Wanted(NamedTuple):
@@ -34,6 +44,7 @@ class _Wanted(NamedTuple):
     dtype: Any
     reduction: str = ""  # the letters of the axes to sum over, or _AMAX
     is_partial: bool = False  # whether `sum_to` will finish it, and so takes it in any type
+    may_share: bool = False  # whether the gradient of acc, if equal, may serve as the terms
 
     def taken_of(self, terms: Traced) -> Traced:
         if self.reduction == _AMAX:  # one infinity must not decide the scale of all the rest
@@ -42,31 +53,37 @@ class _Wanted(NamedTuple):
         return tracer.reduce("sum", terms, self.reduction) if self.reduction else terms
 
 
-def save_inputs(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    a, b, ds, ctx.epilogue, *_ = inputs
-    ctx.save_for_backward(a, b, *ds)
-    ctx.set_materialize_grads(False)  # an output that the loss ignores then costs nothing
+def backward(node: Node, tensors: Sequence[Any]) -> Sequence[Any]:
+    """The gradients of A, B and the Ds.
 
-
-def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    a, b, *ds = ctx.saved_tensors
-    needs_a, needs_b, needs_ds = ctx.needs_input_grad[:3]
+    `tensors` are those operands, the pre-activation or None, and the gradient of each result.
+    """
+    epilogue, (needs_a, needs_b, *needs_ds), residual = node
+    a, b, *ds, saved = tensors[: len(node.needs) + 1]
+    if epilogue.endswith(SAVES):
+        epilogue = without_saved_output(epilogue, len(ds))
+    if torch.is_grad_enabled():  # a second derivative must reach A and B through the product
+        saved = None
+    grads = tensors[len(node.needs) + 1 :]
     grads = [g if g is not None and g.is_floating_point() else None for g in grads]
-    epilogue, grads = _before_reductions(a, b, ds, ctx.epilogue, grads)
+    epilogue, grads = _before_reductions(a, b, ds, epilogue, grads)
     given = [g for g in grads if g is not None]
     if not given:
-        return None, None, [None] * len(ds), None, None, None
+        return [None] * len(node.needs)
     (shape, axes), wide = result_of(a, b), wide_type(a, b, *ds, *given)
 
     wanted = _wanted_of_acc(a, b, len(ds), epilogue, grads) if needs_a or needs_b else []
-    for index, (d, needed) in enumerate(zip(ds, needs_ds or [], strict=True), 1):
+    for index, (d, needed) in enumerate(zip(ds, needs_ds, strict=True), 1):
         if needed and d.numel() == given[0].numel():
             wanted.append(_Wanted(index, d.dtype))
         elif needed:
-            wanted.append(_Wanted(index, wide, _fused_sum(d, axes), is_partial=True))
+            # A kernel with no product would write out the terms of a fused sum, in the wide type.
+            may_share = saved is not None and _Wanted(0, d.dtype) in wanted
+            wanted.append(_Wanted(index, wide, _fused_sum(d, axes), True, may_share))
     found: list[Any] = [None] * (1 + len(ds))
     amax = None
-    for output, x in zip(wanted, _per_element(a, b, ds, epilogue, grads, wanted), strict=True):
+    computed = _per_element(a, b, ds, saved, epilogue, grads, wanted)
+    for output, x in zip(wanted, computed, strict=True):
         if output.reduction == _AMAX:
             amax = x
         elif x is not None:
@@ -76,9 +93,11 @@ def backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     if amax is not None:
         [of_acc] = operator(*_without_k(a, b), [of_acc, amax], SCALED, str(torch.float16), "")
 
-    of_a, of_b = through_product(a, b, of_acc, amax, needs_a, needs_b)
     of_ds = [None if x is None else sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
-    return of_a, of_b, of_ds, None, None, None
+    addend = None
+    if residual is not None and needs_a and b.ndim == 2:  # this spares autograd a pass to add them
+        addend, of_ds[residual] = of_ds[residual], None
+    return *through_product(a, b, of_acc, amax, needs_a, needs_b, addend), *of_ds
 
 
 def _wanted_of_acc(
@@ -89,7 +108,7 @@ def _wanted_of_acc(
     It is rounded to the operands' type, as in PyTorch, unless it might leave f16's range. Then it
     is kept in f32, and its greatest magnitude is found so that it can be scaled.
     """
-    narrow = _float_type(a, b)
+    narrow = rounded_type(a.dtype, b.dtype)
     used = tuple(index for index, g in enumerate(grads) if g is not None)
     if narrow != torch.float16 or (
         all(grads[index].dtype == narrow for index in used)
@@ -151,15 +170,9 @@ def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Te
     return operator(*_without_k(a, b), sides, "where(d0 == d1, d2 / d3, 0.0)", str(wide), "")[0]
 
 
-def _float_type(a: Tensor, b: Tensor) -> Any:
-    x, y = dtype_of(a.dtype), dtype_of(b.dtype)
-    choices = [default_output_type(x, y), default_output_type(y, x)]
-    return torch.promote_types(*(torch_type(F32 if t.is_integer else t) for t in choices))
-
-
 def _per_element(
-    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any],
-    wanted: Sequence[_Wanted],
+    a: Tensor, b: Tensor, ds: Sequence[Tensor], saved: Tensor | None, epilogue: str,
+    grads: Sequence[Any], wanted: Sequence[_Wanted],
 ) -> list[Any]:  # fmt: skip
     """Computes each wanted gradient, or None where it is zero.
 
@@ -168,9 +181,9 @@ def _per_element(
     acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
     kinds = tuple(Kind.of(t) for t in (acc_type, *(dtype_of(d.dtype) for d in ds)))
     seeds = tuple(None if g is None else len(kinds) + i for i, g in enumerate(grads))
-    plan = _plan(epilogue, kinds, seeds, tuple(wanted))
+    plan = _plan(epilogue, kinds, seeds, tuple(wanted), saved is not None)
     if all(len(step.reads) <= MAX_DS for step in plan.steps):
-        return _follow(plan, a, b, [*ds, *grads])
+        return _follow(plan, a, b, [*ds, *grads, saved])
 
     # The Ds and the gradients exceed MAX_DS, so find each result's slopes and then weigh them.
     wide = wide_type(a, b, *ds)
@@ -192,7 +205,7 @@ def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], wanted: _Wanted) -> 
 
 
 class _Step(NamedTuple):
-    """One kernel. `reads` indexes its Ds among the operator's Ds followed by the gradients."""
+    """One kernel. `reads` indexes its Ds among the Ds, the gradients and the pre-activation."""
 
     epilogue: str
     reads: tuple[int, ...]
@@ -212,12 +225,16 @@ _ONE = -1  # as a seed: the number 1, in place of an input
 @lru_cache(maxsize=256)
 def _plan(
     epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
-    wanted: tuple[_Wanted, ...],
+    wanted: tuple[_Wanted, ...], is_saved: bool = False,
 ) -> _Plan:  # fmt: skip
     """Splits the gradients among kernels. Equal ones, as of acc and a residual, are shared."""
     graph = as_epilogue(epilogue, len(kinds) - 1)
     values = [None if i is None else lift(1.0) if i == _ONE else _input(i) for i in seeds]
-    found = gradients(graph, list(zip(INPUTS, kinds, strict=False)), values)
+    inputs = list(zip(INPUTS, kinds, strict=False))
+    if is_saved:
+        found = gradients_from_saved(graph, inputs, values, _input(len(kinds) + len(seeds)))
+    else:
+        found = gradients(graph, inputs, values)
     outputs: dict[Any, Traced] = {}
     places: list[int | None] = []
     try:
@@ -227,6 +244,8 @@ def _plan(
                 continue
             if output.is_partial and any(value is seed for seed in values):
                 dtype = None  # it is in memory already, and a product with ones sums it
+            elif output.may_share and value is found[0]:
+                dtype = wanted[0].dtype
             else:
                 value, dtype = output.taken_of(value), output.dtype
             outputs.setdefault(key := (graph_of(value), dtype), value)

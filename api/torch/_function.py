@@ -1,12 +1,11 @@
 """`eg.torch.gemm`: autocast, and the choice between the operator and a direct call."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from epigemm import _gemm
 from epigemm.runtime.caller import warn_caller
@@ -16,17 +15,18 @@ from epigemm.spec.dtypes import accumulator_type, dtype_of
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.flags import with_logical_flags
 from epigemm.spec.epilogue.tracer import is_number, python_number
-from epigemm.spec.errors import UsageError, UsageTypeError, brief
-from epigemm.torch._backward import backward, save_inputs
-from epigemm.torch._operator import definition, operator, torch_type
+from epigemm.spec.errors import UsageTypeError, brief
+from epigemm.torch._autograd import EpigemmGemm, is_unobserved
+from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
-
-definition.register_autograd(backward, setup_context=save_inputs)
+from epigemm.torch._pre_activation import saving
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
-_PLAIN = (Tensor, torch.nn.Parameter)
-_C = torch._C
+_MOST_REMEMBERED = 1024
+
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
+_recorded_calls: dict[Hashable, tuple[_gemm.Options, bool]] = {}
 
 
 def gemm(
@@ -52,14 +52,64 @@ def gemm(
         b = b.to(dtype) if b.dtype in _AUTOCAST_TYPES else b
         if out_dtype is None and a.dtype == dtype:
             _check_residuals(a, b, ds)
-    if not torch.compiler.is_compiling() and _is_unobserved((a, b, *ds)):
-        return _gemm.run([a, b, *ds], None, (epilogue, out_dtype, split_k, config, None))
-    sides = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", a, b) for i, d in enumerate(ds)]
+    operands, options = [a, b, *ds], (epilogue, out_dtype, split_k, config, None)
+    is_direct = is_unobserved(operands)
+    if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(a, b, *ds)):
+        return _gemm.run(operands, None, options)
+    for index, d in enumerate(ds):
+        if not isinstance(d, Tensor):
+            operands[2 + index] = _scalar(d, f"d{index}", a, b)
+    if is_direct:
+        return _recorded(operands, options)
+    flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
+    texts, count, is_tuple = _as_text(operands, options, flags)
+    results = operator(a, b, operands[2:], *texts)
+    return tuple(results[:count]) if is_tuple else results[0]
+
+
+def _recorded(operands: list[Any], options: _gemm.Options) -> Any:
+    """A call in plain eager mode that autograd records. Its text is worked out only once."""
+    epilogue, out_dtype, split_k, config, _ = options
+    a = operands[0]
+    epilogue = epilogue if type(epilogue) is str else as_epilogue(epilogue, len(operands) - 2)
+    key = [
+        epilogue,
+        (out_dtype is None and split_k is None and config is None) or repr(options[1:]),
+        a.ndim and a.shape[-1],
+        a.is_cuda,
+    ]
+    for x in operands:
+        key += x.dtype, x.requires_grad
+    if (found := _recorded_calls.get(frozen := tuple(key))) is None:
+        if len(_recorded_calls) >= _MOST_REMEMBERED:
+            _recorded_calls.clear()
+        texts, _, is_tuple = _as_text(operands, (epilogue, *options[1:]))
+        found = _recorded_calls[frozen] = call_options(*texts), is_tuple
+    results = EpigemmGemm.apply(found[0], *operands)
+    return results if found[1] or type(results) is not tuple else results[0]
+
+
+def _as_text(
+    operands: Sequence[Any], options: _gemm.Options, flags: tuple[str, ...] = ()
+) -> tuple[tuple[str, str, str], int, bool]:
+    """The operator's three texts, how many results the caller gets, and whether as a tuple."""
+    (a, b, *ds), (epilogue, out_dtype, split_k, config, _) = operands, options
     text, count, is_tuple = spelled(epilogue, len(ds))
-    if flags := tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))]):
+    if flags:
         text = _with_flags(text, len(ds), flags, a.dtype, b.dtype)
-    results = operator(a, b, sides, text, *options_text(out_dtype, count, split_k, config))
-    return tuple(results) if is_tuple else results[0]
+    out_dtypes, config_text = options_text(out_dtype, count, split_k, config)
+    # A given config was chosen for the caller's own outputs, and may not have room for another.
+    # An exported or traced graph is most often for inference, whatever the grad mode is now.
+    may_save = not (config_text or _is_exporting() or torch.jit.is_tracing())
+    if may_save and torch.is_grad_enabled() and a.ndim:
+        types, needs = (
+            tuple([x.dtype for x in operands]),
+            tuple([x.requires_grad for x in operands]),
+        )
+        longer, more_types, least_k = saving(text, out_dtypes, types, needs, a.is_cuda)
+        if least_k and a.shape[-1] >= least_k:
+            text, out_dtypes = longer, more_types
+    return (text, out_dtypes, config_text), count, is_tuple
 
 
 def _check_residuals(a: Tensor, b: Tensor, ds: Sequence[Any]) -> None:
@@ -80,35 +130,6 @@ def _warn_of_narrowing(index: int, wide: Any, narrow: Any) -> None:
         f"promote it. Give out_dtype={wide} to keep a residual stream wide, or "
         f"out_dtype={narrow} to narrow it"
     )
-
-
-def _is_unobserved(operands: Sequence[Any]) -> bool:
-    """Whether the call may skip PyTorch's dispatcher, which costs several times the launch.
-
-    It may unless autograd, a tracer, a mode or a tensor subclass needs to see it.
-    """
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(operands)
-    records = torch.is_grad_enabled()
-    for x in operands:
-        if type(x) in _PLAIN:
-            if (records and x.requires_grad) or x.is_meta:
-                return False
-        elif type(x) not in (float, int):
-            return False
-    return not (
-        _C._len_torch_dispatch_stack()
-        or _C._are_functorch_transforms_active()
-        or _C._is_torch_function_mode_enabled()
-        or _C._get_tracing_state()
-    )
-
-
-def _refuse_tangents(operands: Sequence[Any]) -> None:
-    """Refuses forward-mode tangents, which a custom operator would silently drop."""
-    tensors = (x for x in operands if isinstance(x, Tensor))
-    if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise UsageError("eg.torch.gemm has no forward-mode derivative; use backward() or grad()")
 
 
 def _scalar(number: Any, name: str, a: Tensor, b: Tensor) -> Tensor:

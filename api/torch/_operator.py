@@ -25,14 +25,19 @@ def torch_type(dtype: DType) -> Any:
 def _run(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str
 ) -> list[Tensor]:
+    return list(
+        as_sequence(_gemm.run([a, b, *ds], None, call_options(epilogue, out_dtypes, config)))
+    )
+
+
+def call_options(epilogue: str, out_dtypes: str, config: str) -> _gemm.Options:
     """`out_dtypes` is names with spaces between, and `config` is JSON. Either may be empty."""
-    options = (epilogue, _types(out_dtypes), None, _config(config), None)
-    return list(as_sequence(_gemm.run([a, b, *ds], None, options)))
+    return epilogue, output_types(out_dtypes), None, _config(config), None
 
 
-def _types(text: str) -> Any:
+def output_types(text: str) -> Any:
     names = text.split()
-    return names if len(names) > 1 else text or None
+    return tuple(names) if len(names) > 1 else text or None
 
 
 @lru_cache(maxsize=256)
@@ -53,7 +58,8 @@ def _shapes_only(
     graph = as_epilogue(epilogue, len(ds)).over(axes)
     default = default_output_type(dtype_of(a.dtype, "a"), dtype_of(b.dtype, "b")).name
     outputs = []
-    for index, name in enumerate(graph.for_each_output(_types(out_dtypes), default, "out_dtype")):
+    names = graph.for_each_output(output_types(out_dtypes), default, "out_dtype")
+    for index, name in enumerate(names):
         kept = of_output(shape, axes, graph.reduction(index))
         outputs.append(a.new_empty(kept, dtype=torch_type(_type_on(a.device, name))))
     return outputs

@@ -1,52 +1,56 @@
 """The backward pass's plain products: the gradients of A and B, and sums over broadcast axes.
 
-Some of them sum over the rows of the batch. That makes the row count their K, which is compiled in,
-so once it has been seen to vary it is padded with zeros to one of a few lengths.
+Some of them sum over the rows of the batch, which makes the row count their K. They read their
+operands where they lie, since a kernel takes K at run time.
 """
 
 import math
-from collections.abc import Hashable
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epigemm.spec.limits import round_up
 from epigemm.torch._operator import operator
 from epigemm.torch._scaling import UNSCALED
 
-_EXACT_LENGTHS = 2
-_LEAST_STEP, _SYMBOLIC_STEP = 32, 256
-
 
 def through_product(
-    a: Tensor, b: Tensor, g: Any, amax: Tensor | None, needs_a: bool, needs_b: bool
-) -> tuple[Any, Any]:
-    """The gradients of A and B from `g`, that of `acc`. With `amax`, `g` was scaled to fit f16."""
+    a: Tensor, b: Tensor, g: Any, amax: Tensor | None, needs_a: bool, needs_b: bool,
+    residual: Tensor | None = None,
+) -> tuple[Any, Any]:  # fmt: skip
+    """The gradients of A and B from `g`, that of `acc`. With `amax`, `g` was scaled to fit f16.
+
+    `residual` is another gradient of A, which the product's epilogue adds. B must then be a matrix.
+    """
     if g is None:
-        return None, None
+        return residual, None
     right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
     left, g = (a, g) if a.ndim > 1 else (a[None], g[..., None, :])
     if right.ndim == 2:  # the batch is more rows, and B's gradient sums over them all
         left, g = left.flatten(0, -2), g.flatten(0, -2)
-    of_a = _product_like(left, g, right.mT, amax).reshape(a.shape) if needs_a else None
-    if not needs_b:
-        return of_a, None
-    return of_a, _product_like(right, *_with_common_k(left.mT, g), amax).reshape(b.shape)
+    addend = None if residual is None else residual.reshape(left.shape)
+    of_a = _product_like(left, g, right.mT, amax, addend).reshape(a.shape) if needs_a else None
+    of_b = _product_like(right, left.mT, g, amax).reshape(b.shape) if needs_b else None
+    return of_a, of_b
 
 
-def _product_like(like: Tensor, x: Tensor, y: Tensor, amax: Tensor | None) -> Tensor:
+def _product_like(
+    like: Tensor, x: Tensor, y: Tensor, amax: Tensor | None, addend: Tensor | None = None
+) -> Tensor:
     """`x @ y` with the shape, type and layout of `like`, so that a weight's gradient is packed."""
     if like.stride(-2) == 1 and like.stride(-1) != 1:
-        return _product_like(like.mT, y.mT, x.mT, amax).mT
+        return _product_like(like.mT, y.mT, x.mT, amax, None if addend is None else addend.mT).mT
     if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
-        return _product(x, y, like.dtype, amax)
+        return _product(x, y, like.dtype, amax, addend)
     return sum_to(_product(x, y, wide_type(like, x, y), amax), like)
 
 
-def _product(x: Tensor, y: Tensor, dtype: Any, amax: Tensor | None = None) -> Tensor:
+def _product(
+    x: Tensor, y: Tensor, dtype: Any, amax: Tensor | None = None, addend: Tensor | None = None
+) -> Tensor:
     ds, epilogue = ([], "acc") if amax is None else ([amax], UNSCALED)
+    if addend is not None:
+        ds, epilogue = [*ds, addend], f"{epilogue} + d{len(ds)}"
     return operator(x, y, ds, epilogue, str(dtype), "")[0]
 
 
@@ -71,27 +75,5 @@ def sum_to(x: Tensor, like: Tensor) -> Tensor:
         factors = lines, x.new_ones(count, 1)
     else:
         rows = x.permute(*summed, *kept).reshape(count, like.numel())
-        factors = _with_common_k(x.new_ones(count, 1).mT, rows)
+        factors = x.new_ones(1, count), rows
     return _product(*factors, like.dtype).reshape(like.shape)
-
-
-@lru_cache(maxsize=256)
-def _exact_lengths(product: Hashable) -> set[int]:
-    """The first few values of K seen for a product. They get exact kernels, with no padding."""
-    return set()
-
-
-def _with_common_k(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Pads K with zeros to one of four lengths between each power of two and the next."""
-    k, extents = x.shape[-1], (*x.shape[:-1], y.shape[-1])
-    if isinstance(k, torch.SymInt):
-        extra = (k + _SYMBOLIC_STEP - 1) // _SYMBOLIC_STEP * _SYMBOLIC_STEP - k
-    else:
-        exact = _exact_lengths((*map(str, extents), x.dtype, y.dtype))
-        if len(exact) < _EXACT_LENGTHS:
-            exact.add(k)
-        extra = round_up(k, max(2 ** k.bit_length() // 8, _LEAST_STEP)) - k
-        if k in exact or not extra:
-            return x, y
-    below = (0, 0, 0, extra)
-    return torch.constant_pad_nd(x.mT, below).mT, torch.constant_pad_nd(y, below)

@@ -6,9 +6,14 @@ vanish there while they would not. It is then scaled by a power of two, which th
 
 import math
 from functools import lru_cache
+from typing import Any
 
+import torch
+
+from epigemm.spec.dtypes import F32, default_output_type, dtype_of
 from epigemm.spec.epilogue.graph import Epilogue, Node
 from epigemm.spec.epilogue.op_table import OPS
+from epigemm.torch._operator import torch_type
 
 # These epilogues read the greatest finite magnitude of the gradient, and bring it just under 2**15.
 _EXPONENT = "frexp_exponent(maximum({}, 1e-30))"
@@ -21,6 +26,13 @@ _GENTLE = (
     "cast", "where", "maximum", "minimum", "fmax", "fmin", "negative", "positive", "absolute",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "softplus", "hardswish", "erf",
 )  # fmt: skip
+
+
+def rounded_type(a: Any, b: Any) -> Any:
+    """The type to which the gradient of `acc` is rounded, for operands of these types."""
+    x, y = dtype_of(a), dtype_of(b)
+    choices = [default_output_type(x, y), default_output_type(y, x)]
+    return torch.promote_types(*(torch_type(F32 if t.is_integer else t) for t in choices))
 
 
 @lru_cache(maxsize=256)

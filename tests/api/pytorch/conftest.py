@@ -6,9 +6,9 @@ from epigemm import _gemm
 @pytest.fixture(autouse=True)
 def seeded():
     pytest.importorskip("torch", reason="needs PyTorch").manual_seed(0)
-    from epigemm.torch._products import _exact_lengths
+    from epigemm.torch import _replay
 
-    _exact_lengths.cache_clear()  # or a test's kernels would depend on the tests before it
+    _replay.forget()  # so that a test can watch its backward pass being worked out
 
 
 @pytest.fixture
