@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
-from epigemm import _gemm
+from epigemm.runtime.call import Call
 from epigemm.spec.errors import UsageError
 from epigemm.torch._backward import Node, backward
 from epigemm.torch._operator import definition
@@ -55,12 +55,13 @@ def _refuse_tangents(operands: Sequence[Any]) -> None:
 
 
 class EpigemmGemm(torch.autograd.Function):  # type: ignore[misc]
-    """Takes the options of `_gemm.run`, with the epilogue as text, and then A, B and the Ds."""
+    """Takes a `Call` with its epilogue's text and its addresses, and then A, B and the Ds."""
 
     @staticmethod
-    def forward(ctx: Any, options: Any, *operands: Tensor) -> Any:
-        results = _gemm.run([*operands], None, options)
-        return results[:-1] if _save(ctx, options[0], operands, results) else results
+    def forward(ctx: Any, launch: tuple[Call, str, list[int]], *operands: Tensor) -> Any:
+        call, epilogue, addresses = launch
+        results = call.run(operands, addresses)
+        return results[:-1] if _save(ctx, epilogue, operands, results) else results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """`eg.torch.gemm`: autocast, and the choice between the operator and a direct call."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,13 +9,16 @@ from torch import Tensor
 
 from epigemm import _gemm
 from epigemm.runtime.caller import warn_caller
+from epigemm.runtime.kernel import with_outs
 from epigemm.spec.arrays.arguments import scalar_array, scalar_type
+from epigemm.spec.arrays.views import fingerprints
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.flags import with_logical_flags
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageTypeError, brief
+from epigemm.spec.limits import MAX_DS
 from epigemm.torch._autograd import EpigemmGemm, is_unobserved
 from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
@@ -23,10 +26,9 @@ from epigemm.torch._pre_activation import saving
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
-_MOST_REMEMBERED = 1024
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
-_recorded_calls: dict[Hashable, tuple[_gemm.Options, bool]] = {}
+_recorded_calls = _gemm.new_memo()
 
 
 def gemm(
@@ -68,25 +70,20 @@ def gemm(
 
 
 def _recorded(operands: list[Any], options: _gemm.Options) -> Any:
-    """A call in plain eager mode that autograd records. Its text is worked out only once."""
+    """A call in plain eager mode that autograd records. Each signature is worked out only once."""
     epilogue, out_dtype, split_k, config, _ = options
-    a = operands[0]
-    epilogue = epilogue if type(epilogue) is str else as_epilogue(epilogue, len(operands) - 2)
-    key = [
-        epilogue,
-        (out_dtype is None and split_k is None and config is None) or repr(options[1:]),
-        a.ndim and a.shape[-1],
-        a.is_cuda,
-    ]
-    for x in operands:
-        key += x.dtype, x.requires_grad
-    if (found := _recorded_calls.get(frozen := tuple(key))) is None:
-        if len(_recorded_calls) >= _MOST_REMEMBERED:
-            _recorded_calls.clear()
+    if type(epilogue) is not str or len(operands) > 2 + MAX_DS:  # which refuses so many
+        epilogue = as_epilogue(epilogue, len(operands) - 2)
+    given = (out_dtype is None and split_k is None and config is None) or repr(options[1:])
+    needs = [x.requires_grad for x in operands]
+    key, addresses = fingerprints([epilogue, given, *needs], *with_outs(operands, None))
+    if (found := _recorded_calls.get(key)) is None:
         texts, _, is_tuple = _as_text(operands, (epilogue, *options[1:]))
-        found = _recorded_calls[frozen] = call_options(*texts), is_tuple
-    results = EpigemmGemm.apply(found[0], *operands)
-    return results if found[1] or type(results) is not tuple else results[0]
+        call = _gemm.bound(operands, call_options(*texts))
+        found = _recorded_calls.keep(key, (call, texts[0], is_tuple))
+    call, text, is_tuple = found
+    results = EpigemmGemm.apply((call, text, addresses), *operands)
+    return results if is_tuple or type(results) is not tuple else results[0]
 
 
 def _as_text(

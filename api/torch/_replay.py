@@ -6,7 +6,7 @@ what it launches and on which views, and each later pass of that signature repea
 """
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,90 +15,98 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from epigemm import _gemm
 from epigemm.spec.arrays.arguments import as_sequence
+from epigemm.spec.arrays.views import View, locate
+from epigemm.spec.dtypes import dtype_of
 from epigemm.torch._operator import call_options, operator
 
-Tensors = Sequence[Tensor | None]
+Tensors = Sequence[Any]  # each is a tensor or None
+Pass = Callable[[Any, Tensors], Tensors]
 
-_MOST_REMEMBERED = 1024
-
-_recordings: dict[Hashable, "_Recording"] = {}
+_recordings = _gemm.new_memo()
 _recording_lock = threading.Lock()  # entering a dispatch mode sets flags that all threads share
 
 
-def replayed(function: Callable[[Any, Tensors], Tensors], options: Any, inputs: Tensors) -> Tensors:
+def replayed(function: Pass, options: Any, inputs: Tensors) -> Tensors:
     """`function(options, inputs)`, which must depend on no tensor's values or address."""
+    key, addresses = [function, options], []
+    for x in inputs:
+        if x is None:
+            key.append(None)
+            addresses.append(0)
+        elif address := _address(x):
+            key += x.dtype, x.shape, x.stride(), x.device, x.is_neg()
+            addresses.append(address)
+        else:
+            return function(options, inputs)
+    if (recording := _recordings.get(frozen := tuple(key))) is None:
+        recording = _recordings.keep(frozen, _record(function, options, inputs))
+    steps, results = recording
+    bases = [*inputs]
+    for step in steps:
+        for output in step.run(bases, addresses):
+            bases.append(output)
+            addresses.append(output.data_ptr())
+    return [x and x.of(bases) for x in results]
+
+
+def _address(x: Tensor) -> int:
     try:
-        layouts = [
-            None if x is None else (x.dtype, x.shape, x.stride(), x.is_neg()) for x in inputs
-        ]
-        is_dense = all([x.data_ptr() for x in inputs if x is not None])  # noqa: C419 (it is faster)
-    except RuntimeError:  # a tensor is sparse, or is batched by vmap
-        is_dense = False
-    if not is_dense:
-        return function(options, inputs)
-    key = (function, options, inputs[0].device, *layouts)  # type: ignore[union-attr]
-    if (recording := _recordings.get(key)) is None:
-        if len(_recordings) >= _MOST_REMEMBERED:
-            forget()
-        with _recording_lock:
-            recording = _recordings[key] = _Recording(function, options, inputs)
-    return recording.run(inputs)
+        return x.data_ptr()  # type: ignore[no-any-return]
+    except RuntimeError:  # it is sparse, or is batched by vmap
+        return 0
 
 
-def forget() -> None:
-    _recordings.clear()
-
-
-class _View:
+class _Alias(NamedTuple):
     """A view that starts where its base does. Bases are the inputs, then each step's outputs."""
 
-    def __init__(self, base: int, of: Tensor, view: Tensor) -> None:
-        assert not view.storage_offset() and view.dtype == of.dtype
-        self.base, layout = base, (view.shape, view.stride())
-        self._layout = None if layout == (of.shape, of.stride()) else layout
+    base: int
+    view: View
+    is_whole: bool  # whether it has its base's own shape and strides
 
-    def of(self, bases: Sequence[Any]) -> Any:
-        return bases[self.base].as_strided(*self._layout) if self._layout else bases[self.base]
+    def of(self, bases: Tensors) -> Any:
+        base = bases[self.base]
+        return base if self.is_whole else base.as_strided(self.view.shape, self.view.strides)
 
 
-class _Launch(NamedTuple):
-    """A call of the operator."""
+class _Launch:
+    """A call of the operator. It needs its operands' addresses, and seldom the views themselves."""
 
-    operands: Sequence[_View]
-    options: _gemm.Options
+    def __init__(self, operands: Sequence[_Alias], options: _gemm.Options) -> None:
+        self._operands, self._bases = operands, [x.base for x in operands]
+        self.views, self.options = [x.view for x in operands], options
 
-    def run(self, bases: list[Any]) -> None:
-        results = _gemm.run([x.of(bases) for x in self.operands], None, self.options)
-        bases += results if type(results) is tuple else (results,)
+    def bind(self) -> None:
+        self._call = _gemm.bound(self.views, self.options)
+
+    def run(self, bases: Tensors, addresses: Sequence[int]) -> Tensors:
+        own = [addresses[index] for index in self._bases]
+        return self._call.launch(own) or as_sequence(
+            self._call.run([x.of(bases) for x in self._operands], own)
+        )
 
 
 class _TorchStep(NamedTuple):
     """A call of PyTorch's that makes one new tensor from another: a cast, a copy or a fill."""
 
     function: Any
-    source: _View
+    source: _Alias
     arguments: Sequence[Any]
     keywords: dict[str, Any]
 
-    def run(self, bases: list[Any]) -> None:
-        bases.append(self.function(self.source.of(bases), *self.arguments, **self.keywords))
+    def run(self, bases: Tensors, addresses: Sequence[int]) -> Tensors:
+        return [self.function(self.source.of(bases), *self.arguments, **self.keywords)]
 
 
-class _Recording:
-    def __init__(
-        self, function: Callable[[Any, Tensors], Tensors], options: Any, inputs: Tensors
-    ) -> None:
-        twins = [None if x is None else _on_meta(x) for x in inputs]
-        with _Recorder(twins) as recorder:
-            results = function(options, twins)
-        self._steps = recorder.steps
-        self._results = [None if x is None else recorder.view(x) for x in results]
-
-    def run(self, inputs: Tensors) -> Tensors:
-        bases = [*inputs]
-        for step in self._steps:
-            step.run(bases)
-        return [x and x.of(bases) for x in self._results]
+def _record(function: Pass, options: Any, inputs: Tensors) -> tuple[Sequence[Any], Sequence[Any]]:
+    """The steps of a pass, with their kernels compiled side by side, and where its results lie."""
+    recorder = _Recorder(inputs)
+    with _recording_lock, recorder:
+        results = function(options, tuple(recorder.bases))
+    launches = [step for step in recorder.steps if isinstance(step, _Launch)]
+    _gemm.prepare([(launch.views, None, launch.options) for launch in launches])
+    for launch in launches:
+        launch.bind()
+    return recorder.steps, [None if x is None else recorder.alias(x) for x in results]
 
 
 def _on_meta(x: Tensor) -> Tensor:
@@ -111,15 +119,19 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, inputs: Tensors) -> None:
         super().__init__()
         self.steps: list[_Launch | _TorchStep] = []
-        self._bases = list(inputs)
+        self.bases = [None if x is None else _on_meta(x) for x in inputs]
+        self._given = {i: locate(x, "an operand")[0] for i, x in enumerate(inputs) if x is not None}
 
-    def view(self, x: Tensor) -> _View:
-        base = self._base_of(x)
-        assert base is not None
-        return _View(base, self._bases[base], x)
+    def alias(self, x: Tensor) -> _Alias:
+        index = self._base_of(x)
+        assert index is not None and not x.storage_offset()
+        base: Any = self.bases[index]
+        real = self._given.get(index) or self._given[0]._replace(plain=True)
+        view = real._replace(dtype=dtype_of(x.dtype), shape=tuple(x.shape), strides=x.stride())
+        return _Alias(index, view, (x.shape, x.stride()) == (base.shape, base.stride()))
 
     def _base_of(self, x: Tensor) -> int | None:
-        shared = (y is not None and torch._C._is_alias_of(x, y) for y in self._bases)
+        shared = (y is not None and torch._C._is_alias_of(x, y) for y in self.bases)
         return next((index for index, is_base in enumerate(shared) if is_base), None)
 
     def __torch_dispatch__(
@@ -128,11 +140,11 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         results = function(*arguments, **keywords or {})
         if function is operator:
             a, b, ds, *texts = arguments
-            self.steps.append(_Launch([*map(self.view, (a, b, *ds))], call_options(*texts)))
+            self.steps.append(_Launch([*map(self.alias, (a, b, *ds))], call_options(*texts)))
         elif isinstance(results, Tensor) and self._base_of(results) is None:
             rest = {name: x for name, x in (keywords or {}).items() if name != "device"}
-            self.steps.append(_TorchStep(function, self.view(arguments[0]), arguments[1:], rest))
+            self.steps.append(_TorchStep(function, self.alias(arguments[0]), arguments[1:], rest))
         else:
             return results
-        self._bases += as_sequence(results)
+        self.bases += as_sequence(results)
         return results

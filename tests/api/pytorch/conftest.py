@@ -6,21 +6,22 @@ from epigemm import _gemm
 @pytest.fixture(autouse=True)
 def seeded():
     pytest.importorskip("torch", reason="needs PyTorch").manual_seed(0)
-    from epigemm.torch import _replay
+    from epigemm.torch import _function, _replay
 
-    _replay.forget()  # so that a test can watch its backward pass being worked out
+    _replay._recordings.clear()  # so that a test can watch its backward pass being worked out
+    _function._recorded_calls.clear()  # a prebuild's calls on the host's tensors are for a GPU
 
 
 @pytest.fixture
 def place(device, request, monkeypatch):
     """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
     if request.config.getoption("prebuild"):
-        run = _gemm.run
+        identified = _gemm._identified
 
-        def on_the_device(inputs, out, options, *rest, **named):
-            return run(inputs, out, (*options[:-1], device), *rest, **named)
+        def on_the_device(inputs, out, options, offsets):
+            return identified(inputs, out, (*options[:-1], device), offsets)
 
-        monkeypatch.setattr(_gemm, "run", on_the_device)
+        monkeypatch.setattr(_gemm, "_identified", on_the_device)
         return "cpu"
     if device == "cpu":
         return "cpu"
