@@ -54,10 +54,11 @@ def _compile(tiling: Tiling) -> Artifact:
     problem, config, target = tiling.problem, tiling.config.stored, tiling.target
     log.info("compiling %s for %s with %s", problem, target, config)
     family, module = family_of(target), build_module(tiling)
-    output = toolchain.compile_mlir(
-        module.mlir, flags_for(tiling), family.listing_suffix, family.reads_launches
-    )
     record = record_of(family, tiling.config.pipeline, target)
+    output = toolchain.compile_mlir(
+        module.mlir, flags_for(tiling), family.listing_suffix, family.reads_launches,
+        record.amendment(tiling),
+    )  # fmt: skip
     if discrepancy := record.discrepancy(tiling, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
     versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}

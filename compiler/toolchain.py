@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -71,18 +71,24 @@ class Output:
 
 
 def compile_mlir(
-    mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool = False
-) -> Output:
+    mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool = False,
+    amend: Callable[[str], str] | None = None,
+) -> Output:  # fmt: skip
+    """With `amend`, IREE stops once the kernels are lowered, and resumes from what that returns."""
     try:
-        folder = Path(tempfile.mkdtemp(prefix="epigemm-")).absolute()
-        return _compile_in(folder, mlir, flags, listing_suffix, keep_translated)
+        if amend:
+            lowering = [*flags, "--compile-to=executable-targets"]
+            mlir = amend(_compile_in(mlir, lowering, listing_suffix, False).vmfb.decode())
+            flags = [*flags, "--compile-from=executable-targets"]
+        return _compile_in(mlir, flags, listing_suffix, keep_translated)
     except OSError as error:  # no CompileError, which the tuner would hold against the config
         raise UnavailableError(f"cannot use the temporary folder ({error}); set TMPDIR") from error
 
 
 def _compile_in(
-    folder: Path, mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool
+    mlir: str, flags: Sequence[str], listing_suffix: str, keep_translated: bool
 ) -> Output:
+    folder = Path(tempfile.mkdtemp(prefix="epigemm-")).absolute()
     source, output, dumps = folder / "kernel.mlir", folder / "kernel.vmfb", folder / "dumps"
     program, options = str(executable()), ["-o", str(output), *_FLAGS, *flags]
     dumping = [f"--iree-hal-dump-executable-{x}-to={dumps}" for x in ("intermediates", "binaries")]
