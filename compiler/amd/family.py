@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from epigemm.compiler.amd import listing, scratch
+from epigemm.compiler.amd import listing, scratch, size_classes
 from epigemm.compiler.amd.pipelines import RECORDS
 from epigemm.compiler.search.record import Family, PipelineRecord
 from epigemm.runtime.store.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.base import Tiling
 
@@ -17,7 +16,7 @@ _MOST_CANDIDATES = 32
 
 
 class AmdFamily(Family):
-    records, listing_suffix = RECORDS, ".rocmasm"
+    records, listing_suffix, class_edges = RECORDS, ".rocmasm", size_classes.EDGES
 
     def defaults(self, target: AmdGpu, given: Config) -> list[PipelineRecord]:
         """A number of stages implies a pipeline."""
@@ -49,11 +48,11 @@ class AmdFamily(Family):
             Config(pipeline=Pipeline.LINALG, tile=(16, 32, depth), waves=(1, 1), split_k=1),
         ]
 
-    def size_class(self, call: Problem, target: Target) -> Problem:
-        return call  # PLACEHOLDER
+    def size_class(self, call: Problem, target: AmdGpu) -> Problem:
+        return size_classes.size_class(call, target)
 
-    def stock(self, size_class: Problem, target: Target) -> list[Config]:
-        return []  # PLACEHOLDER
+    def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
+        return size_classes.stock(size_class, target)
 
     def resources(self, listings: Sequence[str], target: AmdGpu) -> Resources:
         return listing.resources(listing.kernels_in("\n".join(listings)), target)

@@ -70,11 +70,14 @@ def check_direct_loads(tiling: AmdTiling) -> None:
     _check_unmasked(tiling, LEAST_PIPELINED_STEPS)
     _need(tiling, bool(tiling.config.instruction), "a matrix instruction")
     granule = tiling.threads * LOAD_BYTES
-    for factor in tiling.factors:
+    granules = tiling.problem.matrices(tiling.problem.granules)
+    for factor, promised in zip(tiling.factors, (granules.a, granules.b), strict=True):
         name, size = factor.role.name, tiling.tile_bytes(factor)
         is_even = size % granule == 0 and size.bit_count() == 1
         _need(tiling, is_even, f"the tile of {name} to be a power of two, from {granule} bytes up")
-        is_aligned = all(x == 1 or x * factor.dtype.bits % 32 == 0 for x in factor.strides)
+        batch_step, *steps = promised.strides
+        leading = steps[factor.layout == "C"]
+        is_aligned = all(x * factor.dtype.bits % 32 == 0 for x in (batch_step, leading))
         is_aligned = is_aligned and not tiling.masks_edge(factor)
         _need(tiling, is_aligned, f"each row or column of {name} to start and end on a dword")
 
@@ -82,16 +85,17 @@ def check_direct_loads(tiling: AmdTiling) -> None:
 def _check_unmasked(tiling: AmdTiling, least_steps: int) -> None:
     """What the two pipelines that cannot mask a load have in common."""
     tile = tiling.tile
-    _need(tiling, tiling.has_whole_steps, f"K, and each slice of it, a multiple of {tile['k']}")
+    granule = tiling.loop_granule
+    _need(tiling, tiling.has_whole_steps, f"K, and each slice of it, a multiple of {granule}")
     _need(
         tiling,
         tiling.has_whole_tiles,
-        f"whole tiles: N a multiple of {tile['n']}, or M of {tile['m']} if E is column-major",
+        f"whole tiles: N of at least {tile['n']}, or M of {tile['m']} if E is column-major",
     )
     are_in_reach = all(map(tiling.has_descriptor, tiling.factors))
     _need(tiling, are_in_reach, "tiles of A and B that span under 2 GiB")
     least = least_steps * tile["k"]
-    _need(tiling, tiling.slices.length >= least, f"K, or a slice of it, of at least {least}")
+    _need(tiling, tiling.longest_slice >= least, f"K, or a slice of it, of at least {least}")
 
 
 def _need(tiling: AmdTiling, condition: bool, what: str) -> None:

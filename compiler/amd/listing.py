@@ -100,8 +100,8 @@ def discrepancy(tiling: AmdTiling, listings: Sequence[Listing]) -> str | None:
     shape = spelled(config.instruction)
     if not used or not all(re.search(rf"_{shape}(?!\d)", name) for name in used):
         return f"its matrix instruction is {', '.join(sorted(used)) or 'missing'}, not {shape}"
-    if (lds := listing.number("group_segment_fixed_size")) < tiling.lds_bytes:
-        return f"it has {lds} bytes of LDS, and its buffers would take {tiling.lds_bytes}"
+    if (lds := listing.number("group_segment_fixed_size")) < (least := tiling.buffer_bytes):
+        return f"it has {lds} bytes of LDS, and its buffers would take {least}"
 
     def count(pattern: str | re.Pattern[str], lines: Sequence[str]) -> int:
         return sum(bool(re.match(pattern, line)) for line in lines)

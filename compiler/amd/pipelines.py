@@ -8,7 +8,7 @@ from epigemm.compiler.amd import limits, listing, scratch
 from epigemm.compiler.search.checks import either, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
 from epigemm.compiler.search.features import MIXED_TYPES, USUAL_FEATURES
-from epigemm.compiler.search.record import PipelineRecord
+from epigemm.compiler.search.tile_and_fuse import TileAndFuseRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
@@ -29,7 +29,7 @@ _LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS t
 _RAGGED_EPILOGUE_SPEED = 0.3  # it moves one element at a time
 
 
-class AmdRecord(PipelineRecord):
+class AmdRecord(TileAndFuseRecord):
     stages: tuple[int, ...]  # the tiles of K on their way or in use at once; the first is usual
     speed: float  # an estimate of its main loop beside the best one, which only ranks configs
     tiles: Tiles = _LARGE_TILES
@@ -83,7 +83,7 @@ class AmdRecord(PipelineRecord):
     def schedule(self, tiling: AmdTiling, call: Extents) -> Schedule:
         problem, config, target = tiling.problem, tiling.config, tiling.target
         (m, n, k), slices = config.tile, tiling.slices_in(call)
-        per_unit = ceil_div(tile_count(problem, (m, n), call) * slices.number, target.compute_units)
+        per_unit = ceil_div(tile_count(problem, (m, n), call) * slices.number, call.units)
         by_registers = 4 * (target.simd.registers // scratch.loop_registers(tiling)) // tiling.waves
         resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
 

@@ -4,21 +4,23 @@ from collections.abc import Iterator
 
 from epigemm.compiler.search.checks import check_tile_and_fuse, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split
-from epigemm.compiler.search.record import PipelineRecord
+from epigemm.compiler.search.size_classes import opened
+from epigemm.compiler.search.tile_and_fuse import TileAndFuseRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
-from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.targets.nvidia import SM_80, NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
 
 # The share of the peak matrix rate that it reaches, with mma.sync and with plain FMAs.
 _MMA_SYNC_SPEED, _FMA_SPEED = 0.3, 0.03
-_LEAST_SLICE = 512
+_LEAST_SLICE, _MOST_SLICES = 512, 32
+_MMA_SYNC_TILES, _FMA_TILES = ((128, 128, 64), (64, 64, 64)), ((64, 64, 16), (32, 32, 16))
 
 
-class Linalg(PipelineRecord):
+class Linalg(TileAndFuseRecord):
     pipeline = Pipeline.LINALG
 
     def is_last_resort(self, problem: Problem) -> bool:
@@ -27,7 +29,7 @@ class Linalg(PipelineRecord):
     def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
         offered = target.instructions_for(target.linalg_operand_type(problem.product_type))
         instruction = offered[0].shape if offered else None
-        tiles = [(128, 128, 64), (64, 64, 64)] if offered else [(64, 64, 16), (32, 32, 16)]
+        tiles = _MMA_SYNC_TILES if offered else _FMA_TILES
         step = instruction or target.fma_shape
         for tile in [given.tile] if given.tile else tiles:
             waves = (2 - tile[0] // step[0] % 2, 2 - tile[1] // step[1] % 2)
@@ -43,6 +45,7 @@ class Linalg(PipelineRecord):
         m, n, k = tiling.config.tile
         # IREE pads each row of a tile by 8 bytes against bank conflicts, whichever way it lies.
         shared = tiling.operand_type.bytes_for((m + n) * k) + 8 * (max(m, k) + max(n, k))
+        shared += tiling.staged_bytes
         require(
             shared <= target.shared_bytes,
             config,
@@ -65,8 +68,12 @@ class Linalg(PipelineRecord):
 
 
 def size_class(call: Problem) -> Problem:
-    return call  # PLACEHOLDER
+    return opened(call)
 
 
 def stock(size_class: Problem) -> list[Config]:
-    return []  # PLACEHOLDER
+    """The tiles have one depth, so under `batch_invariant` they cut K in the same places."""
+    has_mma_sync = SM_80.instructions_for(SM_80.linalg_operand_type(size_class.product_type))
+    large, small = _MMA_SYNC_TILES if has_mma_sync else _FMA_TILES
+    choices = [(large, 1), (small, 1), (small, _MOST_SLICES)]
+    return [Config(pipeline=Pipeline.LINALG, tile=tile, split_k=most) for tile, most in choices]

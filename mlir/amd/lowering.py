@@ -1,7 +1,6 @@
 """Pins IREE's lowering for an AMD tiling: the matrix instruction, and how A and B reach LDS."""
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import arith
 from iree.compiler.dialects import math as math_dialect
 
-from epigemm.mlir.amd.intrinsics import leave_unless, with_descriptor
+from epigemm.mlir.amd.intrinsics import with_descriptor
 from epigemm.mlir.dsl.values import Index, Value, maximum
 from epigemm.mlir.linalg.tile_and_fuse import TileAndFuse
 from epigemm.mlir.linalg.window import Window
@@ -45,14 +44,9 @@ class AmdLowering(TileAndFuse):
     math = _HardwareMath
 
     def __init__(self, tiling: AmdTiling) -> None:
-        is_one_tile = tiling.has_whole_tiles or bool(tiling.problem.groups)
-        super().__init__(tiling.config, tiling.target, tiling.problem.product_type, is_one_tile)
         self.tiling, self._dtype = tiling, tiling.problem.product_type
+        super().__init__(tiling.config, tiling.target, self._dtype, tiling.has_own_grid)
         self._loads_directly = tiling.config.pipeline is Pipeline.COMPUTE_V4
-
-    def only_if(self, has_tile: Value) -> AbstractContextManager[None]:
-        leave_unless(has_tile)
-        return nullcontext()
 
     def prepare(self, buffer: Any, window: Window) -> Any:
         if not self.tiling.has_descriptor(self.tiling.operand(window.matrix.binding)):

@@ -10,7 +10,7 @@ linalg       the plain loop: load, wait, multiply
 from functools import partial
 
 from epigemm.mlir.amd.lowering import AmdLowering, PingPongLowering
-from epigemm.mlir.amd.tiles import multiply_whole_tile
+from epigemm.mlir.amd.tiles import multiply_tile
 from epigemm.mlir.linalg import tiles, whole_problem
 from epigemm.mlir.module.plan import Plan
 from epigemm.spec.config import Pipeline
@@ -21,8 +21,6 @@ def plan(tiling: AmdTiling) -> Plan:
     is_pingpong = tiling.config.pipeline is Pipeline.PINGPONG
     lowering = (PingPongLowering if is_pingpong else AmdLowering)(tiling)
     tile = tiling.tile["m"], tiling.tile["n"]
-    if tiling.has_whole_tiles:
-        return tiles.plan(tiling, lowering, tile, partial(multiply_whole_tile, lowering))
-    if tiling.problem.groups:
-        return tiles.plan_groups(tiling, lowering, tile)
+    if tiling.has_own_grid:
+        return tiles.plan(tiling, lowering, tile, partial(multiply_tile, lowering))
     return whole_problem.plan(tiling, lowering)

@@ -7,14 +7,14 @@ from iree.compiler import ir
 from epigemm.mlir.linalg import tiles, whole_problem
 from epigemm.mlir.linalg.lowering import Lowering
 from epigemm.mlir.module.plan import Plan
-from epigemm.spec.tiling.linalg import CpuLinalgTiling
+from epigemm.spec.tiling.linalg import CpuLinalgTiling, needs_own_grid
 
-_GROUPED_TILE, _REGISTER_TILE = (64, 64), (4, 16)
+_TILE, _REGISTER_TILE = (64, 64), (4, 16)
 
 
 def plan(tiling: CpuLinalgTiling) -> Plan:
-    if tiling.problem.groups:
-        return tiles.plan_groups(tiling, _OneTile(), _GROUPED_TILE)
+    if needs_own_grid(tiling.problem):
+        return tiles.plan_masked(tiling, _OneTile(), _TILE)
     return whole_problem.plan(tiling, Lowering())
 
 

@@ -75,7 +75,8 @@ class Builder:
     def partial(self) -> None:
         """Multiplies, and stores the product among split-K's partial sums."""
         a, b = self.window(self.matrices.a), self.window(self.matrices.b)
-        sums = self.window(partial_sums(self.problem, self.sizes, self.tiling.slices.number))
+        count = self.tiling.slices_in(self.sizes).number
+        sums = self.window(partial_sums(self.problem, self.sizes, count))
         destination = self.memref(sums)
         iree_codegen.store_to_buffer(self.contract(a, b, sums.axes).ir, destination)
 

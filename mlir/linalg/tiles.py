@@ -1,25 +1,28 @@
 """The `linalg` form over one tile, which each workgroup finds for itself.
 
-A grouped product needs this on every target: IREE derives its grid on the host, and the offsets are
-on the device.
+Grouped products and open sizes need this on every target; `needs_own_grid` says why.
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 
 from iree.compiler import ir
-from iree.compiler.dialects import affine
+from iree.compiler.dialects import affine, tensor
 
-from epigemm.mlir.dsl.values import Index, Value, as_value
-from epigemm.mlir.linalg.builder import Builder
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum
+from epigemm.mlir.linalg.amendments import state_steps
+from epigemm.mlir.linalg.builder import Builder, Tensor
 from epigemm.mlir.linalg.lowering import Lowering
 from epigemm.mlir.linalg.whole_problem import sliced_plan
-from epigemm.mlir.linalg.window import Window
+from epigemm.mlir.linalg.window import Window, static_and_dynamic
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, TilePosition, down_columns
-from epigemm.spec.signature import Matrix
+from epigemm.spec.limits import round_up
+from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.tiling.base import Tiling
+from epigemm.spec.tiling.linalg import TileAndFuseTiling
 
 
 def plan(
@@ -28,7 +31,7 @@ def plan(
 ) -> Plan:  # fmt: skip
     """One workgroup for each tile. `body` finds the tile and multiplies it."""
 
-    def dispatch(name: str, numbers: range) -> Dispatch:
+    def dispatch(name: str, numbers: range | None) -> Dispatch:
         grid = TileGrid(tiling, tile, slices=numbers)
         return Dispatch(
             name,
@@ -37,26 +40,49 @@ def plan(
             attributes={"translation_info": lowering.translation()},
         )
 
+    if tiling.has_open_k:  # each workgroup computes the length of its slice
+        return Plan([dispatch("gemm_slices" if tiling.is_split else "gemm", None)])
     return sliced_plan(tiling.slices, dispatch)
 
 
-def plan_groups(tiling: Tiling, lowering: Lowering, tile: tuple[int, int]) -> Plan:
-    """The tiles at the ends of a group and of N are cut short, and IREE masks them."""
-    n, (rows, columns) = tiling.problem.n, tile
+def plan_masked(tiling: Tiling, lowering: Lowering, tile: tuple[int, int]) -> Plan:
+    """The tiles at the edges of the matrix or of a group are cut short, and IREE masks them."""
 
     def body(frame: Frame, grid: TileGrid) -> None:
         down, across = grid.shape(frame.extents)
-        cell = down_columns(frame.workgroup(), as_value(down), across)
-        at = grid.locate(frame, cell)
-        extents: dict[str, Index] = {
-            "m": _at_most(at.bottom - at.top, rows),
-            "n": min(n, columns) if n % min(n, columns) == 0 else _at_most(n - at.left, columns),
-            "k": tiling.slices.length_of(grid.slices[0]),
-        }
-        with lowering.only_if(at.top < at.bottom):
+        at = grid.locate(frame, down_columns(frame.workgroup(), as_value(down), across))
+        extents = cut_extents(grid, at, frame.extents) | {"k": depth_of(grid, at, frame.extents)}
+        with lowering.only_if(at.top < at.bottom) if tiling.problem.groups else nullcontext():
             TileBuilder(frame, lowering, tiling, at, extents).build()
 
     return plan(tiling, lowering, tile, body)
+
+
+def cut_extents(grid: TileGrid, at: TilePosition, sizes: Extents) -> dict[str, Index]:
+    """The rows and columns of this tile that exist. They are numbers if all tiles have as many."""
+    problem = grid.tiling.problem
+
+    def extent(axis: str, size: int, remaining: Value) -> Index:
+        size = min(size, problem.largest.named(axis))
+        is_even = problem.is_multiple(axis, size) and not (axis == "m" and problem.groups)
+        return size if is_even else _at_most(remaining, size)
+
+    rows, columns = grid.tile
+    return {
+        "m": extent("m", rows, at.bottom - at.top),
+        "n": extent("n", columns, sizes.n - at.left),
+    }
+
+
+def depth_of(grid: TileGrid, at: TilePosition, sizes: Extents) -> Index:
+    """The length of this tile's slice of K."""
+    tiling = grid.tiling
+    if grid.slices:
+        return tiling.slices.length_of(grid.slices[0])
+    depth: Value = sizes.k
+    if tiling.is_split:
+        depth = minimum(tiling.slices_in(sizes).length, depth - at.first_k)
+    return depth.to("index")
 
 
 class TileBuilder(Builder):
@@ -64,6 +90,14 @@ class TileBuilder(Builder):
         self, frame: Frame, lowering: Lowering, tiling: Tiling, position: TilePosition,
         extents: dict[str, Index],
     ) -> None:  # fmt: skip
+        self._depth = depth = extents["k"]
+        self._nominal = (
+            tiling if isinstance(tiling, TileAndFuseTiling) and tiling.has_nominal_loop else None
+        )
+        if nominal := self._nominal:
+            covered = round_up(as_value(depth, "index"), nominal.loop_granule)
+            state_steps(covered // nominal.tile["k"])
+            extents = extents | {"k": nominal.steps * nominal.tile["k"]}
         super().__init__(frame, lowering, tiling, frame.extents, extents)
         self.position = position
         self.origin = {"m": position.top, "n": position.left, "k": position.first_k}
@@ -80,6 +114,26 @@ class TileBuilder(Builder):
     def bounded(self, window: Window, start: Value) -> Window:
         """Lets a subclass end the window early. `start` is the offset of its batch index."""
         return window
+
+    def load(self, window: Window) -> Tensor:
+        """Loads only the part of A or B that exists, and makes up the rest with zeros."""
+        if not (existing := self.existing_part(window)):
+            return super().load(window)
+        loaded = super().load(replace(window, extents=existing))
+        whole = self.empty(window.axes, window.element).ir.type
+        missing, dynamic = static_and_dynamic(
+            [self.extents[x] - existing[x] if x in existing else 0 for x in window.axes]
+        )
+        zero = constant(0, window.element)
+        pad = tensor.PadOp(whole, loaded.ir, [], dynamic, [0, 0], missing)
+        with ir.InsertionPoint(pad.regions[0].blocks.append(*[ir.IndexType.get()] * 2)):
+            tensor.YieldOp(zero.ir)
+        return Tensor(pad.result, window.axes)
+
+    def existing_part(self, window: Window) -> dict[str, Index]:
+        """The extents of A or B that may be short of the loops', if loads must test for that."""
+        is_masked = self._nominal and "k" in window.axes and self._nominal.masks(window.matrix)
+        return {"k": self._depth} if is_masked else {}
 
 
 def _at_most(value: Value, limit: int) -> Value:

@@ -11,14 +11,14 @@ from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.parts.split_k import with_split_k
 from epigemm.spec.problem import Problem
-from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
+from epigemm.spec.tiling.linalg import NvidiaLinalgTiling, needs_own_grid
 
 
 def plan(tiling: NvidiaLinalgTiling) -> Plan:
     problem, config = tiling.problem, tiling.config
-    lowering = _Lowering(config, tiling.target, tiling.operand_type, bool(problem.groups))
-    if problem.groups:
-        return tiles.plan_groups(tiling, lowering, (config.tile[0], config.tile[1]))
+    lowering = _Lowering(config, tiling.target, tiling.operand_type, needs_own_grid(problem))
+    if lowering.is_one_tile:
+        return tiles.plan_masked(tiling, lowering, (config.tile[0], config.tile[1]))
     if tiling.is_split or not _has_strided_vector(problem):
         return whole_problem.plan(tiling, lowering)
 

@@ -4,28 +4,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from epigemm.spec.config import Pipeline
-from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Matrix, Role, Signature
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.base import GpuConfig, Tiling
 from epigemm.spec.tiling.intermediates import partial_sums, product_operands
+from epigemm.spec.tiling.linalg import TileAndFuseTiling, needs_own_grid
 from epigemm.spec.tiling.slices import Slices
 
 DESCRIPTOR_BYTES = 2**31 - 1  # how far a buffer instruction's offset reaches
 LOAD_BYTES = 16  # the widest load
 _DWORD = 4
+_INVARIANT_GRANULE = 128
 
 
 @dataclass(frozen=True)
-class AmdTiling(Tiling):
-    """The methods that ask about an operand take one of `operands`. A factor is A or B."""
+class AmdTiling(TileAndFuseTiling):
+    """The methods that ask about an operand take one of `operands`."""
 
-    config: GpuConfig
     target: AmdGpu
-
-    @cached_property
-    def tile(self) -> dict[str, int]:
-        return dict(zip("mnk", self.config.tile, strict=True))
 
     @property
     def waves(self) -> int:
@@ -47,21 +42,46 @@ class AmdTiling(Tiling):
 
     @property
     def lds_bytes(self) -> int:
-        """The LDS that the tiles need. Rows are padded on top of this only if there is room."""
+        """The LDS that the kernel needs. Rows are padded on top of this only if there is room."""
+        return self.buffer_bytes + self.staged_bytes
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The LDS that the tiles of A and B take."""
         buffers = self.config.stages if self.config.pipeline is Pipeline.COMPUTE_V4 else 1
         return buffers * sum(map(self.tile_bytes, self.factors))
 
+    # The main loop
+
     def cut(self, k: int) -> Slices:
         split_k = self.config.split_k
-        if split_k == 1:
-            return Slices.of(k, 1)
-        # The tile changes with M, so under batch_invariant the slices must not depend on it.
-        return Slices.of(k, split_k, 128 if self.config.batch_invariant else self.tile["k"], 16)
+        return Slices.of(k, 1) if split_k == 1 else Slices.of(k, split_k, self.slice_granule, 16)
 
     @property
-    def steps(self) -> int:
-        """How many times the main loop runs."""
-        return ceil_div(self.slices.length, self.tile["k"])
+    def slice_granule(self) -> int:
+        # The tile changes with M, so under batch_invariant the slices must not depend on it.
+        return _INVARIANT_GRANULE if self.config.batch_invariant else self.loop_granule
+
+    @property
+    def has_nominal_loop(self) -> bool:
+        """The ping-pong loop is written by hand, for any K."""
+        return self.has_open_k and self.config.pipeline is not Pipeline.PINGPONG
+
+    @property
+    def needs_amending(self) -> bool:
+        """Buffer loads are wide whatever their alignment, and IREE takes care of their masks."""
+        has_global_loads = not all(map(self.has_descriptor, self.factors))
+        return self.has_nominal_loop or (self.has_open_sizes and has_global_loads)
+
+    @property
+    def loop_granule(self) -> int:
+        """IREE peels a prefetching loop's last `stages - 1` steps, so they always run.
+
+        Under direct loads they read fixed LDS buffers, so the loop must end on a whole round.
+        """
+        is_direct = self.config.pipeline is Pipeline.COMPUTE_V4
+        steps = self.config.stages - (not is_direct) if self.has_nominal_loop else 1
+        return max(steps, 1) * self.tile["k"]
 
     @cached_property
     def operands(self) -> Signature[Matrix]:
@@ -85,16 +105,28 @@ class AmdTiling(Tiling):
     # dropped. So a tile may hang over the edge with no test in the kernel, provided that what does
     # not exist lies past the end. One thing spoils this: the hardware drops the whole of a dword
     # that crosses the end, including the real elements in it.
+    #
+    # Where a tile cannot hang over the edge, the last one is shifted back to end there instead. It
+    # then overlaps its neighbour, and both store the same bits.
+
+    @property
+    def has_own_grid(self) -> bool:
+        """Whether each workgroup finds its own tile, and has descriptors that start there."""
+        return self.has_whole_tiles or needs_own_grid(self.problem)
 
     @cached_property
     def has_whole_tiles(self) -> bool:
-        """Whether every tile can be computed and stored as if it were whole."""
-        return all(self._is_multiple(x, self.tile[x]) or self._may_overhang(x) for x in "mn")
+        return all(self._stays_inside(x) or self._may_overhang(x, self.unit_axis) for x in "mn")
+
+    @cached_property
+    def shifted(self) -> list[str]:
+        """The axes along which the last tile is shifted back."""
+        return [x for x in "mn" if self.has_whole_tiles and self._should_shift(x)]
 
     @property
     def has_whole_steps(self) -> bool:
         """Whether every step of the main loop can load a whole tile of K, with no mask."""
-        return self._is_multiple("k", self.tile["k"]) or self.overhangs_k
+        return self.is_multiple("k", self.loop_granule) or self.overhangs_k
 
     @cached_property
     def overhangs_k(self) -> bool:
@@ -104,7 +136,7 @@ class AmdTiling(Tiling):
         """
         return (
             self.has_whole_tiles
-            and (not self.is_split or self.slices.length % self.tile["k"] == 0)
+            and self.has_slices_of(self.loop_granule)
             and not any(x.is_k_major or self._has_partial_dword(x) for x in self.factors)
             and all(map(self.has_descriptor, self.factors))
         )
@@ -116,9 +148,9 @@ class AmdTiling(Tiling):
         Any stride is valid along such an axis. A long one puts every row or column of the tile
         but the first past the descriptor's end.
         """
-        if all(self._is_multiple(x, self.tile[x]) or self._is_outer(x) for x in "mn"):
+        if all(self._stays_inside(x) or self._is_outer(x) for x in "mn"):
             return None
-        return "n" if self.problem.n == 1 else "m" if self.problem.largest.m == 1 else None
+        return next((x for x in "nm" if self.problem.largest.named(x) == 1), None)
 
     @property
     def stores_rows(self) -> bool:
@@ -130,17 +162,19 @@ class AmdTiling(Tiling):
     def masks_edge(self, factor: Matrix) -> bool:
         """Whether the loads of A or B must test for the edge, though the tiles are whole."""
         axis = factor.axes.replace("k", "")
-        return self._has_partial_dword(factor) and not self._is_multiple(axis, self.tile[axis])
+        return self._has_partial_dword(factor) and not self._stays_inside(axis)
 
     def masks(self, factor: Matrix) -> bool:
         """Whether any load of A or B has a mask."""
         return not (self.has_whole_tiles and self.has_whole_steps) or self.masks_edge(factor)
 
     def has_descriptor(self, operand: Matrix) -> bool:
-        """Whether buffer instructions reach this operand. Otherwise global ones do."""
-        if self.has_whole_tiles:
-            return self._tile_is_in_reach(operand)
-        return operand.byte_span <= self._reach(operand) and not self.problem.groups
+        """Whether buffer instructions reach this operand in every call. If not, global ones do."""
+        if self.problem.groups and not self.has_whole_tiles:
+            return False
+        unit = self.unit_axis if self.has_whole_tiles else None
+        size = self._tile_span(operand, unit) if self.has_own_grid else operand.byte_span
+        return bool(size <= _reach(self._has_partial_dword(operand)))
 
     def may_load_across_end(self, operand: Matrix) -> bool:
         """Whether a masked load of this operand may take a dword that crosses its end."""
@@ -152,47 +186,48 @@ class AmdTiling(Tiling):
             and self.has_descriptor(operand)
         )
 
-    def _may_overhang(self, axis: str) -> bool:
+    def _stays_inside(self, axis: str) -> bool:
+        return self.is_multiple(axis, self.tile[axis]) or self._should_shift(axis)
+
+    def _should_shift(self, axis: str) -> bool:
+        """A tile that can hang over the edge at no cost is not shifted, since it moves less."""
+        size, is_grouped = self.tile[axis], axis == "m" and self.problem.groups
+        if is_grouped or self.is_multiple(axis, size) or self.problem.smallest.named(axis) < size:
+            return False
+        would_mask = self._ends_within_a_dword(self.factors[axis == "n"])
+        return would_mask or not self._may_overhang(axis, None)
+
+    def _may_overhang(self, axis: str, unit: str | None) -> bool:
         along = [matrix for matrix in self.operands if axis in matrix.axes]
         # A matrix instruction gives a lane one row or column of the tile, and plain FMAs several.
         read_across = [] if self.config.instruction else [x for x in along if x.axes == "mn"]
         return (
-            (self._is_outer(axis) or self.unit_axis is not None)
-            and not any(map(self._has_partial_dword, read_across))
-            and all(map(self._tile_is_in_reach, along))
+            (self._is_outer(axis) or unit is not None)
+            and not any(map(self._ends_within_a_dword, read_across))
+            and all(self._tile_span(x, unit) <= _reach(self._ends_within_a_dword(x)) for x in along)
         )
 
     def _is_outer(self, axis: str) -> bool:
         """Whether `axis` has the longer stride in every output."""
         return all(x.layout == ("R" if axis == "m" else "C") for x in self.operands.outputs)
 
-    def _is_multiple(self, axis: str, granule: int) -> bool:
-        """Whether the extent along `axis` is a multiple of `granule` in every call."""
-        if axis == "k":
-            return self.problem.k % granule == 0 and self.slices.length % granule == 0
-        extent = self.problem.n if axis == "n" else None if self.problem.groups else self.problem.m
-        return granule == 1 or (isinstance(extent, int) and extent % granule == 0)
-
-    def _tile_is_in_reach(self, operand: Matrix) -> bool:
-        extents = self.tile | {"k": self.slices.length + self.tile["k"]}
+    def _tile_span(self, operand: Matrix, unit_axis: str | None) -> int:
+        """The bytes over which one workgroup's accesses to this operand may range."""
+        extents = self.tile | {"k": self.longest_slice + self.loop_granule}
         steps = dict(zip(operand.axes, operand.strides[1:], strict=True))
-        if self.unit_axis and operand.axes == "mn":
-            other = operand.axes.replace(self.unit_axis, "")
-            steps[self.unit_axis] = extents[other] * steps[other]
-        elements = sum(extents[axis] * step for axis, step in steps.items())
-        return bool(operand.dtype.bytes_for(elements) <= self._reach(operand))
-
-    def _reach(self, operand: Matrix) -> int:
-        # With a partial dword the descriptor starts early, by less than twice the operand's span.
-        return DESCRIPTOR_BYTES // (3 if self._has_partial_dword(operand) else 1)
+        if unit_axis and operand.axes == "mn":
+            other = operand.axes.replace(unit_axis, "")
+            steps[unit_axis] = extents[other] * steps[other]
+        return int(operand.dtype.bytes_for(sum(extents[x] * step for x, step in steps.items())))
 
     def _has_partial_dword(self, operand: Matrix) -> bool:
+        """Whether an access may take a dword that crosses the end of a row or column."""
+        return self._ends_within_a_dword(operand) and _inner_axis(operand) not in self.shifted
+
+    def _ends_within_a_dword(self, operand: Matrix) -> bool:
         """Whether a contiguous row or column may not be a multiple of 4 bytes."""
-        steps = zip(operand.axes, operand.strides[1:], strict=True)
-        varying = [axis for axis, step in steps if step]
-        inner = varying[-1:] if operand.layout == "R" else varying[:1]
-        per_dword = max(operand.dtype.count_in(_DWORD), 1)
-        return any(not self._is_multiple(axis, per_dword) for axis in inner)
+        axis, per_dword = _inner_axis(operand), max(operand.dtype.count_in(_DWORD), 1)
+        return axis is not None and not self.is_multiple(axis, per_dword)
 
     # The way into LDS
 
@@ -232,3 +267,14 @@ class AmdTiling(Tiling):
         """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
         depth = self.tile["k"]
         return self.problem.a.dtype == self.problem.b.dtype and depth & depth - 1 == 0
+
+
+def _inner_axis(operand: Matrix) -> str | None:
+    """The axis along which its elements are next to each other. A scalar has none."""
+    varying = [x for x, step in zip(operand.axes, operand.strides[1:], strict=True) if step]
+    return varying[-1 if operand.layout == "R" else 0] if varying else None
+
+
+def _reach(has_partial_dword: bool) -> int:
+    # With a partial dword the descriptor starts early, by less than twice the operand's span.
+    return DESCRIPTOR_BYTES // (3 if has_partial_dword else 1)

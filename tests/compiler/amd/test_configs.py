@@ -80,7 +80,7 @@ def test_each_field_is_settable_alone(given):
             {"pipeline": "compute_v4"},
             "each row or column of A to start and end on a dword",
         ),
-        ("gfx942", replace(LARGE, n=4100), {"pipeline": "pingpong"}, "N a multiple of 256"),
+        ("gfx942", replace(LARGE, n=200), {"pipeline": "pingpong"}, "N of at least 256"),
         ("gfx942", replace(LARGE, b="f16"), {"pipeline": "pingpong"}, "B column-major"),
         ("gfx942", LARGE, {"pipeline": "pingpong", "tile": (128, 256, 64)}, "tile=256x256x64"),
         ("gfx942", eg.Problem(256, 256, 256, a="i8"), {"pipeline": "pingpong"}, "f16 or bf16"),

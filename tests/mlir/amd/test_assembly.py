@@ -9,7 +9,6 @@ import pytest
 import epigemm as eg
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler.amd.listing import MATRIX_INSTRUCTION, kernels_in
-from epigemm.spec.signature import Extents
 from epigemm.spec.workspace import Workspace
 from tests.emulator.cases import PIPELINES, WITH_FP8, on, slow_unless
 from tests.helpers import python
@@ -252,7 +251,7 @@ def test_the_command_gives_one_fused_dispatch_with_the_tile_asked_for(tmp_path):
 def test_kbatch_splits_k_and_leaves_the_epilogue_to_the_end(tmp_path):
     artifact = compiled_by_the_command(tmp_path, "-kbatch=4")
     kernels = {kernel.name: "\n".join(kernel.lines) for kernel in kernels_in(artifact.assembly)}
-    assert artifact.description.workspace.bytes_for(Extents(3840)) == 4 * 3840 * 4096 * 4
+    assert artifact.description.scratch.bytes_for(artifact.problem.largest) == 4 * 3840 * 4096 * 4
     assert kernels.keys() == {"gemm_slices", "finish"}
     rounds = re.compile("v_cvt_(pk_)?f16_f32")
     assert "v_mfma" in kernels["gemm_slices"] and not rounds.search(kernels["gemm_slices"])
@@ -273,7 +272,7 @@ def test_every_layout_stride_and_broadcast_is_one_dispatch(layouts, stride):
     problem = eg.Problem(500, 384, 320, a=a, b=b, ds=ds, e=e, epilogue="(acc + d0) * d1 * d2 + d3")
     artifact = eg.compile(problem, target="gfx942", config=eg.Config(split_k=1))
     assert (artifact.resources.dispatches, artifact.resources.scratch_bytes) == (1, 0)
-    assert artifact.description.workspace == Workspace()
+    assert artifact.description.scratch == Workspace()
     assert "mfma" in artifact.resources.instruction
 
 
