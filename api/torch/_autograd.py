@@ -68,6 +68,10 @@ class EpigemmGemm(torch.autograd.Function):  # type: ignore[misc]
         return None, *_gradients(ctx, ctx.needs_input_grad[1:], grads)
 
 
+# `Function.apply` itself only looks for functorch's transforms, which `is_unobserved` rules out.
+apply_gemm = super(torch.autograd.Function, EpigemmGemm).apply
+
+
 def _save(ctx: Any, epilogue: str, operands: Sequence[Tensor], results: Any) -> bool:
     """Saves what the backward pass needs, and says whether that includes the last result."""
     saves, a = epilogue.endswith(SAVES), operands[0]

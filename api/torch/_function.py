@@ -19,7 +19,7 @@ from epigemm.spec.epilogue.flags import with_logical_flags
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
-from epigemm.torch._autograd import EpigemmGemm, is_unobserved
+from epigemm.torch._autograd import apply_gemm, is_unobserved
 from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
 from epigemm.torch._pre_activation import saving
@@ -82,7 +82,7 @@ def _recorded(operands: list[Any], options: _gemm.Options) -> Any:
         call = _gemm.bound(operands, call_options(*texts))
         found = _recorded_calls.keep(key, (call, texts[0], is_tuple))
     call, text, is_tuple = found
-    results = EpigemmGemm.apply((call, text, addresses), *operands)
+    results = apply_gemm((call, text, addresses), *operands)
     return results if is_tuple or type(results) is not tuple else results[0]
 
 

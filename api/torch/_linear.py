@@ -5,10 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm import _gemm
+from epigemm.runtime.kernel import with_outs
+from epigemm.spec.arrays.views import fingerprints
+from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import UsageTypeError, brief
+from epigemm.spec.limits import MAX_DS
+from epigemm.torch._autograd import is_unobserved
 from epigemm.torch._function import gemm
 from epigemm.torch._options import after_bias
+
+_inference_calls = _gemm.new_memo()
 
 
 class Linear(nn.Linear):  # type: ignore[misc]
@@ -36,10 +43,34 @@ class Linear(nn.Linear):  # type: ignore[misc]
     def forward(self, input: Tensor, *ds: Tensor | float) -> Any:
         if isinstance(input, Tensor) and input.is_nested and not ds:
             return self._of_nested(input)
-        epilogue, bias = self.epilogue, self.bias
+        epilogue: EpilogueLike = self.epilogue
+        weight, bias = self.weight, self.bias
+        sides = ds if bias is None else (*ds, bias)
+        if _is_plain_inference(operands := [input, weight, *sides]):
+            if type(epilogue) is not str:
+                epilogue = as_epilogue(epilogue, len(ds))
+            if (result := self._infer(operands, epilogue, len(ds))) is not None:
+                return result
         if bias is not None:
-            epilogue, ds = after_bias(epilogue, len(ds)), (*ds, bias)
-        return gemm(input, self.weight.t(), *ds, epilogue=epilogue, out_dtype=self.out_dtype)
+            epilogue = after_bias(epilogue, len(ds))
+        return gemm(input, weight.t(), *sides, epilogue=epilogue, out_dtype=self.out_dtype)
+
+    def _infer(self, operands: list[Any], epilogue: Any, d_count: int) -> Any:
+        """Launches on the weight's address, as making its transposed view costs a fifth of a call.
+
+        It returns None if the call needs that view after all, to copy it.
+        """
+        out_dtype = self.out_dtype
+        options = [epilogue, d_count, out_dtype is None or repr(out_dtype)]
+        key, addresses = fingerprints(options, *with_outs(operands, None))
+        if (found := _inference_calls.get(key)) is None:
+            x, weight, *sides = operands
+            text = after_bias(epilogue, d_count) if len(sides) > d_count else epilogue
+            call = _gemm.bound([x, weight.t(), *sides], (text, out_dtype, None, None, None))
+            found = _inference_calls.keep(key, (call, as_epilogue(text, len(sides)).returns_tuple))
+        call, is_tuple = found
+        results = call.launch(addresses)
+        return results and (tuple(results) if is_tuple else results[0])
 
     def _of_nested(self, input: Tensor) -> Tensor:
         """In inference, `nn.TransformerEncoder` hands its layers a padded batch in this form."""
@@ -50,3 +81,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
     def extra_repr(self) -> str:
         shown = isinstance(self.epilogue, str)  # a module is listed as a child
         return str(super().extra_repr()) + (f", epilogue={self.epilogue!r}" if shown else "")
+
+
+def _is_plain_inference(operands: list[Any]) -> bool:
+    """Whether the operands are all plain tensors, and neither autograd nor autocast has work."""
+    if not is_unobserved(operands) or len(operands) > 2 + MAX_DS:
+        return False
+    records = torch.is_grad_enabled()
+    for x in operands:
+        if not isinstance(x, Tensor) or (records and x.requires_grad):
+            return False
+    return not torch._C._is_any_autocast_enabled()

@@ -6,10 +6,11 @@ from epigemm import _gemm
 @pytest.fixture(autouse=True)
 def seeded():
     pytest.importorskip("torch", reason="needs PyTorch").manual_seed(0)
-    from epigemm.torch import _function, _replay
+    from epigemm.torch import _function, _linear, _replay
 
-    _replay._recordings.clear()  # so that a test can watch its backward pass being worked out
-    _function._recorded_calls.clear()  # a prebuild's calls on the host's tensors are for a GPU
+    # A test may watch a pass being worked out, and a prebuild binds host tensors to a GPU's kernel.
+    for memo in (_replay._recordings, _function._recorded_calls, _linear._inference_calls):
+        memo.clear()
 
 
 @pytest.fixture

@@ -145,6 +145,31 @@ def test_linear_takes_ds_has_no_need_of_a_bias_and_pickles(operands):
     assert_same_with_gradients(layer(x, bias), F.gelu(F.linear(x, w, bias)), [x, bias])
 
 
+@torch.no_grad()
+def test_a_warm_layer_follows_its_weight_its_bias_and_its_epilogue(place):
+    def whole(*shape):
+        return torch.randint(-2, 3, shape).to(place, torch.float32)
+
+    layer, x = eg.torch.Linear(8, 8, device=place), whole(4, 8)
+    for weight in (whole(8, 8), whole(8, 8), whole(8, 8).T, whole(65)[1:].view(8, 8)):
+        layer.weight.data, layer.bias.data = weight, whole(8)
+        assert torch.equal(layer(x), F.linear(x, weight, layer.bias))
+    layer.weight.data, bias = whole(8, 8), layer.bias
+    layer.epilogue = "acc,"
+    torch.testing.assert_close(layer(x), (F.linear(x, layer.weight, bias),), rtol=0, atol=0)
+    layer.epilogue, layer.bias = "acc + d0", None
+    assert torch.equal(layer(x, bias), F.linear(x, layer.weight, bias))
+    assert torch.equal(layer(x, 2.0), x @ layer.weight.T + 2)
+
+
+def test_export_and_tracing_save_no_pre_activation():
+    layer, x = eg.torch.Linear(256, 8, epilogue="relu(acc)"), torch.randn(4, 256)
+    exported = torch.export.export(layer, (x,))
+    assert "epigemm.gemm" in str(exported.graph) and "saved" not in str(exported.graph)
+    for model in (exported.module(), torch.jit.trace(layer, x)):
+        torch.testing.assert_close(model(x), F.linear(x, layer.weight, layer.bias).relu())
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
