@@ -9,9 +9,11 @@ from epigemm import _selection
 from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import open_device
-from epigemm.runtime.kernel import with_outs
+from epigemm.runtime.kernel import INPUT_NAMES, with_outs
 from epigemm.runtime.memo import Memo
-from epigemm.spec.arrays.arguments import Arguments, scalar_array, scalar_type
+from epigemm.runtime.resizing import Chooser, Resizer
+from epigemm.runtime.shortcuts import Shortcuts
+from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments
 from epigemm.spec.arrays.views import element_type, fingerprints, locate
 from epigemm.spec.config import Config, as_config
@@ -24,11 +26,14 @@ from epigemm.spec.limits import MAX_DS
 
 # A call's epilogue, out_dtype, split_k, config and device.
 Options = tuple[EpilogueLike, Any, int | None, Config | None, Any]
+Wanted = tuple[list[Any], Any, Options]  # a call's inputs, its out and its options
+Key = tuple[Hashable, ...]  # the options, and then the arrays' layouts
 
 _NO_CONFIG = Config()
 
 _calls: Memo[Call] = Memo(MOST_REMEMBERED_CALLS)
 _memos: list[Memo[Any]] = [_calls]
+_resizer, _shortcuts = Resizer(), Shortcuts()
 
 
 def gemm(
@@ -54,12 +59,24 @@ def gemm(
     return run(inputs, out, (epilogue, out_dtype, split_k, config, device))
 
 
-def run(inputs: list[Any], out: Any, options: Options, offsets: Any = None) -> Any:
-    """The warm path of every public call. `inputs` are A, B and the Ds, as the caller gave them."""
-    key, arrays, addresses, options = _identified(inputs, out, options, offsets)
+def run(
+    inputs: list[Any], out: Any, options: Options, offsets: Any = None, later: Iterable[Wanted] = ()
+) -> Any:
+    """The warm path of every public call. `inputs` are A, B and the Ds, as the caller gave them.
+
+    If this call has to compile, the kernels of the `later` ones are compiled beside its own.
+    """
+    how, options = _options_key(inputs, options, offsets is None)
+    arrays = inputs if offsets is None else [*inputs, offsets]
+    result = _shortcuts.run(how, arrays if out is None else [*arrays, *as_sequence(out)])
+    if result is not None:
+        return result
+    key, placed, addresses = _identified(how, inputs, out, offsets)
     if (call := _calls.get(key)) is None:
-        call = _calls.keep(key, _planned(arrays[: len(inputs)], out, options, offsets).bound())
-    return call.run(arrays, addresses)
+        call = _new_call(key, placed[: len(inputs)], out, options, offsets, later)
+    else:
+        _shortcuts.add(how, placed, call)
+    return call.run(placed, addresses)
 
 
 def bound(inputs: list[Any], options: Options) -> Call:
@@ -67,19 +84,21 @@ def bound(inputs: list[Any], options: Options) -> Call:
 
     A caller that keeps it must do so in a memo from `new_memo`.
     """
-    key, arrays, _, options = _identified(inputs, None, options, None)
-    return _calls.get(key) or _calls.keep(key, _planned(arrays, None, options, None).bound())
+    how, options = _options_key(inputs, options, True)
+    key, arrays, _ = _identified(how, inputs, None, None)
+    return _calls.get(key) or _new_call(key, arrays, None, options, None)
 
 
-def prepare(calls: Iterable[tuple[list[Any], Any, Options]]) -> None:
-    """Compiles side by side the kernels that `run` will need for these inputs, outs and options.
+def prepare(calls: Iterable[Wanted]) -> None:
+    """Compiles side by side the kernels that `run` will need for these calls.
 
     A call with bad arguments is passed over, since `run` will refuse it.
     """
     plans = {}
     for inputs, out, options in calls:
         with suppress(UsageError, UsageTypeError):
-            key, arrays, _, options = _identified(inputs, out, options, None)
+            how, options = _options_key(inputs, options, True)
+            key, arrays, _ = _identified(how, inputs, out, None)
             if key not in _calls and key not in plans:
                 plans[key] = _planned(arrays[: len(inputs)], out, options, None)
     with suppress(UsageError, UsageTypeError):
@@ -98,13 +117,13 @@ def forget() -> None:
     """Drops what this process remembers, so that the next call looks for its kernel afresh."""
     for memo in _memos:
         memo.clear()
+    _resizer.clear()
+    _shortcuts.clear()
     _selection.forget()
 
 
-def _identified(
-    inputs: list[Any], out: Any, options: Options, offsets: Any
-) -> tuple[Hashable, Sequence[Any], list[int], Options]:
-    """A call's key, arrays and addresses. In its options, a function has become its graph."""
+def _options_key(inputs: list[Any], options: Options, is_dense: bool) -> tuple[Hashable, Options]:
+    """A key for all but a call's arrays, and its options with a function turned into its graph."""
     epilogue, out_dtype, split_k, config, device = options
     d_count = len(inputs) - 2
     if epilogue is None:
@@ -113,29 +132,45 @@ def _identified(
     elif type(epilogue) is not str:  # text is parsed only if the call is new
         epilogue = as_epilogue(epilogue, d_count)
         options = epilogue, out_dtype, split_k, config, device
-    if d_count > MAX_DS:
-        as_epilogue(epilogue, d_count)  # which refuses so many
-    for d in inputs[2:]:
-        if not hasattr(d, "__dlpack__"):
-            inputs = _with_numbers_as_arrays(inputs)
-            break
-    key: list[Hashable] = [epilogue, d_count, offsets is None]
-    if not (out_dtype is None and split_k is None and config is None and device is None):
-        is_plain = type(split_k) in (int, NoneType) and type(config) in (Config, NoneType)
-        given = (config, split_k) if is_plain else as_config(config, split_k)
-        key.append((repr(out_dtype), given, device if device is None else str(device)))
-    arrays, names = with_outs(inputs if offsets is None else [*inputs, offsets], out)
-    frozen, addresses = fingerprints(key, arrays, names)
-    return frozen, arrays, addresses, options
+    if out_dtype is None and split_k is None and config is None and device is None:
+        return (epilogue, d_count, is_dense), options
+    is_plain = type(split_k) in (int, NoneType) and type(config) in (Config, NoneType)
+    given = (config, split_k) if is_plain else as_config(config, split_k)
+    place = device if device is None else str(device)
+    return (epilogue, d_count, is_dense, repr(out_dtype), given, place), options
 
 
-def _with_numbers_as_arrays(inputs: list[Any]) -> list[Any]:
+def _identified(
+    how: Hashable, inputs: list[Any], out: Any, offsets: Any
+) -> tuple[Key, Sequence[Any], list[int]]:
+    """A call's full key, its arrays and their addresses. Numbers become arrays."""
     a, b, *ds = inputs
+    if len(ds) > MAX_DS:
+        as_epilogue(None, len(ds))  # which refuses so many
     for index, d in enumerate(ds):
         if not hasattr(d, "__dlpack__") and is_number(d):
             acc = accumulator_type(element_type(a, "a"), element_type(b, "b"))
             ds[index] = scalar_array(d, scalar_type(d, acc), f"d{index}")
-    return [a, b, *ds]
+    arrays: Sequence[Any] = [a, b, *ds] if offsets is None else [a, b, *ds, offsets]
+    arrays, names = (arrays, INPUT_NAMES) if out is None else with_outs(arrays, out)
+    key, addresses = fingerprints([how], arrays, names)
+    return key, arrays, addresses
+
+
+def _new_call(
+    key: Key, inputs: Sequence[Any], out: Any, options: Options, offsets: Any,
+    later: Iterable[Wanted] = (),
+) -> Call:  # fmt: skip
+    def bind() -> tuple[Call, Chooser | None]:
+        plan = _planned(inputs, out, options, offsets)
+        if later and not plan.is_ready:
+            prepare([([*inputs], out, options), *later])
+        return plan.bound(), plan.for_rows
+
+    if out is not None:
+        return _calls.keep(key, bind()[0])
+    arrays = inputs if offsets is None else [*inputs, offsets]
+    return _calls.keep(key, _resizer.call_for(key[0], arrays, INPUT_NAMES, bind))
 
 
 def _planned(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) -> _selection.Plan:

@@ -1,6 +1,5 @@
 """`eg.grouped_gemm`: products of different sizes under one epilogue."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,10 +67,11 @@ def _run_each(
 ) -> list[Any]:
     results = []
     is_deferred = _would_overwrite_inputs(inputs, outs)
-    _gemm.prepare(zip(inputs, outs, itertools.repeat(options)))
-    for index, (group, out) in enumerate(zip(inputs, outs, strict=True)):
+    targets = map(_blanks_like, outs) if is_deferred else outs
+    calls = [(group, out, options) for group, out in zip(inputs, targets, strict=True)]
+    for index, call in enumerate(calls):
         try:
-            results.append(_gemm.run(group, _blanks_like(out) if is_deferred else out, options))
+            results.append(_gemm.run(*call, later=calls))
         except (UsageError, UsageTypeError) as error:
             raise type(error)(f"in group {index}, {error}") from None
     if not is_deferred:

@@ -25,6 +25,7 @@ from epigemm.runtime.call import Call
 from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.devices import Device
 from epigemm.runtime.memo import Memo
+from epigemm.runtime.resizing import Chooser
 from epigemm.runtime.store import library, tunings
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.library import Item
@@ -34,6 +35,7 @@ from epigemm.spec.config import Config
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.matching import Relax, without
+from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 
@@ -51,6 +53,11 @@ class Plan(NamedTuple):
     split: int | None
     device: Device
     arguments: Arguments
+    for_rows: Chooser | None = None  # chooses for a call that differs only in M
+
+    @property
+    def is_ready(self) -> bool:
+        return not isinstance(self.kernel, Request) or self.kernel in _compiled
 
     def bound(self) -> Call:
         kernel = self.kernel
@@ -80,24 +87,26 @@ class _Shelf:
         self.problems = {x.problem for x in built}
         with suppress(UsageError):  # looking for a tuning warns of it
             self.problems.update(tunings.stored().get(device.identity, ()))
-        self._batched = [x for x in self.problems if x.batch is not None]
+        self.batched = [x for x in self.problems if x.batch is not None]
         ranges = {x.ranges[axis] for x in self.problems for axis in "mnk"}
         edges = {0, 1, *family_of(device.target).class_edges}
         # A fixed stride equals the packed one only at the end of its extent's range.
         self._edges = sorted(edges.union(*((x[0] - 1, x[-1] - 1, x[-1]) for x in ranges)))
         self._granule = math.lcm(_LARGEST_GRANULE, *(x.step for x in ranges))
-        self.offers: Memo[_Offer] = Memo(4 * _MOST_KEPT)
+        self.offers: Memo[dict[Hashable, _Offer]] = Memo(4 * _MOST_KEPT)  # then by M's cell
         self._artifacts: Memo[Artifact] = Memo(_MOST_KEPT)
 
-    def cell(self, size: int) -> tuple[int, int]:
+    def cell(self, size: int) -> Hashable:
         """A key that two sizes share only if every kernel's range has both or neither."""
+        if size > _LARGEST_SHARING:
+            return size
         return bisect_left(self._edges, size), math.gcd(size, self._granule)
 
     def batches(self, arguments: Arguments) -> list[Any]:
         """The `batch` of each batched problem here that has room for the call's sizes."""
         return [
             x.batch
-            for x in self._batched
+            for x in self.batched
             if all(size in x.ranges[name] for name, size in arguments.dimensions.items())
         ]
 
@@ -128,19 +137,30 @@ def plan(
         return Plan(problem, None, device, arguments)
     shelf, options = shelf_of(device), (graph, out_dtype, given, device)
     flat = arguments.without_batch()
-    offer = _offer(shelf, flat, *options)
+    offer, by_rows = _offer(shelf, flat, *options)
     # A batch that shares B runs as one taller product. It stays a batch if the user has a kernel
     # for just this batch, or has one only for batches.
     if flat is not arguments and (batches := shelf.batches(arguments)):
         is_special = any(isinstance(batch, int) for batch in batches)
         if is_special or not offer.is_users_own:
-            batched = _offer(shelf, arguments, *options)
+            batched, _ = _offer(shelf, arguments, *options)
             own = [x.problem for _, x in batched.matches]
             own += [batched.tuning.problem] if batched.tuning else []
             if any(isinstance(x.batch, int) or not offer.is_users_own for x in own):
                 flat, offer = arguments, batched
     sizes = Extents(flat.m, flat.n, flat.k, flat.batch_count, {}, 1, device.units)
-    return Plan(*_chosen(shelf, offer, sizes), device, flat)
+    is_plain = not (arguments.batch and any(isinstance(x.batch, int) for x in shelf.batched))
+    may_stay_batch = bool(arguments.batch and shelf.batched)
+
+    def for_rows(m: int) -> tuple[Artifact, int | None] | None:
+        other = by_rows.get(shelf.cell(m))
+        if not other or (may_stay_batch and not other.is_users_own):
+            return None
+        kernel, split = _chosen(shelf, other, sizes._replace(m=m))
+        artifact = _compiled.get(kernel) if isinstance(kernel, Request) else kernel
+        return (artifact, split) if artifact and shelf_of(device) is shelf else None
+
+    return Plan(*_chosen(shelf, offer, sizes), device, flat, for_rows if is_plain else None)
 
 
 def kernel_for(request: Request, device: Device) -> tuple[Artifact, int | None]:
@@ -216,38 +236,67 @@ def _watched(*settings: str | None) -> list[str]:
 def _offer(
     shelf: _Shelf, arguments: Arguments, graph: Epilogue, out_dtype: Any, given: Config,
     device: Device,
-) -> _Offer:  # fmt: skip
-    """Calls share an offer if they differ only within a cell, in sizes that set no stride."""
+) -> tuple[_Offer, dict[Hashable, _Offer]]:  # fmt: skip
+    """A call's offer, and by their cells those of the calls that differ from it only in M.
+
+    Calls share an offer if they differ only within a cell, in sizes that set no stride.
+    """
     x, sizes = arguments.operands(), arguments.dimensions
     inner = {"mk"[x.a.layout == "R"], "kn"[x.b.layout == "R"], *([] if x.outputs else "n")}
     inner.update(["mn"[y.layout == "R"] for y in (*x.ds, *x.outputs) if y.axes == "mn"])
     outer = "m" if arguments.groups or given.batch_invariant else "mnk"
-    free = [y for y in outer if y not in inner and sizes[y] <= _LARGEST_SHARING]
-    free = free if arguments.batch is None else []
-    form = (
-        x,
-        graph,
-        repr(out_dtype),
-        given,
-        arguments.flags,
-        arguments.result_axes,
-        arguments.groups,
-    )
-    cells = [shelf.cell(sizes[y]) if y in free else sizes[y] for y in "mnk"]
-    if offer := shelf.offers.get(key := (form, arguments.batch, *cells)):
-        return offer
-    problem = arguments.problem(graph, out_dtype).on(device.target)
-    offer = _offer_for(Request(problem, given, device.target), device)
-    is_open = offer.size_class and all(y in offer.size_class.open_ranges for y in free)
-    return shelf.offers.keep(key, offer) if is_open else offer
+    free = [y for y in outer if y not in inner and arguments.batch is None]
+    m, n, k = [shelf.cell(sizes[y]) if y in free else sizes[y] for y in "mnk"]
+    options = graph, repr(out_dtype), given, arguments.flags, arguments.result_axes
+    key = x, options, n, k, None if "m" in free else m, arguments.batch, arguments.groups
+    by_rows = shelf.offers.get(key) or shelf.offers.keep(key, {})
+    if not (offer := by_rows.get(m)):
+        problem = arguments.problem(graph, out_dtype).on(device.target)
+        offer = _offer_for(Request(problem, given, device.target), device)
+        own = offer.size_class
+        if own and all(y in own.open_ranges or sizes[y] <= 1 for y in free):
+            by_rows[m] = offer
+    return offer, by_rows if "m" in free else {}
 
 
 def _offer_for(request: Request, device: Device) -> _Offer:
     usual = menu.entry_for(request.problem, request.target, request.config, device.units)
     tuning = _supply.tuned_kernel(request, device, usual)
-    matches = _supply.library_matches(replace(request, config=(tuning or request).config), usual)
+    found = matches(replace(request, config=(tuning or request).config), usual)
     has_menu = usual[:2] != (request.problem, request.config)
-    return _Offer(request, tuning, matches, usual.problem if has_menu else None)
+    return _Offer(request, tuning, found, usual.problem if has_menu else None)
+
+
+def matches(request: Request, usual: menu.Entry | None = None) -> list[Item]:
+    """The library kernels that may serve a request.
+
+    With an open K, a kernel's `split_k` is a bound, so it also serves a smaller one.
+    """
+    found, given = _supply.library_matches(request, usual), request.config
+    if (split := given.split_k or 1) > 1 and not given.batch_invariant:
+        others = library.matches(replace(request, config=replace(given, split_k=None)))
+        found += [
+            (path, built)
+            for path, built in others
+            if "split" in built.constants and (built.config.split_k or 1) > split
+        ]
+    if found or request.problem.largest.k or toolchain.version():
+        return found
+    return _matches_on_zeros(request)
+
+
+def _matches_on_zeros(request: Request) -> list[Item]:
+    """Where nothing else can serve an empty K, any kernel whose K is open will do."""
+    found, problem = [], request.problem
+    for own in dict.fromkeys(built.problem for _, built in library.contents()):
+        if "k" in own.open_ranges and own.largest.k:
+            a, b = (
+                Operand(x.dtype, y.layout, shared=y.shared)
+                for x, y in ((problem.a, own.a), (problem.b, own.b))
+            )
+            deeper = replace(problem, k=next(filter(None, own.ranges["k"])), a=a, b=b)
+            found += library.matches(replace(request, problem=deeper))
+    return [item for item in found if "k" in item[1].problem.open_ranges]
 
 
 def _chosen(shelf: _Shelf, offer: _Offer, sizes: Extents) -> tuple[Artifact | Request, int | None]:

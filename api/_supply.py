@@ -195,7 +195,7 @@ def by_preference(
         if usual and not is_other:
             yield from ((item, usual.split) for item in items)
         elif len(items) == 1 and not _may_choose_split(items[0][1], request.config):
-            yield items[0], None
+            yield items[0], _given_split(items[0][1], request.config)
         else:
             timed = [(item, *_fastest(item[1], request.config, call)) for item in items]
             timed.sort(key=lambda x: (x[1], x[0][1].problem.breadth))
@@ -204,6 +204,11 @@ def by_preference(
 
 def _has_fixed_n_and_k(problem: Problem) -> bool:
     return isinstance(problem.n, int) and isinstance(problem.k, int)
+
+
+def _given_split(built: Description, given: Config) -> int | None:
+    """The caller's `split_k`, if the kernel was built with a larger one as its bound."""
+    return None if given.split_k == built.config.split_k else given.split_k
 
 
 def _may_choose_split(built: Description, given: Config) -> bool:
@@ -217,12 +222,16 @@ def _fastest(built: Description, given: Config, call: Extents) -> tuple[float, i
     try:
         tiling = _tiling_of(built.problem, built.target, built.config)
     except UsageError:  # an older release built it
-        return math.inf, None
+        return math.inf, _given_split(built, given)
     record = record_of(family_of(built.target), tiling.config.pipeline, built.target)
+    call = call._replace(k=call.k or built.problem.smallest.k or 1)  # an empty K runs on zeros
+
+    def seconds(split: int | None) -> float:
+        return record.prediction(tiling, call._replace(split=split or tiling.typical.split)).total
+
     if not (_may_choose_split(built, given) and "split" in tiling.choices):
-        return record.prediction(tiling, call._replace(split=tiling.typical.split)).total, None
-    splits = record.splits(tiling, call)
-    return min((record.prediction(tiling, call._replace(split=x)).total, x) for x in splits)
+        return seconds(split := _given_split(built, given)), split
+    return min(((seconds(x), x) for x in record.splits(tiling, call)), default=(math.inf, 1))
 
 
 def miss(requests: Sequence[Request]) -> UnavailableError:

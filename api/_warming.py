@@ -10,7 +10,6 @@ from epigemm.compiler.menu import menu
 from epigemm.runtime.devices import Device, GpuDevice
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.devices.streams import reserve_workspace
-from epigemm.runtime.store import library
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
@@ -39,31 +38,32 @@ def menu_requests(request: Request) -> list[Request]:
 
 
 def warm(problem: Problem, device: Device) -> None:
-    pieces = [x for seen in _as_calls_see_it(problem, DIMENSIONS) for x in _pieces(seen, device)]
-    requests: list[Request] = []
-    artifacts: list[Artifact] = []
-    for piece in pieces:
-        request = Request(piece, Config(), device.target)
-        tuning = _supply.tuned_kernel(request, device)
-        for wanted in _wanted(request, tuning, device):
-            own = (
-                _selection.shelf_of(device).artifact(path) for path, _ in library.matches(wanted)
-            )
-            if found := [artifact for artifact in own if artifact]:
-                artifacts += found
-            else:
-                requests.append(tuning or wanted)
+    artifacts, requests = kernels_within(problem, device)
     artifacts += _selection.compiled(requests)
     _prepare(dict.fromkeys(artifacts), _workspace_bytes(problem, device), device)
 
 
+def kernels_within(problem: Problem, device: Device) -> tuple[list[Artifact], list[Request]]:
+    """The kernels that calls within `problem` may get: those of libraries, and those to compile."""
+    shelf, artifacts, requests = _selection.shelf_of(device), list[Artifact](), []
+    for seen in _as_calls_see_it(problem, DIMENSIONS):
+        for piece in _pieces(seen, shelf.problems):
+            request = Request(piece, Config(), device.target)
+            tuning = _supply.tuned_kernel(request, device)
+            for wanted in _wanted(request, tuning, device):
+                own = [*filter(None, (shelf.artifact(x) for x, _ in _selection.matches(wanted)))]
+                artifacts += own
+                requests += [] if own else [tuning or wanted]
+    return artifacts, requests
+
+
 def _wanted(request: Request, tuning: Request | None, device: Device) -> list[Request]:
     """What must be at hand for the calls within `request`. Each may come from a library."""
-    if tuning or library.matches(request):
+    if tuning or _selection.matches(request):
         return [replace(request, config=(tuning or request).config)]
     kernels = _menu(request, device.units)
     any_config = [replace(kernel, config=request.config) for kernel in kernels]
-    return [x if library.matches(x) else y for x, y in zip(any_config, kernels, strict=True)]
+    return [x if _selection.matches(x) else y for x, y in zip(any_config, kernels, strict=True)]
 
 
 def _menu(request: Request, units: int) -> list[Request]:
@@ -71,27 +71,30 @@ def _menu(request: Request, units: int) -> list[Request]:
     return [Request(x.problem, x.config, request.target) for x in entries]
 
 
-def _pieces(problem: Problem, device: Device) -> Iterator[Problem]:
+def _pieces(problem: Problem, users_own: Iterable[Problem]) -> Iterator[Problem]:
     """Cuts `problem` so that each of the user's tunings and library kernels covers a whole piece.
 
-    One that has fixed sizes takes a point out of an open problem, and is a piece of its own.
+    The cuts are along M. One that covers less of another size is an extra piece of its own.
     """
-    others = [x for x in _selection.shelf_of(device).problems if x.epilogue == problem.epilogue]
+    others = [x for x in users_own if x.epilogue == problem.epilogue]
     rows = problem.ranges["m"]
     cuts = {rows[0], rows[-1] + 1}
     for other in others:
-        own = other.ranges["m"]
-        if common := rows[_place(rows, own[0]) : _place(rows, own[-1] + 1)]:
-            if other.covers(replace(problem, m=common)):
-                cuts |= {common[0], common[-1] + 1}
-            elif problem.covers(inner := replace(other, m=common[:1] if len(own) == 1 else own)):
-                yield inner if len(own) > 1 else other
+        common, own = _within(rows, other.ranges["m"]), _within(other.ranges["m"], rows)
+        if common and other.covers(replace(problem, m=common)):
+            cuts |= {common[0], common[-1] + 1}
+        elif own and problem.covers(inner := replace(other, m=own)):
+            yield inner
     if len(cuts) == 2:
         yield problem
         return
     for low, high in itertools.pairwise(sorted(cuts)):
         if piece := rows[_place(rows, low) : _place(rows, high)]:
             yield replace(problem, m=piece)
+
+
+def _within(values: range, bounds: range) -> range:
+    return values[_place(values, bounds[0]) : _place(values, bounds[-1] + 1)]
 
 
 def _place(values: range, number: int) -> int:
@@ -118,7 +121,7 @@ def _as_calls_see_it(problem: Problem, axes: Iterable[str]) -> list[Problem]:
     for ranges in itertools.product(*parts):
         sizes = dict(zip(DIMENSIONS, ranges, strict=True))
         sample = problem.packed(**{name: nearest(x, 2) for name, x in sizes.items()})
-        arguments = _arguments(problem, sample)
+        arguments = arguments_of(problem, sample)
         flat = arguments.without_batch()
         found.append(_reopened(problem, flat, sizes))
         has_open_strides = problem.open_ranges.keys() - set(DIMENSIONS)
@@ -154,7 +157,7 @@ def _reopened(problem: Problem, arguments: Arguments, sizes: dict[str, range]) -
     )  # fmt: skip
 
 
-def _arguments(problem: Problem, call: Extents) -> Arguments:
+def arguments_of(problem: Problem, call: Extents) -> Arguments:
     """The arguments of one call within `problem`, which has views in place of arrays."""
     skipped = int(problem.batch is None)
 
@@ -184,7 +187,9 @@ def _workspace_bytes(problem: Problem, device: Device) -> int:
     types = [e.dtype for e in problem.outputs]
     for m in dict.fromkeys(nearest(rows, x) for x in (*sweep, last)):
         call = problem.packed(m=m, n=typical.n, k=typical.k, batch=typical.batch)
-        plan = _selection.plan(_arguments(problem, call), problem.epilogue, types, Config(), device)
+        plan = _selection.plan(
+            arguments_of(problem, call), problem.epilogue, types, Config(), device
+        )
         kernel = plan.kernel
         kernel = _selection.compiled([kernel])[0] if isinstance(kernel, Request) else kernel
         if isinstance(kernel, Artifact):
@@ -197,7 +202,9 @@ def _workspace_bytes(problem: Problem, device: Device) -> int:
 def _prepare(artifacts: Iterable[Artifact], workspace_bytes: int, device: Device) -> None:
     """Loads the kernels for calls of every size, and reserves their workspace."""
     torch = sys.modules.get("torch")
-    if isinstance(device, GpuDevice) and torch and torch.cuda.is_available():
+    torchs_driver = torch and torch.cuda.is_available() and ("hip" if torch.version.hip else "cuda")
+    if torch and isinstance(device, GpuDevice) and torchs_driver == device.target.driver:
+        torch.cuda.init()
         device.driver.check_shared_with(torch)
         for artifact in artifacts:
             device.load(artifact)

@@ -1,52 +1,88 @@
-"""What a warm call on GPU tensors costs the host, and how tightly calls follow each other.
+"""What a call on GPU tensors costs the host: when it is repeated, and at an M that is new.
 
-It uses no profiler, which would slow every later launch. The kernel's time is that of the same
-calls replayed as a CUDA graph.
+It uses no profiler, which would slow every later launch. The products are small and each round is
+short, so the stream's queue never fills and the host never waits for the GPU.
 """
 
+import argparse
+import random
 import statistics
 import time
 
 import torch
 
 import epigemm as eg
-from epigemm._bench import SUITE
-from epigemm.cli.shapes_file import read_shapes
 
-CALLS, ROUNDS, REST_SECONDS = 200, 5, 0.1
+N, K, MOST_ROWS, WARM_ROWS = 1024, 1024, 1024, 64
+CALLS, ROUNDS = 200, 25
+EPILOGUE = "gelu(acc + d0)"
 
 
-def microseconds(function, count):
-    """The medians, for each of CALLS: until `function` has returned, and until the GPU is done."""
+def wait(x):
+    if x.is_cuda:
+        torch.cuda.synchronize()
+
+
+def repeated(function, x):
+    """The microseconds until a call has returned, as the median of the rounds."""
     samples = []
     for _ in range(ROUNDS):
-        time.sleep(REST_SECONDS)
+        wait(x)
         started = time.perf_counter()
-        for _ in range(count):
-            function()
-        returned = time.perf_counter()
-        torch.cuda.synchronize()
-        samples.append((returned - started, time.perf_counter() - started))
-    return [1e6 * statistics.median(column) / CALLS for column in zip(*samples, strict=True)]
-
-
-def measure(case):
-    kernel = eg.load(eg.compile(case.problem))
-    *inputs, out = (
-        torch.randn(x.span, device="cuda")
-        .to(getattr(torch, x.dtype.numpy.name))
-        .as_strided(x.own_shape[1:], x.strides[1:])
-        for x in kernel.artifact.problem.matrices(case.problem.largest)
-    )
-    kernel(*inputs, out=out)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         for _ in range(CALLS):
-            kernel(*inputs, out=out)
-    _, device = microseconds(graph.replay, 1)
-    host, wall = microseconds(lambda: kernel(*inputs, out=out), CALLS)
-    print(f"{case.name:14} {host:6.1f} {wall:8.1f} {device:8.1f} {wall / device - 1:+8.1%}")
+            function(x)
+        samples.append(1e6 * (time.perf_counter() - started) / CALLS)
+    return statistics.median(samples)
 
 
-print("case (us)        host     wall   kernel")
-for case in read_shapes(SUITE):
-    measure(case)
+def first_calls(function, inputs):
+    """The median and the mean of the microseconds that each input's first call takes."""
+    samples = []
+    for x in inputs:
+        wait(x)
+        started = time.perf_counter()
+        function(x)
+        samples.append(1e6 * (time.perf_counter() - started))
+    return statistics.median(samples), statistics.mean(samples)
+
+
+def main(device):
+    def tensor(*shape):
+        return torch.randn(shape, device=device).bfloat16()
+
+    rows, w, bias, out = tensor(MOST_ROWS, K), tensor(N, K).T, tensor(N), tensor(WARM_ROWS, N)
+    ds = [eg.Operand("bf16", axes="n")]
+    problem = eg.Problem(range(2, MOST_ROWS + 1), N, K, a="bf16", ds=ds, epilogue=EPILOGUE)
+    started = time.perf_counter()
+    eg.warm(problem, rows.device)
+    print(f"eg.warm took {time.perf_counter() - started:.1f} s")
+    target = "cpu" if device == "cpu" else None
+    kernel = eg.load(eg.compile(problem, target=target, config=eg.Config(split_k=1)))
+
+    def activation(acc, bias):
+        return eg.ops.gelu(acc + bias)
+
+    functions = {
+        "a loaded kernel": lambda x: kernel(x, w, bias),
+        "eg.gemm": lambda x: eg.gemm(x, w, bias, epilogue=EPILOGUE),
+        "eg.gemm with a function": lambda x: eg.gemm(x, w, bias, epilogue=activation),
+        "eg.torch.gemm": lambda x: eg.torch.gemm(x, w, bias, epilogue=EPILOGUE),
+        "torch.mm": lambda x: torch.mm(x, w),
+        "torch.addmm": lambda x: torch.addmm(bias, x, w),
+    }
+    # Each function gets its own values of M, since some of them share what they remember.
+    sizes = [m for m in range(2, MOST_ROWS + 1) if m != WARM_ROWS]
+    random.Random(0).shuffle(sizes)
+    print(f"{'host time (us)':26} {'repeated':>8} {'new M':>8} {'its mean':>8}")
+    for index, (name, function) in enumerate(functions.items()):
+        again = repeated(function, rows[:WARM_ROWS])
+        median, mean = first_calls(function, [rows[:m] for m in sizes[index :: len(functions)]])
+        print(f"{name:26} {again:8.1f} {median:8.1f} {mean:8.1f}")
+    again = repeated(lambda x: kernel(x, w, bias, out=out), rows[:WARM_ROWS])
+    print(f"{'a loaded kernel with out=':26} {again:8.1f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="on the CPU, times include the product")
+    main(parser.parse_args().device)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from math import gcd
+from math import gcd, prod
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from epigemm.runtime.devices.streams import TorchStream
 from epigemm.runtime.stand_ins import StandIns, is_host_number, is_in_place
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.arguments import Arguments
-from epigemm.spec.arrays.views import View
+from epigemm.spec.arrays.views import View, packed_strides
 from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Signature
@@ -27,8 +27,8 @@ MOST_REMEMBERED_CALLS = 2**15
 class Call:
     """All that can be decided about a call before its addresses are known.
 
-    A server makes a new one for each new M, so what only an unusual call needs is left for later.
-    A product with no elements launches nothing, so its `kernel` may be just its problem.
+    What only an unusual call needs is left for later. A product with no elements launches nothing,
+    so its `kernel` may be just its problem.
     """
 
     def __init__(
@@ -56,7 +56,8 @@ class Call:
 
     def _plan_outputs(self, matrices: Sequence[Matrix]) -> list[View]:
         new = [self._arguments.new_output(*output) for output in enumerate(matrices)]
-        self._makers = [self._library.maker(view) for view in new]
+        self._row_steps = [matrix.strides[1] for matrix in matrices]
+        self._new_outputs, self._makers = new, [self._library.maker(view) for view in new]
         return [self._arguments.unsqueezed(view, index) for index, view in enumerate(new)]
 
     def _bind(self, artifact: Artifact, matrices: Signature[Matrix], split: int | None) -> None:
@@ -78,8 +79,19 @@ class Call:
             return
         device.check_launch(artifact, self._extents)
         self._flop, self._sizes = self._extents.work, [x.byte_span for x in matrices]
+        self._row_bytes = [x.dtype.bytes_for(x.strides[1]) * (x.axes[0] == "m") for x in matrices]
         # Through IREE a kernel runs on IREE's own stream, so it must wait for the callers' first.
         self._waits = {(view.library, view.device) for _, view in operands if view.device != "cpu"}
+
+    @property
+    def is_resizable(self) -> bool:
+        """Whether it is the usual call, and would stay so with any other number of rows."""
+        problem, arguments = self._problem, self._arguments
+        if not (self._is_usual and self._makers) or problem.epilogue.reductions:
+            return False
+        has_rows = (problem.a, *problem.ds, *problem.outputs)
+        is_one_product = problem.batch is None and arguments.batch is None
+        return is_one_product and all(x.layout == "R" for x in has_rows)
 
     def launch(self, addresses: Sequence[int]) -> list[Any] | None:
         """The usual call: it runs on the inputs at these addresses, and returns new outputs.
@@ -173,3 +185,37 @@ class Call:
     def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:
         m, n, k, *_ = self._extents
         return OutOfMemoryError(f"a product of {m}x{n}x{k} does not fit in memory: {error}")
+
+
+class ResizedCall(Call):
+    """A resizable call again, on arrays whose rows have other extents. See `runtime.resizing`."""
+
+    def __init__(self, earlier: Call, rows: tuple[int, ...], split: int | None) -> None:
+        self.artifact, self._device = artifact, device = earlier.artifact, earlier._device
+        self._earlier, self._split, self._is_usual = earlier, split, True
+        self._address, self._alignment = earlier._address, earlier._alignment
+        self._returns_tuple = earlier._returns_tuple
+        sizes = earlier._extents._replace(m=prod(rows))
+        self._extents = extents = artifact.description.launched(sizes, device.units, split)
+        self._makers = []
+        for view, step in zip(earlier._new_outputs, earlier._row_steps, strict=True):
+            strides = (*[step * x for x in packed_strides(rows)], 1)
+            shape = (*rows, view.shape[-1])
+            new = View(view.library, view.device, view.dtype, shape, strides)
+            self._makers.append(earlier._library.maker(new))
+        if earlier._stream and isinstance(device, GpuDevice):
+            self._stream = TorchStream(artifact, device, extents)
+            return
+        device.check_launch(artifact, extents)
+        more = extents.m - earlier._extents.m
+        self._sizes = [
+            x + more * y for x, y in zip(earlier._sizes, earlier._row_bytes, strict=True)
+        ]
+        self._stream, self._flop, self._waits = None, extents.work, earlier._waits
+
+    def _run_in_general(self, arrays: Sequence[Any], addresses: Sequence[int]) -> list[Any]:
+        """An array is not aligned, so this is the time to bind the call in full."""
+        if not (whole := getattr(self, "_whole", None)):
+            arguments = self._earlier._arguments.like(arrays)
+            whole = self._whole = Call(self.artifact, self._device, arguments, self._split)
+        return whole._run_in_general(arrays, addresses)

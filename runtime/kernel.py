@@ -1,5 +1,6 @@
 """`eg.Kernel`: an artifact on a device, with a `Call` for each set of shapes that it has met."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,8 @@ from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import Device
 from epigemm.runtime.memo import Memo
+from epigemm.runtime.resizing import Resizer
+from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
@@ -18,15 +21,13 @@ from epigemm.spec.matching import fits
 from epigemm.spec.signature import Role
 
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
-_INPUT_NAMES = ("a", "b", *_D_NAMES, "offsets")
+INPUT_NAMES = ("a", "b", *_D_NAMES, "offsets")
 
 
 def with_outs(inputs: Sequence[Any], out: Any) -> tuple[Sequence[Any], Sequence[str]]:
     """A call's arrays in the order that `Call.run` takes them, and their names for errors."""
-    if out is None:
-        return inputs, _INPUT_NAMES
     outs = as_sequence(out)
-    return [*inputs, *outs], _INPUT_NAMES[: len(inputs)] + ("out",) * len(outs)
+    return [*inputs, *outs], INPUT_NAMES[: len(inputs)] + ("out",) * len(outs)
 
 
 class Kernel:
@@ -44,6 +45,7 @@ class Kernel:
             for d in artifact.problem.signature.ds
         ]
         self._calls: Memo[Call] = Memo(MOST_REMEMBERED_CALLS)
+        self._resizer, self._shortcuts = Resizer(), Shortcuts()
         device.load(artifact)
 
     @property
@@ -57,6 +59,13 @@ class Kernel:
         """Runs the kernel. Shapes and types must match, and arrays in other layouts are copied."""
         inputs = [a, b, *ds]
         warn_of_dropped_gradients("a loaded kernel", inputs, out)
+        given = inputs if out is None else [*inputs, *as_sequence(out)]
+        if offsets is None and (result := self._shortcuts.run(len(ds), given)) is not None:
+            return result
+        return self._run([a, b, *ds], out, offsets, given)
+
+    def _run(self, inputs: list[Any], out: Any, offsets: Any, given: Sequence[Any]) -> Any:
+        a, b, *ds = inputs
         if len(ds) != len(self._ds):
             raise UsageTypeError(f"this kernel takes a, b and {len(self._ds)} D(s), not {len(ds)}")
         for index, name, dtype, is_per_row in self._ds:
@@ -70,10 +79,23 @@ class Kernel:
                 taken = "offsets=" if self._groups else "no offsets"
                 raise UsageTypeError(f"this kernel takes {taken}")
             inputs.append(as_offsets(offsets, a))
-        arrays, names = with_outs(inputs, out)
+        arrays, names = (inputs, INPUT_NAMES) if out is None else with_outs(inputs, out)
         key, addresses = fingerprints([], arrays, names)
-        call = self._calls.get(key) or self._calls.keep(key, self._bind(inputs, out))
+        if (call := self._calls.get(key)) is None:
+            call = self._calls.keep(key, self._new_call(inputs, out))
+        elif offsets is None and all(map(operator.is_, arrays, given)):
+            self._shortcuts.add(len(ds), arrays, call)
         return call.run(arrays, addresses)
+
+    def _new_call(self, inputs: Sequence[Any], out: Any) -> Call:
+        if out is not None:
+            return self._bind(inputs, out)
+        return self._resizer.call_for(
+            None, inputs, INPUT_NAMES, lambda: (self._bind(inputs, None), self._for_rows)
+        )
+
+    def _for_rows(self, m: int) -> tuple[Artifact, None] | None:
+        return (self.artifact, None) if m in self.artifact.problem.ranges["m"] else None
 
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
         problem = self.artifact.problem
@@ -82,7 +104,7 @@ class Kernel:
             arguments: Arguments = GroupedArguments(x.a, x.b, x.ds, x.offsets, out, reductions)
         else:
             arguments = Arguments(x.a, x.b, x.ds, out, reductions)
-            arguments = arguments.stacked() if problem.batch is None else arguments
+            arguments = arguments.without_batch() if problem.batch is None else arguments
         if not fits(problem, arguments):
             raise UsageError(
                 f"a and b make a product of {arguments.m}x{arguments.n}x{arguments.k} in a batch "

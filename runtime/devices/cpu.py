@@ -1,5 +1,6 @@
 """The CPU as a device, and the number of threads that its kernels use."""
 
+import os
 import platform
 import re
 from collections.abc import Callable
@@ -64,7 +65,8 @@ def thread_limit() -> int:
 
 
 def thread_count() -> int:
-    return _chosen_threads or min(usable_cpus(), thread_limit())
+    affinity = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else usable_cpus()
+    return _chosen_threads or min(affinity, thread_limit())
 
 
 def set_num_threads(n: int) -> None:

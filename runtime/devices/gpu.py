@@ -33,7 +33,7 @@ class GpuDevice(Device):
 
     def load(self, artifact: Artifact, flop: float = float("inf")) -> None:
         if not (queue := self.queue()).has_loaded(artifact):
-            with self.driver.sparing_captures():
+            with self.driver.current(), self.driver.sparing_captures():
                 queue.load(artifact)
 
     def grids(self, artifact: Artifact, extents: Extents) -> list[list[int]]:

@@ -121,6 +121,10 @@ class Arguments:
             return self
         return self._with(is_stacked=True) if self.batch_count == 1 else self.stacked()
 
+    def like(self, inputs: Sequence[Any]) -> "Arguments":
+        """The same kind of call on other inputs, with no batch and no reduction."""
+        return Arguments(inputs[0], inputs[1], inputs[2:]).without_batch()
+
     def with_zero_factors(self, k: int) -> "Arguments":
         """For an empty K: a call with the same sums, whose A and B are `k` deep and all zeros."""
         zeros = {"strides": (0,) * len(self._shape), "plain": False}  # so they get stand-ins

@@ -44,6 +44,9 @@ class GroupedArguments(Arguments):
         per_group = ends._replace(shape=(self.groups, 1, 1), strides=(*ends.strides, 0, 0))
         self.offsets = broadcast(per_group, self._shape)
 
+    def like(self, inputs: Sequence[Any]) -> "GroupedArguments":
+        return GroupedArguments(inputs[0], inputs[1], inputs[2:-1], inputs[-1])
+
     def _axis_letters(self) -> str:
         return "_mn"
 

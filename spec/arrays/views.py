@@ -61,7 +61,7 @@ def locate(array: Any, name: str) -> tuple[View, int]:
 
 def fingerprints(
     key: list[Any], arrays: Sequence[Any], names: Sequence[str]
-) -> tuple[Hashable, list[int]]:
+) -> tuple[tuple[Hashable, ...], list[int]]:
     """Extends `key` to one that only arrays with equal views share, and finds their addresses.
 
     Warm calls use this because it is quicker than `locate`. It may skip that function's checks, so

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import epigemm as eg
-from epigemm import _gemm, _supply
+from epigemm import _gemm
 from tests.helpers import Operands, check
 
 make = Operands(exact=True)
@@ -63,12 +63,12 @@ def test_200_values_of_m_compile_a_handful_of_kernels(cold_cache, compiles):
     values = [*range(1, 151), *range(200, 2000, 36)]
     for m in values:
         check(rows[:m], b, rows[:m, :8], epilogue="Add", exact=True)
-    assert (len(values), len(compiles)) == (200, _supply.EXACT_M_KERNELS + 4)
+    assert len(values) == 200 and (count := len(compiles)) <= 5
 
     _gemm.forget()  # as a new process would
     for m in values[::-7]:
         check(rows[:m], b, rows[:m, :8], epilogue="Add", exact=True)
-    assert len(compiles) == _supply.EXACT_M_KERNELS + 4
+    assert len(compiles) == count
 
 
 def test_a_changing_scalar_never_recompiles(compiles):

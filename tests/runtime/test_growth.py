@@ -4,6 +4,12 @@ import pytest
 
 from tests.helpers import run_script
 
+SMALL_MEMOS = """
+    from epigemm import _gemm
+    from epigemm.runtime import kernel
+
+    _gemm._calls.limit = kernel.MOST_REMEMBERED_CALLS = 1024
+"""
 # Not ru_maxrss: it starts at the parent's, and compiling raises it, so it would hide a leak.
 MEASURE = """
     import mmap, pathlib
@@ -26,7 +32,7 @@ def growth_kib(script, count):
 
     The first half must be long enough to fill every memo.
     """
-    return int(run_script(f"{script}\n    half = {count // 2}\n{MEASURE}"))
+    return int(run_script(f"{SMALL_MEMOS}{script}\n    half = {count // 2}\n{MEASURE}"))
 
 
 @pytest.mark.parametrize("calls", [10_000, pytest.param(50_000, marks=pytest.mark.slow)])

@@ -7,7 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.runtime.devices import open_device
-from tests.helpers import Operands, assert_right, check, on_cuda, on_gpus
+from tests.helpers import Operands, assert_right, check, on_cuda, on_gpus, run_script
 
 M, N, K = 512, 768, 1024
 EPILOGUE = "acc * d1 + d0"
@@ -85,6 +85,32 @@ def test_a_call_can_be_captured_in_a_graph(case, torch):
     static.copy_(a)
     graph.replay()
     assert equal(out, expected)
+
+
+@on_gpus
+def test_a_process_may_make_its_first_call_during_a_capture(case, torch):
+    config = case[1]["config"]
+    given = (
+        {"split_k": config.split_k, "pipeline": config.pipeline and str(config.pipeline)}
+        if config
+        else {}
+    )
+    run_script(f"""
+        import torch
+        a, b = (torch.randint(-1, 2, x, device="cuda").half() for x in [({M}, {K}), ({N}, {K})])
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            e = eg.gemm(a, b.T, config=eg.Config(**{given}))
+        graph.replay()
+        assert torch.equal(e.float(), a.float() @ b.T.float())
+    """)
+
+
+@on_gpus
+def test_each_new_m_is_right_and_so_is_its_repeat(case, torch):
+    arrays, options, expected = case
+    a, b, d, scale = *(on_device(torch, x) for x in arrays), torch.tensor(2.0, device="cuda")
+    for m in (M - 1, M - 3, M - 3, M - 3, M - 5, M - 1):
+        assert equal(eg.gemm(a[:m], b, d[:m], scale, **options), expected[:m])
 
 
 @on_gpus

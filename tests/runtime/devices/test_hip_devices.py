@@ -152,19 +152,19 @@ def test_a_launch_of_2_to_the_32_threads_is_refused_before_anything_is_allocated
             eg.load(artifact)(a, a[: 2**17].T)
         with pytest.raises(ValueError, match=message):
             ResidentProblem(artifact, open_device("hip"), [a[None], a[: 2**17].T[None]])
-        open_device("hip").check_launch(artifact, Extents(2**17 - 16))
+        open_device("hip").check_launch(artifact, Extents(2**17 - 16, 2**17, 16, 1, {}))
         with pytest.raises(ValueError, match="needs 67108864 workgroups"):
-            open_device("hip").check_launch(artifact, Extents(2**17))
+            open_device("hip").check_launch(artifact, Extents(2**17, 2**17, 16, 1, {}))
         with pytest.raises(ValueError, match="needs 4294967295 or more workgroups"):
-            open_device("hip").check_launch(artifact, Extents(2**23 + 16))
+            open_device("hip").check_launch(artifact, Extents(2**23 + 16, 2**17, 16, 1, {}))
 
 
 @pytest.mark.parametrize("grid", [(2**31, 1, 1), (1, 2**16, 1), (1, 1, 2**16)], ids=str)
 def test_so_is_a_grid_past_cudas_limits(grid):
     artifact = eg.compile(PROBLEM, target="sm_80")
-    check_grids(artifact, Extents(32), [(2**31 - 1, 2**16 - 1, 2**16 - 1)])
+    check_grids(artifact, Extents(32, 2**17, 16, 1, {}), [(2**31 - 1, 2**16 - 1, 2**16 - 1)])
     with pytest.raises(ValueError, match=f"needs {max(grid)} workgroups"):
-        check_grids(artifact, Extents(32), [grid])
+        check_grids(artifact, Extents(32, 2**17, 16, 1, {}), [grid])
 
 
 def test_waiting_uses_irees_library_and_keeps_the_callers_device(stand_in):

@@ -87,6 +87,14 @@ def torch(emulator, stand_in, monkeypatch):
             yield replay
         fake.is_capturing = False
 
+    def guard(*tensors, **_):
+        def views(tensors):
+            return [(x.dtype, x.shape, x.stride(), x.device) for x in tensors]
+
+        expected = views(tensors)
+        return SimpleNamespace(check=lambda *others: views(others) == expected)
+
+    guards = SimpleNamespace(_empty_strided_cuda=empty_strided, TensorGuards=guard)
     fake = SimpleNamespace(
         Tensor=Tensor, strided="strided", float16=np.float16, uint8=np.uint8, empty=empty,
         device=type("device", (str,), {}), version=SimpleNamespace(hip="7.0"),
@@ -98,13 +106,13 @@ def torch(emulator, stand_in, monkeypatch):
             _cuda_getCurrentRawStream=lambda _: fake.stream, __file__=str(stand_in),
             _cuda_isCurrentStreamCapturing=lambda: fake.is_capturing,
             _cuda_getDevice=current_device,
-            _dynamo=SimpleNamespace(guards=SimpleNamespace(_empty_strided_cuda=empty_strided)),
+            _dynamo=SimpleNamespace(guards=guards),
         ),
         cuda=SimpleNamespace(
             is_current_stream_capturing=lambda: fake.is_capturing, graph=graph,
             current_device=current_device, set_device=hip.hipSetDevice,
             current_stream=lambda _: fake.stream, set_stream=lambda _: None,
-            is_available=lambda: True,
+            is_available=lambda: True, init=lambda: None,
         ),
     )  # fmt: skip
     monkeypatch.setitem(sys.modules, "torch", fake)
@@ -143,6 +151,22 @@ def test_a_call_can_be_captured_in_a_graph_with_a_workspace_of_its_own(torch, em
         a.values[...] = values
         replay()
         np.testing.assert_array_equal(e.values, values @ B)
+
+
+def test_after_warming_a_call_neither_loads_nor_allocates(torch, compiles):
+    eg.warm(eg.Problem(range(1, 21), 32, 128, b="f16"), "hip")
+    functions, count = devices.open_device("hip").driver._functions, len(torch.workspaces)
+    loaded, b = len(functions), torch.Tensor(B)
+    compiles.clear()
+    for m in (1, 17, 19, 19, 19, 20):
+        np.testing.assert_array_equal(eg.gemm(torch.Tensor(A[:m]), b).values, A[:m] @ B)
+    assert (len(functions), len(torch.workspaces), compiles) == (loaded, count, [])
+
+
+def test_a_call_that_must_wait_says_so_during_a_capture(torch):
+    torch.is_capturing = True
+    with pytest.raises(ValueError, match="give every array as a PyTorch tensor on cuda:0"):
+        eg.gemm(torch.Tensor(A), B, device="hip")
 
 
 def test_a_call_on_another_gpu_leaves_the_current_device_alone(torch):
