@@ -49,7 +49,7 @@ def build(problem: Problem, target: Target, given: Config) -> Artifact:
 
 
 def _compile(tiling: Tiling) -> Artifact:
-    from epigemm.mlir.planning import build_module  # this imports IREE's compiler
+    from epigemm.mlir.planning import amendment, build_module  # this imports IREE's compiler
 
     problem, config, target = tiling.problem, tiling.config.stored, tiling.target
     log.info("compiling %s for %s with %s", problem, target, config)
@@ -57,7 +57,7 @@ def _compile(tiling: Tiling) -> Artifact:
     record = record_of(family, tiling.config.pipeline, target)
     output = toolchain.compile_mlir(
         module.mlir, flags_for(tiling), family.listing_suffix, family.reads_launches,
-        record.amendment(tiling),
+        amendment(tiling),
     )  # fmt: skip
     if discrepancy := record.discrepancy(tiling, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")

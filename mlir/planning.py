@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from epigemm.mlir.amd import pipelines as amd
 from epigemm.mlir.cpu import data_tiled
 from epigemm.mlir.cpu import linalg as cpu_linalg
+from epigemm.mlir.linalg.amendments import amend
 from epigemm.mlir.module.executables import Module, module_of
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
@@ -18,7 +20,7 @@ from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import CpuTiling
 from epigemm.spec.tiling.hopper import HopperTiling
-from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling
+from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling, TileAndFuseTiling
 
 _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
     AmdTiling: amd.plan,
@@ -32,6 +34,17 @@ _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
 
 def build_module(tiling: Tiling) -> Module:
     return module_of(_plan(tiling), tiling.problem, tiling.target)
+
+
+def amendment(tiling: Tiling) -> Callable[[str], str] | None:
+    """The change that the module needs once IREE has lowered its kernels, if it needs one."""
+    if (
+        isinstance(tiling, TileAndFuseTiling)
+        and tiling.problem.multiplies
+        and tiling.needs_amending
+    ):
+        return partial(amend, tiling)
+    return None
 
 
 def _plan(tiling: Tiling) -> Plan:

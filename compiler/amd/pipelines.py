@@ -8,7 +8,7 @@ from epigemm.compiler.amd import limits, listing, scratch
 from epigemm.compiler.search.checks import either, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
 from epigemm.compiler.search.features import MIXED_TYPES, USUAL_FEATURES
-from epigemm.compiler.search.tile_and_fuse import TileAndFuseRecord
+from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
@@ -29,7 +29,7 @@ _LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS t
 _RAGGED_EPILOGUE_SPEED = 0.3  # it moves one element at a time
 
 
-class AmdRecord(TileAndFuseRecord):
+class AmdRecord(PipelineRecord):
     stages: tuple[int, ...]  # the tiles of K on their way or in use at once; the first is usual
     speed: float  # an estimate of its main loop beside the best one, which only ranks configs
     tiles: Tiles = _LARGE_TILES

@@ -97,6 +97,10 @@ def _indexes_an_array(tiling: AmdTiling) -> bool:
             or (len(functions) == 1 and functions[0] in _SHORT_FUNCTIONS and widths == {16})
         )
     )
+    # Each open stride of a D takes registers for addresses, which a function does not leave.
+    is_short = is_short and not (
+        functions and any(not isinstance(x.stride, int) for x in tiling.problem.ds)
+    )
     return not (
         (is_short or tiling.is_split)
         and tiling.problem.a.dtype == tiling.problem.b.dtype

@@ -92,7 +92,7 @@ def _rows_and_columns(call: Problem, is_even: bool) -> tuple[range, range]:
 def _near_stride(factor: Matrix, is_masked: bool) -> int:
     """A masked load's descriptor starts early, which leaves it a third of the reach."""
     row_bytes = DESCRIPTOR_BYTES // (3 if is_masked else 1) // (_NEAR_K + _LOOP_EXCESS)
-    return factor.dtype.count_in(row_bytes)
+    return factor.dtype.count_in(row_bytes // _STEP_BYTES * _STEP_BYTES)  # so it keeps any promise
 
 
 def stock(size_class: Problem, target: AmdGpu) -> list[Config]:

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from epigemm.compiler.search.checks import check_tile_and_fuse, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split
+from epigemm.compiler.search.record import PipelineRecord
 from epigemm.compiler.search.size_classes import opened
-from epigemm.compiler.search.tile_and_fuse import TileAndFuseRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
@@ -20,7 +20,7 @@ _LEAST_SLICE, _MOST_SLICES = 512, 32
 _MMA_SYNC_TILES, _FMA_TILES = ((128, 128, 64), (64, 64, 64)), ((64, 64, 16), (32, 32, 16))
 
 
-class Linalg(TileAndFuseRecord):
+class Linalg(PipelineRecord):
     pipeline = Pipeline.LINALG
 
     def is_last_resort(self, problem: Problem) -> bool:

@@ -1,7 +1,7 @@
 """What the compiler knows about each pipeline, and about each family of targets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -60,10 +60,6 @@ class PipelineRecord(ABC):
     def flags(self, tiling: Any) -> list[str]:
         """What iree-compile needs for this pipeline, beyond its family's flags."""
         return []
-
-    def amendment(self, tiling: Any) -> Callable[[str], str] | None:
-        """A change to make to the module once IREE has lowered its kernels, before LLVM runs."""
-        return None
 
     def discrepancy(self, tiling: Any, listings: Sequence[str]) -> str | None:
         """How the assembly differs from the config. IREE drops what it cannot do, silently."""

@@ -38,21 +38,23 @@ def amend(tiling: TileAndFuseTiling, lowered: str) -> str:
         for function in list(filter(_is_product, _all_within(module.operation))):
             _widen_loads(function, tiling)
             for marker in list(filter(_is_marker, _all_within(function))):
-                _shorten_main_loop(marker, tiling.steps)
+                _shorten_main_loop(marker, tiling)
         module.operation.verify()
         return str(module)
 
 
-def _shorten_main_loop(marker: Any, nominal_steps: int) -> None:
-    test, bound = _main_loop_test(marker.parent, nominal_steps)
-    # The counter rises by this much in a step. The bound lacks the steps that were peeled.
-    increment = ceil_div(bound, nominal_steps)
+def _shorten_main_loop(marker: Any, tiling: TileAndFuseTiling) -> None:
+    test, bound = _main_loop_test(marker.parent, tiling.steps)
+    increment = ceil_div(bound, tiling.steps)  # of the loop's counter, in each step
+    peeled = tiling.steps * increment - bound
+    least = tiling.loop_granule // tiling.tile["k"] * increment - peeled
     with ir.InsertionPoint(marker):
         covered = llvm.mul(marker.operands[0], _constant(increment), None)
-        real = llvm.sub(covered, _constant(nominal_steps * increment - bound), None)
-        if real.type != test.operands[1].type:
-            real = llvm.trunc(test.operands[1].type, real, None)
-    test.operands[1] = real
+        real, counter = llvm.sub(covered, _constant(peeled), None), test.operands[0].type
+        real = real if real.type == counter else llvm.trunc(counter, real, None)
+        # A loop that LLVM thinks may be skipped costs registers, so it is shown the least bound.
+        floor = llvm.mlir_constant(ir.IntegerAttr.get(counter, least))
+        test.operands[1] = llvm.intr_smax(real, floor)
     marker.erase()
 
 

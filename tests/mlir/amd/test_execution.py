@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import epigemm as eg
-from epigemm.compiler.choice import candidates
+from epigemm.compiler.choice import best_tiling, candidates
+from epigemm.spec.config import as_config
+from epigemm.spec.limits import round_up
 from epigemm.spec.targets import target_named
 from tests.emulator.cases import PIPELINES, WITH_FP8, every_pipeline, on, slow_unless
 from tests.helpers import (
@@ -16,31 +18,47 @@ from tests.helpers import (
     native_type,
     poisoned,
     python,
+    target_of,
 )
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
 
-def multi_d(m, n, k, *, dtype="f16", layouts="RCR", gap=0, batch=(), **options):
-    """Runs `acc * d0 + d1` on small integers, with NaN in every gap, and expects exact results."""
+def multi_d(m, n, k, *, dtype="f16", layouts="RCR", gap=0, batch=(), fixed=False, **options):
+    """Runs `acc * d0 + d1` on small integers, with NaN in every gap, and expects exact results.
+
+    With `fixed` the sizes are compiled in. Otherwise the kernel comes from the menu.
+    """
     make = Operands(exact=True)
     a, b = make((*batch, m, k), dtype, layouts[0], gap), make((k, n), dtype, layouts[1], gap)
     d0, d1 = make((*batch, m, n), "f16", layouts[2], gap), make((m, 1))
     out = poisoned((*batch, m, n), "f16", layouts[2], gap)
     options = {"epilogue": "acc * d0 + d1", "exact": True, "device": "hip"} | options
-    check(a, b, d0, d1, out=out, **options)
+    if not fixed:
+        check(a, b, d0, d1, out=out, **options)
+        return None
+    problem = eg.Problem.like(a, b, d0, d1, epilogue=options["epilogue"], out=out)
+    config = as_config(options.get("config"), options.get("split_k"))
+    artifact = eg.compile(problem, target=target_of("hip").name, config=config)
+    eg.load(artifact, device="hip")(a, b, d0, d1, out=out)
+    assert_right(out, a, b, d0, d1, epilogue=options["epilogue"], exact=True, device="hip")
+    return artifact
+
+
+fixed_or_open = pytest.mark.parametrize("fixed", [True, False], ids=["fixed", "open"])
 
 
 @every_pipeline
-@pytest.mark.one_in(2)
-def test_every_pipeline(pipeline):
+@fixed_or_open
+@pytest.mark.one_in(4)
+def test_every_pipeline(pipeline, fixed):
     n = 256 if pipeline == "pingpong" else 64
-    multi_d(70, n, 640, config=eg.Config(pipeline=pipeline, split_k=1))
+    multi_d(70, n, 640, fixed=fixed, config=eg.Config(pipeline=pipeline, split_k=1))
 
 
 @on("gfx950")
 def test_three_lds_buffers():
-    multi_d(70, 64, 640, config=eg.Config(pipeline="compute_v4", stages=3, split_k=1))
+    multi_d(70, 64, 640, fixed=True, config=eg.Config(pipeline="compute_v4", stages=3, split_k=1))
 
 
 @on("gfx950")
@@ -51,7 +69,7 @@ def test_direct_loads_for_a_narrow_instruction():
 @on("gfx90a")
 def test_a_tile_too_small_for_every_thread_to_load():
     config = eg.Config(pipeline="memory", tile=(64, 32, 16), split_k=2)
-    multi_d(70, 16, 256, gap=3, batch=(3,), config=config)
+    multi_d(70, 16, 256, fixed=True, gap=3, batch=(3,), config=config)
 
 
 @on("gfx942", slow_unless(False, "gfx950"))
@@ -74,7 +92,7 @@ def test_pingpong_in_fp8_with_a_split():
 )
 def test_a_weight_gradient_whose_last_step_runs_past_k(k, options):
     config = eg.Config(**{"split_k": 1} | options)
-    multi_d(40, config.tile[1], k, layouts="CRR", gap=2, batch=(2,), config=config)
+    multi_d(40, config.tile[1], k, layouts="CRR", fixed=True, gap=2, batch=(2,), config=config)
 
 
 strided_and_ragged = pytest.mark.parametrize(
@@ -89,25 +107,33 @@ strided_and_ragged = pytest.mark.parametrize(
 
 
 @strided_and_ragged
-@pytest.mark.one_in(8)
-def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap):
-    multi_d(*shape, layouts=layouts, gap=gap, split_k=1)
+@fixed_or_open
+@pytest.mark.one_in(12)
+def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap, fixed):
+    multi_d(*shape, layouts=layouts, gap=gap, fixed=fixed, split_k=1)
 
 
 @on("gfx942", "gfx1201")
 @strided_and_ragged
 @pytest.mark.one_in(2)
 def test_nothing_but_the_output_is_stored(emulator, layouts, shape, gap):
-    multi_d(*shape, layouts=layouts, gap=gap, split_k=1)
+    artifact = multi_d(*shape, layouts=layouts, gap=gap, fixed=True, split_k=1)
+    tiling = best_tiling(artifact.problem, target_of("hip"), artifact.config)
+    # A tile that is shifted back stores again what it shares with its neighbour.
+    m, n = (
+        round_up(size, tiling.tile[axis]) if axis in tiling.shifted else size
+        for axis, size in zip("mn", shape, strict=False)
+    )
     (launch,) = emulator.launches
-    assert launch.bytes_stored == 2 * shape[0] * shape[1]
+    assert launch.bytes_stored == 2 * m * n
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("shape", [(64, 64, 256), (37, 45, 203), (37, 64, 203)], ids=str)
 @pytest.mark.parametrize("layouts", [a + b + e for a in "RC" for b in "RC" for e in "RC"])
-def test_every_layout(layouts, shape):
-    multi_d(*shape, layouts=layouts, gap=3, batch=(2,))
+@fixed_or_open
+def test_every_layout(layouts, shape, fixed):
+    multi_d(*shape, layouts=layouts, fixed=fixed, gap=3, batch=(2,))
 
 
 @pytest.mark.parametrize(
@@ -115,19 +141,20 @@ def test_every_layout(layouts, shape):
     [((37, 1, 75), "RRR"), slow_unless(False, (1, 45, 75), "CCC")],
     ids=["matrix-vector", "vector-matrix"],
 )
-@pytest.mark.one_in(3)
-def test_a_strided_vector_output(shape, layouts):
-    multi_d(*shape, layouts=layouts, gap=2, batch=(2,))
+@fixed_or_open
+@pytest.mark.one_in(5)
+def test_a_strided_vector_output(shape, layouts, fixed):
+    multi_d(*shape, layouts=layouts, fixed=fixed, gap=2, batch=(2,))
 
 
 @pytest.mark.one_in(3)
 def test_split_k_with_an_uneven_last_slice():
-    multi_d(20, 32, 333, batch=(2,), split_k=3, epilogue="relu(acc * d0) + d1")
+    multi_d(20, 32, 333, batch=(2,), fixed=True, split_k=3, epilogue="relu(acc * d0) + d1")
 
 
 @on("gfx1100")
 def test_split_k_of_a_batch_whose_columns_end_within_a_dword():
-    multi_d(7, 45, 200, layouts="CCC", batch=(2,), split_k=3)
+    multi_d(7, 45, 200, layouts="CCC", fixed=True, batch=(2,), split_k=3)
 
 
 @pytest.mark.one_in(3)

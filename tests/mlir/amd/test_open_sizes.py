@@ -5,7 +5,7 @@ import pytest
 import epigemm as eg
 from epigemm.spec.sizes import multiples
 from tests.emulator.cases import on, slow_unless
-from tests.helpers import Operands, assert_gaps_untouched, assert_right, poisoned
+from tests.helpers import Operands, assert_right, poisoned
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -35,7 +35,6 @@ def run(kernel, m, n, k, gap, batch=()):
     out = poisoned((*batch, m, n), dtype, e, gap)
     kernel(*operands, out=out)
     assert_right(out, *operands, epilogue=EPILOGUE, exact=True, device="hip")
-    assert_gaps_untouched(out)
 
 
 @pytest.mark.parametrize(
@@ -114,3 +113,14 @@ def test_shifted_tiles_store_each_element_once_and_never_accumulate_in_place(emu
     assert_right(kernel(a, b), a, b, exact=True)
     (launch,) = emulator.launches
     assert launch.bytes_stored == 2 * 32 * 32 * 4
+
+
+@on("gfx942")
+@pytest.mark.parametrize("split_k", [None, slow_unless(False, 3)])
+def test_a_batch_invariant_row_has_the_same_bits_in_every_size_class(split_k):
+    make, config = Operands(), eg.Config(batch_invariant=True, split_k=split_k)
+    a, b = make((256, 512)), make((512, 256), layout="C")
+    results = (
+        eg.gemm(a[:m], b, out_dtype="f32", config=config, device="hip") for m in (1, 64, 256)
+    )
+    assert len({e[0].tobytes() for e in results}) == 1

@@ -14,4 +14,5 @@ def test_a_plain_product_is_a_matmul_and_then_the_epilogue(target, layouts):
     problem = eg.Problem(100, 72, 40, a=a, b=b, ds=["f16"], epilogue="relu(acc + d0)")
     config = eg.Config(pipeline="linalg", split_k=1)
     mlir = eg.compile(problem, target=target, config=config).mlir
-    assert re.findall(r"linalg\.(?:matmul|generic)", mlir) == ["linalg.matmul", "linalg.generic"]
+    transpositions = ["generic"] * 2 * ((target, layouts) == ("gfx942", "CR"))  # on the way to LDS
+    assert re.findall(r"linalg\.(matmul|generic)", mlir) == [*transpositions, "matmul", "generic"]
