@@ -16,7 +16,8 @@ import random
 import re
 import sys
 from collections import Counter
-from dataclasses import asdict, replace
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from epigemm.compiler import toolchain
 from epigemm.compiler.build import flags_for
 from epigemm.compiler.choice import best_tiling, candidates
 from epigemm.compiler.families import family_of
+from epigemm.compiler.menu import entry_for
 from epigemm.mlir.planning import build_module
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.targets import target_named
@@ -86,6 +88,7 @@ def cases():
     yield from _from_files()
     yield from _random()
     yield from _corners()
+    yield from _menus()
 
 
 def _from_files():
@@ -170,6 +173,20 @@ def _corners():
             yield Case(f"{name}_{e}", "cpu:x86-64-v3", problem, eg.Config())
 
 
+def _menus():
+    """The kernels with open sizes that `eg.gemm` picks for random calls."""
+    for name in PIPELINES:
+        target, entries = _target(name), {}
+        for number in range(60 if name in MAIN_TARGETS else 12):
+            arguments = _random_problem(random.Random(f"{name} menu {number}"))
+            with suppress(eg.Error):
+                call = eg.Problem(**arguments).on(target)
+                entry = entry_for(call.fixed(call.typical), target, eg.Config(), target.rates.units)
+                entries.setdefault((entry.problem, entry.config), number)
+        for (problem, config), number in entries.items():
+            yield Case(f"menu{number}", name, _arguments(problem), config)
+
+
 def _target(name):
     """A CPU's configs depend on the number of cores, which is therefore fixed."""
     target = target_named(name)
@@ -187,15 +204,16 @@ def outcome(case):
         configs = candidates(problem, target, case.config)
     except eg.Error as refusal:
         return {"refusal": str(refusal)}, ""
-    mlir, workspace, _ = build_module(tiling := best_tiling(problem, target, case.config))
+    module = build_module(tiling := best_tiling(problem, target, case.config))
     facts = {
         "problem": problem.to_json(),
         "configs": list(map(str, configs)),
-        "workspace": asdict(workspace),
+        "workspace": repr(module.bindings.scratch.formula),
+        "constants": list(module.bindings.constants),
         "flags": flags_for(tiling),
         "listing": family_of(target).listing_suffix,
     }
-    return facts, mlir
+    return facts, module.mlir
 
 
 def _canonical(mlir):

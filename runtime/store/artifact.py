@@ -23,7 +23,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.workspace import Workspace
+from epigemm.spec.workspace import Formula, Workspace
 
 # Version 2 added the names of the sizes that are passed at launch, and the workspace's formula.
 FORMAT_VERSION = 2
@@ -33,6 +33,7 @@ _LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then 
 _SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
 _MAX_BYTES = 2**28
+_CHOICES = ("split", "units")  # the extents that a launch chooses, and a problem does not have
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,15 @@ class Launch:
     stop: int
 
 
-_Record = TypeVar("_Record", Resources, Launch)
+@dataclass(frozen=True)
+class _Line:
+    """The workspace as version 1 recorded it: `fixed + per_row * M` bytes."""
+
+    fixed: int
+    per_row: int
+
+
+_Record = TypeVar("_Record", Resources, Launch, _Line)
 
 
 @dataclass(frozen=True)
@@ -101,22 +110,22 @@ class Description:
             problem = Problem.from_json(json.dumps(document["problem"]))
             target = target_named(document["target"])
             if version == 1:
-                scratch = scratch_of_version_1(problem, target, **document["workspace"])
-                document |= {"scratch": json.loads(json.dumps(scratch.formula)), "constants": ["m"]}
+                line = _checked(_Line(**document["workspace"]))
+                scratch = scratch_of_version_1(problem, target, line.fixed, line.per_row)
+                constants = ["m"]  # a kernel whose M is compiled in does not read it
+            else:
+                scratch, constants = Workspace.from_json(document["scratch"]), document["constants"]
             description = Description(
                 problem,
                 Config(**document["config"]),
                 target,
                 _checked(Resources(**document["resources"])),
-                Workspace.from_json(document["scratch"]),
+                scratch,
                 dict(document["versions"]),
                 tuple(_checked(Launch(**launch)) for launch in document["launches"]),
-                tuple(document["constants"]),
+                tuple(constants),
             )
-            call = description.launched(problem.typical, target.rates.units)
-            numbers = [*map(call.named, description.constants)]
-            if min([description.bindings.workspace_bytes(call), *numbers]) < 0:
-                raise ValueError("the workspace's size is negative")
+            description._check_launch()
             return description
         except (
             ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError,
@@ -124,6 +133,19 @@ class Description:
             raise ArtifactError(
                 f"{origin} has a description that cannot be read: {error}"
             ) from None
+
+    def _check_launch(self) -> None:
+        """Refuses what would give a kernel the wrong arguments, or no room for its scratch."""
+        needed, given = self.problem.open_ranges, self.constants
+        known = {*self.problem.ranges, *_CHOICES}
+        if len({*given}) < len(given) or not {*needed} <= {*given} <= known:
+            raise ValueError(f"its kernels take {brief(given)}, but {brief([*needed])} are open")
+        if strangers := {*_names_in(self.scratch.formula)} - known:
+            raise ValueError(f"the workspace's size depends on {brief(min(strangers))}")
+        call = self.launched(self.problem.typical, self.target.rates.units)
+        for size in (self.scratch.bytes_for(call), self.bindings.workspace_bytes(call)):
+            if not 0 <= size < 2**63:
+                raise ValueError("the workspace's size is negative, or too large")
 
     @staticmethod
     def read(path: Path) -> "Description":
@@ -235,6 +257,12 @@ def _checked(record: _Record) -> _Record:
         if not isinstance(value, kind) or (isinstance(value, int) and not 0 <= value < 2**63):
             raise ValueError(f"{field.name} is {brief(value)}")
     return record
+
+
+def _names_in(formula: Formula) -> list[str]:
+    if isinstance(formula, tuple):
+        return [name for operand in formula[1:] for name in _names_in(operand)]
+    return [formula] if isinstance(formula, str) else []
 
 
 def _seal(body: bytes) -> bytes:

@@ -18,7 +18,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.hardware import Target
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # the problem in a request has a version of its own
 
 
 @dataclass(frozen=True)

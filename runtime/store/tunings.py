@@ -3,7 +3,10 @@
     {"version": 1, "devices": {DEVICE: [{"problem": ..., "trials": [
         {"config": ..., "microseconds": 12.5}, {"config": ..., "failure": "..."}]}]}}
 
-A problem's tuned config is that of its fastest trial.
+A problem's tuned config is that of its fastest trial, and it serves every call within the problem.
+
+Each problem carries a version of its own. An older release refuses a file with a problem or a field
+of a config that it does not know, and leaves it as it is, so those need no new version here.
 """
 
 import json

@@ -21,13 +21,14 @@ from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.runtime.store import artifact, tunings
 from epigemm.spec.epilogue.expressions import CK_EPILOGUES, as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
-from epigemm.spec.signature import Extents
 
 DATA = Path(__file__).parents[1] / "data"
 SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()
+OPEN_SAMPLE = eg.Artifact.read(DATA / "v2" / "sm_90.vmfb").description.to_json()
 SOURCES = b'{"mlir": "module {}", "assembly": "s_endpgm"}'
 TOKEN = re.compile(rb""""[^"]*"|'\w*'|[\w.]+|\S""")
 NAMES = [*OPS, *FIELDS, "where", "cast", "clip", "round", "modf", "frexp", "divmod", "sum", "max"]
+NAMES += [f'"{name}"' for name in ("m", "k", "split", "stride_a", "strides", "work", "//", "*")]
 ODDITIES = [
     "-1", "0", "-0.0", "0.5", "1e999", "2147483648", "9" * 30, "9" * 400, "9" * 5000, "acc", "nan",
     "True", "None", "null", "true", "NaN", "[]", "{}", '""', '"x"', '"\\ud800"', '"\\u0000"', "**",
@@ -63,12 +64,21 @@ def trailer(path):
         artifact.Description.read(path)
     opened = eg.Artifact.read(path)
     (repr(opened) + opened.mlir + opened.assembly).encode()
-    assert opened.description.workspace.bytes_for(Extents(3)) >= 0
+    call = opened.description.launched(
+        opened.problem.typical, opened.description.target.rates.units
+    )
+    assert opened.description.bindings.workspace_bytes(call) >= 0
+    assert all(call.named(name) >= 0 for name in opened.description.bindings.passed)
     assert all(opened.assembly[x.start : x.stop] is not None for x in opened.description.launches)
 
 
 def description(path):
     path.write_bytes(sealed(zlib.compress(SOURCES), path.read_bytes()))
+    trailer(path)
+
+
+def old_description(path):
+    path.write_bytes(sealed(zlib.compress(SOURCES), path.read_bytes(), version=1))
     trailer(path)
 
 
@@ -78,9 +88,9 @@ def sources(path):
     trailer(path)
 
 
-def sealed(sources, description):
+def sealed(sources, description, version=artifact.FORMAT_VERSION):
     """An artifact with a right checksum, whatever is in it."""
-    lengths = artifact._LENGTHS.pack(len(sources), len(description), artifact.FORMAT_VERSION)
+    lengths = artifact._LENGTHS.pack(len(sources), len(description), version)
     body = b"module" + sources + description + lengths
     return body + artifact._seal(body)
 
@@ -94,6 +104,12 @@ def assert_same(read_again, value):
         assert read_again() == value, value
     except eg.Error as error:
         raise AssertionError(f"what was written cannot be read: {error}") from error
+
+
+def stored_description(path):
+    """The description as the file has it, whichever version that is."""
+    content = path.read_bytes()
+    return content[artifact._sections(content[-artifact._FOOTER_SIZE :], len(content), path)[1]]
 
 
 _LAUNCH = b'[{"name": "gemm", "threads": 128, "shared_bytes": 0, "start": 0, "stop": 8}]'
@@ -113,11 +129,21 @@ SEEDS = {
         b"".join((DATA / "ck_cases.csv").read_bytes().splitlines(keepends=True)[:3]),
         b'name;m;n;k;ds;tile;epilogue\n# x\nup;1..64;4.096,0;1E+0;n:f32 mn:f16:C;8x8x8;"acc, d1"',
         "m\tn\tk\tbatch\n*\t4'096\t8\t2\r\n".encode("utf-16"),
+        b"m,n,k,batch,stride_a,batch_stride_e,tail_split\n*,8..4096/8,1..64,*,64..512/16,*,4\n",
     ],
-    misses: [(DATA / "v1" / name).read_bytes() for name in ("misses.jsonl", "problem.json")],
-    tuned: [(DATA / "v1" / "tunings.json").read_bytes()],
+    misses: [
+        (DATA / version / name).read_bytes()
+        for version in ("v1", "v2")
+        for name in ("misses.jsonl", "problem.json")
+    ],
+    tuned: [(DATA / version / "tunings.json").read_bytes() for version in ("v1", "v2")],
     trailer: [sealed(zlib.compress(SOURCES), SAMPLE)],
-    description: [SAMPLE, SAMPLE.replace(b'"launches": []', b'"launches": ' + _LAUNCH)],
+    description: [
+        SAMPLE,
+        SAMPLE.replace(b'"launches": []', b'"launches": ' + _LAUNCH),
+        OPEN_SAMPLE,
+    ],
+    old_description: [stored_description(DATA / "v1_workspaces" / "gfx942.vmfb")],
     sources: [SOURCES, zlib.compress(SOURCES)],
 }
 

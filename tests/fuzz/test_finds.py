@@ -1,5 +1,6 @@
 """Inputs that once broke a reader, through the checks that `run.py` fuzzes with."""
 
+import json
 import zlib
 
 import pytest
@@ -8,7 +9,12 @@ import epigemm as eg
 from epigemm.runtime.store import artifact
 from tests.fuzz import run
 
-TUNINGS, [_, LAUNCHED] = run.SEEDS[run.tuned][0], run.SEEDS[run.description]
+TUNINGS, [_, LAUNCHED, _] = run.SEEDS[run.tuned][0], run.SEEDS[run.description]
+[OLD] = run.SEEDS[run.old_description]
+
+
+def changed(**fields):
+    return json.dumps(json.loads(run.OPEN_SAMPLE) | fields).encode()
 
 
 @pytest.fixture
@@ -37,8 +43,18 @@ def refusal(read, reader, content):
 @pytest.mark.parametrize(
     ("reader", "content", "message"),
     [
-        (run.description, LAUNCHED.replace(b'"fixed": 0', b'"fixed": []'), "fixed is []"),
-        (run.description, LAUNCHED.replace(b'"per_row": 0', b'"per_row": -1'), "per_row is -1"),
+        (run.old_description, OLD.replace(b'"fixed": 900', b'"fixed": []'), "fixed is []"),
+        (run.old_description, OLD.replace(b'"per_row": 404', b'"per_row": -1'), "per_row is -1"),
+        (run.old_description, OLD.replace(b'"per_row": 404', b'"per_row": 0'), "is negative"),
+        (run.old_description, run.OPEN_SAMPLE, "cannot be read"),
+        (run.description, changed(constants=["m"]), "are open"),
+        (run.description, changed(constants="mnk"), "are open"),
+        (run.description, changed(constants=[[]]), "cannot be read"),
+        (run.description, changed(scratch=["*", "__doc__", 2**40]), "depends on '__doc__'"),
+        (run.description, changed(scratch=["//", "m", 0]), "cannot be read"),
+        (run.description, changed(scratch=["**", "m", 2]), "not a formula"),
+        (run.description, changed(scratch=["-", 0, "m"]), "is negative"),
+        (run.description, changed(scratch=["*", 2**62, "m"]), "too large"),
         (run.description, LAUNCHED.replace(b'"stop": 8', b'"stop": 0.5'), "stop is 0.5"),
         (run.sources, b"", "sources that cannot be read"),
         (run.sources, b"not zlib", "sources that cannot be read"),
@@ -72,5 +88,5 @@ def test_sources_are_not_unpacked_past_the_limit(read, monkeypatch):
 @pytest.mark.parametrize("reader", run.SEEDS, ids=lambda reader: reader.__name__)
 def test_any_one_token_may_be_odd(read, reader):
     tokens = [token for seed in run.SEEDS[reader] for token in run.TOKEN.finditer(seed)]
-    changed = (run.replaced(token, word) for token in tokens for word in run.ODDITIES)
-    assert sum(bool(refusal(read, reader, content)) for content in changed) > len(tokens)
+    edited = (run.replaced(token, word) for token in tokens for word in run.ODDITIES)
+    assert sum(bool(refusal(read, reader, content)) for content in edited) > len(tokens)

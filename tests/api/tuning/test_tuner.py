@@ -19,6 +19,7 @@ from epigemm._tuning import Search, worker
 from epigemm.cli import main
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import candidates
+from epigemm.compiler.menu import entry_for
 from epigemm.runtime.call import Call
 from epigemm.runtime.devices import open_device
 from epigemm.runtime.devices.queue import Queue
@@ -31,6 +32,7 @@ from tests.helpers import Operands, check, check_groups
 PROBLEM = eg.Problem(200, 136, 96, ds=["f16"], epilogue="Add")
 FLAGS = ["-m=200", "-n=136", "-k=96", "-epilogue=Add"]
 RANKING = candidates(PROBLEM, host_cpu(), eg.Config())
+UNTUNED = entry_for(PROBLEM, host_cpu(), eg.Config(), open_device("cpu").units).config
 
 
 def search(most=3):
@@ -74,7 +76,7 @@ def test_tune_stores_readable_trials_and_gemm_then_uses_the_fastest(tunings_path
 
 def test_a_tuning_yields_to_the_caller_and_belongs_to_its_device(monkeypatch):
     store(Trial(RANKING[-1], 1.0), device="another machine")
-    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    assert config_that_gemm_runs(monkeypatch) == UNTUNED
     store(Trial(RANKING[1], 2.0), Trial(RANKING[2], 3.0))
     eg._gemm.forget()
     assert config_that_gemm_runs(monkeypatch) == RANKING[1]
@@ -205,6 +207,19 @@ def test_the_tuned_kernel_serves_every_m(m, kind, device, kernels_run):
     assert kernels_run == {(tuned.problem, tuned.config)}
 
 
+def test_a_tuning_with_open_sizes_serves_the_calls_within_it(kernels_run):
+    strided = eg.Operand("f32", stride=None)
+    problem = eg.Problem(range(1, 41), range(8, 65, 8), range(1, 200), a=strided)
+    request = request_for(problem, "cpu", None)
+    best = Search(request, open_device("cpu"), 1).run(600, None, lambda _: None)
+    draw = Operands(exact=True)
+    for m, n, k, gap in [(40, 64, 199, 0), (2, 8, 3, 5), (17, 24, 64, 1)]:
+        check(draw((m, k), "f32", gap=gap), draw((k, n), "f32", "C"), exact=True)
+    assert kernels_run == {(problem, best.config)}
+    check(draw((17, 64), "f32"), draw((64, 25), "f32", "C"), exact=True)  # N breaks the promise
+    assert len(kernels_run) == 2
+
+
 @pytest.mark.parametrize("source", ["cache", "library"])
 def test_a_later_process_finds_the_tuned_kernel(
     source, cold_cache, tmp_path, monkeypatch, remove_compiler, compiles, kernels_run
@@ -264,14 +279,14 @@ def test_a_bad_file_is_never_overwritten_and_never_stops_a_call(
     tunings_path.write_text(content)
     with pytest.raises(eg.Error, match="not a sound tunings file"):
         eg.tune(PROBLEM, device="cpu")
-    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    assert config_that_gemm_runs(monkeypatch) == UNTUNED
     assert "ignoring the tunings" in caplog.text
     assert tunings_path.read_text() == content
 
 
 def test_a_tuning_that_is_not_valid_here_is_ignored(monkeypatch, caplog):
     store(Trial(eg.Config(pipeline="wgmma"), 1.0))
-    assert config_that_gemm_runs(monkeypatch) == RANKING[0]
+    assert config_that_gemm_runs(monkeypatch) == UNTUNED
     assert "ignoring a tuning" in caplog.text
 
 
