@@ -22,7 +22,7 @@ from epigemm.spec.limits import MAX_DS
 from epigemm.torch._autograd import apply_gemm, is_unobserved
 from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
-from epigemm.torch._pre_activation import saving
+from epigemm.torch._pre_activation import with_saved_output
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
@@ -98,14 +98,8 @@ def _as_text(
     # A given config was chosen for the caller's own outputs, and may not have room for another.
     # An exported or traced graph is most often for inference, whatever the grad mode is now.
     may_save = not (config_text or _is_exporting() or torch.jit.is_tracing())
-    if may_save and torch.is_grad_enabled() and a.ndim:
-        types, needs = (
-            tuple([x.dtype for x in operands]),
-            tuple([x.requires_grad for x in operands]),
-        )
-        longer, more_types, least_k = saving(text, out_dtypes, types, needs, a.is_cuda)
-        if least_k and a.shape[-1] >= least_k:
-            text, out_dtypes = longer, more_types
+    if may_save and torch.is_grad_enabled():
+        text, out_dtypes = with_saved_output(text, out_dtypes, operands)
     return (text, out_dtypes, config_text), count, is_tuple
 
 

@@ -12,6 +12,8 @@ from functools import lru_cache, reduce
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from epigemm.spec.dtypes import accumulator_type, default_output_type, dtype_of
 from epigemm.spec.epilogue.derivative import gradients
@@ -30,28 +32,51 @@ SAVES = "  # the last output is saved"
 # GPU's 16-bit matrix instructions the two take about as long at this K for each saved byte. Other
 # products are slower, and one byte's K is then enough for any type.
 _K_PER_BYTE = 256
+_BYTES_OF_A_TERM = 4  # a kernel with no product writes out each term of a reduction, in f32
 
 _ACC = Node("input", (), "acc")
 
+# An operand's dtype, whether it needs a gradient, and whether it is a vector or a scalar.
+_Traits = tuple[Any, bool, bool]
 
-def saving(
-    epilogue: str, out_dtypes: str, types: tuple[Any, ...], needs: tuple[bool, ...], on_gpu: bool
-) -> tuple[str, str, int]:
-    """The operator's texts with the pre-activation added, and the least K at which that pays.
 
-    That K is 0 if it never does. `types` and `needs` are each operand's dtype and `requires_grad`.
+def with_saved_output(
+    epilogue: str, out_dtypes: str, operands: Sequence[Tensor]
+) -> tuple[str, str]:
+    """The operator's texts, with the pre-activation as one more output if saving it pays.
+
+    It asks only what is known of a symbolic size, so it adds no guard to a compiled graph.
     """
+    a, b = operands[:2]
+    traits = [(x.dtype, x.requires_grad, _is_vector(x)) for x in operands]
+    longer, more_types, least_k = _saving(epilogue, out_dtypes, tuple(traits), a.is_cuda)
+    if least_k and a.ndim and b.ndim:
+        for k in (a.shape[-1], b.shape[-min(b.ndim, 2)]):  # a weight's is known when A's is not
+            if statically_known_true(k >= least_k):
+                return longer, more_types
+    return epilogue, out_dtypes
+
+
+def _is_vector(x: Tensor) -> bool:
+    return x.ndim < 2 or any(statically_known_true(n == 1) for n in x.shape[-2:])
+
+
+def _saving(
+    epilogue: str, out_dtypes: str, operands: tuple[_Traits, ...], on_gpu: bool
+) -> tuple[str, str, int]:
+    """The longer texts and the least K at which they pay, which is 0 if they never do."""
     with suppress(Error):  # the call itself, or its backward pass, reports what is wrong
-        if found := _saving(epilogue, out_dtypes, types, needs, on_gpu):
+        if found := _saving_if_needed(epilogue, out_dtypes, operands, on_gpu):
             return found
     return epilogue, out_dtypes, 0
 
 
 @lru_cache(maxsize=256)
-def _saving(
-    epilogue: str, out_dtypes: str, types: tuple[Any, ...], needs: tuple[bool, ...], on_gpu: bool
+def _saving_if_needed(
+    epilogue: str, out_dtypes: str, operands: tuple[_Traits, ...], on_gpu: bool
 ) -> tuple[str, str, int] | None:
-    a, b, *ds = map(dtype_of, types)
+    (a_type, needs_a, _), (b_type, needs_b, _), *sides = operands
+    a, b, *ds = (dtype_of(dtype) for dtype, _, _ in operands)
     graph = as_epilogue(epilogue, len(ds))
     count = len(graph.results)
     names = graph.for_each_output(
@@ -66,25 +91,29 @@ def _saving(
     seeds = [
         None if dtype_of(x).is_integer else INPUTS[len(inputs) + i] for i, x in enumerate(names)
     ]
-    narrow = rounded_type(*types[:2])
-    wanted = zip([narrow, *types[2:]], [needs[0] or needs[1], *needs[2:]], strict=True)
-    readers = [
-        dtype
-        for (dtype, needed), value in zip(wanted, gradients(graph, inputs, seeds), strict=True)
-        if needed and value is not None and graph_of(value).uses("acc")
+    narrow, values = rounded_type(a_type, b_type), gradients(graph, inputs, seeds)
+    pairs = zip(values, [(narrow, needs_a or needs_b, False), *sides], strict=True)
+    wanted = [
+        (x, dtype, is_vector) for x, (dtype, needed, is_vector) in pairs if needed and x is not None
     ]
+    readers = [dtype for x, dtype, _ in wanted if graph_of(x).uses("acc")]
     if not readers:
         return None
 
     # It is as wide as the results, and as each gradient that is computed from it.
     floats = [x for x in (*readers, *map(torch_type, stored)) if x.is_floating_point]
     dtype = reduce(torch.promote_types, [x for x in floats if x.itemsize > 1], narrow)
-    if dtype == torch.float16 and not keeps_magnitude(graph, tuple(range(count))):
-        dtype = torch.float32  # it may leave f16's range although the results do not
+    reduction_count = sum(
+        is_vector and bool(x.operands) and not (x is values[0] and own == narrow)
+        for x, own, is_vector in wanted
+    )
+    if narrow == torch.float16 and not keeps_magnitude(graph, tuple(range(count))):
+        # It may leave f16's range where the results do not, and its gradient's maximum is needed.
+        dtype, reduction_count = torch.promote_types(dtype, torch.float32), reduction_count + 1
+    extra_bytes = dtype.itemsize + _BYTES_OF_A_TERM * reduction_count
+    least_k = _K_PER_BYTE * (extra_bytes if on_gpu and narrow.itemsize == 2 else 1)
     reductions = (*graph.reductions, None) if graph.reductions else ()
     longer = Epilogue(graph.nodes, (*graph.results, _place_in(graph)), True, reductions)
-    is_fast = on_gpu and narrow.itemsize == 2
-    least_k = _K_PER_BYTE * (dtype.itemsize if is_fast else 1)
     return f"{longer}{SAVES}", " ".join([*names, dtype_of(dtype).name]), least_k
 
 
@@ -119,4 +148,4 @@ def gradients_from_saved(
     return [y if x is None else x if y is None else x + y for x, y in pairs]
 
 
-torch.compiler.assume_constant_result(saving)
+torch.compiler.assume_constant_result(_saving)

@@ -88,6 +88,24 @@ def test_what_is_saved(epilogue, operands, d, options, saved):
     assert forward.ours[0][1][1:] == saved
 
 
+@pytest.mark.parametrize(
+    ("epilogue", "dtype", "d_type", "is_vector", "least_k"),
+    [
+        ("silu(acc) * d0", torch.bfloat16, torch.bfloat16, False, 512),
+        ("gelu(acc + d0)", torch.bfloat16, torch.bfloat16, True, 512),
+        ("gelu(acc) + d0", torch.bfloat16, torch.float32, True, 512),
+        ("gelu(acc + d0)", torch.bfloat16, torch.float32, True, 2048),
+        ("silu(acc) * d0", torch.float16, torch.float16, False, 2048),
+        ("gelu(acc + d0)", torch.float32, torch.float32, True, 256),
+    ],
+)
+def test_the_least_k_on_a_gpu_is_the_manuals(epilogue, dtype, d_type, is_vector, least_k):
+    from epigemm.torch._pre_activation import _saving
+
+    operands = (dtype, True, False), (dtype, True, False), (d_type, True, is_vector)
+    assert _saving(epilogue, "", operands, True)[2] == least_k
+
+
 def test_nothing_is_saved_for_a_gradient_that_nobody_needs():
     x, w, scale = leaves("meta", torch.bfloat16, (M, K), (K, N), (N,))
     forward, _ = step_on_meta("acc * d0", x, w, scale.detach())
@@ -142,6 +160,16 @@ def test_under_compile(place, dynamic):
 
     torch._dynamo.reset()
     assert_as_accurate_as_pytorch("swiglu", torch.bfloat16, place, compiled)
+
+
+def test_a_layer_with_dynamic_shapes_saves_in_one_graph():
+    graphs, layer = [], eg.torch.Linear(K, N, device="meta", epilogue="gelu(acc)")
+    compiled = torch.compile(
+        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
+    )
+    for rows in (24, 300):
+        assert compiled(torch.empty(rows, K, device="meta")).shape == (rows, N)
+    assert ["is saved" in str(x.graph) for x in graphs] == [True]
 
 
 def test_under_checkpointing_and_a_default_device(place):
