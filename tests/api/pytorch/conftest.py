@@ -17,12 +17,14 @@ def seeded():
 def place(device, request, monkeypatch):
     """Where the tensors go. In a prebuild they stay on the host, and each call names the device."""
     if request.config.getoption("prebuild"):
-        identified = _gemm._identified
+        run, bound = _gemm.run, _gemm.bound
 
-        def on_the_device(inputs, out, options, offsets):
-            return identified(inputs, out, (*options[:-1], device), offsets)
+        def run_there(inputs, out, options, *rest, **named):
+            return run(inputs, out, (*options[:-1], device), *rest, **named)
 
-        monkeypatch.setattr(_gemm, "_identified", on_the_device)
+        monkeypatch.setattr(_gemm, "run", run_there)
+        monkeypatch.setattr(_gemm, "bound", lambda x, options: bound(x, (*options[:-1], device)))
+        monkeypatch.setattr(_gemm, "prepare", lambda calls: None)
         return "cpu"
     if device == "cpu":
         return "cpu"
