@@ -93,7 +93,7 @@ class _Shelf:
         # A fixed stride equals the packed one only at the end of its extent's range.
         self._edges = sorted(edges.union(*((x[0] - 1, x[-1] - 1, x[-1]) for x in ranges)))
         self._granule = math.lcm(_LARGEST_GRANULE, *(x.step for x in ranges))
-        self.offers: Memo[dict[Hashable, _Offer]] = Memo(4 * _MOST_KEPT)  # then by M's cell
+        self.offers: Memo[dict[Hashable, _Offer]] = Memo(_MOST_KEPT)  # then by M's cell
         self._artifacts: Memo[Artifact] = Memo(_MOST_KEPT)
 
     def cell(self, size: int) -> Hashable:

@@ -21,14 +21,14 @@ SIGNATURES = {
     "build_library": "(problems, *, targets, folder, executor=None, menu=False)",
     "warm": "(problem, device=None)",
     "set_num_threads": "(n)",
-    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False)",
+    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0)",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
     "groups=None)",
     "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
     "Problem.to_json": "(self)",
     "Problem.from_json": "(text)",
     "Config": "(*, pipeline=None, tile=None, waves=None, instruction=None, stages=None, "
-    "split_k=None, batch_invariant=False)",
+    "split_k=None, batch_invariant=False, tail_split=None)",
     "Artifact.save": "(self, path)",
     "Kernel.__call__": "(self, a, b, *ds, out=None, offsets=None)",
     **{
@@ -83,6 +83,7 @@ def test_pipelines_commands_and_the_fields_of_a_problem():
     )
     assert " ".join(COMMANDS) == "run compile explain tune bench devices doctor cache"
     assert " ".join(FIELDS) == (
-        "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e kbatch "
-        "batch groups dtype b_dtype e_dtype ds epilogue pipeline tile waves instruction stages"
+        "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e "
+        "batch_stride_a batch_stride_b batch_stride_ds batch_stride_e kbatch batch groups dtype "
+        "b_dtype e_dtype ds epilogue pipeline tile waves instruction stages tail_split"
     )

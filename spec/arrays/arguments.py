@@ -212,6 +212,8 @@ class Arguments:
     def operands(self) -> Signature[Operand]:
         """How each array lies. There are no outputs unless the caller gave `out`."""
         a, b = self._operand(self._folded(self.a)), self._operand(self.b)
+        if self.k == 1 < self.m and a.layout == "R" and a.stride in (0, 1):
+            a = replace(a, layout="C", stride=0)  # one column is read best along its length
         if not self.k:  # their strides mean nothing, so they must not choose the kernel
             a, b = _operand_of(a.dtype), _operand_of(b.dtype, "C")
         ds = tuple([self._d_operand(self._folded(d)) for d in self.ds])

@@ -93,6 +93,11 @@ def test_a_batch_of_one_has_the_kernel_of_no_batch(target, epilogue):
     assert planned(device, a[None, None], b[None], d[None], epilogue=epilogue).kernel == plain
 
 
+def test_the_weight_gradient_of_one_token_has_the_layouts_of_any_other():
+    problems = [eg.Problem.like(blank(k, 64).T, blank(k, 32)) for k in (1, 2)]
+    assert [problem.layouts for problem in problems] == ["CRR", "CRR"]
+
+
 def test_a_batch_of_one_keeps_its_axis(device):
     a, b = make((1, 40, 64)), make((1, 64, 32))
     check(a, b, epilogue=lambda acc: (acc, eg.ops.max(acc, -2)), exact=True, device=device)

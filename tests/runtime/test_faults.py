@@ -192,7 +192,7 @@ def test_a_read_only_cache_and_tunings_out_of_reach(cold_cache, tmp_path, monkey
 import sys
 from epigemm.cli import main
 from epigemm.runtime.store import tunings
-print("iree.compiler" in sys.modules, eg.gemm(x[:4], x).sum())
+print("iree.compiler" in sys.modules, eg.gemm(x, x, epilogue="acc / 2").sum())
 print(main(["cache", "clear"]))
 try:
     tunings.merge(tunings.stored())
@@ -247,7 +247,7 @@ try:
 except eg.UnavailableError as error:
     print(isinstance(error, MemoryError), error)
 """
-    assert "True f32 262144x262144x1" in python("-c", script).stdout
+    assert "True a product of 262144x262144x1 does not fit" in python("-c", script).stdout
 
 
 def repeated(*shape):

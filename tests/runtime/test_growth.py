@@ -80,9 +80,10 @@ def test_many_kernels(cold_cache, monkeypatch):
     script = """
     from dataclasses import replace
     from epigemm import _supply
+    from epigemm.compiler import menu
 
     x = np.ones((4, 4), "f4")
-    built = eg.compile(eg.Problem.like(x, x), target="cpu")
+    built = _gemm.bound([x, x], (None,) * 5).artifact
     _supply.build = lambda problem, *_: eg.Artifact.assemble(
         built.vmfb, replace(built.description, problem=problem), "", ""
     )
@@ -90,6 +91,7 @@ def test_many_kernels(cold_cache, monkeypatch):
     def step(number):
         steps = [f"acc = {['minimum', 'maximum'][int(bit)]}(acc, acc)" for bit in f"{number:013b}"]
         assert (eg.gemm(x, x, epilogue="; ".join([*steps, "acc"])) == 4).all()
+        menu._best.cache_clear()  # it is bounded, but would take too long to fill
     """
     assert growth_kib(script, 4400) < 2048
     assert sum(path.stat().st_size for path in cold_cache.iterdir()) <= 2**20
