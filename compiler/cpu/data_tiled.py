@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import cast
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
 from epigemm.compiler.search.cost_model import Schedule, tile_count
@@ -12,12 +11,12 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, Cpu
-from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import (
     CpuConfig,
     CpuTiling,
     Multiplier,
     Order,
+    block_words,
     even_part,
     may_stream_a,
     orientation_of,
@@ -29,7 +28,6 @@ _TILES = (
     (1024, 336), (1024, 192), (768, 384), (512, 512), (512, 384), (512, 256), (384, 192),
     (192, 256), (192, 128), (96, 128), (48, 64),
 )  # fmt: skip
-_B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
 _MOST_PANEL_ROWS, _STREAMED_ROWS = 12, 8
 _MOST_WORDS = 512  # of K in a block, so that a panel of A stays in L1
 _LEAST_SLICE = 256
@@ -108,13 +106,18 @@ class DataTiled(PipelineRecord):
             packs=True,
         )
 
-    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
-        tile = self.schedule(cast(CpuTiling, tiling), call._replace(split=1)).tile
-        leaves_idle = _IDLE_FACTOR * tile_count(tiling.problem, tile, call) <= call.units
+    def splits(self, tiling: CpuTiling, call: Extents) -> Iterable[int]:  # type: ignore[override]
+        """A split lets tiles stay large where they would be too few for the cores."""
+
+        def per_tile(tile: tuple[int, ...]) -> int:
+            count = tile_count(tiling.problem, tiling.orientation.pair(*tile[:2]), call)
+            return int(call.units // count)
+
+        leaves_idle = per_tile(tiling.tile_in(call._replace(split=1))) >= _IDLE_FACTOR
         if call.k < _DEEP_K and not (leaves_idle and call.work >= _LEAST_SPLIT_WORK):
             return []
-        most = min(tiling.choices["split"], call.units, call.k // _LEAST_SLICE)
-        return {most, *(1 << power for power in range(most.bit_length()))} - {0, 1}
+        most = min(tiling.choices["split"], per_tile(tiling.config.tile), call.k // _LEAST_SLICE)
+        return sorted({most, *(1 << power for power in range(most.bit_length()))} - {0, 1})
 
 
 def _instructions(
@@ -139,7 +142,14 @@ def _instructions(
         yield rows(vectors, most), vectors * lanes, multiplier.depth
     if n <= lanes // 2 and oriented_operands(problem).a.is_k_major and not given.batch_invariant:
         columns = min(1 << (n - 1).bit_length(), _MOST_DOT_COLUMNS)
-        yield rows(columns, _STREAMED_ROWS), columns, multiplier.vector_depth
+        height = rows(columns, _STREAMED_ROWS)
+        if (
+            columns > 2
+            and orientation_of(problem).axes[1] in problem.open_ranges
+            and not given.tile
+        ):
+            height, columns = 2 * min(height, _STREAMED_ROWS // 2), columns // 2  # see `dot_shapes`
+        yield height, columns, multiplier.vector_depth
 
 
 def _tiles(
@@ -164,10 +174,11 @@ def _tiles(
             yield rows, across(min(most, widest)), deep(words)
         return
     streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
-    b_words = int(_B_SHARE_OF_L2 * target.level.l2_bytes) // multiplier.word_bytes
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.
-        words = b_words // (columns := across(most_across))
+        words = block_words(columns := across(most_across), target, multiplier.word_bytes)
+        if {"k", axes[1]} <= problem.open_ranges.keys():
+            words = max(words, _MOST_WORDS)  # each launch limits it to suit its own columns
         depth = deep(words if streams else min(words, _MOST_WORDS))
         yield _part(problem, axes[0], most_down, panel_rows), columns, depth
 

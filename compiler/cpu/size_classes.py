@@ -17,8 +17,8 @@ EDGES = (1, 2, 4, 8, SKINNY, SHORT)  # 2, 4 and 8 are half the lanes of a vector
 def size_class(call: Problem, target: Cpu) -> Problem:
     m, n, k, *_ = call.largest
     # A size of 1 is compiled in. It could share few kernels anyway, as it makes each D a vector.
-    if units := {axis: 1 for axis, size in (("m", m), ("n", n)) if size == 1}:
-        own = opened(call, alignment=1, **units)
+    if ones := {axis: 1 for axis, size in (("m", m), ("n", n)) if size == 1}:
+        own = opened(call, alignment=1, **ones)
         # A column-major row may have any step between its elements, so it serves both layouts.
         is_row = m == 1 < n and call.batch is None and not call.groups
         return replace(own, a=replace(own.a, layout="C")) if is_row else own
@@ -34,8 +34,10 @@ def _bounds(call: Problem, target: Cpu) -> list[tuple[str, int]]:
     Two column-major factors are rare, and have none. That keeps all layouts within 16 kernels.
     """
     short = SHORT if call.outputs[0].layout == "R" or call.groups else SKINNY
+    # A reduction's order follows the bound on N, so under `batch_invariant` M must not change it.
+    narrow = [] if call.groups or any(call.epilogue.reductions) else [("n", SKINNY)]
     if call.b.layout == "R":
-        return [("m", short)] + [("n", SKINNY)] * (not call.groups)
+        return [("m", short), *narrow]
     if call.a.layout == "C" or call.groups:
         return []
-    return [("m", Multiplier.of(call, target).lanes // 2), ("m", SKINNY), ("n", SKINNY)]
+    return [("m", Multiplier.of(call, target).lanes // 2), ("m", SKINNY), *narrow]

@@ -16,11 +16,13 @@ from epigemm.spec.tiling.base import CompleteConfig, Tiling
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
+CACHE_LINE = 64
 SKINNY = 32  # with at most this many rows or columns, reading the other factor is most of the work
 SHORT = 64  # the most rows of the strips order
 
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
-_SUMS_SHARE_OF_L2 = 1 / 4
+_B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
+_SUMS_SHARE_OF_L2 = 1 / 4  # in the strips order
 _SLICE_GRANULES = (64, 2)
 
 Minimum = Callable[[Any, Any], Any]  # `min` for numbers, or its like for a kernel's values
@@ -107,12 +109,22 @@ def strip_limits(rows: Any, target: Cpu, word_bytes: int, minimum: Minimum = min
     return columns + 1, minimum(round_up(4 * rows, 16), 64)
 
 
+def block_words(columns: Any, target: Cpu, word_bytes: int) -> Any:
+    """The most words of K that a packed block of B should have, so that it stays in L2."""
+    return int(_B_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // columns
+
+
+def is_narrow(problem: Problem, panel_columns: int) -> bool:
+    """Whether A is K-major and has so little reuse that reading it is much of the work."""
+    operands = oriented_operands(problem)
+    most = SKINNY if operands.b.axes[0] in problem.open_ranges else panel_columns
+    return operands.b.shape[1] <= most and operands.a.is_k_major
+
+
 def may_stream_a(problem: Problem, panel_columns: int, multiplier: Multiplier) -> bool:
-    """Whether A has so little reuse that packing it would not pay, and it needs no widening."""
-    a, b = (operands := oriented_operands(problem)).a, operands.b
-    is_open = b.axes[0] in problem.open_ranges
-    is_narrow = b.shape[1] <= (SKINNY if is_open else panel_columns) and not problem.groups
-    return is_narrow and a.is_k_major and a.dtype.mlir == multiplier.element
+    """Whether A is read where it lies, since packing would neither pay nor have to widen it."""
+    needs_widening = oriented_operands(problem).a.dtype.mlir != multiplier.element
+    return is_narrow(problem, panel_columns) and not needs_widening and not problem.groups
 
 
 @dataclass(frozen=True)
@@ -168,26 +180,22 @@ class CpuTiling(Tiling):
 
         Fitted tiles are about equal, and are cut further where that gives an idle core some work.
         """
-        most_rows, most_columns, most_depth = self.config.tile
+        rows, columns, depth = self.config.tile
         if not self.is_fitted:
-            return most_rows, most_columns, most_depth
+            return rows, columns, depth
 
         def maximum(x: Any, y: Any) -> Any:
             return x + y - minimum(x, y)
 
         m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, extents.n))
         slices, multiplier = self.slices_in(extents), self.multiplier
+        fits_rows, fits_columns = self._fitted_axes
         if self.order is Order.STRIPS:
             widest, words = strip_limits(m, self.target, multiplier.word_bytes, minimum)
-            most_depth = minimum(most_depth, words * multiplier.depth)
-        # A group's rows are not known here, and a reduction's order must follow only the config.
-        kept = [self.orientation.pair(*block) for block in self.reduced_blocks.values()]
-        keeps_rows = self.problem.groups or any(rows > 1 for rows, _ in kept)
-        keeps_columns = any(columns > 1 for _, columns in kept)
-        if self.order is Order.STRIPS and not keeps_columns:
-            most_columns = minimum(most_columns, widest)
+            columns = minimum(columns, widest) if fits_columns else columns
+            depth = minimum(depth, words * multiplier.depth)
 
-        down, across = ceil_div(m, most_rows), ceil_div(n, most_columns)
+        down, across = ceil_div(m, rows), ceil_div(n, columns)
         products = maximum(extents.batch * slices.number, 1)
         room = round_up(down * across * products, extents.units) // products  # in whole rounds
 
@@ -195,14 +203,30 @@ class CpuTiling(Tiling):
             return maximum(count, minimum(room // other, extent // least))
 
         # The rows go first, but only until the tile is square, since that needs the least packing.
-        down = down if keeps_rows else more(down, across, m, max(self.config.tile[1], _LEAST_ROWS))
-        across = across if keeps_columns else more(across, down, n, _LEAST_COLUMNS)
-        down = more(down, across, m, _LEAST_ROWS)
-        rows, columns, depth = self.granules
+        if fits_rows:
+            down = more(down, across, m, max(self.config.tile[1], _LEAST_ROWS))
+        if fits_columns:
+            across = more(across, down, n, _LEAST_COLUMNS)
+            columns = round_up(ceil_div(n, across), self.granules[1])
+        if fits_rows:
+            rows = round_up(ceil_div(m, more(down, across, m, _LEAST_ROWS)), self.granules[0])
+        if self.order is Order.BLOCKS:
+            words = block_words(columns, self.target, multiplier.word_bytes)
+            depth = minimum(depth, (words + 1) * multiplier.depth)
+        return rows, columns, even_part(maximum(slices.length, 1), depth, self.granules[2])
+
+    @property
+    def _fitted_axes(self) -> tuple[bool, bool]:
+        """Whether a launch fits the tile's rows, and its columns.
+
+        It does not know the rows of a group. The order of a reduction must follow only the config.
+        """
+        blocks = [self.orientation.pair(*block) for block in self.reduced_blocks.values()]
+        extent = getattr(self.problem, self.orientation.axes[0])
+        keeps_rows = self.problem.groups or (isinstance(extent, int) and extent <= _LEAST_ROWS)
         return (
-            most_rows if keeps_rows else round_up(ceil_div(m, down), rows),
-            most_columns if keeps_columns else round_up(ceil_div(n, across), columns),
-            even_part(maximum(slices.length, 1), most_depth, depth),
+            not keeps_rows and all(rows == 1 for rows, _ in blocks),
+            all(columns == 1 for _, columns in blocks),
         )
 
     @property
@@ -224,15 +248,34 @@ class CpuTiling(Tiling):
         return Order.of(self.problem, self.config.instruction, self.multiplier)
 
     @property
+    def dot_shapes(self) -> list[tuple[int, int]]:
+        """The register tiles of the dots order, widest first.
+
+        With an open number of columns it also has one of half the rows and twice the columns.
+        """
+        rows, columns, _ = self.config.instruction
+        axis, registers = self.orientation.axes[1], self.target.level.vector_registers
+        needs_more = axis in self.problem.open_ranges and self.problem.ranges[axis][-1] > columns
+        fits = rows % 2 == 0 and (rows + 2) * columns < registers
+        divides = self.granules[1] % (2 * columns) == 0
+        return [(rows // 2, 2 * columns)] * (needs_more and fits and divides) + [(rows, columns)]
+
+    @property
+    def strip_width(self) -> int:
+        """The columns of B that the strips order packs at once, which fill a cache line or more."""
+        per_line = oriented_operands(self.problem).b.dtype.count_in(CACHE_LINE)
+        return round_up(per_line, self.config.instruction[1])
+
+    @property
     def local_memory(self) -> LocalMemory:
         rows, columns, depth = self.config.tile
-        panel_rows, panel_columns, _ = self.config.instruction
+        panel_rows, _, _ = self.config.instruction
         words, lanes = depth // self.multiplier.depth, self.multiplier.lanes
         panel, sums = round_up(panel_rows, lanes) * (words + lanes), rows * columns
         if self.order is Order.DOTS:
             return LocalMemory(0, 0, (words + lanes) * columns, sums)
         if self.order is Order.STRIPS:
-            return LocalMemory(rows // panel_rows, panel, words * panel_columns, sums)
+            return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums)
         return LocalMemory(1, panel, words * columns, sums)
 
     @property

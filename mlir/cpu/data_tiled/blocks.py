@@ -1,17 +1,22 @@
 """The usual order: a block of B stays in L2, while panels of A pass down the tile through L1."""
 
-from epigemm.mlir.cpu.data_tiled.prefetching import Shape, walk
-from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile, least_that_holds
+from epigemm.mlir.cpu.data_tiled.prefetching import Prefetcher, Walk, prefetch_piece
+from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds
 from epigemm.mlir.dsl.control import Branch, loop, when
-from epigemm.mlir.dsl.memory import Pointer, Position
+from epigemm.mlir.dsl.memory import Pointer, Position, is_known
 from epigemm.mlir.dsl.values import Value, minimum, multiple_of, where
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.tiling.cpu import may_stream_a
+from epigemm.spec.tiling.cpu import is_narrow, may_stream_a
+
+_STEP_WORDS = 16
 
 
 def compute(tile: Tile) -> None:
-    streams_a = may_stream_a(tile.problem, tile.panel_columns, tile.multiplier)
-    place_a = tile.a.in_place_or_packed if streams_a else tile.a.pack
+    place_a, prefetcher = tile.a.pack, _prefetcher
+    if may_stream_a(tile.problem, tile.panel_columns, tile.multiplier):
+        place_a, prefetcher = tile.a.in_place_or_packed, _stream_prefetcher
+    elif is_narrow(tile.problem, tile.panel_columns):
+        prefetcher = _narrow_prefetcher
     for block in tile.blocks():
         k, depth = block.k, block.depth
         tile.b.pack_panels(tile.packed_b, tile.left, tile.width, tile.panel_columns, k, depth)
@@ -19,70 +24,73 @@ def compute(tile: Tile) -> None:
             sums = tile.sums_of_panel(row)
             a = place_a(tile.packed_a, tile.top + row, tile.panel_rows, k, depth)
             for column in loop(0, tile.width, tile.panel_columns):
-                if streams_a:
-                    operands = _stream_prefetcher(tile, block, row)
-                else:
-                    operands = _prefetcher(tile, block, row, column)
-                fetch = _with_next_sums(tile, operands, sums, column)
+                fetchers = [] if tile.fits_in_cache else [prefetcher(tile, block, row, column)]
+                if tile.has_blocks is not False:
+                    fetchers.append(_sums_prefetcher(tile, sums, column))
                 b = tile.packed_b + column * tile.words
                 for width in least_that_holds(tile.width - column, _widths(tile)):
-                    tile.multiply(sums + column, a, b, block, fetch, (tile.panel_rows, width))
+                    shape = tile.panel_rows, width
+                    tile.multiply(sums + column, a, b, block, fetchers, shape, _STEP_WORDS)
             with when(block.is_last):
                 tile.store_rows(sums, row, tile.panel_rows)
 
 
 def _widths(tile: Tile) -> list[int]:
     """A fixed N has a register tile that suits it. An open one also needs one of half the width."""
-    half = round_up(tile.panel_columns // 2, tile.lanes)
-    is_open = not isinstance(tile.b.lines, int) and multiple_of(tile.b.lines) % tile.panel_columns
-    return [tile.panel_columns, *[half] * bool(is_open and half < tile.panel_columns)]
+    full, half = tile.panel_columns, round_up(tile.panel_columns // 2, tile.lanes)
+    is_known_to_fit = isinstance(tile.b.lines, int) or multiple_of(tile.b.lines) % full == 0
+    return [full] if is_known_to_fit or half == full else [full, half]
 
 
-def _with_next_sums(tile: Tile, operands: Prefetcher, sums: Pointer, column: Value) -> Prefetcher:
+def _sums_prefetcher(tile: Tile, sums: Pointer, column: Value) -> Prefetcher:
+    """Each register tile fetches the sums of the next one."""
     is_rightmost = column + tile.panel_columns >= tile.width
-    upcoming = sums + where(
-        is_rightmost, tile.panel_rows * tile.columns, column + tile.panel_columns
-    )
-
-    def fetch(step: Value) -> None:
-        if not tile.fits_in_cache:
-            operands(step)
-        if tile.has_blocks is not False:
-            tile.prefetch_row(upcoming + minimum(step, tile.panel_rows - 1) * tile.columns)
-
-    return fetch
+    first = sums + where(is_rightmost, tile.panel_rows * tile.columns, column + tile.panel_columns)
+    return lambda step: tile.prefetch_row(first + minimum(step, tile.panel_rows - 1) * tile.columns)
 
 
-def _stream_prefetcher(tile: Tile, block: Block, row: Value) -> Prefetcher:
-    return lambda step: tile.prefetch_stream(row, block, step * tile.multiplier.vector_depth)
+def _stream_prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
+    pace = _STEP_WORDS * tile.multiplier.depth
+    return lambda step: tile.prefetch_stream(row, block, step * pace, (tile.panel_rows, pace))
+
+
+def _narrow_prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
+    """Fetches A's next panel. It goes a little faster than the multiplications, to finish early."""
+    source, count = tile.a.source, _STEP_WORDS * tile.multiplier.depth
+    first, pace = source.pointer(*_next_panel(tile, block, row)), count + count // 8
+    return lambda step: prefetch_piece(source, first + step * pace, (tile.panel_rows, count))
 
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
-    """Each register tile fetches a share of what comes next: A's panel, and B's block or the Ds."""
-    top, next_k = tile.top + row, block.k + tile.block_depth
-    rows, columns = (tile.height, tile.width) if tile.is_fitted else (tile.rows, tile.columns)
-    steps = tile.block_depth // tile.multiplier.vector_depth
-    part, parts = column // tile.panel_columns, ceil_div(columns, tile.panel_columns)
-    is_bottom = row + tile.panel_rows >= tile.height
-    below = where(is_bottom, tile.top, top + tile.panel_rows), where(is_bottom, next_k, block.k)
-    corner: Position
-    shape: Shape
-    corner, shape = (tile.batch, *below), (tile.panel_rows, tile.block_depth)
-    a = walk(tile.a.source, corner, shape, part, parts, steps)
-    corner, shape = (tile.output_batch, top, tile.left), (tile.panel_rows, columns)
-    sides = [walk(x, corner, shape, part, parts, steps) for x in tile.epilogue.whole_operands]
-    part = part + row // tile.panel_rows * parts
-    parts = parts * ceil_div(rows, tile.panel_rows)
-    corner, shape = (tile.batch, tile.left, next_k), (columns, tile.block_depth)
-    b = walk(tile.b.source, corner, shape, part, parts, steps)
+    """The register tiles fetch what comes next: A's panel, and B's block or the Ds."""
+    steps = ceil_div(block.depth, _STEP_WORDS * tile.multiplier.depth)
+    in_panel = steps * ceil_div(tile.width, tile.panel_columns)
+    in_block = in_panel * ceil_div(tile.height, tile.panel_rows)
+    corner = _next_panel(tile, block, row)
+    a = Walk(tile.a.source, corner, (tile.panel_rows, tile.block_depth), in_panel)
+    corner = (tile.batch, tile.left, block.k + tile.block_depth)
+    b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_block)
+    corner = (tile.output_batch, tile.top + row, tile.left)
+    sides = [
+        Walk(x, corner, (tile.panel_rows, tile.width), in_panel)
+        for x in tile.epilogue.whole_operands
+        if not any(is_known(stride, 0) for stride in x.matrix.strides[1:])  # a vector stays cached
+    ]
 
     def fetch(step: Value) -> None:
+        step = step + column // tile.panel_columns * steps
         a.fetch(step)
         ending = Branch(block.is_last)
         with ending.taken():
             for side in sides:
                 side.fetch(step)
         with ending.otherwise():
-            b.fetch(step)
+            b.fetch(step + row // tile.panel_rows * in_panel)
 
     return fetch
+
+
+def _next_panel(tile: Tile, block: Block, row: Value) -> Position:
+    is_bottom = row + tile.panel_rows >= tile.height
+    top = tile.top + where(is_bottom, 0, row + tile.panel_rows)
+    return tile.batch, top, where(is_bottom, block.k + tile.block_depth, block.k)

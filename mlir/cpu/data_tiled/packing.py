@@ -22,8 +22,10 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import Multiplier
 from epigemm.spec.tiling.slices import Slices
 
+_COPIES_AT_ONCE = 4
 
-def full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
+
+def _full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
     """Runs its body without a mask where `left` elements fill a vector, else with one.
 
     Masked accesses are slow before AVX-512.
@@ -36,7 +38,7 @@ def full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
 
 
 def vectors_in(
-    length: Value, lanes: int, granule: int, carry: list[Value] | None = None
+    length: Value, lanes: int, granule: int, carry: list[Value] | None = None, start: Index = 0
 ) -> Iterator[tuple[Value, Value | None]]:
     """A loop that gives the offset and the mask of each vector. Only a ragged last one has a mask.
 
@@ -44,7 +46,7 @@ def vectors_in(
     """
     is_ragged = granule % lanes != 0
     whole = length // lanes * lanes if is_ragged else length
-    for offset in loop(0, whole, lanes, carry=carry):
+    for offset in loop(start, whole, lanes, carry=carry):
         yield offset, None
     if is_ragged:
         with when(whole < length, carry=carry):
@@ -116,10 +118,19 @@ class Packer:
 
     def pack_lines(self, to: Pointer, first: Value, count: Index, k: Value, depth: Value) -> Panel:
         """Packs `count` lines, each as consecutive words."""
+
+        def copy(line: Value, word: Value, mask: Value | None) -> None:
+            (to + (word + line * self._line_step)).store(self.along_k(first + line, k, word, mask))
+
+        # A loop that copies one vector is so short that its speed would depend on its alignment.
+        run = _COPIES_AT_ONCE * self.lanes
+        unrolled = depth // (run * self.multiplier.depth) * run
         for line in loop(0, count):
-            for word, mask in self.steps_along_k(depth):
-                words = self.along_k(first + line, k, word, mask)
-                (to + (word + line * self._line_step)).store(words)
+            for start in loop(0, unrolled, run):
+                for word in range(0, run, self.lanes):
+                    copy(line, start + word, None)
+            for rest, mask in self.steps_along_k(depth, start=unrolled * self.multiplier.depth):
+                copy(line, rest, mask)
         return Panel(to, self._line_step, 1)
 
     def pack_panels(
@@ -135,18 +146,26 @@ class Packer:
                     for offset, words in enumerate(_transposed(square)):
                         (place + (word + offset) * width).store(words)
             return
-        for word in loop(0, ceil_div(depth, self.multiplier.vector_depth) * lanes):
-            for panel in loop(0, count, width):  # in the order of memory
-                place, start = to + (panel * self._block_words + word * width), first + panel
-                for x in range(0, width, lanes):
-                    for mask in full_or_masked(self.lines - (start + x), lanes):
-                        (place + x).store(self._across_lines(start + x, k, word, depth, mask))
+        words = ceil_div(depth, self.multiplier.vector_depth) * lanes
+        is_inside = first + round_up(count, width) <= self.lines
+        edge = Branch(~is_inside | (words * self.multiplier.depth > depth))
+        for side, is_ragged in (edge.taken, True), (edge.otherwise, False):
+            with side():
+                for word in loop(0, words):
+                    for panel in loop(0, count, width):  # in the order of memory
+                        place = to + (panel * self._block_words + word * width)
+                        for x in range(0, width, lanes):
+                            self._copy_word(
+                                place + x, first + panel + x, k, word, depth if is_ragged else None
+                            )
 
     def steps_along_k(
-        self, depth: Value, carry: list[Value] | None = None
+        self, depth: Value, carry: list[Value] | None = None, start: Index = 0
     ) -> Iterator[tuple[Value, Value | None]]:
         """A loop over a block that gives the first word of each vector, and its mask."""
-        for offset, mask in vectors_in(depth, self.multiplier.vector_depth, self._k_granule, carry):
+        for offset, mask in vectors_in(
+            depth, self.multiplier.vector_depth, self._k_granule, carry, start
+        ):
             yield offset // self.multiplier.depth, mask
 
     def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
@@ -155,19 +174,22 @@ class Packer:
         stored = self.source.load(*at, lanes=self.multiplier.vector_depth, mask=mask)
         return self._as_words(self._widened(stored))
 
-    def _across_lines(
-        self, line: Value, k: Value, word: Value, depth: Value, mask: Value | None
-    ) -> Value:
-        """Loads a vector that has the same word from each of several consecutive lines."""
-        parts = []
-        for part in range(self.multiplier.depth):
-            offset = word * self.multiplier.depth + part
-            at = (self.batch, k + minimum(offset, depth - 1), line)
-            stored = self.source.transposed().load(*at, lanes=self.lanes, mask=mask)
-            parts.append(self._widened(where(offset < depth, stored, 0)))
-        if len(parts) == 1:
-            return parts[0]
-        return self._as_words(shuffle(parts[0], parts[1], _interleaving(self.lanes, 0, self.lanes)))
+    def _copy_word(
+        self, to: Pointer, line: Value, k: Value, word: Value, depth: Value | None
+    ) -> None:
+        """Copies the same word of a vector of lines. Only a block at an edge gives its `depth`."""
+        source, lanes = self.source.transposed(), self.lanes
+        for mask in [None] if depth is None else _full_or_masked(self.lines - line, lanes):
+            parts = []
+            for part in range(self.multiplier.depth):
+                offset = word * self.multiplier.depth + part
+                inside = offset if depth is None else minimum(offset, depth - 1)
+                stored = source.load(self.batch, k + inside, line, lanes=lanes, mask=mask)
+                parts.append(
+                    self._widened(stored if depth is None else where(offset < depth, stored, 0))
+                )
+            pairs = [lane + side for lane in range(lanes) for side in (0, lanes)]
+            to.store(self._as_words(shuffle(parts[0], parts[1], pairs)) if parts[1:] else parts[0])
 
     def _widened(self, stored: Value) -> Value:
         element, dtype = self.multiplier.element, self.source.matrix.dtype
@@ -181,17 +203,32 @@ class Packer:
         return elements.bitcast(self.multiplier.word)
 
 
-def _interleaving(lanes: int, start: int, stop: int) -> list[int]:
-    return [lane + side for lane in range(start, stop) for side in (0, lanes)]
+def _interleaving(lanes: int, unit: int, span: int, half: int) -> list[int]:
+    """Picks `unit` lanes from two vectors in turn, out of one half of each `span` of lanes."""
+    return [
+        side + first + lane
+        for start in range(half * span // 2, lanes, span)
+        for first in range(start, start + span // 2, unit)
+        for side in (0, lanes)
+        for lane in range(unit)
+    ]
+
+
+def _perfect_shuffles(vectors: list[Value], unit: int) -> list[Value]:
+    """Transposes each square that n vectors make of n units side by side, in log2(n) rounds."""
+    lanes, count = vectors[0].lanes or 1, len(vectors)
+    for _ in range(count.bit_length() - 1):
+        vectors = [
+            shuffle(x, y, _interleaving(lanes, unit, count * unit, half))
+            for x, y in zip(vectors, vectors[count // 2 :], strict=False)
+            for half in (0, 1)
+        ]
+    return vectors
 
 
 def _transposed(square: list[Value]) -> list[Value]:
-    """A perfect shuffle, done log2(n) times, transposes n vectors of n lanes."""
-    lanes, half = len(square), len(square) // 2
-    for _ in range(lanes.bit_length() - 1):
-        square = [
-            shuffle(square[row], square[row + half], _interleaving(lanes, start, start + half))
-            for row in range(half)
-            for start in (0, half)
-        ]
-    return square
+    """Transposes within each 128 bits and then between them, so each shuffle is one instruction."""
+    side = 128 // square[0].bits
+    bands = [_perfect_shuffles(square[x : x + side], 1) for x in range(0, len(square), side)]
+    columns = [_perfect_shuffles(list(x), side) for x in zip(*bands, strict=True)]
+    return [vector for vectors in zip(*columns, strict=True) for vector in vectors]

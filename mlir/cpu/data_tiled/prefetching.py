@@ -3,70 +3,54 @@
 Addresses outside a matrix do no harm.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from iree.compiler.dialects import llvm
 
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position, is_known
-from epigemm.mlir.dsl.values import Index, Value, maximum, minimum, where
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.values import Index, Value, constant, minimum, where
 from epigemm.spec.limits import ceil_div
+from epigemm.spec.tiling.cpu import CACHE_LINE
 
-CACHE_LINE = 64
 L1, L2 = 3, 2  # as LLVM numbers them
 
 _MOST_AT_ONCE = 32  # more would only wait for the first ones
-_SHORT_ROW_LINES = 3
+_FRACTION_BITS = 32
 _STREAM_LEAD_BYTES = 1024
 _READ, _DATA = 0, 1
 
 Shape = tuple[Index, Index]
+Prefetcher = Callable[[Value], None]  # it is called with the number of each step
 
 
 def prefetch(pointer: Pointer, cache: int) -> None:
     llvm.intr_prefetch(pointer.ir, _READ, cache, _DATA)
 
 
-class Walk(NamedTuple):
-    """The cache lines to fetch at each step. They move evenly, so a step costs one addition."""
+class Walk:
+    """Fetches the block at `corner` within `steps` steps of other work.
 
-    start: Pointer
-    pace: Index = 0
-    rows: Index = 0
-    stride: Index = 0
-    offsets: Sequence[int] = ()  # within each row
+    It takes a cache line of each row in turn, since memory serves several streams faster than one.
+    """
 
-    def fetch(self, step: Index) -> None:
-        for row in range(self.rows) if isinstance(self.rows, int) else loop(0, self.rows):
-            for offset in self.offsets:
-                prefetch(self.start + step * self.pace + row * self.stride + offset, L2)
+    def __init__(self, source: BoundMatrix, corner: Position, shape: Shape, steps: Value) -> None:
+        matrix, (rows, columns) = source.matrix, shape
+        if matrix.layout == "C":
+            matrix, rows, columns = matrix.transposed(), columns, rows
+        self._start, self._stride = source.pointer(*corner), matrix.strides[1]
+        per_line = matrix.dtype.count_in(CACHE_LINE)
+        self._lines = rows * (ceil_div(columns, per_line) + 1)  # a row rarely starts on a line
+        self._at_once = minimum(ceil_div(self._lines, steps), _MOST_AT_ONCE)
+        self._to_next_column = per_line - rows * self._stride
+        # Dividing each line's number by `rows` would take too long, so it is multiplied instead.
+        self._reciprocal = ceil_div(constant(1 << _FRACTION_BITS, "i64"), rows)
 
-
-def walk(
-    source: BoundMatrix, corner: Position, shape: Shape, part: Value, parts: Index, steps: Index
-) -> Walk:
-    """Plans a walk of `steps` steps over one of `parts` bands of the block at `corner`."""
-    (batch, row, column), (rows, columns) = corner, shape
-    if any(is_known(stride, 0) for stride in source.matrix.strides[1:]):
-        return Walk(source.base)  # a vector stays in the cache by itself
-    if source.matrix.layout == "C":
-        source, row, column, rows, columns = source.transposed(), column, row, columns, rows
-    stride, per_line = source.matrix.strides[1], source.matrix.dtype.count_in(CACHE_LINE)
-    band, length = ceil_div(rows, parts), columns + per_line  # a row rarely starts on a line
-    is_short = isinstance(length, int) and length <= _SHORT_ROW_LINES * per_line
-    pieces = 1 if is_short else maximum(parts // rows, 1)  # of each row, with parts to spare
-    length = ceil_div(length, pieces)
-    row = row + minimum(part // pieces * band, rows - band)
-    start = source.pointer(batch, row, column + part % pieces * length)
-    is_known_tall = isinstance(band, int) and isinstance(length, int) and band * per_line > length
-    if is_short or is_known_tall:  # down the band, in whole rows
-        band = ceil_div(band, steps)
-        pace = band * stride
-    else:
-        pace = length = ceil_div(length, steps)
-    offsets = range(0, length, per_line)[:_MOST_AT_ONCE] if isinstance(length, int) else [0]
-    return Walk(start, pace, minimum(band, _MOST_AT_ONCE // len(offsets)), stride, offsets)
+    def fetch(self, step: Value) -> None:
+        first = step * self._at_once
+        for line in loop(first, minimum(first + self._at_once, self._lines)):
+            column = line * self._reciprocal >> _FRACTION_BITS
+            prefetch(self._start + (line * self._stride + column * self._to_next_column), L2)
 
 
 def prefetch_ahead(
@@ -78,4 +62,12 @@ def prefetch_ahead(
     # The divisions do not depend on `done`, so they stay out of the caller's loop.
     first = source.pointer(batch, row + lead // columns * rows, column + lead % columns)
     first += where(done < columns - lead % columns, done, done + (rows * stride - columns))
-    Walk(first, 0, piece[0], stride, range(0, piece[1], dtype.count_in(CACHE_LINE))).fetch(0)
+    prefetch_piece(source, first, piece)
+
+
+def prefetch_piece(source: BoundMatrix, first: Pointer, piece: tuple[Index, int]) -> None:
+    """Fetches a few short rows of a row-major matrix at once."""
+    (rows, columns), matrix = piece, source.matrix
+    for down in range(rows) if isinstance(rows, int) else loop(0, rows):
+        for along in range(0, columns, matrix.dtype.count_in(CACHE_LINE)):
+            prefetch(first + (down * matrix.strides[1] + along), L2)

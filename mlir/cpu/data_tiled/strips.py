@@ -4,10 +4,11 @@ The blocks of K are shallow and wide, so that B is read in long runs. Each of it
 multiplied as soon as it is packed, and so goes no further than L1.
 """
 
-from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_ahead
-from epigemm.mlir.cpu.data_tiled.tile import Block, Prefetcher, Tile, least_that_holds
+from epigemm.mlir.cpu.data_tiled.prefetching import Prefetcher, prefetch_ahead
+from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import Value, constant
+from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.values import Value, constant, minimum
 from epigemm.spec.limits import ceil_div
 
 
@@ -18,15 +19,22 @@ def compute(tile: Tile) -> None:
         for row in loop(0, tile.height, rows):
             place = tile.packed_a + row // rows * tile.local.a_panel
             tile.a.pack(place, tile.top + row, rows, k, depth)
-        for column in loop(0, tile.width, columns):
-            tile.b.pack_panels(tile.packed_b, tile.left + column, constant(1), columns, k, depth)
-            for row in loop(0, tile.height, rows):
-                a = tile.a.panel_at(tile.packed_a + row // rows * tile.local.a_panel, rows)
-                sums = tile.sums + (row * tile.columns + column)
-                fetch = _prefetcher(tile, block, row, column)
-                for height in least_that_holds(tile.height - row, _heights(tile)):
-                    tile.multiply(sums, a, tile.packed_b, block, fetch, (height, columns))
+        for left in loop(0, tile.width, strip := tile.tiling.strip_width):
+            width = minimum(tile.width - left, strip) if strip > columns else constant(columns)
+            tile.b.pack_panels(tile.packed_b, tile.left + left, width, columns, k, depth)
+            for column in loop(0, width, columns):
+                _multiply(tile, block, tile.packed_b + column * tile.words, left + column)
     tile.store_rows(tile.sums, 0, tile.rows)
+
+
+def _multiply(tile: Tile, block: Block, b: Pointer, column: Value) -> None:
+    """Multiplies every panel of A by one panel of B."""
+    for row in loop(0, tile.height, rows := tile.panel_rows):
+        a = tile.a.panel_at(tile.packed_a + row // rows * tile.local.a_panel, rows)
+        sums = tile.sums + (row * tile.columns + column)
+        fetchers = [] if tile.fits_in_cache else [_prefetcher(tile, block, row, column)]
+        for height in least_that_holds(tile.height - row, _heights(tile)):
+            tile.multiply(sums, a, b, block, fetchers, (height, tile.panel_columns), tile.lanes)
 
 
 def _heights(tile: Tile) -> list[int]:
@@ -37,8 +45,6 @@ def _heights(tile: Tile) -> list[int]:
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
     """Fetches further along the rows of B. Each panel of A takes a share of those rows."""
-    if tile.fits_in_cache:
-        return lambda step: None
     source, pace = tile.b.source.transposed(), tile.multiplier.vector_depth
     share = ceil_div(pace, tile.rows // tile.panel_rows)
     first_k, shape = block.k + row // tile.panel_rows * share, (tile.block_depth, tile.columns)

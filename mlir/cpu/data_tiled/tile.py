@@ -1,6 +1,6 @@
 """One workgroup's tile: where it lies, its buffers, and the register-tile kernel."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -8,20 +8,18 @@ from iree.compiler.dialects import llvm, memref
 
 from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel
 from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
-from epigemm.mlir.cpu.data_tiled.prefetching import CACHE_LINE, L1, prefetch, prefetch_ahead
+from epigemm.mlir.cpu.data_tiled.prefetching import L1, Prefetcher, prefetch, prefetch_ahead
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import CpuTiling, Multiplier, Order
+from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling, Multiplier, Order
 
 _UNROLL = 2
 _LEAD_WORDS = 8  # B's panel is fetched from L2 this far ahead
 _CACHED_BYTES = 2**20  # a problem this small needs no prefetching
-
-Prefetcher = Callable[[Value], None]  # it is called with the number of each step
 
 
 class Block(NamedTuple):
@@ -59,7 +57,8 @@ class Tile:
         self, frame: Frame, tiling: CpuTiling, position: TilePosition,
         size: tuple[Index, Index, Index],
     ) -> None:  # fmt: skip
-        self.problem, self.slices = frame.problem, tiling.slices_in(frame.extents)
+        self.problem, self.tiling = frame.problem, tiling
+        self.slices = tiling.slices_in(frame.extents)
         self.rows, self.columns, self.block_depth = size
         self.panel_rows, self.panel_columns, _ = tiling.config.instruction
         self.multiplier, self.order = tiling.multiplier, tiling.order
@@ -67,7 +66,6 @@ class Tile:
         self.words = (
             tiling.config.tile[2] // self.multiplier.depth
         )  # that the buffers have room for
-        self.is_fitted = tiling.is_fitted
         self.has_blocks = self.slices.length > self.block_depth  # or else it has only one
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
@@ -107,10 +105,12 @@ class Tile:
         return self.sums + as_value(self.has_blocks, "i64") * row * self.columns
 
     def multiply(
-        self, sums: Pointer, a: Panel, b: Pointer, block: Block, fetch: Prefetcher,
-        shape: tuple[int, int],
+        self, sums: Pointer, a: Panel, b: Pointer, block: Block, fetchers: Sequence[Prefetcher],
+        shape: tuple[int, int], step_words: int,
     ) -> None:  # fmt: skip
-        """Adds a panel of A times a panel of B to a register tile. A step is `lanes` words.
+        """Adds a panel of A times a panel of B to a register tile.
+
+        It prefetches at each step of `step_words`.
 
         At an edge, `shape` has fewer rows or columns than the panels do.
         """
@@ -123,9 +123,13 @@ class Tile:
         acc = [constant(0, self.wide, lanes)] * len(places)
         with when(~block.is_first, carry=acc):
             acc[:] = [place.load(lanes) for place in places]
-        for step in loop(0, ceil_div(block.depth, self.multiplier.vector_depth), carry=acc):
-            fetch(step)
-            for first in loop(step * lanes, (step + 1) * lanes, _UNROLL, carry=acc):
+        words = ceil_div(block.depth, self.multiplier.vector_depth) * lanes
+        for step in loop(0, ceil_div(words, step_words), carry=acc):
+            for fetch in fetchers:
+                fetch(step)
+            end = (step + 1) * step_words
+            end = end if step_words == lanes else minimum(end, words)
+            for first in loop(step * step_words, end, _UNROLL, carry=acc):
                 a_words, b_words = a.start + first * a.word_step, b + first * self.panel_columns
                 for word in range(_UNROLL):
                     b_row = b_words + word * self.panel_columns
@@ -144,10 +148,12 @@ class Tile:
         for word in range(0, self.panel_columns, CACHE_LINE // self.multiplier.word_bytes):
             prefetch(start + word, L1)
 
-    def prefetch_stream(self, row: Value, block: Block, done: Value) -> None:
-        """Fetches ahead of a panel of A that is read in place, `done` elements into the block."""
-        corner, shape = (self.batch, self.top + row, block.k), (self.panel_rows, self.block_depth)
-        prefetch_ahead(self.a.source, corner, shape, done, (self.panel_rows, 1))
+    def prefetch_stream(
+        self, row: Value, block: Block, done: Value, piece: tuple[int, int]
+    ) -> None:
+        """Fetches a piece ahead of some rows of A that are read in place, `done` elements in."""
+        corner, shape = (self.batch, self.top + row, block.k), (piece[0], self.block_depth)
+        prefetch_ahead(self.a.source, corner, shape, done, piece)
 
     def store_rows(self, sums: Pointer, first: Index, count: Index) -> None:
         for row in loop(0, minimum(self.height - first, count)):

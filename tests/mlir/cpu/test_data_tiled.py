@@ -147,9 +147,10 @@ def test_the_order_follows_the_shape(m, n, layout, given, order):
         ("cpu:aarch64", "f16", r"fmla\s+v\d+\.4s", 24),
     ],
 )
-@pytest.mark.one_in(2)
-def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least):
-    artifact = eg.compile(eg.Problem(3840, 4096, 4096, a=dtype), target=target)
+@pytest.mark.parametrize("shape", [(3840, 4096, 4096), (None, None, None)], ids=["fixed", "open"])
+@pytest.mark.one_in(3)
+def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least, shape):
+    artifact = eg.compile(eg.Problem(*shape, a=dtype), target=target)
     loops = [x for x in re.split(r"\.LBB\w+", artifact.assembly) if re.search(instruction, x)]
     main_loop = max(loops, key=len)
     assert len(re.findall(instruction, main_loop)) >= 2 * least, "it is unrolled twice"
@@ -174,7 +175,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
         ({"instruction": (4, 2, 16), "batch_invariant": True}, "another order"),
         ({"tile": (1200, 1024, 64)}, "bytes"),
         ({"waves": (2, 2)}, "no waves"),
-        ({"pipeline": "wgmma"}, "it has data_tiled, linalg"),
+        ({"pipeline": "wgmma"}, "the nearest is data_tiled"),
     ],
 )
 def test_an_impossible_config_names_its_limit(config, limit):
