@@ -44,7 +44,7 @@ def main(arguments: Sequence[str]) -> int:
             checker_request(x) for x in requests if has_checkers and x.target.driver != "cpu"
         ]
         if options.menu:
-            requests = [kernel for request in requests for kernel in menu_requests(request)]
+            requests = _menus(requests)
         requests = list(dict.fromkeys([*requests, *checkers]))
         with progress("Compiling", len(requests)) as advance:
             paths = write_library(requests, user_path(options.o), progress=advance)
@@ -74,6 +74,15 @@ def _requests(options: argparse.Namespace) -> list[Request]:
             for target in targets or ([logged] if logged else default):
                 requests.append(request_for(problem, target, config))
     return list(dict.fromkeys(requests))
+
+
+def _menus(requests: Sequence[Request]) -> list[Request]:
+    kernels = []
+    with progress("Listing the menus", len(requests)) as advance:  # seconds each, if all is open
+        for request in requests:
+            kernels += menu_requests(request)
+            advance(1)
+    return kernels
 
 
 def _write_one(request: Request, emit: str, output: str | None) -> None:
