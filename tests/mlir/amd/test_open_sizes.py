@@ -124,3 +124,11 @@ def test_a_batch_invariant_row_has_the_same_bits_in_every_size_class(split_k):
         eg.gemm(a[:m], b, out_dtype="f32", config=config, device="hip") for m in (1, 64, 256)
     )
     assert len({e[0].tobytes() for e in results}) == 1
+
+
+@on("gfx942")
+@pytest.mark.parametrize("layouts", ["CRR", slow_unless(False, "RCR")])
+def test_only_k_open_under_long_strides(gpu, layouts):
+    """The nominal K times such a stride is past 32 bits, though no real offset is."""
+    kernel = open_kernel(gpu, 33, 64, up_to(NEAR), layouts, NEAR, tile=(32, 64, 64), stages=2)
+    run(kernel, 33, 64, 131, gap=0)

@@ -91,3 +91,16 @@ def test_promised_alignment_keeps_the_loads_wide_on_nvidia(target, dtype, layout
     artifact = eg.compile(eg.Problem(None, size, size, a=a, b=b), target=target, config=config)
     assert set(re.findall(r"ld\.global\S*?(\.v\d)?\.b(\d+)", artifact.assembly)) == {(".v4", "32")}
     assert ("mma.sync" in artifact.assembly) == (dtype == "f16")
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k"), [(multiples(8), 12, 40), (None, 1, multiples(1, most=64))], ids=["m", "vector"]
+)
+def test_some_sizes_open_and_the_others_fixed(device, m, n, k):
+    e, make = eg.Operand("f16", stride=15), Operands(exact=True)
+    problem = eg.Problem(m, n, k, ds=[e], e=e, epilogue="acc + d0")
+    artifact = eg.compile(problem, target=target_of(device).name, config=LINALG)
+    operands = make((72, 40)), make((40, n), layout="C"), make((72, n), gap=15 - n)
+    result = eg.load(artifact, device=device)(*operands)
+    assert artifact.config.pipeline == "linalg"
+    assert_right(result, *operands, epilogue="acc + d0", exact=True, device=device)
