@@ -42,13 +42,13 @@ class Frame:
         return Value(hal.interface_constant_load(scalar_type("i32"), self._layout, ordinal))
 
     def bounded_extent(self, name: str) -> Value:
-        """A size passed at launch, as an index whose range IREE knows. It is never 0."""
+        """A size passed at launch, as an index whose range IREE knows. It is never 0.
+
+        IREE is not told the range's step. It would split the axis in two and drop the pin.
+        """
         values = self.problem.ranges[name]
         low, high = max(values[0], 1), max(values[-1], 1)
-        promise = f", udiv = {values.step}" * (values.step > 1)
-        bounds = ir.Attribute.parse(
-            f"[[#util.int.assumption<umin = {low}, umax = {high}{promise}>]]"
-        )
+        bounds = ir.Attribute.parse(f"[[#util.int.assumption<umin = {low}, umax = {high}>]]")
         size = self._load_extent(name).to("index").ir
         return Value(util.AssumeIntOp([size.type], [size], bounds).results[0], None, values.step)
 
