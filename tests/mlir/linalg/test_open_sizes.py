@@ -102,5 +102,5 @@ def test_some_sizes_open_and_the_others_fixed(device, m, n, k):
     artifact = eg.compile(problem, target=target_of(device).name, config=LINALG)
     operands = make((72, 40)), make((40, n), layout="C"), make((72, n), gap=15 - n)
     result = eg.load(artifact, device=device)(*operands)
-    assert artifact.config.pipeline == "linalg"
+    assert artifact.resources.instruction or not artifact.config.instruction
     assert_right(result, *operands, epilogue="acc + d0", exact=True, device=device)
