@@ -16,7 +16,7 @@ from epigemm.spec.tiling.cpu import (
     CpuTiling,
     Multiplier,
     Order,
-    block_words,
+    block_size,
     even_part,
     may_stream_a,
     orientation_of,
@@ -176,7 +176,7 @@ def _tiles(
     streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.
-        words = block_words(columns := across(most_across), target, multiplier.word_bytes)
+        words = block_size(columns := across(most_across), target, multiplier.word_bytes)
         if {"k", axes[1]} <= problem.open_ranges.keys():
             words = max(words, _MOST_WORDS)  # each launch limits it to suit its own columns
         depth = deep(words if streams else min(words, _MOST_WORDS))

@@ -23,6 +23,7 @@ SHORT = 64  # the most rows of the strips order
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
 _B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
 _SUMS_SHARE_OF_L2 = 1 / 4  # in the strips order
+_USUAL_WORDS = 384  # of K in a block; a shallower one reloads the sums too often
 _SLICE_GRANULES = (64, 2)
 
 Minimum = Callable[[Any, Any], Any]  # `min` for numbers, or its like for a kernel's values
@@ -109,9 +110,9 @@ def strip_limits(rows: Any, target: Cpu, word_bytes: int, minimum: Minimum = min
     return columns + 1, minimum(round_up(4 * rows, 16), 64)
 
 
-def block_words(columns: Any, target: Cpu, word_bytes: int) -> Any:
-    """The most words of K that a packed block of B should have, so that it stays in L2."""
-    return int(_B_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // columns
+def block_size(other: Any, target: Cpu, word_bytes: int) -> Any:
+    """The most columns, or words of K, of a block of B that stays in L2, given the other."""
+    return int(_B_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // other
 
 
 def is_narrow(problem: Problem, panel_columns: int) -> bool:
@@ -194,6 +195,9 @@ class CpuTiling(Tiling):
             widest, words = strip_limits(m, self.target, multiplier.word_bytes, minimum)
             columns = minimum(columns, widest) if fits_columns else columns
             depth = minimum(depth, words * multiplier.depth)
+        elif self.order is Order.BLOCKS and fits_columns:  # a short K leaves room for more columns
+            words = minimum(slices.length // multiplier.depth + 1, _USUAL_WORDS)
+            columns = minimum(columns, block_size(words, self.target, multiplier.word_bytes))
 
         down, across = ceil_div(m, rows), ceil_div(n, columns)
         products = maximum(extents.batch * slices.number, 1)
@@ -211,7 +215,7 @@ class CpuTiling(Tiling):
         if fits_rows:
             rows = round_up(ceil_div(m, more(down, across, m, _LEAST_ROWS)), self.granules[0])
         if self.order is Order.BLOCKS:
-            words = block_words(columns, self.target, multiplier.word_bytes)
+            words = block_size(columns, self.target, multiplier.word_bytes)
             depth = minimum(depth, (words + 1) * multiplier.depth)
         return rows, columns, even_part(maximum(slices.length, 1), depth, self.granules[2])
 

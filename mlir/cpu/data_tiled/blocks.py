@@ -8,15 +8,16 @@ from epigemm.mlir.dsl.values import Value, minimum, multiple_of, where
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import is_narrow, may_stream_a
 
-_STEP_WORDS = 16
+# The words of K between prefetches. A walk has more to compute at each, so its steps are longer.
+_STEP_WORDS, _WALK_STEP_WORDS = 16, 32
 
 
 def compute(tile: Tile) -> None:
-    place_a, prefetcher = tile.a.pack, _prefetcher
+    place_a, prefetcher, step_words = tile.a.pack, _prefetcher, _WALK_STEP_WORDS
     if may_stream_a(tile.problem, tile.panel_columns, tile.multiplier):
-        place_a, prefetcher = tile.a.in_place_or_packed, _stream_prefetcher
+        place_a, prefetcher, step_words = tile.a.in_place_or_packed, _stream_prefetcher, _STEP_WORDS
     elif is_narrow(tile.problem, tile.panel_columns):
-        prefetcher = _narrow_prefetcher
+        prefetcher, step_words = _narrow_prefetcher, _STEP_WORDS
     for block in tile.blocks():
         k, depth = block.k, block.depth
         tile.b.pack_panels(tile.packed_b, tile.left, tile.width, tile.panel_columns, k, depth)
@@ -30,7 +31,7 @@ def compute(tile: Tile) -> None:
                 b = tile.packed_b + column * tile.words
                 for width in least_that_holds(tile.width - column, _widths(tile)):
                     shape = tile.panel_rows, width
-                    tile.multiply(sums + column, a, b, block, fetchers, shape, _STEP_WORDS)
+                    tile.multiply(sums + column, a, b, block, fetchers, shape, step_words)
             with when(block.is_last):
                 tile.store_rows(sums, row, tile.panel_rows)
 
@@ -63,7 +64,7 @@ def _narrow_prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> P
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
     """The register tiles fetch what comes next: A's panel, and B's block or the Ds."""
-    steps = ceil_div(block.depth, _STEP_WORDS * tile.multiplier.depth)
+    steps = ceil_div(block.depth, _WALK_STEP_WORDS * tile.multiplier.depth)
     in_panel = steps * ceil_div(tile.width, tile.panel_columns)
     in_block = in_panel * ceil_div(tile.height, tile.panel_rows)
     corner = _next_panel(tile, block, row)
