@@ -123,7 +123,7 @@ class DataTiled(PipelineRecord):
 def _instructions(
     problem: Problem, target: Cpu, given: Config, multiplier: Multiplier
 ) -> Iterator[tuple[int, ...]]:
-    (_, n), lanes = _extents(problem), multiplier.lanes
+    (m, n), lanes = _extents(problem), multiplier.lanes
     registers = target.level.vector_registers
     spare = 1 if target.is_x86 else 4  # for A's words; on AArch64, LLVM loads several at once
 
@@ -140,7 +140,8 @@ def _instructions(
         streams = may_stream_a(problem, vectors * lanes, multiplier)
         most = _STREAMED_ROWS if streams else _MOST_PANEL_ROWS
         yield rows(vectors, most), vectors * lanes, multiplier.depth
-    if n <= lanes // 2 and oriented_operands(problem).a.is_k_major and not given.batch_invariant:
+    runs_along_k = oriented_operands(problem).a.is_k_major or m == 1  # one row can be gathered
+    if n <= lanes // 2 and runs_along_k and not given.batch_invariant:
         columns = min(1 << (n - 1).bit_length(), _MOST_DOT_COLUMNS)
         height = rows(columns, _STREAMED_ROWS)
         if (

@@ -20,7 +20,7 @@ def size_class(call: Problem, target: Cpu) -> Problem:
     if ones := {axis: 1 for axis, size in (("m", m), ("n", n)) if size == 1}:
         own = opened(call, alignment=1, **ones)
         # A column-major row may have any step between its elements, so it serves both layouts.
-        is_row = m == 1 < n and call.batch is None and not call.groups
+        is_row = m == 1 and call.batch is None and not call.groups
         return replace(own, a=replace(own.a, layout="C")) if is_row else own
     for axis, most in _bounds(call, target) if k else []:
         if call.largest.named(axis) <= most:

@@ -208,10 +208,10 @@ class CpuTiling(Tiling):
 
         # The rows go first, but only until the tile is square, since that needs the least packing.
         if fits_rows:
-            down = more(down, across, m, max(self.config.tile[1], _LEAST_ROWS))
+            down = more(down, across, m, maximum(columns, _LEAST_ROWS))
         if fits_columns:
-            across = more(across, down, n, _LEAST_COLUMNS)
-            columns = round_up(ceil_div(n, across), self.granules[1])
+            columns = round_up(ceil_div(n, more(across, down, n, _LEAST_COLUMNS)), self.granules[1])
+            across = ceil_div(n, columns)
         if fits_rows:
             rows = round_up(ceil_div(m, more(down, across, m, _LEAST_ROWS)), self.granules[0])
         if self.order is Order.BLOCKS:

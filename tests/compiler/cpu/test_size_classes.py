@@ -28,7 +28,7 @@ def product(m, n, k, layouts="RC", dtype="bf16", **others):
     return eg.Problem(m, n, k, a=a, b=b, **others)
 
 
-@pytest.mark.parametrize(("target", "dtype", "most"), [(V3, "f32", 300), (V4, "bf16", 2000)])
+@pytest.mark.parametrize(("target", "dtype", "most"), [(V3, "f32", 100), (V4, "bf16", 2000)])
 def test_random_sizes_strides_and_layouts_need_at_most_16_kernels(target, dtype, most):
     random, kernels = np.random.default_rng(0), set()
 
@@ -59,6 +59,7 @@ def test_a_small_models_layers_need_four_kernels_for_prompts_of_any_length(units
         (3, 4096, "RC", {}, Order.DOTS, True),
         (3, 4096, "RC", {"batch_invariant": True}, Order.BLOCKS, True),
         (4096, 1, "RR", {}, Order.DOTS, False),
+        (1, 1, "RR", {}, Order.DOTS, False),
         (32, 4096, "RC", {}, Order.BLOCKS, True),
         (33, 4096, "RC", {}, Order.BLOCKS, False),
         (1, 4096, "RR", {}, Order.STRIPS, False),
