@@ -1,6 +1,6 @@
 """The order for a few rows and a row-major B, where reading B is most of the work.
 
-The blocks of K are shallow and wide, so that B is read in long runs. Each of its panels is
+The blocks of K are shallow and wide, so that B is read in long runs. Each strip of it is
 multiplied as soon as it is packed, and so goes no further than L1.
 """
 

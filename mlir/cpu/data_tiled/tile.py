@@ -63,9 +63,7 @@ class Tile:
         self.panel_rows, self.panel_columns, _ = tiling.config.instruction
         self.multiplier, self.order = tiling.multiplier, tiling.order
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
-        self.words = (
-            tiling.config.tile[2] // self.multiplier.depth
-        )  # that the buffers have room for
+        self.words = tiling.config.tile[2] // self.multiplier.depth  # in the deepest block
         self.has_blocks = self.slices.length > self.block_depth  # or else it has only one
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
@@ -110,9 +108,8 @@ class Tile:
     ) -> None:  # fmt: skip
         """Adds a panel of A times a panel of B to a register tile.
 
-        It prefetches at each step of `step_words`.
-
-        At an edge, `shape` has fewer rows or columns than the panels do.
+        It calls the fetchers once in every `step_words` words. At an edge, `shape` has fewer rows
+        or columns than the panels do.
         """
         lanes, rows, vectors = self.lanes, shape[0], shape[1] // self.lanes
         places = [
