@@ -14,11 +14,11 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Parameter, Role
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
+from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
 
 _NARROW, _MIDDLING, _LARGE = 16, 64, 256  # the sides of the tiles, which the classes make room for
 _STEP_BYTES, _DEEP_BYTES = 128, 512  # of K: one usual step, and two of the decoding kernel's
-_MOST_SLICES = 32
+_DECODING_ROWS, _MOST_SLICES = 32, 32
 
 # A descriptor reaches any tile's rows at this stride. But a factor that is not K-major has a row
 # for each element of K, so for it both K and the stride must be *near*: at most about 2**15.
@@ -29,7 +29,7 @@ EDGES = (_NARROW - 1, _MIDDLING - 1, _LARGE - 1, _NEAR_K, _LONGEST_STRIDE)
 
 
 def size_class(call: Problem, target: AmdGpu) -> Problem:
-    """A call whose strides are beyond all reach gets the class that promises nothing."""
+    """A call whose strides are beyond all reach gets a class with no bounds."""
     general, sizes, dtype = opened(call, alignment=1), call.largest, call.product_type
     matrices = call.matrices(sizes)
     factors = matrices.a, matrices.b
@@ -46,8 +46,11 @@ def size_class(call: Problem, target: AmdGpu) -> Problem:
     longest |= near if is_near else dict.fromkeys(near, MAX_DIMENSION)
     is_in_reach = max(sizes.n, sizes.k) <= _LONGEST_STRIDE and _has_strides_within(call, longest)
     if not is_in_reach or (overhanging and not is_near):
-        return general
+        load = dtype.count_in(LOAD_BYTES)  # a masked global load is wide only with this promise
+        is_wide = sizes.k % load == 0 and len(across_k) < 2
+        return replace(general, k=multiples(load)) if is_wide else general
 
+    # K promises whole steps if it has them, and deep ones only for the loops that take two at once.
     is_even = is_even and not overhanging  # such a factor's loads are masked in any case
     overhangs_k = len(across_k) == 2 and is_near and not overhanging
     is_aligned = all(x.dtype.bits * y % 32 == 0 for x in factors for y in x.strides if y > 1)
@@ -103,10 +106,8 @@ def stock(size_class: Problem, target: AmdGpu) -> list[Config]:
         return [best, Config(tile=(32, 32, depth // 2), split_k=_MOST_SLICES)]
 
     is_decoding = largest.m < _MIDDLING <= smallest.n
-    rows, columns = (
-        32 if is_decoding else _MIDDLING,
-        _NARROW if largest.n < _MIDDLING else _MIDDLING,
-    )
+    rows = _DECODING_ROWS if is_decoding else _MIDDLING
+    columns = _NARROW if largest.n < _MIDDLING else _MIDDLING
     small = Config(tile=(rows, columns, depth), stages=2, split_k=1)
     if is_decoding and size_class.is_multiple("k", dtype.count_in(_DEEP_BYTES)):
         small = Config(pipeline=Pipeline.MEMORY, tile=(rows, columns, 2 * depth), split_k=1)

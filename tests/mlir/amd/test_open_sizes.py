@@ -5,7 +5,7 @@ import pytest
 import epigemm as eg
 from epigemm.spec.sizes import multiples
 from tests.emulator.cases import on, slow_unless
-from tests.helpers import Operands, assert_right, poisoned
+from tests.helpers import Operands, assert_right, check, poisoned
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
@@ -132,3 +132,10 @@ def test_only_k_open_under_long_strides(gpu, layouts):
     """The nominal K times such a stride is past 32 bits, though no real offset is."""
     kernel = open_kernel(gpu, 33, 64, up_to(NEAR), layouts, NEAR, tile=(32, 64, 64), stages=2)
     run(kernel, 33, 64, 131, gap=0)
+
+
+@on("gfx942")
+def test_the_last_rows_of_long_sequences():
+    """Their stride is beyond the bounds of the usual size classes."""
+    make = Operands(exact=True)
+    check(make((2, 200), gap=2**20), make((200, 72), layout="C"), exact=True, device="hip")
