@@ -66,11 +66,11 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
     """The register tiles fetch what comes next: A's panel, and B's block or the Ds."""
     steps = ceil_div(block.depth, _WALK_STEP_WORDS * tile.multiplier.depth)
     in_panel = steps * ceil_div(tile.width, tile.panel_columns)
-    in_block = in_panel * ceil_div(tile.height, tile.panel_rows)
     corner = _next_panel(tile, block, row)
     a = Walk(tile.a.source, corner, (tile.panel_rows, tile.block_depth), in_panel)
     corner = (tile.batch, tile.left, block.k + tile.block_depth)
-    b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_block)
+    share = row // tile.panel_rows, ceil_div(tile.height, tile.panel_rows)
+    b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_panel, *share)
     corner = (tile.output_batch, tile.top + row, tile.left)
     sides = [
         Walk(x, corner, (tile.panel_rows, tile.width), in_panel)
@@ -86,7 +86,7 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
             for side in sides:
                 side.fetch(step)
         with ending.otherwise():
-            b.fetch(step + row // tile.panel_rows * in_panel)
+            b.fetch(step)
 
     return fetch
 

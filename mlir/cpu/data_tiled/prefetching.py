@@ -29,22 +29,26 @@ def prefetch(pointer: Pointer, cache: int) -> None:
 
 
 class Walk:
-    """Fetches the block at `corner` within `steps` steps of other work.
+    """Fetches one of `parts` bands of the block at `corner`, within `steps` steps of other work.
 
     It takes a cache line of each row in turn, since memory serves several streams faster than one.
     """
 
-    def __init__(self, source: BoundMatrix, corner: Position, shape: Shape, steps: Value) -> None:
+    def __init__(
+        self, source: BoundMatrix, corner: Position, shape: Shape, steps: Value,
+        part: Index = 0, parts: Index = 1,
+    ) -> None:  # fmt: skip
         matrix, (rows, columns) = source.matrix, shape
         if matrix.layout == "C":
             matrix, rows, columns = matrix.transposed(), columns, rows
-        self._start, self._stride = source.pointer(*corner), matrix.strides[1]
+        band, self._stride = ceil_div(rows, parts), matrix.strides[1]
+        self._start = source.pointer(*corner) + minimum(part * band, rows - band) * self._stride
         per_line = matrix.dtype.count_in(CACHE_LINE)
-        self._lines = rows * (ceil_div(columns, per_line) + 1)  # a row rarely starts on a line
+        self._lines = band * (ceil_div(columns, per_line) + 1)  # a row rarely starts on a line
         self._at_once = minimum(ceil_div(self._lines, steps), _MOST_AT_ONCE)
-        self._to_next_column = per_line - rows * self._stride
-        # Dividing each line's number by `rows` would take too long, so it is multiplied instead.
-        self._reciprocal = ceil_div(constant(1 << _FRACTION_BITS, "i64"), rows)
+        self._to_next_column = per_line - band * self._stride
+        # Dividing each line's number by `band` would take too long, so it is multiplied instead.
+        self._reciprocal = ceil_div(constant(1 << _FRACTION_BITS, "i64"), band)
 
     def fetch(self, step: Value) -> None:
         first = step * self._at_once
