@@ -136,8 +136,14 @@ def store_release(address: Value, value: Value) -> None:
 
 
 def await_value(address: Value, value: Value) -> None:
-    spin = "again: ld.acquire.gpu.global.b64 seen, [{0}]; setp.ne.b64 p, seen, {1}; @p bra again;"
-    asm("{{ .reg .pred p; .reg .b64 seen; " + spin + " }}", address, value)
+    """The whole warp waits until each lane has seen `value` at its own address.
+
+    The lanes loop together. After a divergent loop, ptxas would no longer keep wgmma's descriptors
+    in uniform registers, which slows the main loop.
+    """
+    poll = "again: ld.acquire.gpu.global.b64 seen, [{0}]; setp.ne.b64 p, seen, {1};"
+    repeat = "vote.sync.any.pred p, p, -1; @p bra.uni again;"
+    asm("{{ .reg .pred p; .reg .b64 seen; " + f"{poll} {repeat}" + " }}", address, value)
 
 
 # Bulk copies and matrix moves

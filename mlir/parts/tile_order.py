@@ -35,7 +35,11 @@ def down_columns(number: Any, down: Any, across: Any) -> Cell:
     return Cell(number // tiles, number % down, number % tiles // down)
 
 
-def in_bands(band_rows: Index, is_one_product: bool = False) -> Order:
+def in_bands(
+    band_rows: Index,
+    is_one_product: bool = False,
+    divided: Callable[[Any, Any], tuple[Any, Any]] = lambda x, y: (x // y, x % y),
+) -> Order:
     """Consecutive tiles go down the columns of a band of rows, as in CUTLASS's swizzle.
 
     The tiles that run at one time then form a block, which needs the least of A and B.
@@ -44,8 +48,8 @@ def in_bands(band_rows: Index, is_one_product: bool = False) -> Order:
     def order(number: Any, down: Any, across: Any) -> Cell:
         product = number * 0
         if not is_one_product:
-            product, number = number // (down * across), number % (down * across)
-        band, number = number // (band_rows * across), number % (band_rows * across)
+            product, number = divided(number, down * across)
+        band, number = divided(number, band_rows * across)
         height = minimum(down - band * band_rows, band_rows)
         return Cell(product, band * band_rows + number % height, number // height)
 

@@ -139,7 +139,7 @@ class HopperTiling(Tiling):
         clusters, steps = max(call.units // self.cluster_size, 1), max(self.k_steps(call), 1)
         if not (self.splits_tail and (tail := self.patches(call) % clusters)):
             return 1
-        return int(ceil_div(steps, ceil_div(steps, min(call.split, clusters // tail))))
+        return int(min(call.split, steps, clusters // tail))
 
     @property
     def choices(self) -> dict[str, int]:

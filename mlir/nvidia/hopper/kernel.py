@@ -20,7 +20,7 @@ from epigemm.mlir.nvidia.hopper.epilogue import TileEpilogue, WarpEpilogue
 from epigemm.mlir.nvidia.hopper.loader import Loader, operand_map
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
 from epigemm.mlir.nvidia.hopper.ring import Ring
-from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
+from epigemm.mlir.nvidia.hopper.scheduler import Place, Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
 from epigemm.mlir.nvidia.hopper.tail import TailSums
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
@@ -35,8 +35,9 @@ from epigemm.spec.tiling.hopper import (
     HopperTiling,
 )
 
-# The registers of a producer's and of a consumer's threads. With groups the producer needs more.
-_REGISTERS, _REGISTERS_WITH_GROUPS = (24, 240), (40, 232)
+# The registers of a producer's and of a consumer's threads. The producer gets more if they can be spared,
+# and with groups it must.
+_REGISTERS, _ROOMY_REGISTERS = (24, 240), (40, 232)
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
 _D_LEAD_STEPS = 8
 
@@ -48,7 +49,7 @@ def plan(tiling: HopperTiling) -> Plan:
     gemm = Dispatch(
         "gemm",
         lambda frame: _ThreadBlock(frame, tiling).run(),
-        lambda extents: [Scheduler(tiling, extents).blocks],
+        lambda extents: [Scheduler(tiling, extents, on_host=True).blocks],
         tiling.threads,
         tiling.shared_bytes,
         attributes,
@@ -77,7 +78,8 @@ class _ThreadBlock:
     def __init__(self, frame: Frame, tiling: HopperTiling) -> None:
         self.frame, self.tiling, self.block = frame, tiling, frame.workgroup()
         self.scheduler = Scheduler(tiling, frame.extents)
-        self.registers = _REGISTERS_WITH_GROUPS if tiling.problem.groups else _REGISTERS
+        is_roomy = tiling.problem.groups or tiling.accumulators <= 128
+        self.registers = _ROOMY_REGISTERS if is_roomy else _REGISTERS
         # It is taken from one lane, so that the assembler knows that the whole warp agrees.
         self.warp, self.lane = ptx.from_lane(frame.thread() // 32, 0), frame.thread() % 32
 
@@ -117,43 +119,60 @@ class _ThreadBlock:
         return maps
 
     def run(self) -> None:
-        self.set_up()
+        first = self.set_up()
         role = Branch(self.warp < 4)
         with role.taken():
-            self.produce()
+            self.produce(first)
         with role.otherwise():
             self.consume()
 
-    def set_up(self) -> None:
+    def set_up(self) -> Place | None:
+        """Small calls are mostly this, so its steps run side by side, on different warps.
+
+        The producer's warp gets the place of the block's first tile, unless that needs groups.
+        """
         tiling, warps = self.tiling, self.tiling.threads // 32
-        with when(self.warp == warps - 1):
-            self.ring.initialise(self.lane)
-            with when(self.lane < 2):
-                self.turns[self.lane].initialise(4)
-            with when(self.lane < tiling.consumer_warps * tiling.slots[0]):
-                self.staging_barriers[self.lane].initialise(1)
-            ptx.publish_barriers()
+        self._initialise_barriers()
         if tiling.cluster_size > 1:
             ptx.arrive_in_cluster()
-        if not tiling.problem.groups:
-            with when(self.warp >= warps - 2):
-                first_tile = self.scheduler.tile(
-                    self.block, self.block // tiling.cluster_size, constant(0)
-                )
-                self.loader.warm_l2(first_tile, self.frame.thread() % 64, 64)
+        first = None if tiling.problem.groups else self._look_ahead(self.warp >= warps - 2)
         for number, tensor_map in enumerate(self.maps.values()):
-            with when(self.warp == number % (warps - 2)):
+            with when(self.warp == 1 + number % (warps - 4)):
                 tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
-        ptx.publish_to_tma()
         ptx.sync_block()
         if tiling.cluster_size > 1:
             ptx.await_cluster()
+        return first
 
-    def produce(self) -> None:
+    def _initialise_barriers(self) -> None:
+        """The hardware takes them one at a time, so several warps share the work."""
+        tiling = self.tiling
+        with when(self.warp == 0), ptx.one_lane():
+            self.ring.initialise_full()
+            ptx.publish_barriers()
+        with when(self.warp == tiling.threads // 32 - 3), ptx.one_lane():
+            self.ring.initialise_empty()
+            for consumer in range(2 * tiling.is_pingpong):
+                self.turns[consumer].initialise(4)
+            ptx.publish_barriers()
+
+    def _look_ahead(self, warms_l2: Value) -> Place:
+        scheduler, place = self.scheduler, [constant(0)] * len(Place._fields)
+        with when((self.warp == 0) | warms_l2, carry=place):
+            place[:] = scheduler.place(self.block // self.tiling.cluster_size)
+        tile = scheduler.tile(self.block, Place(*place), constant(0))
+        # Where both factors are shared, prefetching costs more than it saves: it puts the blocks
+        # out of step, and L2 merges only those requests for a line that come together.
+        if (streams := tile.uses_once[0] | tile.uses_once[1]) is not False:
+            with when(warms_l2 & streams):
+                self.loader.warm_l2(tile, self.frame.thread() % 64, 64)
+        return Place(*place)
+
+    def produce(self, first: Place | None) -> None:
         if self.tiling.consumer_warpgroups > 1:
             ptx.resize_registers("dec", self.registers[0])
         with when(self.warp == 0), ptx.one_lane():
-            for tile in self.scheduler.tiles(self.frame):
+            for tile in self.scheduler.tiles(self.frame, ready=first):
                 self.loader.load(tile)
         if self.tiling.problem.groups and not self.tiling.is_split:
             with when(self.warp > 0):  # these three have nothing else to do

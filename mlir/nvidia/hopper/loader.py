@@ -64,19 +64,26 @@ class Loader:
             yield line, (own + skipped) * ATOM_BYTES, at
 
     def warm_l2(self, tile: Tile, thread: Value, threads: int) -> None:
-        """Starts reading an operand that streams from memory, while the tensor maps are built."""
-        tiling, at = self.tiling, tile.at
-        atoms = _WARM_BYTES // tiling.stage_bytes * tiling.atoms
-        end = minimum(at.first_k + tile.k_steps * tiling.depth, self._k)
-        for feed, tensor_map, first, is_streamed in zip(
-            tiling.feeds, self.maps, (at.top, at.left), tile.uses_once, strict=True
+        """Starts reading A and B from memory, while the tensor maps are built.
+
+        The blocks that share an operand's lines each take another stretch of K.
+        """
+        tiling, at, atom = self.tiling, tile.at, self.tiling.atom_depth
+        atoms = max(_WARM_BYTES * tiling.atoms // tiling.stage_bytes, 1)
+        end = minimum(at.first_k + tile.k_steps * tiling.depth, as_value(self._k).to("i32"))
+        turns = at.left // tiling.columns, at.top // tiling.rows
+        for feed, tensor_map, first, turn in zip(
+            tiling.feeds, self.maps, (at.top, at.left), turns, strict=True
         ):
-            if is_streamed is False or not (feed.k_major and atoms):
-                continue
-            matrix = tensor_map.matrix
-            for number in loop(thread, feed.lines * atoms, threads):
-                line, k = first + number // atoms, at.first_k + number % atoms * tiling.atom_depth
-                places = zip((at.batch, line, k), matrix.strides, strict=True)
-                offset = sum(index.to("i64") * step for index, step in places)
-                with when((line < matrix.shape[1]) & (k < end) & is_streamed):
-                    ptx.prefetch_to_l2(tensor_map.base + feed.dtype.bytes_for(offset))
+            matrix, start = tensor_map.matrix, at.first_k + minimum(turn, 2**10) * (atoms * atom)
+            with when(start < end):
+                pieces = atoms if feed.k_major else feed.lines // atom  # of 128 bytes, in a row
+                for number in loop(thread, feed.lines * atoms, threads):
+                    row, column = number // pieces, number % pieces * atom
+                    line, k = (row, column) if feed.k_major else (column, row)
+                    line, k = first + line, start + k
+                    position = (line, k) if feed.k_major else (k, line)
+                    places = zip((at.batch, *position), matrix.strides, strict=True)
+                    offset = sum(index.to("i64") * step for index, step in places)
+                    with when((line < matrix.shape[2 - feed.k_major]) & (k < end)):
+                        ptx.prefetch_to_l2(tensor_map.base + feed.dtype.bytes_for(offset))

@@ -15,12 +15,15 @@ class Ring:
         self._full, self._empty = barriers, barriers[tiling.config.stages]
         self.barrier_count = 2 * tiling.config.stages
 
-    def initialise(self, lane: Value) -> None:
+    def initialise_full(self) -> None:
+        for stage in range(self._stages):
+            self._full[stage].initialise(1)
+
+    def initialise_empty(self) -> None:
         # A multicast fills every block's stage, so it waits for every block's consumers.
         readers = 4 * self.tiling.warpgroups_per_tile * self.tiling.cluster_size
-        with when(lane < self._stages):
-            self._full[lane].initialise(1)
-            self._empty[lane].initialise(readers)
+        for stage in range(self._stages):
+            self._empty[stage].initialise(readers)
 
     def offset(self, feed: int, atom: int) -> int:
         """Where in a stage one atom of K starts, for the first feed (0) or the second (1)."""

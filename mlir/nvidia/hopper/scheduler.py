@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import Index, Value, as_value, constant, maximum, minimum, where
+from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, maximum, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
@@ -16,6 +16,17 @@ from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
 # A band is this many patches high for each block of a cluster. A group is cut into equal bands
 # instead, since a low band at its end would stream all of B for a few rows.
 _BAND_HEIGHT, _MOST_BAND_HEIGHT = 4, 16
+
+
+class Place(NamedTuple):
+    """What the divisions of an item's number give: its patch, and its steps of K."""
+
+    product: Value
+    row: Value
+    column: Value
+    start: Value
+    stop: Value
+    helpers: Value
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,8 @@ class Scheduler:
     cut along K among as many clusters as there are to spare, and the last of those owns it.
     """
 
-    def __init__(self, tiling: HopperTiling, extents: Extents) -> None:
+    def __init__(self, tiling: HopperTiling, extents: Extents, on_host: bool = False) -> None:
+        """`on_host` avoids branches, whose results IREE's virtual machine gets wrong here."""
         # Every dimension fits in an i32, in which a division costs a fraction of an i64's.
         narrow = {x: y.to("i32") for x, y in extents._asdict().items() if isinstance(y, Value)}
         self.tiling, self._extents = tiling, (extents := extents.with_values(narrow))
@@ -60,45 +72,67 @@ class Scheduler:
             return
         most = maximum(extents.units // tiling.cluster_size, 1)
         if tiling.splits_tail:
-            tail = patches % most
-            slices = minimum(extents.split, most // maximum(tail, 1))
-            self._whole, self._tail_steps = patches - tail, ceil_div(self._k_steps, slices)
-            self._tail_slices = ceil_div(self._k_steps, self._tail_steps)
-            self._items = self._whole + tail * self._tail_slices
+            # The tail starts at the first of these, and each of its patches has that many slices.
+            cut = [as_value(patches), constant(1)]
+            with when(on_host or extents.split > 1, carry=cut):
+                tail = patches % most if on_host else _divided(as_value(patches), most)[1]
+                slices = minimum(minimum(extents.split, self._k_steps), most // maximum(tail, 1))
+                cut[:] = patches - tail, slices
+            self._whole, self._tail_slices = cut
+            self._items = self._whole + (patches - self._whole) * self._tail_slices
         self._clusters = minimum(self._items, most)
 
     @property
     def blocks(self) -> Any:
         return self._clusters * self.tiling.cluster_size
 
-    def tiles(self, frame: Frame, first: Index = 0, step: int = 1) -> Iterator[Tile]:
-        """A loop over every `step`th of the block's tiles, from its `first` on."""
+    def tiles(
+        self, frame: Frame, first: Index = 0, step: int = 1, ready: Place | None = None
+    ) -> Iterator[Tile]:
+        """A loop over every `step`th of the block's tiles, from its `first` on.
+
+        `ready` is the place of the first, if the caller has worked it out ahead of time.
+        """
         if self.tiling.problem.groups:
             yield from self._tiles_of_groups(frame, first, step)
             return
-        block, clusters, number = frame.workgroup(), as_value(self._clusters), [constant(0) + first]
+        block, clusters = frame.workgroup(), as_value(self._clusters)
         start = block // self.tiling.cluster_size + clusters * first
-        for item in loop(start, self._items, clusters * step, carry=number):
-            yield self.tile(block, item, number[0])
-            number[0] += step
+        carried = [constant(0) + first, *(ready or ())]
+        for item in loop(start, self._items, clusters * step, carry=carried):
+            number, *place = carried
+            with when(number > 0 if ready else True, carry=place):
+                place[:] = self.place(item)
+            yield self.tile(block, Place(*place), number)
+            carried[:] = [number + step, *(place if ready else ())]
 
-    def tile(self, block: Value, item: Value, number: Value) -> Tile:
+    def place(self, item: Value) -> Place:
         """`item` counts the whole patches, and then the slices of those in the tail."""
-        band_height, patch = _BAND_HEIGHT * self.tiling.cluster_size, item
+        found = [item, constant(0), as_value(self._k_steps), constant(0)]
         if self.tiling.splits_tail:
-            in_tail, past = item >= self._whole, maximum(item - self._whole, 0)
-            patch = where(in_tail, self._whole + past // self._tail_slices, item)
-        at = self._position(block, patch, self._down, band_height)
+            with when(item >= self._whole, carry=found):
+                past, slices = item - self._whole, self._tail_slices
+                helpers = past % slices
+                start, stop = (x * self._k_steps // slices for x in (helpers, helpers + 1))
+                found[:] = self._whole + past // slices, start, stop, helpers
+        height = _BAND_HEIGHT * self.tiling.cluster_size
+        # A lone row after the first band would share B with no other block.
+        cell = self._cell(found[0], self._down, height + (as_value(self._down) == height + 1).to("i32"))
+        return Place(*cell, *found[1:])
+
+    def tile(self, block: Value, place: Place, number: Value) -> Tile:
+        at = self._position(block, Cell(place.product, place.row, place.column))
         uses_once = self._across == 1, self._down == 1
         tile = Tile(number, at, number * self._k_steps, self._k_steps, uses_once)
         if not self.tiling.splits_tail:
             return tile
-        helpers = past % self._tail_slices
-        skipped = helpers * self._tail_steps
-        k_steps = where(in_tail, minimum(self._k_steps - skipped, self._tail_steps), self._k_steps)
-        is_owner = ~in_tail | (helpers == self._tail_slices - 1)
-        at = replace(at, first_k=skipped * self.tiling.depth)
-        return replace(tile, at=at, k_steps=k_steps, is_owner=is_owner, helpers=helpers)
+        return replace(
+            tile,
+            at=replace(at, first_k=place.start * self.tiling.depth),
+            k_steps=place.stop - place.start,
+            is_owner=place.stop == self._k_steps,
+            helpers=place.helpers,
+        )
 
     def _tiles_of_groups(self, frame: Frame, first: Index, step: int) -> Iterator[Tile]:
         """The groups' patches are numbered on from one another, so a block never searches."""
@@ -110,26 +144,32 @@ class Scheduler:
             patches = down * (self._across * self._tiles.products(self._extents))
             for patch in loop(upcoming[1], patches, clusters * step, carry=upcoming):
                 bands, number = ceil_div(down, _MOST_BAND_HEIGHT), upcoming[0]
-                at = self._position(block, patch, down, (down - 1) // bands + 1)
+                at = self._position(block, self._cell(patch, down, (down - 1) // bands + 1))
                 at = replace(at, batch=group, top=top + at.top, bottom=bottom)
                 uses_once = self._across == 1, down == 1
                 yield Tile(number, at, number * self._k_steps, self._k_steps, uses_once, bottom)
                 upcoming[:] = [number + step, patch + clusters * step]
             upcoming[1] -= patches
 
-    def _position(
-        self, block: Value, patch: Value, down: Index, band_height: Index
-    ) -> TilePosition:
+    def _cell(self, patch: Value, down: Index, band_height: Index) -> Cell:
         problem, most = self.tiling.problem, self.tiling.largest_output[0]
         is_one_row = most <= self._patch[0] and not problem.groups
         is_one_product = problem.largest.batch == 1 and not self.tiling.is_split
         # These cases save divisions, which come before a thread block's first load.
         if is_one_row and is_one_product:
-            cell = Cell(constant(0), constant(0), patch)
-        else:
-            cell = in_bands(band_height, is_one_product)(
-                patch, as_value(down), as_value(self._across)
-            )
+            return Cell(constant(0), constant(0), patch)
+        order = in_bands(band_height, is_one_product, _divided)
+        return order(patch, as_value(down), as_value(self._across))
+
+    def _position(self, block: Value, cell: Cell) -> TilePosition:
         (height, width), rank = self.tiling.cluster, block % self.tiling.cluster_size
         row, column = cell.row * height + rank % height, cell.column * width + rank // height
         return self._tiles.position(cell._replace(row=row, column=column), self._extents)
+
+
+def _divided(x: Value, y: Any) -> tuple[Value, Value]:
+    """`divmod`. A division takes over a hundred cycles, and in a first wave most give 0."""
+    result = [constant(0), x]
+    with when(x >= y, carry=result):
+        result[:] = x // y, x % y
+    return result[0], result[1]

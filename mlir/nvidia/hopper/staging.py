@@ -49,6 +49,13 @@ class Staging:
                 self._boxes[operand] = [end + slot * size for slot in range(slots)]
                 end += slots * size
         self._memory = memory + warp * end
+        if self._tma_ds:  # no other warp uses these barriers
+            with ptx.one_lane():
+                for slot in range(self._d_slots):
+                    self._loaded[slot].initialise(1)
+                ptx.publish_barriers()
+                ptx.publish_to_tma()
+            ptx.sync_warp()
 
     def __contains__(self, operand: int) -> bool:
         return operand in self._boxes

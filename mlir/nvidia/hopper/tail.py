@@ -48,17 +48,16 @@ class TailSums:
         for first in range(0, len(acc), _LANES):
             (sums + first * 32).store(pack(acc[first : first + _LANES]), align=16)
         ptx.sync_warp()
-        with when(self._lane == 0):
+        with ptx.one_lane():
             ptx.store_release(self._flag(block), constant(_RAISED, "i64"))
 
     def _gather(self, helpers: Value, acc: list[Value]) -> None:
         step = self._tiling.cluster_size
         first_block = self._frame.workgroup() - helpers * step
-        with when(self._lane < helpers):
-            flag = self._flag(first_block + self._lane * step)
-            ptx.await_value(flag, constant(_RAISED, "i64"))
-            Pointer.at(flag, "i64", _GLOBAL).store(constant(0, "i64"))
+        flag = self._flag(first_block + minimum(self._lane, helpers - 1) * step)
+        ptx.await_value(flag, constant(_RAISED, "i64"))
         ptx.sync_warp()
+        ptx.store_if(self._lane < helpers, Pointer.at(flag, "i64", _GLOBAL), constant(0, "i64"))
         at_once = min(max(_REGISTERS_IN_FLIGHT // len(acc), 1), 4)
         for first_helper in loop(0, helpers, at_once, carry=acc):
             for helper in (first_helper + offset for offset in range(at_once)):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from epigemm.mlir.dsl.memory import Position, is_known
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, where
-from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, sync_warp
+from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, publish_to_tma, sync_warp
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, TMA_ALIGNMENT
 
@@ -68,6 +68,7 @@ class TensorMap:
         acquire = "fence.proxy.tensormap::generic.acquire.gpu"
         asm(f"{acquire} [{{0}}], {TENSOR_MAP_BYTES};", self.address)
         asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+        publish_to_tma()  # which will overwrite `scratch`
 
     def load(self, destination: Value, at: Position, full: Barrier, blocks: int = 1) -> None:
         """With several `blocks`, the box and its arrival reach each block of the cluster."""
