@@ -197,7 +197,7 @@ def _siblings(request: Request) -> list[Request]:
 
     A miss logs it all. Otherwise the kernel for one M would go on to serve its whole size class.
     """
-    stock = menu._stock(request.problem, request.target, Config())
+    stock = menu.stock_of(request.problem, request.target, Config())
     configs = [tiling.config.stored for tiling in stock]
     return [replace(request, config=x) for x in configs] if request.config in configs else []
 
@@ -302,13 +302,15 @@ def _matches_on_zeros(request: Request) -> list[Item]:
 def _chosen(shelf: _Shelf, offer: _Offer, sizes: Extents) -> tuple[Artifact | Request, int | None]:
     request, usual = offer.request, None
     if offer.size_class and not offer.tuning:
-        bucket = menu._bucket(sizes.m), sizes.n, sizes.k, sizes.batch
-        usual = menu._best(offer.size_class, request.target, request.config, sizes.units, bucket)
+        rounded = menu.bucket(sizes.m), sizes.n, sizes.k, sizes.batch
+        usual = menu.best_entry(
+            offer.size_class, request.target, request.config, sizes.units, rounded
+        )
     if offer.matches:
         wanted = offer.tuning or request
         for (path, _), split in _supply.by_preference(offer.matches, wanted, sizes, usual):
             if artifact := shelf.artifact(path):
                 return artifact, split
     if usual:
-        return Request(usual.problem, usual.config, request.target), usual.split
+        return request.served_by(usual.problem, usual.config), usual.split
     return offer.tuning or request, None

@@ -81,7 +81,7 @@ def compiled(request: Request) -> Artifact:
     if toolchain.version() is None:
         return obtain_all([request])[0]
     candidates(request.problem, request.target, request.config)  # refuse it before taking a lock
-    compile_it = partial(build, request.problem, request.target, request.config)
+    compile_it = partial(build, request.problem, request.target, request.config, request.binding)
     return cache.cached_or_built(key, compile_it)
 
 

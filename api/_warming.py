@@ -68,7 +68,7 @@ def _wanted(request: Request, tuning: Request | None, device: Device) -> list[Re
 
 def _menu(request: Request, units: int) -> list[Request]:
     entries = menu(request.problem, request.target, request.config, units)
-    return [Request(x.problem, x.config, request.target) for x in entries]
+    return [request.served_by(x.problem, x.config) for x in entries]
 
 
 def _pieces(problem: Problem, users_own: Iterable[Problem]) -> Iterator[Problem]:

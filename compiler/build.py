@@ -21,13 +21,18 @@ from epigemm.spec.tiling.base import Tiling
 log = logging.getLogger("epigemm")
 
 
-def build(problem: Problem, target: Target, given: Config) -> Artifact:
-    """Compiles the best config, and goes on to plainer ones while they fail or take scratch."""
+def build(
+    problem: Problem, target: Target, given: Config, binding: Config | None = None
+) -> Artifact:
+    """Compiles the best config, and goes on to plainer ones while they fail or take scratch.
+
+    With `binding`, `given` is only the first choice, and the others need only have these fields.
+    """
     built: list[Artifact] = []
     failures: list[CompileError] = []
-    for tiling in attempts(problem, target, given):
+    for tiling in attempts(problem, target, given, binding):
         config = tiling.config
-        is_last_resort = config.pipeline is Pipeline.UNFUSED and not given.pipeline
+        is_last_resort = config.pipeline is Pipeline.UNFUSED and not (binding or given).pipeline
         if is_last_resort and built:
             break
         try:

@@ -30,10 +30,18 @@ def best_tiling(problem: Problem, target: Target, given: Config) -> Tiling:
     return _search(problem, target, given).ranked[0]
 
 
-def attempts(problem: Problem, target: Target, given: Config) -> Iterator[Tiling]:
-    """What to compile in turn: the best candidate, then ever plainer ones. All honour `given`."""
+def attempts(
+    problem: Problem, target: Target, given: Config, binding: Config | None = None
+) -> Iterator[Tiling]:
+    """What to compile in turn: the best candidate, then ever plainer ones.
+
+    All honour `given`. With `binding`, only the first does, and the others honour that.
+    """
     ranked = _search(problem, target, given).ranked
     yield ranked[0]
+    if binding is not None:
+        yield from (x for x in attempts(problem, target, binding) if x != ranked[0])
+        return
     if given.pipeline is Pipeline.UNFUSED:
         return
     tried, fallbacks = {ranked[0]}, family_of(target).fallbacks(ranked)

@@ -42,8 +42,8 @@ def entry_for(call: Problem, target: Target, given: Config, units: int) -> Entry
         return Entry(call, given)  # it launches nothing, so it is quick to compile
     size_class = _size_class(call, target)
     sizes = call.largest
-    bucket = (_bucket(sizes.m), sizes.n, sizes.k, sizes.batch)
-    return _best(size_class, target, given, units, bucket) or Entry(call, given)
+    rounded = (bucket(sizes.m), sizes.n, sizes.k, sizes.batch)
+    return best_entry(size_class, target, given, units, rounded) or Entry(call, given)
 
 
 def menu(problem: Problem, target: Target, given: Config, units: int) -> list[Entry]:
@@ -57,7 +57,7 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
     return [
         Entry(size_class, tiling.config.stored)
         for size_class in classes
-        for tiling in _stock(size_class, target, given)
+        for tiling in stock_of(size_class, target, given)
     ]
 
 
@@ -65,7 +65,7 @@ def _size_class(call: Problem, target: Target) -> Problem:
     return family_of(target).size_class(call, target) if call.multiplies else opened(call)
 
 
-def _bucket(m: int) -> int:
+def bucket(m: int) -> int:
     """Rounds M up by a few percent at most, so that nearby values share one look-up."""
     return m if m <= 8 else min(round_up(m, max(1 << m.bit_length() >> 6, 8)), _LARGEST_BUCKET)
 
@@ -74,16 +74,17 @@ def _buckets() -> Iterator[int]:
     """Two values of M in each bucket, since its last may be better aligned than the others."""
     m = 0
     while m < _LARGEST_BUCKET:
-        yield from (m + 1, m := _bucket(m + 1))
+        yield from (m + 1, m := bucket(m + 1))
 
 
 @lru_cache(maxsize=2**14)
-def _best(
+def best_entry(
     size_class: Problem, target: Target, given: Config, units: int, sizes: tuple[int, ...]
 ) -> Entry | None:
+    """The fastest of a class's kernels for this M, N, K and batch, or None if it has none."""
     call = size_class.smallest.with_values(dict(zip(DIMENSIONS, sizes, strict=True), units=units))
     seconds: dict[Entry, float] = {}
-    stock = _stock(size_class, target, given)
+    stock = stock_of(size_class, target, given)
     for tiling in stock:
         entry = Entry(size_class, tiling.config.stored)
         record = record_of(family_of(target), tiling.config.pipeline, target)
@@ -99,7 +100,7 @@ def _best(
 
 
 @lru_cache(maxsize=256)
-def _stock(size_class: Problem, target: Target, given: Config) -> list[Tiling]:
+def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]:
     """The class's kernels that agree with `given`, or else one that is made for it, or none.
 
     With none, as when a given pipeline cannot take open sizes, each call compiles its sizes in.
@@ -120,7 +121,11 @@ def _stock(size_class: Problem, target: Target, given: Config) -> list[Tiling]:
     configs = filter(agrees, stock)
     is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
     unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
-    return valid(overridden(overridden(x, unsplit), given) for x in configs) or valid([given])
+    tilings = valid(overridden(overridden(x, unsplit), given) for x in configs)
+    if given.batch_invariant and (given.split_k or 1) > 1:  # all must cut K in the same places
+        granules = {tiling.slice_granule for tiling in valid([given])}
+        tilings = [tiling for tiling in tilings if tiling.slice_granule in granules]
+    return tilings or valid([given])
 
 
 def _calls(problem: Problem, near: Iterable[int]) -> Iterator[Problem]:

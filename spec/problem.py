@@ -357,7 +357,7 @@ class Problem:
 
     def with_operands(self, operand: Callable[[Parameter], Operand], **changes: Any) -> "Problem":
         own = self.signature.map(operand)
-        return replace(self, **{"a": own.a, "b": own.b, "ds": own.ds, "e": own.outputs} | changes)
+        return replace(self, a=own.a, b=own.b, ds=own.ds, e=own.outputs, **changes)
 
     def fixed(self, call: Extents) -> "Problem":
         """This problem with a call's sizes and strides compiled in."""

@@ -1,7 +1,7 @@
 """NVIDIA GPUs: their pipelines, and what can be read from their PTX."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from epigemm.compiler.nvidia import hopper, linalg
 from epigemm.compiler.search.record import Family
@@ -18,7 +18,7 @@ class NvidiaFamily(Family):
     def size_class(self, call: Problem, target: NvidiaGpu) -> Problem:
         return hopper.size_class(call) if hopper.serves(call, target) else linalg.size_class(call)
 
-    def stock(self, size_class: Problem, target: NvidiaGpu) -> list[Config]:
+    def stock(self, size_class: Problem, target: NvidiaGpu) -> Iterable[Config]:
         is_hopper = hopper.serves(size_class, target)
         return hopper.stock(size_class) if is_hopper else linalg.stock(size_class)
 

@@ -9,13 +9,14 @@ from epigemm.compiler.search.cost_model import Schedule, tile_count
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import MAX_TAIL_SPLIT, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.hopper import (
     ATOM_BYTES,
+    LEAST_PAIRED_SIZE,
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
@@ -30,13 +31,28 @@ _LEAST_STEPS_PER_SLICE = 2
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # These were fitted on an H100.
-_ISSUE_COLUMNS = 14.0  # each wgmma costs as much as this many more columns would
-_LONE_WARPGROUP_COLUMNS = 17.0  # and this many more, with no other warpgroup to fill its gaps
+_ISSUE_COLUMNS = 24.0  # each wgmma costs as much as this many more columns would
+_LONE_WARPGROUP_COLUMNS = 6.9  # and this many more, with no other warpgroup to fill its gaps
 _PROMOTION_SPEED = 0.95
 _LONE_PROMOTION_SPEED = 0.67
-_WAITS_PER_CHUNK = 0.13
-_WAITS_PER_REFILL = 0.47  # of the Ds' slots
+_WAITS_PER_CHUNK = 0.12
+_WAITS_PER_REFILL = 0.51  # of the Ds' slots
 _WAITS_WITHOUT_TMA = 0.15  # for each chunk of an operand that the warp moves itself
+_LONE_EPILOGUE_SHARE = 0.69  # one warpgroup has too few warps to keep an SM's pipes busy
+
+# The menu's kernels: each has its pipeline, its tile's rows and columns, and the atoms of a step.
+# They were picked one at a time, each for what it added over a sweep of serving shapes.
+_SHARED, _PINGPONG = Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG
+_STOCK = (
+    (_SHARED, 64, 32, 2), (_SHARED, 64, 64, 2), (_SHARED, 64, 128, 1), (_SHARED, 64, 192, 1),
+    (_SHARED, 128, 96, 1), (_SHARED, 128, 128, 1), (_SHARED, 128, 224, 1), (_SHARED, 128, 256, 1),
+    (_PINGPONG, 128, 128, 1), (_PINGPONG, 128, 160, 1), (_PINGPONG, 128, 192, 1),
+)  # fmt: skip
+_LARGE_STOCK = (
+    (_SHARED, 128, 192, 1), (_SHARED, 128, 256, 1), (_SHARED, 256, 160, 1),
+    (_PINGPONG, 128, 128, 1), (_PINGPONG, 128, 160, 1), (_PINGPONG, 128, 192, 1),
+)  # fmt: skip
+CLASS_EDGES = (LEAST_PAIRED_SIZE - 1,)
 
 
 class Wgmma(PipelineRecord):
@@ -80,13 +96,17 @@ class Wgmma(PipelineRecord):
                 target.compute_units // tiles,
                 problem.typical.k // tile[2] // _LEAST_STEPS_PER_SLICE,
             )
-            for split_k in (1, max(most // 2, 1), max(most, 1)):
+            idle = target.compute_units // (tiles % target.compute_units or target.compute_units)
+            splits: list[tuple[int, int | None]] = [(max(x, 1), None) for x in (1, most // 2, most)]
+            splits += [(1, min(x, MAX_TAIL_SPLIT)) for x in (idle // 2, idle) if x > 1]
+            for split_k, tail_split in splits:
                 yield Config(
                     pipeline=self.pipeline,
                     tile=tile,
                     waves=self.wave_grids[-1 if tile[0] > WGMMA_ROWS else 0],
                     instruction=(WGMMA_ROWS, tile[1], atom * WGMMA_BYTES // ATOM_BYTES),
                     split_k=split_k,
+                    tail_split=None if given.split_k else tail_split,
                 )
 
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> HopperTiling:
@@ -147,6 +167,7 @@ class Wgmma(PipelineRecord):
         repacked = sum(min(extent, 2**16) for feed, extent in feeds if feed.repacked)
         return Schedule(
             tile=tiling.orientation.pair(tiling.rows, tiling.columns),
+            cluster=tiling.orientation.pair(*tiling.cluster),
             depth=round_up(slices.length, tiling.depth),
             slices=slices.number,
             flops=target.matrix_flops / target.compute_units * speed,
@@ -155,6 +176,7 @@ class Wgmma(PipelineRecord):
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
             tail_slices=tiling.tail_slices(call),
             overlaps=tiling.is_pingpong,
+            epilogue_share=_LONE_EPILOGUE_SHARE if is_alone else 1.0,
             waits=_waits(tiling),
             repacked=2 * dtype.bytes_for(repacked * call.k),
         )
@@ -169,19 +191,29 @@ class WgmmaPingPong(Wgmma):
         return tiles > target.compute_units
 
 
-CLASS_EDGES = ()
-
-
 def serves(problem: Problem, target: NvidiaGpu) -> bool:
     return target.has_wgmma and operand_types(problem) is not None
 
 
 def size_class(call: Problem) -> Problem:
-    return opened(call)
+    """Large calls have a class of their own, whose kernels pair up their thread blocks."""
+    own = opened(call)
+    if call.groups or min(call.largest[:3]) < LEAST_PAIRED_SIZE:
+        return own
+    sizes = (own.ranges[axis] for axis in "mnk")
+    m, n, k = (range(LEAST_PAIRED_SIZE, x.stop, x.step) for x in sizes)
+    return opened(call, m=m, n=n, k=k)
 
 
-def stock(size_class: Problem) -> list[Config]:
-    return []
+def stock(size_class: Problem) -> Iterator[Config]:
+    atom = _atom_depth(size_class)
+    columns_factor = orientation_of(size_class).operands(size_class.matrices(size_class.typical)).b
+    is_large = min(size_class.smallest[:3]) >= LEAST_PAIRED_SIZE
+    for pipeline, rows, columns, atoms in _LARGE_STOCK if is_large else _STOCK:
+        # wgmma transposes only whole atoms, and any other tile would have to repack the operand.
+        if columns_factor.is_k_major or columns % 64 == 0:
+            tile = rows, columns, atoms * atom
+            yield Config(pipeline=pipeline, tile=tile, split_k=1, tail_split=MAX_TAIL_SPLIT)
 
 
 def _atom_depth(problem: Problem) -> int:

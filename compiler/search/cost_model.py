@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from epigemm.spec.epilogue.op_table import OPS
-from epigemm.spec.limits import ceil_div
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.rates import Rates
@@ -19,6 +19,7 @@ from epigemm.spec.targets.rates import Rates
 _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
+_TAIL_WAITS, _TAIL_SUM_COST = 1.7, 3.3  # the same for a split tail, and the loads' worth of waiting
 _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 
@@ -44,6 +45,7 @@ class Schedule(NamedTuple):
     flops: float  # the rate at which its main loop can multiply
     loaded: float  # bytes of A and B that it takes in, for each element of K
     in_flight: float  # bytes that it can have asked for and not yet used
+    cluster: tuple[int, int] = (1, 1)  # the tiles along M and N that are dealt out together
     tail_slices: int = 1  # that each tile of the last wave is cut into, within the launch
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
     epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
@@ -89,7 +91,8 @@ def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
 def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -> Prediction:
     m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
     work, elements = _work(problem, m, call.n, call.k, call.batch), max(m * call.n * call.batch, 1)
-    workgroups = max(tile_count(problem, schedule.tile, call) * schedule.slices, 1)
+    patch = rows * schedule.cluster[0], columns * schedule.cluster[1]
+    workgroups = tile_count(problem, patch, call) * math.prod(schedule.cluster) * schedule.slices
     tail = workgroups % units * (schedule.tail_slices - 1)
     active, rounds = min(workgroups + tail, units), ceil_div(workgroups, units)
 
@@ -120,17 +123,22 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
 
     # The last round may leave units idle, and then the others run faster. With groups, how full it
     # is depends on their sizes, so it must not decide between tiles.
-    full_rounds = rounds - (1 if problem.groups else rates.boost) * (rounds - workgroups / active)
-    if tail:
-        full_rounds = rounds - 1 + 1 / schedule.tail_slices
-    compute = full_rounds * (loop + epilogue)
+    longest = rounds - 1 + 1 / schedule.tail_slices
+    loops = longest - (1 if problem.groups else rates.boost) * (longest - workgroups / active)
+    compute = loops * loop + (rounds if tail else loops) * epilogue
     if schedule.overlaps:
-        compute = max(full_rounds * loop + epilogue, (compute + loop) / 2)
+        compute = max(loops * loop + epilogue, (compute + min(loops, 1) * loop) / 2)
+    gathering = 0.0
+    if tail:
+        sums = problem.accumulator_type.bytes_for(min(rows, round_up(m, 16)) * columns)
+        gathering = _TAIL_SUM_COST * schedule.tail_slices * sums / rates.unit_bandwidth
+        gathering += _TAIL_WAITS * rates.latency
     in_memory = work.side_bytes if schedule.slices == 1 else 0
     memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
     useful = elements * call.k / max(rounds * units * rows * columns * schedule.depth, 1)
     # Little memory traffic is left to overlap with the last epilogue.
-    total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue + other_kernels
+    total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue
+    total += gathering + other_kernels
     return Prediction(total, compute, memory, other_kernels, workgroups, useful)
 
 

@@ -63,8 +63,12 @@ def finish(
 
     # A small output needs every thread that it can get, and a large one needs wide accesses.
     is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
-    matrices = [x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"]
-    is_narrow = is_known(slices_in(problem.typical), 0) and all(x.dtype.bits <= 16 for x in matrices)
+    matrices = [
+        x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"
+    ]
+    is_narrow = is_known(slices_in(problem.typical), 0) and all(
+        x.dtype.bits <= 16 for x in matrices
+    )
     widths = (8, 4) if is_narrow else (4,)
     lanes = next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
     return over_outputs("finish", target, body, gpu_lanes=lanes)

@@ -88,7 +88,7 @@ class Description:
     def launched(self, call: Extents, units: int, split: int | None = None) -> Extents:
         """Adds the launch's choices to a call's sizes. By default, K is split as in the config."""
         usual = max(self.config.split_k or 1, self.config.tail_split or 1)
-        return call._replace(split=split or usual, units=units)
+        return call._replace(split=min(split or usual, usual), units=units)
 
     def to_json(self) -> bytes:
         document = {

@@ -26,6 +26,13 @@ class Request:
     problem: Problem
     config: Config  # only the fields that the caller gave
     target: Target
+    # For a kernel of the menu, `config` is complete, and this has what the caller gave. If the
+    # kernel fails to compile, another may stand in that has only these fields.
+    binding: Config | None = None
+
+    def served_by(self, problem: Problem, config: Config) -> "Request":
+        """The request for a kernel of the menu that is to serve this one."""
+        return Request(problem, config, self.target, None if config == self.config else self.config)
 
     def to_json(self) -> str:
         document = {
@@ -37,6 +44,7 @@ class Request:
         return json.dumps(document)
 
     def digest(self, salt: str = "") -> str:
+        salt += "" if self.binding is None else json.dumps(given_fields(self.binding))
         return hashlib.sha256((salt + self.to_json()).encode()).hexdigest()[:32]
 
 

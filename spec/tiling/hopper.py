@@ -5,6 +5,7 @@ output. Shared memory is swizzled in lines of 128 bytes, and an *atom* is that m
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -28,7 +29,8 @@ WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
 WARP_ROWS = 16
 
 _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
-_LEAST_PAIRED_ROWS = 2048
+LEAST_PAIRED_SIZE = 2048  # of M, N and K, if N is open
+_LEAST_PAIRED_TILE = 128, 192
 _BARRIER_BYTES = 1024
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 
@@ -77,6 +79,9 @@ class Feed:
     lines: int  # how many of the tile's rows or columns are loaded
     shared_by: int  # how many thread blocks each load a part of it, and multicast that
     box: tuple[int, int]  # what TMA moves at once: a block's part of the lines, one atom wide
+    # TMA fills a line outside the matrix several times more slowly than it loads one. So a last
+    # tile that may be cut short has a tensor map of its own, whose box has only the real lines.
+    has_edge: bool
 
     @property
     def atom_bytes(self) -> int:
@@ -192,17 +197,20 @@ class HopperTiling(Tiling):
         groups, a tile that is partly empty would wait for a neighbour that is full.
         """
         problem = self.problem
-        may_be_small = "n" in problem.open_ranges and problem.smallest.m < _LEAST_PAIRED_ROWS
-        if problem.groups or may_be_small:
+        if problem.groups:
             return 1, 1
-        call = problem.typical if "n" in problem.open_ranges else problem.largest
+        if "n" in problem.open_ranges:
+            is_large = min(problem.smallest[:3]) >= LEAST_PAIRED_SIZE
+            is_wide = all(map(operator.ge, (self.rows, self.columns), _LEAST_PAIRED_TILE))
+            return 2 if is_large and is_wide else 1, 1
+        call = problem.largest
         down, across = map(
             ceil_div, self.orientation.pair(call.m, call.n), (self.rows, self.columns)
         )
 
         def waves(pair: tuple[int, int]) -> int:
             tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * call.batch
-            return ceil_div(tiles, self.target.compute_units)
+            return int(ceil_div(tiles, self.target.compute_units))
 
         alone, pairs = waves((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
         free = (pair for pair in pairs if alone > 1 and waves(pair) <= alone + alone // 32)
@@ -257,7 +265,9 @@ class HopperTiling(Tiling):
             height = min(lines, WGMMA_ROWS)
             lines = round_up(lines, height)
         box = (height, self.atom_depth)
-        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box)
+        is_ragged = not self.problem.is_multiple(factor.axes[0], lines)
+        has_edge = k_major and is_ragged and shared_by == 1 and not self.problem.groups
+        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box, has_edge)
 
     @cached_property
     def stage_bytes(self) -> int:
@@ -289,6 +299,11 @@ class HopperTiling(Tiling):
             x for x in (*self.staged_ds, *self.staged_outputs) if x in _aligned(self.problem)[1]
         )
         return [*(feed.binding for feed in self.feeds), *sides]
+
+    @property
+    def tensor_maps(self) -> int:
+        """How many descriptors each thread block has room for."""
+        return len(self.mapped) + sum(feed.has_edge for feed in self.feeds)
 
     @cached_property
     def chunk_columns(self) -> int:

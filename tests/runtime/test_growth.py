@@ -91,7 +91,7 @@ def test_many_kernels(cold_cache, monkeypatch):
     def step(number):
         steps = [f"acc = {['minimum', 'maximum'][int(bit)]}(acc, acc)" for bit in f"{number:013b}"]
         assert (eg.gemm(x, x, epilogue="; ".join([*steps, "acc"])) == 4).all()
-        menu._best.cache_clear()  # it is bounded, but would take too long to fill
+        menu.best_entry.cache_clear()  # it is bounded, but would take too long to fill
     """
     assert growth_kib(script, 4400) < 2048
     assert sum(path.stat().st_size for path in cold_cache.iterdir()) <= 2**20

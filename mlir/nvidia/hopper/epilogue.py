@@ -24,9 +24,7 @@ class WarpEpilogue:
     def __init__(self, frame: Frame, tiling: HopperTiling, first_row: Value, lane: Value) -> None:
         self.tiling, self.first_row, self.lane = tiling, first_row, lane
         self.extents = frame.extents
-        self.driver = EpilogueDriver(
-            frame, tiling, tiling.orientation, **ptx.ARITHMETIC
-        )
+        self.driver = EpilogueDriver(frame, tiling, tiling.orientation, **ptx.ARITHMETIC)
         self.operands: Mapping[int, BoundMatrix] = self.driver.bind()
         self.reductions = {
             binding: WarpReduction(frame, tiling, self.operands[binding], lane)

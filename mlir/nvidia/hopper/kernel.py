@@ -4,6 +4,7 @@ One warpgroup produces; one or two consume. In `wgmma` the consumers share each 
 `wgmma_pingpong` each has its own tiles, and one's epilogue runs under the other's main loop.
 """
 
+import itertools
 from collections.abc import Sequence
 
 from iree.compiler import ir
@@ -35,8 +36,8 @@ from epigemm.spec.tiling.hopper import (
     HopperTiling,
 )
 
-# The registers of a producer's and of a consumer's threads. The producer gets more if they can be spared,
-# and with groups it must.
+# The registers of a producer's and of a consumer's threads. The producer gets more if they can be
+# spared, and with groups it must.
 _REGISTERS, _ROOMY_REGISTERS = (24, 240), (40, 232)
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
 _D_LEAD_STEPS = 8
@@ -92,10 +93,14 @@ class _ThreadBlock:
         self.staging_barriers = self.turns[2]
 
         self.maps = self._tensor_maps()
-        rank = self.block % tiling.cluster_size
-        self.loader = Loader(
-            tiling, self.ring, [self.maps[x.binding] for x in tiling.feeds], rank, frame.extents.k
-        )
+        whole = [self.maps[feed.binding] for feed in tiling.feeds]
+        spare = map(self._map_address, itertools.count(len(self.maps)))
+        self.loader = Loader(tiling, self.ring, whole, spare, self.block % tiling.cluster_size)
+
+    def _map_address(self, number: int) -> Value:
+        offset = (self.block * self.tiling.tensor_maps + number) * TENSOR_MAP_BYTES
+        address: Value = workspace.address(self.frame, workspace.TENSOR_MAPS) + offset
+        return address
 
     def _tensor_maps(self) -> dict[int, TensorMap]:
         """The descriptors of the operands that TMA moves, by their bindings."""
@@ -105,8 +110,7 @@ class _ThreadBlock:
         repackings = workspace.repackings(tiling, frame.extents)
         regions = {x.source.binding: region for region, x in repackings.items()}
         for number, binding in enumerate(tiling.mapped):
-            offset = (self.block * len(tiling.mapped) + number) * TENSOR_MAP_BYTES
-            address = workspace.address(frame, workspace.TENSOR_MAPS) + offset
+            address = self._map_address(number)
             if region := regions.get(binding):
                 matrix, base = repackings[region].destination, workspace.address(frame, region)
             else:
@@ -136,8 +140,10 @@ class _ThreadBlock:
         if tiling.cluster_size > 1:
             ptx.arrive_in_cluster()
         first = None if tiling.problem.groups else self._look_ahead(self.warp >= warps - 2)
-        for number, tensor_map in enumerate(self.maps.values()):
-            with when(self.warp == 1 + number % (warps - 4)):
+        sides = [(x, True) for x in list(self.maps.values())[len(tiling.feeds) :]]
+        needed = [*self.loader.whole_maps(), *sides, *self.loader.edge_maps()]
+        for number, (tensor_map, is_needed) in enumerate(x for x in needed if x[1] is not False):
+            with when((self.warp == 1 + number % (warps - 3)) & is_needed):
                 tensor_map.build(self.memory + number * TENSOR_MAP_BYTES, self.lane)
         ptx.sync_block()
         if tiling.cluster_size > 1:
@@ -165,7 +171,7 @@ class _ThreadBlock:
         # out of step, and L2 merges only those requests for a line that come together.
         if (streams := tile.uses_once[0] | tile.uses_once[1]) is not False:
             with when(warms_l2 & streams):
-                self.loader.warm_l2(tile, self.frame.thread() % 64, 64)
+                self.loader.warm_l2(tile, self.frame.extents.k, self.frame.thread() % 64, 64)
         return Place(*place)
 
     def produce(self, first: Place | None) -> None:

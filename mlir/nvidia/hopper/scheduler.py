@@ -117,7 +117,9 @@ class Scheduler:
                 found[:] = self._whole + past // slices, start, stop, helpers
         height = _BAND_HEIGHT * self.tiling.cluster_size
         # A lone row after the first band would share B with no other block.
-        cell = self._cell(found[0], self._down, height + (as_value(self._down) == height + 1).to("i32"))
+        cell = self._cell(
+            found[0], self._down, height + (as_value(self._down) == height + 1).to("i32")
+        )
         return Place(*cell, *found[1:])
 
     def tile(self, block: Value, place: Place, number: Value) -> Tile:

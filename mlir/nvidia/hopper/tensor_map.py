@@ -20,7 +20,7 @@ class TensorMap:
 
     matrix: Matrix
     base: Value
-    box: tuple[int, int]  # lines, and elements along each
+    box: tuple[Index, int]  # lines, and elements along each
     address: Value  # of the descriptor, in global memory
     used_once: bool | Value = False  # if so, it must not push A and B out of L2
 

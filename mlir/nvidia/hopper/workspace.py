@@ -27,7 +27,7 @@ def regions(tiling: HopperTiling) -> list[Region]:
         for_each_block(TAIL_SUMS, 4 * tiling.rows * tiling.columns),
     ]
     return [
-        for_each_block(TENSOR_MAPS, len(tiling.mapped) * TENSOR_MAP_BYTES),
+        for_each_block(TENSOR_MAPS, tiling.tensor_maps * TENSOR_MAP_BYTES),
         *(tail if tiling.splits_tail else []),
         *map(repacked, repackings(tiling, tiling.problem.largest)),
         Region("alignment", lambda _: TENSOR_MAP_BYTES),
