@@ -8,7 +8,8 @@ import pytest
 import epigemm as eg
 from epigemm.cli import main
 from epigemm.compiler.choice import candidates, prediction
-from epigemm.compiler.search.cost_model import Schedule, predict
+from epigemm.compiler.search import cost_model
+from epigemm.compiler.search.cost_model import Schedule
 from epigemm.spec.config import given_fields
 from epigemm.spec.targets import GPUS, target_named
 from epigemm.spec.targets.nvidia import SM_90
@@ -22,6 +23,10 @@ RATES = Rates(
     latency=0, launch=0,
 )  # fmt: skip
 SCHEDULE = Schedule((100, 100), 1000, 1, flops=1e9, loaded=1, in_flight=1)
+
+
+def predict(problem, schedule, rates):
+    return cost_model.predict(problem, schedule, rates, problem.largest._replace(units=rates.units))
 
 
 def fused(m, n, k):
@@ -39,6 +44,12 @@ def test_the_model_counts_whole_waves_and_padding():
         assert prediction.total == pytest.approx(waves * one_wave, rel=1e-3)
         assert prediction.useful == pytest.approx(useful)
         assert not prediction.is_memory_bound
+
+
+def test_the_model_counts_a_split_tail():
+    one_wave, problem = 2 * 100 * 100 * 1000 / 1e9, eg.Problem(1200, 100, 1000)
+    prediction = predict(problem, SCHEDULE._replace(tail_slices=5), RATES)
+    assert prediction.total == pytest.approx(1.2 * one_wave, rel=1e-3)
 
 
 def test_the_model_counts_the_epilogue_and_the_reduction():

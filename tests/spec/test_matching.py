@@ -79,8 +79,8 @@ def test_every_pipeline_refuses_it(later, target):
 @pytest.mark.parametrize(
     ("rule", "change"),
     [
-        (Relax.M, {"m": None}),
-        (Relax.BATCH, {"batch": 2}),
+        (Relax.SIZES, {"m": None}),
+        (Relax.SIZES, {"batch": 2}),
         (Relax.TYPES, {"e": "bf16"}),
         (Relax.PLACEMENT, {"a": eg.Operand("f16", "C", 32)}),
         (Relax.CONSTANTS, {"epilogue": "acc * 3"}),
@@ -94,14 +94,14 @@ def test_each_rule_relaxes_only_its_own_fields(rule, change):
 
 
 def test_a_pickle_holds_only_the_fields():
-    assert TODAY.signature and TODAY.m_range
+    assert TODAY.signature and TODAY.ranges
     assert set(vars(pickle.loads(pickle.dumps(TODAY)))) == {x.name for x in fields(TODAY)}
 
 
 def test_an_older_pickle_that_holds_a_cached_property_loads(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(
-            eg.Problem, "__getstate__", lambda x: vars(replace(x)) | {"m_range": x.m_range}
+            eg.Problem, "__getstate__", lambda x: vars(replace(x)) | {"m_range": range(4)}
         )
         stored = pickle.dumps(TODAY, protocol=0).replace(b"spec.operand", b"spec.problem")
     assert b"m_range" in stored

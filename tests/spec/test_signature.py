@@ -6,7 +6,7 @@ import pytest
 import epigemm as eg
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments
 from epigemm.spec.epilogue.reductions import Reduction
-from epigemm.spec.signature import Extents, Role, Signature, of_output
+from epigemm.spec.signature import Role, Signature, of_output
 
 GROUPED = eg.Problem(
     None, 8, 4, ds=[eg.Operand("f32", axes="n")], epilogue="acc + d0, acc", groups=3
@@ -23,7 +23,7 @@ def test_operands_come_in_the_order_of_their_bindings():
 
 
 def test_each_group_has_its_own_b_and_bias_but_shares_a():
-    matrices = GROUPED.matrices(Extents(5))
+    matrices = GROUPED.matrices(GROUPED.packed(m=5))
     assert (matrices.a.shape, matrices.a.strides) == ((1, 5, 4), (0, 4, 1))
     assert (matrices.b.shape, matrices.b.strides) == ((3, 4, 8), (32, 1, 4))
     assert matrices.ds[0].own_shape == (3, 1, 8)
@@ -31,11 +31,11 @@ def test_each_group_has_its_own_b_and_bias_but_shares_a():
 
 def test_a_span_ends_at_the_last_element_and_survives_transposition():
     problem = eg.Problem(None, 8, 4, a=eg.Operand("f16", stride=10))
-    a = problem.matrices(Extents(3)).a
+    a = problem.matrices(problem.packed(m=3)).a
     assert (a.span, a.byte_span, a.is_k_major) == (24, 48, True)
     assert (a.transposed().span, a.transposed().is_k_major) == (24, True)
     assert a.transposed().transposed() == a
-    assert problem.matrices(Extents(0)).a.span == 0
+    assert problem.matrices(problem.packed(m=0)).a.span == 0
 
 
 @pytest.mark.parametrize(("axis", "kept"), [("n", (2, 3, 5)), ("bm", (7,)), ("bmn", ())])

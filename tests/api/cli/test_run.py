@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from epigemm import _progress
 from epigemm.cli import COMMANDS, ck_program, main, shell
 from epigemm.runtime.timing import ResidentProblem
 from tests.helpers import python

@@ -11,7 +11,6 @@ import epigemm as eg
 from epigemm._bench import SUITE
 from epigemm.cli.shapes_file import read_shapes
 from epigemm.compiler.choice import candidates
-from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.nvidia import SM_90
 
@@ -216,4 +215,7 @@ def test_reductions_start_in_registers():
     problem = eg.Problem(4096, 4096, 512, epilogue="acc, max(abs(acc)), sum(acc * acc, axis=1)")
     artifact = compiled(problem, tile=(128, 128, 64))
     assert "max.NaN.f32" in kernels(artifact)["gemm"]
-    assert artifact.description.workspace.bytes_for(Extents(4096)) < 4096 * 4096 // 16
+    assert (
+        artifact.description.scratch.bytes_for(artifact.problem.typical._replace(units=132))
+        < 4096 * 4096 // 16
+    )

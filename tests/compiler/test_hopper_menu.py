@@ -1,0 +1,59 @@
+"""Which of Hopper's kernels a call gets. None of this compiles."""
+
+import pytest
+
+import epigemm as eg
+from epigemm.compiler.choice import best_tiling
+from epigemm.compiler.menu import entry_for, menu
+from epigemm.spec.targets.nvidia import SM_90
+
+
+def entry(m, n, k, units=132, **given):
+    return entry_for(eg.Problem(m, n, k, a="bf16"), SM_90, eg.Config(**given), units)
+
+
+def tiling_of(chosen):
+    return best_tiling(chosen.problem, SM_90, chosen.config)
+
+
+def test_a_few_kernels_serve_every_layer_at_every_length():
+    widths = [(6144, 4096), (4096, 14336), (2304, 768), (1024, 8192), (576, 1536)]
+    chosen = {entry(m, n, k)[:2] for n, k in widths for m in (*range(1, 9000, 97), 8192)}
+    sizes = range(8, 2**20, 8)
+    listed = menu(eg.Problem(None, sizes, sizes, a="bf16"), SM_90, eg.Config(), 132)
+    assert chosen <= {x[:2] for x in listed}
+    assert 5 < len(chosen) <= 17
+
+
+def test_the_tile_grows_with_m():
+    tiles = [entry(m, 4096, 4096).config.tile for m in (1, 256, 8192)]
+    areas = [rows * columns for rows, columns, _ in tiles]
+    assert areas[0] < areas[1] < areas[2]
+
+
+def test_a_deep_k_under_few_tiles_is_split_within_the_launch():
+    chosen = entry(16, 512, 16384)
+    assert chosen.split > 1 and chosen.config.split_k == 1
+    assert entry(16, 512, 16384, units=1).split == 1
+
+
+def test_only_large_calls_get_clusters():
+    assert tiling_of(entry(8192, 8192, 8192)).cluster_size == 2
+    assert tiling_of(entry(8192, 8192, 1024)).cluster_size == 1
+
+
+def test_a_weight_gradient_is_never_repacked():
+    for m, n, k in [(768, 3072, 8192), (5120, 1280, 3001), (64, 96, 1)]:
+        call = eg.Problem(m, n, k, a=eg.Operand("bf16", "C"), b=eg.Operand("bf16", "R"))
+        feeds = tiling_of(entry_for(call, SM_90, eg.Config(), 132)).feeds
+        assert not any(feed.repacked for feed in feeds)
+
+
+@pytest.mark.parametrize("split_k", [None, 3])
+def test_batch_invariance_cuts_k_alike_for_every_m(split_k):
+    cuts = set()
+    for m in (1, 40, 700, 8192):
+        tiling = tiling_of(entry(m, 4096, 4160, batch_invariant=True, split_k=split_k))
+        assert not tiling.splits_tail
+        cuts.add(tiling.slices_in(tiling.typical._replace(k=4160)))
+    assert len(cuts) == 1
