@@ -31,21 +31,21 @@ _LEAST_STEPS_PER_SLICE = 2
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # These were fitted on an H100.
-_ISSUE_COLUMNS = 24.0  # each wgmma costs as much as this many more columns would
-_LONE_WARPGROUP_COLUMNS = 6.9  # and this many more, with no other warpgroup to fill its gaps
+_ISSUE_COLUMNS = 25.0  # each wgmma costs as much as this many more columns would
+_LONE_WARPGROUP_COLUMNS = 7.4  # and this many more, with no other warpgroup to fill its gaps
 _PROMOTION_SPEED = 0.95
 _LONE_PROMOTION_SPEED = 0.67
-_WAITS_PER_CHUNK = 0.12
-_WAITS_PER_REFILL = 0.51  # of the Ds' slots
+_WAITS_PER_CHUNK = 0.13
+_WAITS_PER_REFILL = 0.47  # of the Ds' slots
 _WAITS_WITHOUT_TMA = 0.15  # for each chunk of an operand that the warp moves itself
-_LONE_EPILOGUE_SHARE = 0.69  # one warpgroup has too few warps to keep an SM's pipes busy
+_LONE_EPILOGUE_SHARE = 0.61  # one warpgroup has too few warps to keep an SM's pipes busy
 
 # The menu's kernels: each has its pipeline, its tile's rows and columns, and the atoms of a step.
 # They were picked one at a time, each for what it added over a sweep of serving shapes.
 _SHARED, _PINGPONG = Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG
 _STOCK = (
-    (_SHARED, 64, 32, 2), (_SHARED, 64, 64, 2), (_SHARED, 64, 128, 1), (_SHARED, 64, 192, 1),
-    (_SHARED, 128, 96, 1), (_SHARED, 128, 128, 1), (_SHARED, 128, 224, 1), (_SHARED, 128, 256, 1),
+    (_SHARED, 64, 32, 2), (_SHARED, 64, 64, 2), (_SHARED, 64, 96, 1), (_SHARED, 64, 128, 1),
+    (_SHARED, 128, 96, 1), (_SHARED, 128, 192, 1), (_SHARED, 128, 224, 1), (_SHARED, 128, 256, 1),
     (_PINGPONG, 128, 128, 1), (_PINGPONG, 128, 160, 1), (_PINGPONG, 128, 192, 1),
 )  # fmt: skip
 _LARGE_STOCK = (
@@ -208,10 +208,13 @@ def size_class(call: Problem) -> Problem:
 def stock(size_class: Problem) -> Iterator[Config]:
     atom = _atom_depth(size_class)
     columns_factor = orientation_of(size_class).operands(size_class.matrices(size_class.typical)).b
+    is_fp8 = size_class.signature.a.dtype.is_fp8 and size_class.signature.b.dtype.is_fp8
     is_large = min(size_class.smallest[:3]) >= LEAST_PAIRED_SIZE
     for pipeline, rows, columns, atoms in _LARGE_STOCK if is_large else _STOCK:
         # wgmma transposes only whole atoms, and any other tile would have to repack the operand.
         if columns_factor.is_k_major or columns % 64 == 0:
+            if is_fp8 and columns == 256:  # its promotion needs registers, which this way round has
+                rows, columns = columns, rows
             tile = rows, columns, atoms * atom
             yield Config(pipeline=pipeline, tile=tile, split_k=1, tail_split=MAX_TAIL_SPLIT)
 

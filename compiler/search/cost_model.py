@@ -19,7 +19,7 @@ from epigemm.spec.targets.rates import Rates
 _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
-_TAIL_WAITS, _TAIL_SUM_COST = 1.7, 3.3  # the same for a split tail, and the loads' worth of waiting
+_TAIL_WAITS, _TAIL_SUM_COST = 1.9, 3.7  # the same for a split tail, and the loads' worth of waiting
 _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 

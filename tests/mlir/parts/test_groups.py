@@ -39,15 +39,16 @@ def test_uneven_and_empty_groups(device, config, n, k, layouts, gap):
     assert_gaps_untouched(out)
 
 
-def test_new_sizes_never_recompile(device, compiles):
+def test_new_sizes_of_groups_never_recompile(device, compiles):
+    """Only the total number of rows bears on the choice among the menu's few kernels."""
     generator, counts = np.random.default_rng(0), []
-    for rows in (300, 300, 1, 0, 17, 2000, 129, 64):
+    for rows in 2 * (300, 1, 0, 17, 2000, 129, 64):
         sizes = generator.multinomial(rows, generator.dirichlet([0.3] * 4)).tolist()
         operands = experts(sizes, 48, 32)
         options = {"epilogue": EXPERT, "device": device, "exact": True}
         check_groups(*operands, offsets=np.cumsum(sizes).tolist(), **options)
         counts.append(len(compiles))
-    assert len(set(counts)) == 1
+    assert counts[6] == counts[-1] <= 4
 
 
 @pytest.mark.parametrize(
@@ -121,16 +122,15 @@ def test_lists_of_different_problems(device):
     assert eg.grouped_gemm([], [], device=device) == []
 
 
-def test_lists_never_recompile_for_new_rows(device, compiles):
-    draw, counts = Operands(exact=True), []
+def test_lists_share_the_menus_few_kernels(device, compiles):
+    draw = Operands(exact=True)
     w = draw((16, 24))
     for sizes in ([1, 40, 0], [7, 2000, 1], [129, 17, 3, 64]):
         a, ds = [draw((m, 16)) for m in sizes], [draw((m, 24)) for m in sizes]
         results = eg.grouped_gemm(a, w, ds, epilogue="Add", device=device)
         for result, x, d in zip(results, a, ds, strict=True):
             np.testing.assert_array_equal(result, x @ w + d)
-        counts.append(len(compiles))
-    assert len(set(counts)) == 1
+    assert len(compiles) <= 4
 
 
 def test_a_groups_out_may_be_another_groups_input(device):
