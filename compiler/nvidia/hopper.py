@@ -28,6 +28,7 @@ _LEAST_STAGES, _MOST_STAGES = 2, 32  # one warp initialises their barriers
 _MOST_ACCUMULATORS = 192
 _SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the barriers
 _LEAST_STEPS_PER_SLICE = 2
+_MOST_SLICES = 128
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # These were fitted on an H100.
@@ -151,7 +152,9 @@ class Wgmma(PipelineRecord):
 
     def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
         if not tiling.splits_tail:
-            return super().splits(tiling, call)
+            depth = tiling.depth * _LEAST_STEPS_PER_SLICE
+            most = min(call.units // tiling.patches(call), call.k // depth, tiling.config.split_k)
+            return sorted({x for x in (most // 2, most) if x > 1})
         bounds = (min(x, tiling.config.tail_split) for x in _TAIL_SPLITS)
         return sorted({tiling.tail_slices(call._replace(split=x)) for x in bounds})
 
@@ -217,6 +220,9 @@ def stock(size_class: Problem) -> Iterator[Config]:
                 rows, columns = columns, rows
             tile = rows, columns, atoms * atom
             yield Config(pipeline=pipeline, tile=tile, split_k=1, tail_split=MAX_TAIL_SPLIT)
+    if not is_large:  # one block adds a tail's slices, so for many a second kernel is faster
+        tile = WGMMA_ROWS, 32 if columns_factor.is_k_major else 64, 2 * atom
+        yield Config(pipeline=_SHARED, tile=tile, split_k=_MOST_SLICES)
 
 
 def _atom_depth(problem: Problem) -> int:

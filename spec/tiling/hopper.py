@@ -255,6 +255,8 @@ class HopperTiling(Tiling):
         # wgmma transposes only 16-bit types, and then in whole atoms.
         readable = factor.is_k_major or (dtype.bits == 16 and lines % self.atom_depth == 0)
         is_aligned = factor.binding in _aligned(self.problem)[0]
+        if self.problem.groups and "m" in factor.axes and not factor.is_k_major:
+            is_aligned = False  # a group may start at any row, but a box must start on 16 bytes
         repacked = not (factor.dtype is dtype and readable and is_aligned)
         k_major = repacked or factor.is_k_major
         height = self.atom_depth // shared_by

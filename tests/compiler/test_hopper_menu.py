@@ -22,7 +22,7 @@ def test_a_few_kernels_serve_every_layer_at_every_length():
     sizes = range(8, 2**20, 8)
     listed = menu(eg.Problem(None, sizes, sizes, a="bf16"), SM_90, eg.Config(), 132)
     assert chosen <= {x[:2] for x in listed}
-    assert 5 < len(chosen) <= 17
+    assert 5 < len(chosen) <= 18
 
 
 def test_the_tile_grows_with_m():
@@ -32,9 +32,20 @@ def test_the_tile_grows_with_m():
 
 
 def test_a_deep_k_under_few_tiles_is_split_within_the_launch():
-    chosen = entry(16, 512, 16384)
+    chosen = entry(16, 1024, 8192)
     assert chosen.split > 1 and chosen.config.split_k == 1
-    assert entry(16, 512, 16384, units=1).split == 1
+    assert entry(16, 1024, 8192, units=1).split == 1
+
+
+def test_many_slices_are_added_by_a_second_kernel():
+    chosen = entry(128, 128, 32768)
+    assert chosen.split >= 8 and chosen.config.split_k > 1
+
+
+def test_a_column_major_a_in_groups_is_repacked():
+    """TMA faults on a box that starts at an unaligned row of it."""
+    problem = eg.Problem(4096, 512, 512, a=eg.Operand("f16", "C"), groups=4)
+    assert best_tiling(problem, SM_90, eg.Config()).feeds[0].repacked
 
 
 def test_only_large_calls_get_clusters():

@@ -72,7 +72,7 @@ def test_what_is_not_a_problem_is_refused(text):
         ({"n": 2**31}, "n is 2147483648"),
         ({"k": 8.0}, "k is 8.0; it must be a whole number"),
         ({"k": np.ones(2, int)}, "it must be a whole number"),
-        ({"m": range(0, 9, 2)}, "step 1"),
+        ({"m": range(1, 9, 2)}, "multiple"),
         ({"m": range(0)}, "not be empty"),
         ({"m": 2**30, "k": 2**30}, "the limit is 1 TiB"),
         ({"a": "u8"}, "a is 'u8'; use one of f16"),
