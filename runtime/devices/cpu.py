@@ -34,7 +34,7 @@ class CpuDevice(Device):
         return f"{_processor_name()}, {thread_count()} thread(s)"
 
     def _queue_name(self, flop: float) -> str:
-        is_inline = flop < _INLINE_FLOP or (_chosen_threads or thread_limit()) == 1
+        is_inline = flop < _INLINE_FLOP or thread_count() == 1
         return "local-sync" if is_inline else "local-task"
 
     def _around(self, queue_name: str) -> Callable[[], AbstractContextManager[None]]:
@@ -60,7 +60,7 @@ def _processor_name() -> str:
 
 @cache
 def thread_limit() -> int:
-    """The limit set by OpenMP's variables and the cgroup. It is cached, as every call needs it."""
+    """The limit set by OpenMP's variables and the cgroup. It is cached, as calls need it."""
     return min([_MOST_THREADS, *openmp_limits(), *cgroup_quotas()])
 
 
