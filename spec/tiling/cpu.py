@@ -279,8 +279,23 @@ class CpuTiling(Tiling):
         if self.order is Order.DOTS:
             return LocalMemory(0, 0, (words + lanes) * columns, sums)
         if self.order is Order.STRIPS:
+            if self.is_fitted and all(self._fitted_axes):
+                sums = min(sums, max(map(self._sums_of_strips, range(1, SHORT + 1))))
             return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums)
-        return LocalMemory(1, panel, words * columns, sums)
+        b = words * columns
+        if self.is_fitted:  # `tile_in` sizes the block for L2, and then rounds its depth up
+            b = min(b, block_size(1, self.target, self.multiplier.word_bytes) + lanes * columns)
+        return LocalMemory(1, panel, b, sums)
+
+    def _sums_of_strips(self, m: int) -> int:
+        """The most sums that `tile_in` gives a tile of the strips order, in a call with `m` rows.
+
+        Its tallest tile is not its widest. That is worth using, since IREE clears the whole of the
+        local memory at each launch on the calling thread.
+        """
+        widest, _ = strip_limits(m, self.target, self.multiplier.word_bytes)
+        rows, columns, _ = self.granules
+        return int(round_up(m, rows) * round_up(min(widest, self.config.tile[1]), columns))
 
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:

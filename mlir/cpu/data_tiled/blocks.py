@@ -1,6 +1,6 @@
 """The usual order: a block of B stays in L2, while panels of A pass down the tile through L1."""
 
-from epigemm.mlir.cpu.data_tiled.prefetching import Prefetcher, Walk, prefetch_piece
+from epigemm.mlir.cpu.data_tiled.prefetching import Prefetcher, RepeatingWalk, Walk, prefetch_piece
 from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, Position, is_known
@@ -73,7 +73,7 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
     b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_panel, *share)
     corner = (tile.output_batch, tile.top + row, tile.left)
     sides = [
-        Walk(x, corner, (tile.panel_rows, tile.width), in_panel)
+        RepeatingWalk(x, corner, (tile.panel_rows, tile.width), in_panel)
         for x in tile.epilogue.whole_operands
         if not any(is_known(stride, 0) for stride in x.matrix.strides[1:])  # a vector stays cached
     ]

@@ -68,7 +68,7 @@ class Packer:
     """
 
     def __init__(
-        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: int,
+        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: Index,
         slices: Slices,
     ) -> None:  # fmt: skip
         self.source, self.batch, self.multiplier = source, batch, multiplier

@@ -53,8 +53,30 @@ class Walk:
     def fetch(self, step: Value) -> None:
         first = step * self._at_once
         for line in loop(first, minimum(first + self._at_once, self._lines)):
-            column = line * self._reciprocal >> _FRACTION_BITS
-            prefetch(self._start + (line * self._stride + column * self._to_next_column), L2)
+            self._fetch_line(line)
+
+    def _fetch_line(self, line: Value) -> None:
+        column = line * self._reciprocal >> _FRACTION_BITS
+        prefetch(self._start + (line * self._stride + column * self._to_next_column), L2)
+
+
+class RepeatingWalk(Walk):
+    """Spreads its lines over all the steps, so it fetches a line again if steps are to spare.
+
+    A CPU may drop a prefetch. That matters most to the epilogue, which has no multiplications to
+    hide a miss under.
+    """
+
+    def __init__(self, source: BoundMatrix, corner: Position, shape: Shape, steps: Value) -> None:
+        super().__init__(source, corner, shape, steps)
+        one = constant(1 << _FRACTION_BITS, "i64")
+        self._pace = minimum(ceil_div(one * self._lines, steps), one * _MOST_AT_ONCE)
+
+    def fetch(self, step: Value) -> None:
+        first = step * self._pace >> _FRACTION_BITS
+        self._fetch_line(first)  # most walks have only this one, and skip the loop
+        for more in loop(1, self._at_once):
+            self._fetch_line(first + more)
 
 
 def prefetch_ahead(

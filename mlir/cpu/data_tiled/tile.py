@@ -63,7 +63,10 @@ class Tile:
         self.panel_rows, self.panel_columns, _ = tiling.config.instruction
         self.multiplier, self.order = tiling.multiplier, tiling.order
         self.lanes, self.wide = self.multiplier.lanes, self.problem.accumulator_type.mlir
-        self.words = tiling.config.tile[2] // self.multiplier.depth  # in the deepest block
+        deepest = tiling.config.tile[2] // self.multiplier.depth
+        # The words of K in a panel of B. Gaps between panels would leave sets of L2 unused.
+        is_in_l2 = self.order is Order.BLOCKS
+        self.words = self.block_depth // self.multiplier.depth if is_in_l2 else deepest
         self.has_blocks = self.slices.length > self.block_depth  # or else it has only one
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
@@ -79,7 +82,7 @@ class Tile:
         self.height = minimum(position.bottom - self.top, self.rows)
         self.width = minimum(columns - self.left, self.columns)
 
-        self.a = Packer(a, self.batch, self.multiplier, self.words, self.slices)
+        self.a = Packer(a, self.batch, self.multiplier, deepest, self.slices)
         self.b = Packer(b, self.batch, self.multiplier, self.words, self.slices)
         self.local = tiling.local_memory
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)

@@ -8,6 +8,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.build import build
+from epigemm.compiler.cpu.data_tiled import DataTiled
 from epigemm.compiler.menu import entry_for
 from epigemm.runtime.devices import open_device
 from epigemm.spec.targets.cpu import host_cpu
@@ -118,6 +119,23 @@ def test_the_number_of_cores_changes_the_tiles_but_no_bit(epilogue, monkeypatch)
         results.add((result := eg.load(artifact)(a, b)).tobytes())
     assert_right(result, a, b, epilogue=epilogue)
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f64"])
+@pytest.mark.parametrize("name", ["blocks", "narrow_n", "strips", "strips_one_row"])
+def test_every_fitted_tile_fits_the_buffers(name, dtype):
+    arrays, out = next(calls(name, dtype))
+    call = eg.Problem.like(*arrays, epilogue=EPILOGUE, out=out)
+    problem, config, _ = entry_for(call, host_cpu(), eg.Config(), 2)
+    tiling = DataTiled().checked(problem, config, host_cpu())
+    local, largest = tiling.local_memory, problem.largest
+    sizes = [*range(1, 66), 193, 288, 337, 1100, 2048, 4095, 2**16]
+    for m, n, k in itertools.product(sizes, sizes[::7] + sizes[-7:], (1, 257, 384, 512, 5000)):
+        extents = largest._replace(m=min(m, largest.m), n=min(n, largest.n), k=k, batch=1)
+        rows, columns, depth = tiling.tile_in(extents)
+        packed = tiling.strip_width if name.startswith("strips") else columns
+        assert rows * columns <= local.sums
+        assert packed * depth // tiling.multiplier.depth <= local.b
 
 
 def test_a_split_gives_the_bits_of_the_kernel_with_fixed_sizes():
