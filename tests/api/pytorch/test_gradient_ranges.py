@@ -3,9 +3,10 @@
 import pytest
 
 import epigemm as eg
-from epigemm.torch import _backward, _products
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
+_backward = pytest.importorskip("epigemm.torch._backward")
+_products = pytest.importorskip("epigemm.torch._products")
 F = torch.nn.functional
 slow = pytest.mark.slow
 
