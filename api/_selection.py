@@ -302,10 +302,7 @@ def _matches_on_zeros(request: Request) -> list[Item]:
 def _chosen(shelf: _Shelf, offer: _Offer, sizes: Extents) -> tuple[Artifact | Request, int | None]:
     request, usual = offer.request, None
     if offer.size_class and not offer.tuning:
-        rounded = menu.bucket(sizes.m), sizes.n, sizes.k, sizes.batch
-        usual = menu.best_entry(
-            offer.size_class, request.target, request.config, sizes.units, rounded
-        )
+        usual = menu.entry_in(offer.size_class, request.target, request.config, sizes)
     if offer.matches:
         wanted = offer.tuning or request
         for (path, _), split in _supply.by_preference(offer.matches, wanted, sizes, usual):

@@ -26,7 +26,7 @@ from epigemm.runtime.store import cache, library, tunings
 from epigemm.runtime.store.artifact import Artifact, Description
 from epigemm.runtime.store.library import Item
 from epigemm.runtime.store.requests import Request, log_misses
-from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.config import Config, Pipeline, most_slices
 from epigemm.spec.errors import ArtifactError, UnavailableError, UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
@@ -213,7 +213,7 @@ def _given_split(built: Description, given: Config) -> int | None:
 
 def _may_choose_split(built: Description, given: Config) -> bool:
     """A kernel that was built for one N and K keeps the split that it was built or tuned with."""
-    is_given = max(given.split_k or 1, given.tail_split or 1) > 1
+    is_given = most_slices(given) > 1
     return "split" in built.constants and not (is_given or _has_fixed_n_and_k(built.problem))
 
 

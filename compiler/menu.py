@@ -15,11 +15,11 @@ from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.families import family_of
 from epigemm.compiler.search.loop import overridden, record_of
 from epigemm.compiler.search.size_classes import opened
-from epigemm.spec.config import Config
+from epigemm.spec.config import Config, most_slices
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import DIMENSIONS
+from epigemm.spec.signature import DIMENSIONS, Extents
 from epigemm.spec.sizes import nearest
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.base import Tiling
@@ -40,10 +40,14 @@ def entry_for(call: Problem, target: Target, given: Config, units: int) -> Entry
     """The kernel for a call with fixed sizes, on a device with this many SMs, CUs or cores."""
     if 0 in (call.m, call.n, call.batch):
         return Entry(call, given)  # it launches nothing, so it is quick to compile
-    size_class = _size_class(call, target)
-    sizes = call.largest
-    rounded = (bucket(sizes.m), sizes.n, sizes.k, sizes.batch)
-    return best_entry(size_class, target, given, units, rounded) or Entry(call, given)
+    sizes = call.largest._replace(units=units)
+    return entry_in(_size_class(call, target), target, given, sizes) or Entry(call, given)
+
+
+def entry_in(size_class: Problem, target: Target, given: Config, call: Extents) -> Entry | None:
+    """The same, for a call whose class is known. It is None if that class has no kernel."""
+    rounded = _bucket(call.m), call.n, call.k, call.batch
+    return best_entry(size_class, target, given, call.units, rounded)
 
 
 def menu(problem: Problem, target: Target, given: Config, units: int) -> list[Entry]:
@@ -65,7 +69,7 @@ def _size_class(call: Problem, target: Target) -> Problem:
     return family_of(target).size_class(call, target) if call.multiplies else opened(call)
 
 
-def bucket(m: int) -> int:
+def _bucket(m: int) -> int:
     """Rounds M up by a few percent at most, so that nearby values share one look-up."""
     return m if m <= 8 else min(round_up(m, max(1 << m.bit_length() >> 6, 8)), _LARGEST_BUCKET)
 
@@ -74,7 +78,7 @@ def _buckets() -> Iterator[int]:
     """Two values of M in each bucket, since its last may be better aligned than the others."""
     m = 0
     while m < _LARGEST_BUCKET:
-        yield from (m + 1, m := bucket(m + 1))
+        yield from (m + 1, m := _bucket(m + 1))
 
 
 @lru_cache(maxsize=2**14)
@@ -89,8 +93,7 @@ def best_entry(
         entry = Entry(size_class, tiling.config.stored)
         record = record_of(family_of(target), tiling.config.pipeline, target)
         usual = tiling.typical.split
-        is_free = "split" in tiling.choices and max(given.split_k or 1, given.tail_split or 1) == 1
-        is_free = is_free and size_class.multiplies
+        is_free = "split" in tiling.choices and most_slices(given) == 1 and size_class.multiplies
         if len(stock) == 1 and not is_free:
             return entry
         for split in record.splits(tiling, call) if is_free else [usual]:

@@ -88,6 +88,11 @@ def satisfies(config: Config, wanted: Config) -> bool:
     return given_fields(wanted).items() <= ({"tail_split": 1} | given_fields(config)).items()
 
 
+def most_slices(config: Config) -> int:
+    """The most slices that a config cuts K into, whether by `split_k` or by `tail_split`."""
+    return max(config.split_k or 1, config.tail_split or 1)
+
+
 def as_config(config: Config | None, split_k: int | None = None) -> Config:
     """The `config=` and `split_k=` arguments of a call, as one Config."""
     if config is None:

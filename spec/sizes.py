@@ -31,11 +31,11 @@ def multiples(step: int, least: int = 1, most: int = MAX_DIMENSION) -> range:
     return range(round_up(least, step), most // step * step + 1, step)
 
 
-def values_of(size: Size, least: int = 0) -> range:
-    """The values that a size may have. `least` is where None starts."""
+def values_of(size: Size) -> range:
+    """The values that a size may have."""
     if isinstance(size, int):
         return range(size, size + 1)
-    return range(least, MAX_DIMENSION + 1) if size is None else size
+    return range(MAX_DIMENSION + 1) if size is None else size
 
 
 def granule_of(values: range) -> int:

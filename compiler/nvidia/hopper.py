@@ -12,6 +12,7 @@ from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import MAX_TAIL_SPLIT, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
+from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.hopper import (
@@ -20,11 +21,12 @@ from epigemm.spec.tiling.hopper import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
+    is_large,
     operand_types,
     orientation_of,
 )
 
-_LEAST_STAGES, _MOST_STAGES = 2, 32  # one warp initialises their barriers
+_LEAST_STAGES, _MOST_STAGES = 2, 32  # their barriers must fit in 1 KiB
 _MOST_ACCUMULATORS = 192
 _SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the barriers
 _LEAST_STEPS_PER_SLICE = 2
@@ -201,10 +203,9 @@ def serves(problem: Problem, target: NvidiaGpu) -> bool:
 def size_class(call: Problem) -> Problem:
     """Large calls have a class of their own, whose kernels pair up their thread blocks."""
     own = opened(call)
-    if call.groups or min(call.largest[:3]) < LEAST_PAIRED_SIZE:
+    if call.groups or not is_large(call):
         return own
-    sizes = (own.ranges[axis] for axis in "mnk")
-    m, n, k = (range(LEAST_PAIRED_SIZE, x.stop, x.step) for x in sizes)
+    m, n, k = (multiples(own.ranges[axis].step, LEAST_PAIRED_SIZE) for axis in "mnk")
     return opened(call, m=m, n=n, k=k)
 
 
@@ -212,15 +213,15 @@ def stock(size_class: Problem) -> Iterator[Config]:
     atom = _atom_depth(size_class)
     columns_factor = orientation_of(size_class).operands(size_class.matrices(size_class.typical)).b
     is_fp8 = size_class.signature.a.dtype.is_fp8 and size_class.signature.b.dtype.is_fp8
-    is_large = min(size_class.smallest[:3]) >= LEAST_PAIRED_SIZE
-    for pipeline, rows, columns, atoms in _LARGE_STOCK if is_large else _STOCK:
+    for pipeline, rows, columns, atoms in _LARGE_STOCK if is_large(size_class) else _STOCK:
         # wgmma transposes only whole atoms, and any other tile would have to repack the operand.
         if columns_factor.is_k_major or columns % 64 == 0:
             if is_fp8 and columns == 256:  # its promotion needs registers, which this way round has
                 rows, columns = columns, rows
             tile = rows, columns, atoms * atom
             yield Config(pipeline=pipeline, tile=tile, split_k=1, tail_split=MAX_TAIL_SPLIT)
-    if not is_large:  # one block adds a tail's slices, so for many a second kernel is faster
+    # One block adds a tail's slices, so for many of them a second kernel is faster.
+    if not is_large(size_class):
         tile = WGMMA_ROWS, 32 if columns_factor.is_k_major else 64, 2 * atom
         yield Config(pipeline=_SHARED, tile=tile, split_k=_MOST_SLICES)
 

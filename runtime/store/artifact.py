@@ -17,7 +17,7 @@ from typing import TypeVar, cast
 
 from epigemm.runtime.store.files import read_at_most, write_atomically
 from epigemm.spec.bindings import BindingTable, scratch_of_version_1
-from epigemm.spec.config import Config, given_fields
+from epigemm.spec.config import Config, given_fields, most_slices
 from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
@@ -87,7 +87,7 @@ class Description:
 
     def launched(self, call: Extents, units: int, split: int | None = None) -> Extents:
         """Adds the launch's choices to a call's sizes. By default, K is split as in the config."""
-        usual = max(self.config.split_k or 1, self.config.tail_split or 1)
+        usual = most_slices(self.config)
         return call._replace(split=min(split or usual, usual), units=units)
 
     def to_json(self) -> bytes:

@@ -43,6 +43,11 @@ def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     return (product, product) if (product := problem.product_type).bits <= 16 else None
 
 
+def is_large(problem: Problem) -> bool:
+    """Whether M, N and K are in every call large enough for clusters to pay."""
+    return bool(min(problem.smallest[:3]) >= LEAST_PAIRED_SIZE)
+
+
 def orientation_of(problem: Problem) -> Orientation:
     return Orientation(problem.outputs[0].layout == "C" and not problem.groups)
 
@@ -200,9 +205,8 @@ class HopperTiling(Tiling):
         if problem.groups:
             return 1, 1
         if "n" in problem.open_ranges:
-            is_large = min(problem.smallest[:3]) >= LEAST_PAIRED_SIZE
             is_wide = all(map(operator.ge, (self.rows, self.columns), _LEAST_PAIRED_TILE))
-            return 2 if is_large and is_wide else 1, 1
+            return 2 if is_large(problem) and is_wide else 1, 1
         call = problem.largest
         down, across = map(
             ceil_div, self.orientation.pair(call.m, call.n), (self.rows, self.columns)

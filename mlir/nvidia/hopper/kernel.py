@@ -168,7 +168,7 @@ class _ThreadBlock:
             place[:] = scheduler.place(self.block // self.tiling.cluster_size)
         tile = scheduler.tile(self.block, Place(*place), constant(0))
         # Where both factors are shared, prefetching costs more than it saves: it puts the blocks
-        # out of step, and L2 merges only those requests for a line that come together.
+        # out of step, and L2 seems to merge only those requests for a line that come together.
         if (streams := tile.uses_once[0] | tile.uses_once[1]) is not False:
             with when(warms_l2 & streams):
                 self.loader.warm_l2(tile, self.frame.extents.k, self.frame.thread() % 64, 64)

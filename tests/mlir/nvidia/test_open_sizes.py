@@ -15,16 +15,11 @@ from tests.helpers import (
     poisoned,
     target_of,
 )
+from tests.mlir.nvidia.test_pipelines import needs_hopper  # noqa: F401
 
 pytestmark = on_cuda
 
 EPILOGUE = "relu(acc + d0) - d1"
-
-
-@pytest.fixture(autouse=True)
-def needs_hopper(device):
-    if not target_of(device).has_wgmma:
-        pytest.skip("needs a Hopper GPU")
 
 
 def operands(m, n, k, layouts, gap=8, dtype="bf16", batch=()):
