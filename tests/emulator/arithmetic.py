@@ -6,7 +6,6 @@ The function's result is converted to the row's type, so integers wrap and float
 
 import ctypes
 import ctypes.util
-import functools
 import operator
 from collections.abc import Callable
 from typing import NamedTuple
@@ -52,7 +51,7 @@ _libm_fma.argtypes, _libm_fma.restype = [ctypes.c_double] * 3, ctypes.c_double
 def fma(a, b, c):
     if a.dtype == np.float64:
         return np.frompyfunc(_libm_fma, 3, 1)(a, b, c)
-    return _wide(a) * _wide(b) + _wide(c)  # the product is exact
+    return a.astype(np.float64) * b + c  # the product is exact
 
 
 def _unfused(a, b, c):
@@ -86,11 +85,12 @@ def _saturated(dtype):
     return lambda x: np.clip(np.nan_to_num(_wide(x)), limits.min, limits.max)
 
 
+_SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
 def _flushed(x):
     """The f32 transcendental unit takes denormals for zero, and gives none."""
-    if x.dtype != np.float32:
-        return x
-    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+    return x * (np.abs(x) >= _SMALLEST_NORMAL) if x.dtype == np.float32 else x
 
 
 def _transcendental(function):
@@ -114,6 +114,7 @@ _define(
 )
 _define("T T -> T", _FLOATS, minimum=_minimum, maximum=_maximum)
 _define("T i32 -> T", "f32 f64", ldexp=np.ldexp)
+_define("f16 i16 -> f16", ldexp_f16=np.ldexp)
 _define("T T T -> T", _FLOATS, fma=fma, fmaak=fma, fmamk=fma, fmac=fma)
 _define("T T T -> T", "f32", **dict.fromkeys(["mad", "madak", "madmk", "mac"], _unfused))
 _define(
@@ -162,7 +163,9 @@ _define("u32 -> f32", **{f"cvt_f32_ubyte{i}": lambda x, i=i: x >> 8 * i & 255 fo
 
 def pack(low, high):
     """Two values side by side, as an unsigned integer of twice their width."""
-    return np.stack([low, high], axis=1).view(f"u{2 * low.itemsize}")[:, 0]
+    pairs = np.empty(2 * len(low), low.dtype)
+    pairs[::2], pairs[1::2] = low, high
+    return pairs.view(f"u{2 * low.itemsize}")
 
 
 def _packing(name):
@@ -171,6 +174,38 @@ def _packing(name):
 
 _define("f16 f16 -> u32", pack_b32_f16=pack)
 _define("f32 f32 -> u32", cvt_pk_f16_f32=_packing("f16"), cvt_pk_bf16_f32=_packing("bf16"))
+
+
+def _toward_zero(x):
+    nearest = x.astype(np.float16)
+    return nearest.view(np.uint16) - (np.abs(nearest) > np.abs(x))
+
+
+def _narrowed(name, x):
+    return _saturated(TYPES[name])(x).astype(TYPES[name])
+
+
+def _into_byte(x, place, old):
+    shift = 8 * (place & 3)
+    return old & ~(255 << shift) | _narrowed("u8", np.rint(x)).astype(np.uint32) << shift
+
+
+_define(
+    "f32 f32 -> u32",
+    **dict.fromkeys(
+        ["cvt_pkrtz_f16_f32", "cvt_pk_rtz_f16_f32"], lambda a, b: pack(*map(_toward_zero, (a, b)))
+    ),
+)
+_define("i32 i32 -> u32", cvt_pk_i16_i32=lambda *x: pack(*(_narrowed("i16", y) for y in x)))
+_define("u32 u32 -> u32", cvt_pk_u16_u32=lambda *x: pack(*(_narrowed("u16", y) for y in x)))
+_define("f32 u32 u32 -> u32", cvt_pk_u8_f32=_into_byte)
+_define("i32 -> f32", cvt_off_f32_i4=lambda x: (x << 28 >> 28) / 16)
+_define("u32 -> u16", sat_pk_u8_i16=lambda x: pack(*_narrowed("u8", fields(x, 2, True)).T))
+_define(
+    "i32 i32 u32 -> u16",
+    ashr_pk_i8_i32=lambda a, b, n: pack(*(_narrowed("i8", x >> (n & 31)) for x in (a, b))),
+    ashr_pk_u8_i32=lambda a, b, n: pack(*(_narrowed("u8", x >> (n & 31)) for x in (a, b))),
+)
 
 # ---- Integers --------------------------------------------------------------------------------
 
@@ -203,9 +238,11 @@ def _each(function):
     return lambda x: np.array([function(int(item)) for item in x])
 
 
-def _dot4(a, b, c, element):
-    a, b = (x[:, None].view(element).astype(np.int64) for x in (a, b))
-    return (a * b).sum(axis=1) + c
+def fields(x, count, is_signed):
+    """Each dword as a row of `count` integers, from the lowest bits up."""
+    bits = 32 // count
+    values = x.astype(np.int64)[:, None] >> np.arange(0, 32, bits) & (1 << bits) - 1
+    return values - (values >> bits - 1 << bits) if is_signed else values
 
 
 _BITS = "b16 b32 b64"
@@ -234,9 +271,7 @@ for _kind in "iu":
     _define(
         f"{_type} {_type} {_type} -> {_type}",
         **{f"mad_{_suffix}": lambda a, b, c: _low24(a) * _low24(b) + c},
-        **{f"dot4_{_type}_{_kind}8": functools.partial(_dot4, element=f"{_kind}1")},
     )
-_define("i32 i32 i32 -> i32", dot4c_i32_i8=functools.partial(_dot4, element="i1"))
 _define(
     "u32 -> u32",
     bfrev_b32=_each(lambda x: int(f"{x:032b}"[::-1], 2)),
@@ -263,6 +298,31 @@ _define(
     alignbyte_b32=lambda high, low, n: pack(low, high) >> 8 * (n & 3),
     perm_b32=_permute,
 )
+
+# ---- Dot products ----------------------------------------------------------------------------
+
+
+def _integer_dot(count, is_signed):
+    return lambda a, b, c: (fields(a, count, is_signed) * fields(b, count, is_signed)).sum(1) + c
+
+
+def _float_dot(name):
+    def function(a, b, c):
+        a, b = (_wide(x[:, None].view(TYPES[name])) for x in (a, b))
+        return (a * b).sum(axis=1) + _wide(c)
+
+    return function
+
+
+# The forms with `c` or `acc` add to their result.
+for _count, _bits in ((2, 16), (4, 8), (8, 4)):
+    _names = f"dot{_count}_i32_i{_bits}", f"dot{_count}c_i32_i{_bits}"
+    _define("u32 u32 i32 -> i32", **dict.fromkeys(_names, _integer_dot(_count, True)))
+    _define("u32 u32 u32 -> u32", **{f"dot{_count}_u32_u{_bits}": _integer_dot(_count, False)})
+for _half in ("f16", "bf16"):
+    _names = [f"dot2{form}_f32_{_half}" for form in ("", "c", "acc")]
+    _define("u32 u32 f32 -> f32", **dict.fromkeys(_names, _float_dot(_half)))
+    _define("u32 u32 T -> T", _half, **{f"dot2_{_half}": _float_dot(_half)})
 
 # ---- Comparisons -----------------------------------------------------------------------------
 

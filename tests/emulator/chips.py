@@ -21,10 +21,15 @@ class Chip:
     wave_size: int
     compute_units: int
     lds_bytes: int
+    cdna: int = 0  # which CDNA it is, or 0 for RDNA
     features: str = ""  # what ROCm appends to the architecture's name
     fp8: type = ml_dtypes.float8_e4m3fn
     bf8: type = ml_dtypes.float8_e5m2
     flushes_subnormals: bool = False  # in the inputs and results of f16 and bf16 MFMAs
+    lds_banks: int = 32
+
+    def __hash__(self):
+        return hash(self.name)  # a chip is in the key of every cache of decoded code
 
 
 _SERVER = ":sramecc+:xnack-"
@@ -33,9 +38,9 @@ _FNUZ = ml_dtypes.float8_e4m3fnuz, ml_dtypes.float8_e5m2fnuz
 CHIPS = {
     chip.name: chip
     for chip in (
-        Chip("gfx90a", 9, 0x3F, 64, 104, 65536, _SERVER, flushes_subnormals=True),
-        Chip("gfx942", 9, 0x4C, 64, 304, 65536, _SERVER, *_FNUZ),
-        Chip("gfx950", 9, 0x4F, 64, 256, 163840, _SERVER),
+        Chip("gfx90a", 9, 0x3F, 64, 104, 65536, 2, _SERVER, flushes_subnormals=True),
+        Chip("gfx942", 9, 0x4C, 64, 304, 65536, 3, _SERVER, *_FNUZ),
+        Chip("gfx950", 9, 0x4F, 64, 256, 163840, 4, _SERVER, lds_banks=64),
         Chip("gfx1100", 11, 0x41, 32, 48, 65536),
         Chip("gfx1201", 12, 0x4E, 32, 32, 65536),
     )

@@ -1,8 +1,8 @@
 """Builds the stand-in HIP library and connects it to the interpreter."""
 
 import ctypes
-import os
-import shutil
+import functools
+import random
 import subprocess
 from contextlib import contextmanager
 from ctypes import (
@@ -21,15 +21,11 @@ from pathlib import Path
 import numpy as np
 
 from .chips import CHIPS, Fault
-from .launch import STEP_LIMIT, Program
+from .launch import STEP_LIMIT, launch
 from .listing import parse_kernel
-from .memory import GlobalMemory
-
-
-def c_compiler():
-    """The system's C compiler, or None."""
-    names = [os.environ.get("CC"), "cc", "gcc", "clang"]
-    return next(filter(None, (shutil.which(name) for name in names if name)), None)
+from .memory import outside
+from .native import c_compiler
+from .program import Program
 
 
 def build_library(folder, *, old=False):
@@ -39,6 +35,11 @@ def build_library(folder, *, old=False):
     flags = ["-shared", "-fPIC", "-pthread", "-Wall", *["-DOLD_ROCM"] * old]
     subprocess.run([c_compiler(), *flags, "-o", library, source], check=True)
     return library
+
+
+@functools.lru_cache(maxsize=16)  # a kernel is often loaded by several tests in a row
+def _program(listing, name, chip):
+    return Program(parse_kernel(listing, name), chip)
 
 
 class _Device(ctypes.Structure):
@@ -68,6 +69,7 @@ class Emulator:
         self.launches = []
         self.streams = []  # that of each launch
         self.step_limit = STEP_LIMIT
+        self.shuffle = random.Random(0).shuffle  # reorders the list of a launch's workgroups
         self._faults = []
         self._listings = {}  # a module's bytes -> its assembly
         self._handles = [None]
@@ -142,7 +144,7 @@ class Emulator:
 
     def _find(self, module, name):
         listing, chip = self._handles[module]
-        return self._handle(Program(parse_kernel(listing, name.decode()), chip))
+        return self._handle(_program(listing, name.decode(), chip))
 
     def _enqueue(self, stream, work):
         if stream in self._graphs:
@@ -159,15 +161,19 @@ class Emulator:
             for argument, value in zip(program.arguments, values, strict=True):
                 if argument["value_kind"] == "global_buffer":
                     allocations |= self._allocation(int.from_bytes(value, "little"))
-            self.launches.append(program.run(grid, block, values, allocations, self.step_limit))
+            options = self.step_limit, self.shuffle
+            self.launches.append(launch(program, grid, block, values, allocations, *options))
             self.streams.append(stream)
 
         self._enqueue(stream, run)
 
     def _copy(self, destination, source, size, stream):
         def run():
-            memory = GlobalMemory(self._allocation(destination) | self._allocation(source))
-            memory.write(destination + np.arange(size), memory.read(source + np.arange(size)))
+            allocations = self._allocation(destination) | self._allocation(source)
+            for low in (destination, source):
+                if not any(0 <= low - at <= x.size - size for at, x in allocations.items()):
+                    raise outside(allocations, low, low + size - 1)
+            ctypes.memmove(destination, source, size)
 
         self._enqueue(stream, run)
 

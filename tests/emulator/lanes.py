@@ -24,7 +24,13 @@ _DPP_SOURCES = {
     "row_half_mirror": lambda lane, _: lane ^ 7,
     "row_xmask": lambda lane, n: lane ^ n,
     "row_share": lambda lane, n: lane & ~15 | n,
+    "row_newbcast": lambda lane, n: lane & ~15 | n,
     "row_bcast": lambda lane, n: (lane & ~n) - 1,
+    "wave_shl": lambda lane, _: np.where(lane < 63, lane + 1, -1),
+    "wave_shr": lambda lane, _: lane - 1,
+    "wave_rol": lambda lane, _: lane + 1 & 63,
+    "wave_ror": lambda lane, _: lane - 1 & 63,
+    "dpp8": lambda lane, order: lane & ~7 | np.array(order)[lane & 7],
 }
 DPP_MODIFIERS = " ".join([*_DPP_SOURCES, "row_mask", "bank_mask", "bound_ctrl"])
 
@@ -34,9 +40,11 @@ def move_across_lanes(wave, value, modifiers):
     (control,) = modifiers.keys() & _DPP_SOURCES.keys()
     source = _DPP_SOURCES[control](wave.lanes, modifiers[control])
     valid = (source >= 0) & wave.active[source]
-    rows = modifiers["row_mask"] >> wave.lanes // 16
-    banks = modifiers["bank_mask"] >> wave.lanes // 4 % 4
-    written = (rows & banks & 1).astype(bool) & (valid | ("bound_ctrl" in modifiers))
+    rows = modifiers.get("row_mask", 15) >> wave.lanes // 16
+    banks = modifiers.get("bank_mask", 15) >> wave.lanes // 4 % 4
+    written = (rows & banks & 1).astype(bool) & (
+        valid | ("bound_ctrl" in modifiers or control == "dpp8")
+    )
     return np.where(valid, value[source], np.zeros_like(value)), written
 
 
@@ -81,12 +89,13 @@ def count_lanes_below(wave, instruction, half):
     wave.write(target, wave.read(addend, U32) + np.array(counts, U32))
 
 
-@executes("v_permlanex16_b32", "op_sel")
-def read_other_row(wave, instruction):
+@executes("v_permlane(x?)16_b32", "op_sel")
+def permute_row(wave, instruction, crosses):
+    """Each lane picks one of its own row of 16, or with `x` one of the other row."""
     target, source, low, high = instruction.operands
     selectors = wave.scalar(high) << 32 | wave.scalar(low)
     positions = np.array([selectors >> 4 * (lane % 16) & 15 for lane in range(len(wave.lanes))])
-    wave.write(target, wave.read(source, U32)[(wave.lanes ^ 16) & ~15 | positions])
+    wave.write(target, wave.read(source, U32)[(wave.lanes ^ 16 * bool(crosses)) & ~15 | positions])
 
 
 @executes("v_permlane(16|32)_swap_b32")
@@ -99,8 +108,42 @@ def swap_rows(wave, instruction, width):
     wave.write(second, np.where(odd, b, a[opposite]))
 
 
-@executes("ds_bpermute_b32", "offset")
-def gather(wave, instruction):
+def _shuffle(wave, target, source, lanes):
+    """An inactive lane gives zero. The result comes back through LDS's queue."""
+    wave.write(target, np.where(wave.active, wave.read(source, U32), np.uint32(0))[lanes])
+    wave.counters["lds"].append(None)
+
+
+@executes("ds_(b?)permute_b32", "offset")
+def permute(wave, instruction, backward):
+    """An address names the lane to read with `b`, and otherwise the lane to write."""
     target, address, source = instruction.operands
     lane = (wave.read(address, U32) + instruction.modifiers.get("offset", 0)) // 4 % len(wave.lanes)
-    wave.write(target, np.where(wave.active, wave.read(source, U32), np.uint32(0))[lane])
+    if backward:
+        _shuffle(wave, target, source, lane)
+        return
+    result = np.zeros(len(wave.lanes), U32)
+    result[lane[wave.active]] = wave.read(source, U32)[wave.active]
+    wave.write(target, result)
+    wave.counters["lds"].append(None)
+
+
+def _by_bits(lane, pattern):
+    """Each of a lane's five bits, the highest first, is cleared, set, preserved or inverted."""
+    kept, flipped = (int("".join(str(int(x in y)) for x in pattern), 2) for y in ("pi", "1i"))
+    return lane & (32 | kept) ^ flipped
+
+
+_SWIZZLES = {
+    "QUAD_PERM": lambda lane, *order: lane & ~3 | np.array(order, int)[lane & 3],
+    "BITMASK_PERM": lambda lane, pattern: _by_bits(lane, pattern.strip('"')),
+    "SWAP": lambda lane, size: lane ^ int(size),
+    "REVERSE": lambda lane, size: lane ^ int(size) - 1,
+    "BROADCAST": lambda lane, size, source: lane & -int(size) | int(source),
+}
+
+
+@executes("ds_swizzle_b32", "offset")
+def swizzle(wave, instruction):
+    mode, *arguments = instruction.modifiers["offset"].removeprefix("swizzle(")[:-1].split(",")
+    _shuffle(wave, *instruction.operands, _SWIZZLES[mode](wave.lanes, *arguments))

@@ -1,18 +1,21 @@
-"""Runs a kernel: sets up each wave as the hardware would, and takes turns between barriers."""
+"""Runs a kernel: sets up each wave as the hardware would, and takes turns between barriers.
 
-import collections
+Workgroups run one after another, in a shuffled order, and each to its end.
+"""
+
 import itertools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from . import lanes, matrix, transfers, vector  # noqa: F401  (they register their opcodes)
 from .chips import Fault
+from .coherence import Coherence
+from .lds import Lds
 from .listing import TTMP, Operand
-from .memory import GlobalMemory, Lds, Scratch
-from .opcodes import decode
+from .memory import GlobalMemory, Scratch
 from .scalar import BARRIER, END
+from .trace import Launch, Trace
+from .transfers import PRIVATE_SEGMENT
 from .wave import Wave
 
 STEP_LIMIT = 1_000_000  # for one wave
@@ -20,123 +23,104 @@ STEP_LIMIT = 1_000_000  # for one wave
 _KERNARG_ADDRESS = 0x1000  # below anything that the host allocates
 
 
-@dataclass
-class Launch:
-    """What a launch did."""
+def launch(program, grid, block, values, allocations, step_limit=STEP_LIMIT, shuffle=list.reverse):
+    """`values` are the arguments' bytes; `allocations` maps a start address to its bytes."""
+    if math.prod(block) > 1024:
+        raise Fault(f"a workgroup of {math.prod(block)} threads is over the limit of 1024")
+    kernel, chip = program.kernel, program.chip
+    allocations = allocations | {_KERNARG_ADDRESS: _kernarg(kernel, grid, block, values)}
+    pointers = [
+        int.from_bytes(value, "little")
+        for argument, value in zip(program.arguments, values, strict=True)
+        if argument["value_kind"] == "global_buffer"
+    ]
+    groups = list(itertools.product(*map(range, grid)))
+    shuffle(groups)
+    numbers = range(math.ceil(math.prod(block) / chip.wave_size))
+    lds, traces = Lds(kernel.descriptor["group_segment_fixed_size"]), []
+    coherence = Coherence(chip, program.has_atomics)
+    with np.errstate(all="ignore"), GlobalMemory(allocations, coherence) as memory:
+        for group in groups:
+            memory.next_workgroup()
+            lds.reset()
+            waves = [_start(program, n, group, block, memory, lds) for n in numbers]
+            running = {wave: _execute(program, wave, step_limit) for wave in waves}
+            while running := {wave: x for wave, x in running.items() if next(x) == BARRIER}:
+                lds.barrier(running)
+                coherence.barrier(waves)
+            traces += [
+                Trace(program, pointers, *x.name, x.path, x.moved, x.conflicts) for x in waves
+            ]
+    return Launch(kernel.name, grid, block, traces)
 
-    kernel: str
-    grid: tuple[int, int, int]
-    block: tuple[int, int, int]
-    executed: collections.Counter  # how often each line of the listing ran, over all waves
-    bytes_stored: int  # to global memory
+
+def _kernarg(kernel, grid, block, values):
+    hidden = {"hidden_grid_dims": 3}
+    for axis, groups, threads in zip("xyz", grid, block, strict=True):
+        hidden |= {f"hidden_block_count_{axis}": groups, f"hidden_group_size_{axis}": threads}
+    explicit = iter(values)
+    # Scalar loads come in powers of two, and LLVM counts on the segment's padding.
+    segment = bytearray(kernel.descriptor["kernarg_size"] + 63 & ~63)
+    for argument in kernel.arguments:
+        offset, size, kind = argument["offset"], argument["size"], argument["value_kind"]
+        if kind.startswith("hidden"):
+            segment[offset : offset + size] = hidden.get(kind, 0).to_bytes(size, "little")
+        else:
+            segment[offset : offset + size] = next(explicit)
+    return np.frombuffer(segment, np.uint8)
 
 
-class Program:
-    """A kernel, decoded for a chip."""
+def _start(program, number, group, block, memory, lds):
+    descriptor, chip = program.kernel.descriptor, program.chip
+    scratch = Scratch(chip.wave_size, descriptor["private_segment_fixed_size"])
+    wave = Wave(chip, group, number, memory, lds, scratch)
 
-    def __init__(self, kernel, chip):
-        self.kernel, self.chip = kernel, chip
-        self.steps = [decode(instruction) for instruction in kernel.instructions]
-        self.arguments = [a for a in kernel.arguments if not a["value_kind"].startswith("hidden")]
-        self._check_descriptor()
+    thread = number * chip.wave_size + wave.lanes
+    x, y, z = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
+    wave.vgprs[0] = x | y << 10 | z << 20
+    wave.set_scalar(wave.exec, (1 << int((z < block[2]).sum())) - 1)
 
-    def _check_descriptor(self):
-        descriptor, chip = self.kernel.descriptor, self.chip
-        if (lds := descriptor["group_segment_fixed_size"]) > chip.lds_bytes:
-            raise Fault(f"the kernel takes {lds} bytes of LDS; {chip.name} has {chip.lds_bytes}")
-        emulated = {
-            "wavefront_size32": int(chip.wave_size == 32),
-            "float_round_mode_32": 0,
-            "float_round_mode_16_64": 0,
-            "float_denorm_mode_32": 3,
-            "float_denorm_mode_16_64": 3,
-            "fp16_overflow": 0,
-            "user_sgpr_dispatch_ptr": 0,
-            "user_sgpr_queue_ptr": 0,
-            "uses_dynamic_stack": 0,
-        }
-        for key, value in emulated.items():
-            if descriptor.get(key, value) != value:
-                raise Fault(f".amdhsa_{key} {descriptor[key]} is not emulated")
+    # Arguments are not preloaded: the kernel starts with the loads that old firmware needs.
+    first = 0
+    if descriptor.get("user_sgpr_private_segment_buffer"):
+        wave.set_scalar(Operand("s", 0, 4), PRIVATE_SEGMENT)
+        first = 4
+    wave.set_scalar(Operand("s", first, 2), _KERNARG_ADDRESS)
 
-    def run(self, grid, block, values, allocations, step_limit=STEP_LIMIT):
-        """`values` are the arguments' bytes; `allocations` maps a start address to its bytes."""
-        if math.prod(block) > 1024:
-            raise Fault(f"a workgroup of {math.prod(block)} threads is over the limit of 1024")
-        memory = GlobalMemory(allocations | {_KERNARG_ADDRESS: self._kernarg(grid, block, values)})
-        counts = [0] * len(self.steps)
-        with np.errstate(all="ignore"):
-            for group in itertools.product(*map(range, grid)):
-                lds = Lds(self.kernel.descriptor["group_segment_fixed_size"])
-                numbers = range(math.ceil(math.prod(block) / self.chip.wave_size))
-                waves = [self._start(n, group, block, memory, lds) for n in numbers]
-                running = [self._execute(wave, group, counts, step_limit) for wave in waves]
-                while running := [wave for wave in running if next(wave) == BARRIER]:
-                    lds.barrier()
-
-        executed = collections.Counter()
-        for instruction, count in zip(self.kernel.instructions, counts, strict=True):
-            executed[instruction.text] += count
-        return Launch(self.kernel.name, grid, block, +executed, memory.bytes_stored)
-
-    def _kernarg(self, grid, block, values):
-        hidden = {"hidden_grid_dims": 3}
-        for axis, groups, threads in zip("xyz", grid, block, strict=True):
-            hidden |= {f"hidden_block_count_{axis}": groups, f"hidden_group_size_{axis}": threads}
-        explicit = iter(values)
-        # Scalar loads come in powers of two, and LLVM counts on the segment's padding.
-        segment = bytearray(self.kernel.descriptor["kernarg_size"] + 63 & ~63)
-        for argument in self.kernel.arguments:
-            offset, size, kind = argument["offset"], argument["size"], argument["value_kind"]
-            if kind.startswith("hidden"):
-                segment[offset : offset + size] = hidden.get(kind, 0).to_bytes(size, "little")
-            else:
-                segment[offset : offset + size] = next(explicit)
-        return np.frombuffer(segment, np.uint8)
-
-    def _start(self, number, group, block, memory, lds):
-        descriptor, chip = self.kernel.descriptor, self.chip
-        scratch = Scratch(chip.wave_size, descriptor["private_segment_fixed_size"])
-        wave = Wave(chip, number, memory, lds, scratch)
-
-        thread = number * chip.wave_size + wave.lanes
-        x, y, z = thread % block[0], thread // block[0] % block[1], thread // (block[0] * block[1])
-        wave.vgprs[0] = x | y << 10 | z << 20
-        wave.set_scalar(wave.exec, (1 << int((z < block[2]).sum())) - 1)
-
-        # Arguments are not preloaded: the kernel starts with the loads that old firmware needs.
-        first = 0
-        if descriptor.get("user_sgpr_private_segment_buffer"):
-            wave.set_scalar(Operand("s", 0, 4), transfers.PRIVATE_SEGMENT)
-            first = 4
-        wave.set_scalar(Operand("s", first, 2), _KERNARG_ADDRESS)
-
-        if chip.generation == 12:
-            wave.sgprs[TTMP + 7 : TTMP + 10] = group[1] | group[2] << 16, number << 25, group[0]
-            return wave
-        system = [
-            index
-            for axis, index in zip("xyz", group, strict=True)
-            if descriptor[f"system_sgpr_workgroup_id_{axis}"]
-        ]
-        if descriptor.get("system_sgpr_private_segment_wavefront_offset"):
-            system.append(0)
-        first = descriptor["user_sgpr_count"]
-        wave.sgprs[first : first + len(system)] = system
+    if chip.generation == 12:
+        wave.sgprs[TTMP + 7 : TTMP + 10] = group[1] | group[2] << 16, number << 25, group[0]
         return wave
+    system = [
+        index
+        for axis, index in zip("xyz", group, strict=True)
+        if descriptor[f"system_sgpr_workgroup_id_{axis}"]
+    ]
+    if descriptor.get("system_sgpr_private_segment_wavefront_offset"):
+        system.append(0)
+    first = descriptor["user_sgpr_count"]
+    wave.sgprs[first : first + len(system)] = system
+    return wave
 
-    def _execute(self, wave, group, counts, step_limit):
-        """A generator that runs a wave, and stops at each barrier and at the end."""
-        position = 0
+
+def _execute(program, wave, step_limit):
+    """A generator that runs a wave, and stops at each barrier and at the end."""
+    blocks, labels, position, remaining = program.blocks, program.kernel.labels, 0, step_limit
+    where = "\n  in {}, workgroup {}, wave {}".format(program.kernel.name, *wave.name)
+    while remaining > 0:
+        block, outcome = blocks[position], None
+        wave.path.append(position)
         try:
-            for _ in range(step_limit):
-                counts[position] += 1
-                outcome = self.steps[position](wave)
-                if outcome in (BARRIER, END):
-                    yield outcome
-                position = self.kernel.labels.get(outcome, position + 1)
-            raise Fault(f"runaway loop: no end after {step_limit} instructions")
+            for step in block.steps:
+                outcome = step(wave)
         except Fault as fault:
-            text = self.kernel.instructions[position].text
-            where = f"{self.kernel.name}, workgroup {group}, wave {wave.number}"
-            raise Fault(f"{fault}\n  at `{text}`\n  in {where}") from None
+            raise Fault(f"{fault}\n  at `{program.text_of(block, step)}`{where}") from None
+        if outcome == END:
+            try:
+                program.check(wave.path)
+            except Fault as fault:
+                raise Fault(f"{fault}{where}") from None
+        if outcome in (BARRIER, END):
+            yield outcome
+        position, remaining = labels.get(outcome, block.end), remaining - len(block.roles)
+    text = blocks[position].roles[0].instruction.text
+    raise Fault(f"runaway loop: no end after {step_limit} instructions\n  at `{text}`{where}")

@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .chips import Fault
-
 VCC, M0, NULL, EXEC, TTMP = 106, 124, 125, 126, 108  # places in the scalar register file
 FIRST_AGPR = 256  # accumulation registers follow the vector ones
 
@@ -66,7 +64,7 @@ class Operand(NamedTuple):
         return self._replace(index=self.index + i, count=1)
 
 
-@dataclass
+@dataclass(eq=False)
 class Instruction:
     text: str
     opcode: str
@@ -110,6 +108,7 @@ def parse_kernel(listing, name):
     return Kernel(name, instructions, labels, descriptor, arguments)
 
 
+@functools.lru_cache(maxsize=1 << 15)  # kernels have many lines in common
 def parse_instruction(text):
     first, _, second = text.partition("::")
     mnemonic, _, rest = first.strip().partition(" ")
@@ -179,4 +178,4 @@ def _fold_sdwa(instruction):
         if key in modifiers:
             operands[place] = operands[place]._replace(part=_SDWA_PARTS[modifiers.pop(key)])
     if modifiers.get("dst_unused") == "UNUSED_SEXT":
-        raise Fault(f"UNUSED_SEXT is not emulated: {instruction.text}")
+        operands[0] = operands[0]._replace(sign_extend=True)

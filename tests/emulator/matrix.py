@@ -1,103 +1,191 @@
 """MFMA and WMMA: D = A @ B + C, with each matrix spread over the lanes of a wave.
 
-The layouts are those of AMD's Matrix Instruction Calculator. Products are summed in float64 and
-rounded once, so an emulated result shows a kernel's logic, not the hardware's last bit.
+The layouts are those of AMD's Matrix Instruction Calculator, and for gfx950's scaled instructions
+those of the CDNA 4 guide. Products are summed in float64 and rounded once, so an emulated result
+shows a kernel's logic, not the hardware's last bit.
 """
 
+import ctypes
 import functools
 
 import ml_dtypes
 import numpy as np
 
+from . import native
 from .chips import Fault
-from .opcodes import executes
+from .opcodes import prepares
+from .small_floats import FORMATS, powers_of_two, unpacked
 from .wave import TYPES
 
 _ELEMENT = "(f16|bf16|f32|f64|i8|iu8|fp8|bf8)"
 
 
-def _factor(wave, operand, dtype, size):
-    """A, or B transposed, as [size, K]. Lane l holds a run of row l % size; K goes on by lanes."""
-    runs = wave.read_bytes(operand).view(dtype).astype(np.float64)
-    return np.hstack(list(runs.reshape(-1, size, runs.shape[1])))
+def _format_names(instruction):
+    """Those of an f8f6f4 instruction's A and B."""
+    return [list(FORMATS)[instruction.modifiers.get(key, 0)] for key in ("cbsz", "blgp")]
+
+
+def passes(chip, instruction):
+    """How long an MFMA holds its SIMD's matrix core, in passes of four cycles."""
+    opcode = instruction.opcode
+    if opcode.endswith("f64"):
+        return 16 if chip.cdna == 4 else 8
+    is_slow = chip.cdna == 2 or opcode.endswith("f32")
+    if opcode.endswith("f8f6f4"):
+        is_slow = bool({"fp8", "bf8"} & set(_format_names(instruction)))
+    return 4 << is_slow << ("_32x32x" in opcode)
+
+
+def factor_layout(chip, size, depth, itemsize):
+    """The lane, and the place among its elements, of each [k, row] of A or [k, column] of B.
+
+    Lane l holds row l % size, and groups of `size` lanes take turns to hold a run of K.
+    """
+    k, row = np.mgrid[:depth, :size]
+    groups = 1 if chip.generation == 11 else chip.wave_size // size  # RDNA 3 repeats the first
+    run = min(depth // groups, 8 // itemsize if chip.generation == 12 else 16)
+    return k // run % groups * size + row, k // (run * groups) * run + k % run
+
+
+def accumulator_layout(chip, size, itemsize):
+    """The lane, and the place among its elements, of each [row, column] of C and D.
+
+    Lane l holds column l % size, and groups of `size` lanes take turns to hold a run of rows.
+    """
+    row, column = np.mgrid[:size, :size]
+    groups = chip.wave_size // size
+    run = {9: 4 if itemsize == 4 else 1, 11: 1, 12: 8}[chip.generation]
+    return row // run % groups * size + column, row // (run * groups) * run + row % run
 
 
 @functools.cache
-def accumulator_rows(lanes, size, run):
-    """The row of each [lane, element] of C and D, where lane l holds part of column l % size.
+def _values(dtype, flushes):
+    """The value of each code of a narrow type."""
+    with np.errstate(invalid="ignore"):
+        values = (
+            np.arange(256**dtype.itemsize).astype(f"u{dtype.itemsize}").view(dtype).astype("f4")
+        )
+    if flushes:
+        values[np.abs(values) < float(ml_dtypes.finfo(dtype).smallest_normal)] = 0
+    return values
 
-    Groups of `size` lanes take turns to hold `run` rows.
+
+@functools.cache
+def _product(chip, size, depth, accumulator, dtypes):
+    """The instruction for native.c, and the tables that it points to.
+
+    Factors with no dtype are not in registers: they are f64 arrays, [k, row].
     """
-    groups = lanes // size
-    group, element = np.ogrid[:lanes, : size // groups]
-    return (element // run * groups + group // size) * run + element % run
+    flushes = chip.flushes_subnormals and dtypes[0].itemsize == 2
+    lanes, result, tables, factors = chip.wave_size, TYPES[accumulator], [], []
+    for dtype in dtypes:
+        places, values, itemsize = np.arange(depth * size), np.empty(0), 8
+        if dtype is not None and (itemsize := dtype.itemsize) <= 4:
+            (lane, item), in_dword = factor_layout(chip, size, depth, itemsize), 4 // itemsize
+            places = (item // in_dword * lanes + lane) * in_dword + item % in_dword
+            values = _values(dtype, flushes) if itemsize < 4 else values
+        tables += [values, places.astype(np.int32)]
+        factors.append((itemsize, *(table.ctypes.data for table in tables[-2:])))
+    lane, item = accumulator_layout(chip, size, result.itemsize)
+    tables.append((item * (result.itemsize // 4) * lanes + lane).astype(np.int32))
+    kind, places = ord(result.char), tables[-1].ctypes.data
+    return native.Product(size, depth, lanes, kind, flushes, *factors, places), tables
 
 
-def _flushed(values, dtype):
-    return np.where(np.abs(values) < float(ml_dtypes.finfo(dtype).smallest_normal), 0.0, values)
+def _multiply_add(chip, instruction, size, depth, accumulator, dtypes):
+    """A function of a wave, and of the addresses of A's and B's elements."""
+    target, _, _, addend = instruction.operands[:4]
+    product = ctypes.addressof(_product(chip, size, depth, accumulator, dtypes)[0])
+    multiply, pitch = native.library().multiply_add, 4 * chip.wave_size
+    c, d = addend.index * pitch, target.index * pitch
+
+    def run(wave, a, b):
+        if not wave.is_full:
+            raise Fault("a matrix instruction needs every lane")
+        at = wave.registers_at
+        if addend.file == "v":
+            return multiply(product, a, b, at + c, at + d)
+        dwords = wave.read(addend, TYPES[accumulator])[:1].view(np.uint32)
+        filled = np.resize(dwords, target.count).repeat(chip.wave_size)
+        return multiply(product, a, b, filled.ctypes.data, at + d)
+
+    return run
 
 
-def _multiply_add(wave, instruction, a, b, accumulator, run, flushes=False):
-    if not wave.active.all():
-        raise Fault("a matrix instruction needs every lane")
-    target, _, _, addend = instruction.operands
-    dtype, size = TYPES[accumulator], len(a)
-    rows = accumulator_rows(len(wave.lanes), size, run)
-    product = (a @ b.T)[rows, wave.lanes[:, None] % size]
-    if addend.file == "v":
-        c = wave.read_bytes(addend).view(dtype)
-    else:
-        c = wave.read(addend, dtype)[:, None]
-    exact = _flushed(product + _flushed(c, dtype), dtype) if flushes else product + c
-    wave.write_bytes(target, (exact.astype(np.int64) if dtype.kind == "i" else exact).astype(dtype))
+def _from_registers(chip, instruction, size, depth, accumulator, names):
+    dtypes = tuple(np.dtype(getattr(chip, x)) if x in ("fp8", "bf8") else TYPES[x] for x in names)
+    factors = instruction.operands[1:3]
+    copies = 2 if chip.generation == 11 else 1
+    if 4 * factors[0].count * chip.wave_size != size * depth * dtypes[0].itemsize * copies:
+        raise Fault(f"matrix instructions of several blocks are not emulated: {instruction.text}")
+    run = _multiply_add(chip, instruction, size, depth, accumulator, dtypes)
+    a, b = (operand.index * 4 * chip.wave_size for operand in factors)
+
+    def with_doubles(wave):
+        """A lane has one element, in two registers."""
+        a, b = (wave.read_bytes(operand) for operand in factors)
+        run(wave, a.ctypes.data, b.ctypes.data)
+
+    if accumulator == "f64":
+        return with_doubles
+    return lambda wave: run(wave, wave.registers_at + a, wave.registers_at + b)
 
 
-def _dtype(wave, name):
-    return getattr(wave.chip, name) if name in ("fp8", "bf8") else TYPES[name]
+@prepares(rf"v_mfma_(f32|f64|i32)_(16|32)x\d+x(\d+)_?{_ELEMENT}(?:_(fp8|bf8)|_1k)?")
+def mfma(chip, instruction, accumulator, size, depth, a_type, b_type):
+    names = a_type, b_type or a_type
+    return _from_registers(chip, instruction, int(size), int(depth), accumulator, names)
 
 
-@executes(rf"v_mfma_(f32|f64|i32)_(16|32)x\d+x(\d+)_?{_ELEMENT}(?:_(fp8|bf8)|_1k)?")
-def mfma(wave, instruction, accumulator, size, depth, a_type, b_type):
-    a, b = (
-        _factor(wave, operand, _dtype(wave, name), int(size))
-        for operand, name in zip(instruction.operands[1:3], (a_type, b_type or a_type), strict=True)
-    )
-    if a.shape[1] != int(depth):
-        raise Fault("matrix instructions of several blocks are not emulated")
-    if flushes := wave.chip.flushes_subnormals and a_type in ("f16", "bf16"):
-        a, b = (_flushed(x, TYPES[a_type]) for x in (a, b))
-    _multiply_add(wave, instruction, a, b, accumulator, 1 if accumulator == "f64" else 4, flushes)
-
-
-@executes(r"v_mfma_f32_(16|32)x\d+x\d+_f8f6f4", "cbsz blgp")
-def mfma_any_format(wave, instruction, size):
-    """cbsz and blgp give the formats of A and B."""
-    formats = [instruction.modifiers.get(key, 0) for key in ("cbsz", "blgp")]
-    if max(formats) > 1:
-        raise Fault("6- and 4-bit floats are not emulated")
-    a, b = (
-        _factor(wave, operand, _dtype(wave, ("fp8", "bf8")[code]), int(size))
-        for operand, code in zip(instruction.operands[1:3], formats, strict=True)
-    )
-    _multiply_add(wave, instruction, a, b, "f32", run=4)
-
-
-@executes(f"v_wmma_(f32|i32)_16x16x16_{_ELEMENT}(?:_(fp8|bf8))?", "neg_lo")
-def wmma(wave, instruction, accumulator, a_type, b_type):
+@prepares(f"v_wmma_(f32|i32)_16x16x16_{_ELEMENT}(?:_(fp8|bf8))?", "neg_lo")
+def wmma(chip, instruction, accumulator, a_type, b_type):
     names = [a_type, b_type or a_type]
     signs = instruction.modifiers.get("neg_lo", [0, 0])
     if a_type == "iu8":
         names = ["i8" if signed else "u8" for signed in signs[:2]]
     elif any(signs):
-        raise Fault("negated matrix operands are not emulated")
-    a, b = (
-        _factor(wave, operand, _dtype(wave, name), 16)
-        for operand, name in zip(instruction.operands[1:3], names, strict=True)
-    )
-    if wave.chip.generation == 12:
-        # The order of K within A and B differs from `_factor`'s, but alike, so the sum is the same.
-        _multiply_add(wave, instruction, a, b, accumulator, run=8)
-        return
-    if not all(np.array_equal(x[:, :16], x[:, 16:], equal_nan=True) for x in (a, b)):
-        raise Fault("RDNA 3 needs the same A and B in both halves of the wave")
-    _multiply_add(wave, instruction, a[:, :16], b[:, :16], accumulator, run=1)
+        raise Fault(f"negated matrix operands are not emulated: {instruction.text}")
+    multiply = _from_registers(chip, instruction, 16, 16, accumulator, names)
+
+    def on_rdna3(wave):
+        for operand in instruction.operands[1:3]:
+            registers = wave.vgprs[operand.index : operand.index + operand.count]
+            if registers[:, :16].tobytes() != registers[:, 16:].tobytes():
+                raise Fault("RDNA 3 needs the same A and B in both halves of the wave")
+        multiply(wave)
+
+    return on_rdna3 if chip.generation == 11 else multiply
+
+
+def _scales(wave, instruction, which):
+    """Each lane's E8M0 scale for A (0) or B (1): a register's byte, or a constant's exponent."""
+    operand = instruction.operands[4 + which]
+    low, high = (instruction.modifiers.get(key, [0, 0])[which] for key in ("op_sel", "op_sel_hi"))
+    shift = 23 if operand.file == "constant" else 8 * (2 * high + low)
+    return powers_of_two(wave.read(operand, TYPES["u32"]) >> shift & 255)
+
+
+@prepares(r"v_mfma_(scale_)?f32_(16|32)x\d+x(\d+)_f8f6f4", "cbsz blgp op_sel op_sel_hi")
+def mfma_any_format(chip, instruction, is_scaled, size, depth):
+    """Lane l has the scale of row l % size, for block l // size of 32 along K.
+
+    It has that block's 6- or 4-bit elements too. But its 8-bit ones are two runs of 16, one in each
+    half of K, so that their scales are in other lanes.
+    """
+    size, depth, names = int(size), int(depth), _format_names(instruction)
+    if not is_scaled and {"fp8", "bf8"}.issuperset(names):
+        return _from_registers(chip, instruction, size, depth, "f32", names)
+    run = _multiply_add(chip, instruction, size, depth, "f32", (None, None))
+    k, row = np.mgrid[:depth, :size]
+    in_blocks, in_halves = (k // 32 * size + row, k % 32), factor_layout(chip, size, depth, 1)
+
+    def factor(wave, which):
+        elements = unpacked(wave.read_bytes(instruction.operands[1 + which]), names[which])
+        values = elements[in_halves if names[which] in ("fp8", "bf8") else in_blocks]
+        return values * _scales(wave, instruction, which)[in_blocks[0]] if is_scaled else values
+
+    def step(wave):
+        a, b = factor(wave, 0), factor(wave, 1)
+        run(wave, a.ctypes.data, b.ctypes.data)
+
+    return step

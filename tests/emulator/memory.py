@@ -1,116 +1,84 @@
-"""The three memories that a wave can reach, each of which checks every access.
+"""Global memory and scratch, which check every access."""
 
-An access is an array of byte addresses, and its data an array of bytes of the same shape.
-"""
+import ctypes
 
 import numpy as np
 
+from . import native
 from .chips import Fault
+from .coherence import Coherence
+
+
+def outside(allocations, low, high):
+    """The fault of an access to bytes `low` to `high`, which no allocation holds."""
+    start = min(allocations, key=lambda start: abs(low - start))
+    return Fault(
+        f"access outside an allocation: bytes {low - start} to {high - start} "
+        f"of the nearest, which has {allocations[start].size}"
+    )
 
 
 class GlobalMemory:
-    """The allocations that a launch's arguments point into, and nothing else."""
+    """The allocations that a launch's arguments point into, and nothing else.
 
-    def __init__(self, allocations):
+    Accesses are numbered, and each byte remembers its last write and the first read since. Those
+    of an earlier workgroup are an access's rivals, which `Coherence` judges.
+    """
+
+    def __init__(self, allocations, coherence: Coherence):
         self.allocations = allocations  # start address -> bytes
-        self.bytes_stored = 0
+        self.coherence = coherence
+        self._library = native.library()
+        rows = [(start, data.size, data.ctypes.data) for start, data in allocations.items()]
+        self._table = (native.Allocation * len(rows))(*rows)
+        self.last = native.Global(ctypes.addressof(self._table), len(rows))
+        self._at = ctypes.addressof(self.last)
 
-    def read(self, addresses):
-        data, offsets = self._locate(addresses)
-        return data[offsets]
+    def __enter__(self):
+        for allocation in self._table:
+            if not self._library.track(ctypes.byref(allocation)):
+                raise MemoryError(f"cannot track an allocation of {allocation.size} bytes")
+        return self
 
-    def write(self, addresses, values):
-        data, offsets = self._locate(addresses)
-        data[offsets] = values
-        self.bytes_stored += offsets.size
+    def __exit__(self, *_):
+        for allocation in self._table:
+            self._library.untrack(ctypes.byref(allocation))
+
+    def next_workgroup(self):
+        self.last.first_own = len(self.coherence.log)
 
     def holds(self, address):
         return any(0 <= address - start < data.size for start, data in self.allocations.items())
 
-    def _locate(self, addresses):
-        if not addresses.size:
-            return np.empty(0, np.uint8), addresses
-        low, high = int(addresses.min()), int(addresses.max())
-        for start, data in self.allocations.items():
-            if start <= low and high < start + data.size:
-                return data, addresses - start
-        start = min(self.allocations, key=lambda start: abs(low - start))
-        raise Fault(
-            f"access outside an allocation: bytes {low - start} to {high - start} "
-            f"of the nearest, which has {self.allocations[start].size}"
+    def access(self, wave, transfer, base, records=-1):
+        """Executes a load or a store, and returns what its counter is to hold for it."""
+        number = self.coherence.record(wave, transfer)
+        lanes = 1 if transfer.counter == "scalar" else wave.exec_bits
+        self.move(wave, transfer, base, records, lanes, number)
+        return self.coherence.finishing(wave, transfer, number, self.last.low)
+
+    def move(self, wave, transfer, base, records, lanes, number):
+        rivals = self._library.global_access(
+            self._at, transfer.at, wave.registers_at, lanes, base, records, number
         )
+        if rivals == native.OUTSIDE:
+            raise outside(self.allocations, self.last.low, self.last.high - 1)
+        for i in range(rivals):
+            self.coherence.judge(number, self.last.rivals[i])
 
 
 class Scratch:
     """Each lane's private bytes."""
 
     def __init__(self, lanes, size):
-        self.data = np.full((lanes, size), 0xFF, np.uint8)
+        self._data = np.full((lanes, size), 0xFF, np.uint8)
+        self._at, self._size = self._data.ctypes.data, size
 
-    def read(self, lanes, addresses):
-        _check_bounds("scratch", addresses, self.data.shape[1])
-        return self.data[lanes[:, None], addresses]
-
-    def write(self, lanes, addresses, values):
-        _check_bounds("scratch", addresses, self.data.shape[1])
-        self.data[lanes[:, None], addresses] = values
-
-
-class Lds:
-    """A workgroup's shared memory, with a race detector.
-
-    Waves run one after another from barrier to barrier, which is only one of the orders that the
-    hardware may choose. So each byte remembers which waves have read and written it since the last
-    barrier, and any pair of accesses whose order would matter is a fault.
-    """
-
-    def __init__(self, size):
-        self.data = np.full(size, 0xFF, np.uint8)
-        self.readers = np.zeros(size, np.uint32)  # a bit for each wave
-        self.writers = np.zeros(size, np.uint32)
-        self.awaited = np.zeros(size, np.uint8)  # direct-to-LDS loads that have yet to land here
-
-    def barrier(self):
-        self.readers[:] = self.writers[:] = 0
-
-    def read(self, wave, addresses):
-        _check_bounds("LDS", addresses, self.data.size)
-        me = np.uint32(1 << wave.number)
-        writers = self.writers[addresses]
-        _forbid(addresses, (writers != 0) & (writers & me == 0), "reads what another wave wrote")
-        _forbid(addresses, self.awaited[addresses] != 0, "reads where a load has yet to land")
-        self.readers[addresses] |= me
-        return self.data[addresses]
-
-    def write(self, wave, addresses, values):
-        self._check_write(wave, addresses, values)
-        self.writers[addresses] |= np.uint32(1 << wave.number)
-        self.data[addresses] = values
-
-    def write_later(self, wave, addresses, values):
-        """Starts a write that may land at any time until the function returned is called."""
-        self._check_write(wave, addresses, values)
-        self.awaited[addresses] += 1
-
-        def land():
-            self.awaited[addresses] -= 1
-            self.write(wave, addresses, values)
-
-        return land
-
-    def _check_write(self, wave, addresses, values):
-        _check_bounds("LDS", addresses, self.data.size)
-        others = (self.readers[addresses] | self.writers[addresses]) & ~np.uint32(1 << wave.number)
-        changed = self.data[addresses] != values  # two waves may well copy the same element
-        _forbid(addresses, (others != 0) & changed, "overwrites what another wave used")
-
-
-def _forbid(addresses, racing, what):
-    if racing.any():
-        raise Fault(f"LDS race at byte {addresses[racing][0]}: a wave {what}, with no barrier")
-
-
-def _check_bounds(name, addresses, size):
-    if addresses.size and not 0 <= addresses.min() <= addresses.max() < size:
-        span = f"bytes {addresses.min()} to {addresses.max()}"
-        raise Fault(f"access outside an allocation: {span} of {name}, which has {size}")
+    def access(self, wave, transfer, base):
+        end = native.library().scratch_access(
+            self._at, self._size, transfer.at, wave.registers_at, wave.exec_bits, base
+        )
+        if end:
+            span = f"bytes {end - transfer.size} to {end - 1}"
+            raise Fault(f"access outside an allocation: {span} of scratch, which has {self._size}")
+        wave.counters[transfer.counter].append(None)

@@ -3,7 +3,7 @@
 import operator
 
 from .chips import Fault
-from .opcodes import executes, one_of
+from .opcodes import executes, one_of, prepares
 
 BARRIER, END = "barrier", "end"  # besides a label, what a step may return to the scheduler
 
@@ -186,9 +186,10 @@ def write_exec(wave, instruction):
     wave.set_scalar(instruction.operands[0], wave.scalar(wave.exec))
 
 
-@executes(f"s_{one_of(_BRANCHES)}")
-def branch(wave, instruction, name):
-    return instruction.text.split()[1] if _BRANCHES[name](wave) else None
+@prepares(f"s_{one_of(_BRANCHES)}")
+def branch(chip, instruction, name):
+    label, is_taken = instruction.text.split()[1], _BRANCHES[name]
+    return lambda wave: label if is_taken(wave) else None
 
 
 @executes("s_barrier")
@@ -198,7 +199,9 @@ def barrier(wave, instruction):
 
 @executes("s_barrier_signal")
 def signal_barrier(wave, instruction):
+    """The waves meet here, so a wave may not use LDS until it has also waited."""
     wave.signalled = True
+    return BARRIER
 
 
 @executes("s_barrier_wait")
@@ -206,16 +209,16 @@ def wait_at_barrier(wave, instruction):
     if not wave.signalled:
         raise Fault("the wave would wait forever at a barrier that it has not signalled")
     wave.signalled = False
-    return BARRIER
 
 
 @executes("s_endpgm")
 def end(wave, instruction):
+    if wave.landing:
+        raise Fault(f"the wave ends before `{wave.landing[0][0].text}` has landed in LDS")
     return END
 
 
-@executes(r"s_(?:nop|setprio|sleep|clause|delay_alu|sendmsg|set_inst_prefetch_distance)")
-@executes(r"s_wait_\w+|s_waitcnt_\w+|v_nop")
-@executes(r"buffer_gl[01]_inv|buffer_inv|global_inv|global_wb", "scope sc0 sc1")
-def timing(wave, instruction):
-    """Scheduling, caches and waits for registers have no effect where all is done at once."""
+@prepares(r"s_(?:nop|setprio|sleep|clause|delay_alu|sendmsg|set_inst_prefetch_distance)")
+@prepares(r"s_wait_alu|s_waitcnt_depctr|v_nop")
+def timing(chip, instruction):
+    """These have no effect where all is done at once."""

@@ -8,11 +8,9 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.amd.listing import kernels_in
-from epigemm.spec.targets import target_named
 from tests.emulator import Fault
 from tests.emulator.cases import on
 from tests.emulator.listing import parse_instruction, parse_kernel
-from tests.emulator.memory import Lds
 from tests.helpers import Operands, assert_right
 
 PROBLEM = eg.Problem(40, 64, 2048, ds=["f16"], epilogue="silu(acc / 64) + d0")
@@ -92,19 +90,23 @@ def test_a_fault_reaches_the_caller_and_spares_the_device(
 
 @pytest.mark.parametrize("config", [CONFIG, eg.Config(pipeline="memory", split_k=1)], ids=str)
 @pytest.mark.one_in(4)
-def test_consecutive_lanes_read_lds_without_bank_conflicts(emulator, target, config, monkeypatch):
-    artifact = eg.compile(PROBLEM, target=target, config=config)
-    reads, read = [], Lds.read
-    monkeypatch.setattr(Lds, "read", lambda *given: reads.append(given[2]) or read(*given))
-    run_and_compare(artifact)
-
-    line = target_named(target).lds_line
-    width = 8 if target in ("gfx90a", "gfx942") else 16  # of a lane's read; some are paired
+def test_lds_is_read_without_bank_conflicts(emulator, target, config):
+    run_and_compare(eg.compile(PROBLEM, target=target, config=config))
+    reads = emulator.launches[0].workgroup()[0].events.of("lds_read")
     assert reads
-    for addresses in reads[:64]:
-        for starts in addresses[:, ::width].T:
-            for lanes in starts.reshape(-1, line // width):
-                assert len(set(lanes % line)) == len(set(lanes))
+    assert reads.total("conflicts") == 0
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    ["s_waitcnt vmcnt|s_wait_loadcnt", "s_waitcnt lgkmcnt|s_wait_dscnt"],
+    ids=["for memory", "for LDS"],
+)
+def test_without_its_waits_it_uses_a_register_too_soon(artifact, pattern):
+    listing = re.sub(rf"\t(?:{pattern}).*", "\ts_nop 0", artifact.assembly)
+    damaged = eg.Artifact.assemble(artifact.vmfb, artifact.description, artifact.mlir, listing)
+    with pytest.raises(Fault, match=r"missing wait|did not wait"):
+        run_and_compare(damaged)
 
 
 @pytest.fixture(scope="module")

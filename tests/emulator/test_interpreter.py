@@ -5,44 +5,8 @@ import numpy as np
 import pytest
 
 from . import CHIPS, Fault
-from .launch import Program
-from .listing import Kernel, parse_instruction
-
-ADDRESS = 0x7000_0000_0000
-
-
-def run(source, *, chip="gfx942", waves=1, size=None, lds=0, scratch=0):
-    """Runs `source` with the thread's number in v0, and returns what each thread left in v1.
-
-    s[4:5] is the result's address, and v9 the thread's offset into it.
-    """
-    threads = waves * CHIPS[chip].wave_size
-    lines = [
-        "s_load_dwordx2 s[4:5], s[0:1], 0x0",
-        "v_lshlrev_b32 v9, 2, v0",
-        *(line.strip() for line in source.split(";")),
-        "global_store_dword v9, v1, s[4:5]",
-        "s_endpgm",
-    ]
-    instructions, labels = [], {}
-    for line in lines:
-        if line.endswith(":"):
-            labels[line[:-1]] = len(instructions)
-        else:
-            instructions.append(parse_instruction(line))
-    descriptor = {
-        "group_segment_fixed_size": lds,
-        "private_segment_fixed_size": scratch,
-        "kernarg_size": 8,
-        "user_sgpr_count": 2,
-        **{f"system_sgpr_workgroup_id_{axis}": 0 for axis in "xyz"},
-    }
-    pointer = {"offset": 0, "size": 8, "value_kind": "global_buffer"}
-    program = Program(Kernel("snippet", instructions, labels, descriptor, [pointer]), CHIPS[chip])
-    result = np.zeros(size or 4 * threads, np.uint8)
-    arguments = [ADDRESS.to_bytes(8, "little")]
-    program.run((1, 1, 1), (threads, 1, 1), arguments, {ADDRESS: result}, step_limit=1000)
-    return result.view(np.uint32)
+from .listing import parse_instruction
+from .snippets import BUFFER, run
 
 
 def bits(value):
@@ -141,15 +105,15 @@ def test_element_13_5_lands_where_amds_calculator_puts_it(chip, instruction, reg
         lines.append(f"v_cmp_eq_u32 vcc, {row}, v2")
         for i in range(operand.count):
             lines.append(f"v_cndmask_b32 v{operand.index + i}, 0, 0x3c003c00, vcc")
-    result = run(";".join([*lines, instruction, f"v_mov_b32 v1, v{16 + register}"]), chip=chip)
+    result = run(
+        ";".join([*lines, "s_nop 1", instruction, "s_nop 15", f"v_mov_b32 v1, v{16 + register}"]),
+        chip=chip,
+    )
     assert list(np.flatnonzero(result)) == [lane]
 
 
 def test_fp8_is_fnuz_only_on_gfx942():
     assert [c.name for c in CHIPS.values() if c.fp8 is ml_dtypes.float8_e4m3fnuz] == ["gfx942"]
-
-
-BUFFER = "s_mov_b64 s[8:9], s[4:5]; s_mov_b32 s10, {records}; s_mov_b32 s11, 0x27000"
 
 
 def test_a_buffer_load_past_its_records_gives_zero():
@@ -158,9 +122,10 @@ def test_a_buffer_load_past_its_records_gives_zero():
     assert list(run(f"{fill}; {BUFFER.format(records=10)}; {load}")) == [7, 7] + [0] * 62
 
 
-WRITE, READ = "ds_write_b32 v9, v0", "v_xor_b32 v8, 0x100, v9; ds_read_b32 v1, v8"
+WRITE = "ds_write_b32 v9, v0; s_waitcnt lgkmcnt(0)"
+READ = "v_xor_b32 v8, 0x100, v9; ds_read_b32 v1, v8"
 TO_LDS = (
-    f"{BUFFER.format(records=256)}; s_mov_b32 m0, 0; buffer_load_dword v9, s[8:11], 0 offen lds"
+    f"s_mov_b32 m0, 0; {BUFFER.format(records=256)}; buffer_load_dword v9, s[8:11], 0 offen lds"
 )
 
 

@@ -1,13 +1,18 @@
-"""Loads and stores: buffer, global, scratch, LDS and scalar."""
+"""Loads, stores and atomics: buffer, global, scratch, LDS and scalar."""
 
-import re
+import ctypes
+import operator
 
 import numpy as np
 
+from . import native
+from .banks import banking
 from .chips import Fault
-from .listing import HIGH, LOW, M0
-from .opcodes import executes, one_of
-from .wave import MASK32, TYPES
+from .coherence import is_coherent
+from .listing import HIGH, M0, Operand
+from .opcodes import one_of, prepares
+from .roles import data_of, is_direct, returns, role_of
+from .wave import MASK32, SPARE, TYPES
 
 # An opcode's suffix gives the bytes that each lane moves.
 _SIZES = {
@@ -33,210 +38,242 @@ _CACHE_HINTS = "glc slc dlc sc0 sc1 nt th scope"
 
 PRIVATE_SEGMENT = 1 << 63  # the swizzle bit of a buffer descriptor, which gfx90a's scratch has
 
-U32, U64 = TYPES["u32"], TYPES["u64"]
+_SPARE, _NONE = Operand("v", SPARE), Operand("off")
 
 
-def _spread(starts, size):
-    return starts[:, None] + np.arange(size)
+class Transfer:
+    """What an instruction moves between memory and each lane's registers."""
+
+    def __init__(self, chip, instruction, width, address, data, is_store, offsets=None):
+        _, self.kind, _, writes, self.counter = role_of(instruction, chip)
+        self.text, self.is_store, self.size = instruction.text, is_store, _SIZES[width]
+        self.is_coherent = is_coherent(chip, instruction)
+        self.gives_a_value = bool(writes) or self.kind == "load"
+        self.address = address.index
+        offsets = offsets or [instruction.modifiers.get("offset", 0)]
+        self.native = native.Access(
+            lanes=chip.wave_size, is_store=is_store, is_direct=is_direct(instruction),
+            address=address.index, address_bytes=4 * address.count * (address.file == "v"),
+            size=self.size, parts=len(offsets), offsets=tuple(offsets),
+            data=tuple(x.index for x in data), first=2 * (data[0].part == HIGH),
+            filled=2 if data[0].part else 4, is_signed=width in _SIGNED,
+        )  # fmt: skip
+        self.at = ctypes.addressof(self.native)
+        if self.counter == "lds":
+            lanes = banking(chip, self.size, not is_store and len(offsets) == 1)
+            self.native.banks, self.native.group_size, self.native.lane_order = lanes
+            self.cycles = lanes.cycles * len(offsets)
 
 
-def _half(instruction, operand):
-    if "_d16" not in instruction.opcode:
-        return operand.part
-    return HIGH if "_d16_hi" in instruction.opcode else LOW
-
-
-def _deliver(wave, instruction, target, width, data):
-    """Puts the bytes that the active lanes loaded into their registers."""
-    rows = np.zeros((len(wave.lanes), _SIZES[width]), np.uint8)
-    rows[wave.active] = data
-    if _SIZES[width] >= 4:
-        wave.write_bytes(target, rows)
-        return
-    value = rows.view(f"{'i' if width in _SIGNED else 'u'}{_SIZES[width]}")[:, 0]
-    wave.write(target._replace(part=_half(instruction, target)), value.astype(np.int32))
-
-
-def _collect(wave, instruction, source, width):
-    """The bytes that the active lanes store."""
-    first = 2 if _half(instruction, source) == HIGH else 0
-    return wave.read_bytes(source)[wave.active, first : first + _SIZES[width]]
-
-
-def _offsets(wave, instruction, register):
-    """A 32-bit address register, if there is one, plus the immediate, for the active lanes."""
-    start = wave.read(register, U32)[wave.active].astype(np.int64)
-    return start + instruction.modifiers.get("offset", 0) & MASK32
+def _carrying(transfer, step):
+    """A trace reads an instruction's width and cycles from its step."""
+    step.transfer = transfer
+    return step
 
 
 # ---- Global memory ---------------------------------------------------------------------------
 
 
-def _buffer_access(wave, instruction, size):
-    """Byte addresses, and which are in range. The others load as zero and are not stored."""
-    *_, register, resource, scalar_offset = instruction.operands
-    descriptor = wave.scalar(resource)
-    if descriptor >> 48 & 0xFFFF:
-        raise Fault("a buffer descriptor with a stride is not emulated")
-    base, records = descriptor & (1 << 48) - 1, descriptor >> 64 & MASK32
-    offsets = _spread(_offsets(wave, instruction, register), size)
-    unit = min(size, 4)  # each dword is checked alone, and must fit whole
-    ends = offsets[:, :1] + (np.arange(size) // unit + 1) * unit
-    # Not every chip counts the scalar offset in the check, so a kernel may not rely on that.
-    return base + wave.scalar(scalar_offset) + offsets, ends <= records
+def _buffer(resource, scalar_offset):
+    """A function that gives a wave's base and size. Past that, loads give 0 and stores drop."""
+
+    def locate(wave):
+        low, high, records = wave.sgprs[resource.index : resource.index + 3]
+        if high >> 16:
+            raise Fault("a buffer descriptor with a stride is not emulated")
+        # Not every chip counts the scalar offset in the check, so a kernel may not rely on that.
+        return (high << 32 | low) + wave.scalar(scalar_offset), records
+
+    return locate
 
 
-@executes(f"buffer_(load|store){_WIDTH}", f"offen offset lds {_CACHE_HINTS}")
-def buffer(wave, instruction, direction, width):
-    data, *_, resource, scalar_offset = instruction.operands
-    if wave.scalar(resource) & PRIVATE_SEGMENT:
-        start = _offsets(wave, instruction, instruction.operands[1])
-        start += wave.scalar(scalar_offset) // len(wave.lanes)
-        _scratch_access(wave, instruction, direction, width, data, start)
-        return
-
-    addresses, in_range = _buffer_access(wave, instruction, _SIZES[width])
-    if direction == "store":
-        wave.memory.write(addresses[in_range], _collect(wave, instruction, data, width)[in_range])
-        wave.in_flight.append(None)
-        return
-    loaded = np.zeros(addresses.shape, np.uint8)
-    loaded[in_range] = wave.memory.read(addresses[in_range])
-    if "lds" in instruction.modifiers:
-        _send_to_lds(wave, instruction, loaded)
-    else:
-        _deliver(wave, instruction, data, width, loaded)
-        wave.in_flight.append(None)
+def _flat(base):
+    return lambda wave: (wave.scalar(base), -1)
 
 
-def _global_addresses(wave, instruction, register, base, width):
-    if base.file == "off":
-        start = wave.read(register, U64).astype(np.int64)
-    else:
-        start = wave.read(register, U32).astype(np.int64) + wave.scalar(base)
-    return _spread(start[wave.active] + instruction.modifiers.get("offset", 0), _SIZES[width])
+def _global_step(chip, instruction, width, address, locate):
+    is_store, is_to_lds = "_store" in instruction.opcode, is_direct(instruction)
+    data = _SPARE if is_to_lds else data_of(instruction)
+    transfer = Transfer(chip, instruction, width, address, [data], is_store)
+
+    def step(wave):
+        memory = wave.memory
+        wave.counters[transfer.counter].append(memory.access(wave, transfer, *locate(wave)))
+        wave.moved.append((memory.last.low, memory.last.bytes))
+
+    if not is_to_lds:
+        return _carrying(transfer, step)
+    if transfer.size not in ((4, 16) if chip.cdna == 4 else (4,)):
+        raise Fault(f"{chip.name} has no direct load of {transfer.size} bytes: {instruction.text}")
+    write = Transfer(chip, instruction, width, _NONE, [_SPARE], is_store=True)
+
+    def step_to_lds(wave):
+        """Lanes land side by side from M0 on, but only a later wait says that they have."""
+        step(wave)
+        land, finish = wave.lds.send(wave, write, wave.sgprs[M0]), wave.counters["load"].pop()
+        wave.counters["load"].append(land if finish is None else lambda: (land(), finish()))
+
+    return _carrying(transfer, step_to_lds)
 
 
-@executes(f"global_load{_WIDTH}", f"offset {_CACHE_HINTS}")
-def global_load(wave, instruction, width):
-    target, register, base = instruction.operands
-    addresses = _global_addresses(wave, instruction, register, base, width)
-    _deliver(wave, instruction, target, width, wave.memory.read(addresses))
-    wave.in_flight.append(None)
+@prepares(f"buffer_(?:load|store){_WIDTH}", f"offen offset lds {_CACHE_HINTS}")
+def buffer(chip, instruction, width):
+    *_, address, resource, scalar_offset = instruction.operands
+    in_memory = _global_step(chip, instruction, width, address, _buffer(resource, scalar_offset))
+    if chip.cdna != 2:
+        return in_memory
+
+    def step(wave):
+        if not wave.sgprs[resource.index + 1] << 32 & PRIVATE_SEGMENT:
+            return in_memory(wave)
+        wave.moved.append((None, 0))
+        base = wave.scalar(scalar_offset) // chip.wave_size
+        return wave.scratch.access(wave, in_memory.transfer, base)
+
+    return _carrying(in_memory.transfer, step)
 
 
-@executes(f"global_store{_WIDTH}", f"offset {_CACHE_HINTS}")
-def global_store(wave, instruction, width):
-    register, source, base = instruction.operands
-    addresses = _global_addresses(wave, instruction, register, base, width)
-    wave.memory.write(addresses, _collect(wave, instruction, source, width))
-    wave.in_flight.append(None)
+@prepares(f"global_(load|store|load_lds){_WIDTH}", f"offset {_CACHE_HINTS}")
+def global_transfer(chip, instruction, direction, width):
+    address, base = instruction.operands[int(direction == "load")], instruction.operands[-1]
+    return _global_step(chip, instruction, width, address, _flat(base))
 
 
-@executes("global_load_lds_(dword|dwordx4)", f"offset {_CACHE_HINTS}")
-def global_load_to_lds(wave, instruction, width):
-    addresses = _global_addresses(wave, instruction, *instruction.operands, width)
-    _send_to_lds(wave, instruction, wave.memory.read(addresses))
-
-
-def _send_to_lds(wave, instruction, data):
-    """Lanes land side by side from M0 on, but only a later s_waitcnt says that they have."""
-    size = data.shape[1]
-    if size not in (4, 16):
-        raise Fault(f"a direct-to-LDS load of {size} bytes is not emulated")
-    start = wave.sgprs[M0] + instruction.modifiers.get("offset", 0) + size * wave.lanes[wave.active]
-    wave.in_flight.append(wave.lds.write_later(wave, _spread(start, size), data))
-
-
-@executes("s_waitcnt")
-def wait(wave, instruction):
-    if match := re.search(r"vmcnt\((\d+)\)", instruction.text):
-        while len(wave.in_flight) > int(match[1]):
-            if land := wave.in_flight.popleft():
-                land()
-
-
-@executes(f"s_load_{one_of(_SIZES)}", "offset")
-def scalar_load(wave, instruction, width):
+@prepares(f"s_load_{one_of(_SIZES)}", "offset")
+def scalar_load(chip, instruction, width):
     target, base, offset = instruction.operands
-    start = wave.scalar(base) + instruction.modifiers.get("offset", 0)
-    start += offset.value if offset.file == "constant" else wave.scalar(offset)
-    size = _SIZES[width]
+    whole = Transfer(chip, instruction, width, _NONE, [_SPARE], is_store=False)
     # LLVM loads three aligned dwords as four, which cannot cross a page. The fourth is poison.
-    unused = 4 * (size == 16 and start % 16 == 0 and not wave.memory.holds(start + 12))
-    data = np.append(
-        wave.memory.read(start + np.arange(size - unused)), np.full(unused, 0xFF, "u1")
+    three = whole.size == 16 and Transfer(chip, instruction, "b96", _NONE, [_SPARE], False)
+
+    def step(wave):
+        start = wave.scalar(base)
+        start += offset.value if offset.file == "constant" else wave.scalar(offset)
+        end = start + instruction.modifiers.get("offset", 0) + 16
+        transfer = three if three and end % 16 == 0 and not wave.memory.holds(end - 4) else whole
+        wave.vgprs[SPARE + 3, 0] = MASK32
+        wave.counters["scalar"].append(wave.memory.access(wave, transfer, start))
+        words = wave.vgprs[SPARE : SPARE + target.count, 0].tobytes()
+        wave.set_scalar(target, int.from_bytes(words, "little"))
+
+    return step
+
+
+# ---- Atomics ---------------------------------------------------------------------------------
+
+_UPDATES = {
+    "add": operator.add,
+    "pk_add": operator.add,
+    "sub": operator.sub,
+    "and": operator.and_,
+    "or": operator.or_,
+    "xor": operator.xor,
+    **dict.fromkeys(["min", "smin", "umin"], np.fmin),
+    **dict.fromkeys(["max", "smax", "umax"], np.fmax),
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "swap": lambda old, new: new,
+    "cmpswap": lambda old, pair: np.where(old == pair[1], pair[0], old),
+}
+
+
+@prepares(
+    rf"(buffer|global)_atomic_{one_of(_UPDATES)}(?:_(x2|[a-z]+\d\d))?",
+    f"offen offset {_CACHE_HINTS}",
+)
+def atomic(chip, instruction, space, name, suffix):
+    """The active lanes take turns, in order."""
+    if suffix in (None, "x2"):
+        suffix = ("i" if name in ("smin", "smax") else "u") + ("64" if suffix else "32")
+    dtype, update = TYPES[suffix], _UPDATES[name]
+    dwords = 2 if dtype.itemsize == 8 else 1
+    if space == "buffer":
+        data, address, resource, scalar_offset = instruction.operands
+        locate = _buffer(resource, scalar_offset)
+    else:
+        *_, address, data, base = instruction.operands
+        locate = _flat(base)
+    read, write = (
+        Transfer(chip, instruction, f"b{32 * dwords}", address, [_SPARE], is_store)
+        for is_store in (False, True)
     )
-    wave.set_scalar(target, int.from_bytes(data.tobytes(), "little", signed=width in _SIGNED))
+
+    def step(wave):
+        memory, place, operands = wave.memory, locate(wave), wave.read_bytes(data).view(dtype)
+        number, touched = memory.coherence.record(wave, read), []
+        olds = np.zeros((chip.wave_size, dwords), np.uint32)
+        for lane in np.flatnonzero(wave.active).tolist():
+            spare = wave.vgprs[SPARE : SPARE + dwords, lane]
+            memory.move(wave, read, *place, 1 << lane, number)
+            olds[lane] = spare
+            spare[:] = update(olds[lane].view(dtype), operands[lane]).astype(dtype).view(np.uint32)
+            memory.move(wave, write, *place, 1 << lane, number)
+            touched += [memory.last.low] * bool(memory.last.bytes)
+        for at in set(touched) if read.is_coherent else ():
+            memory.coherence.release(wave, number, at)
+        finish = memory.coherence.finishing(wave, read, number, *set(touched))
+        wave.counters[read.counter].append(finish)
+        wave.moved.append((min(touched, default=place[0]), len(touched) * read.size))
+        if returns(instruction):
+            wave.write_bytes(instruction.operands[0], olds)
+
+    return _carrying(read, step)
 
 
 # ---- Scratch ---------------------------------------------------------------------------------
 
 
-@executes(f"scratch_(load|store){_WIDTH}", f"offset {_CACHE_HINTS}")
-def scratch(wave, instruction, direction, width):
-    data, register, base = instruction.operands
-    if direction == "store":
-        data, register = register, data
-    start = _offsets(wave, instruction, register) + wave.scalar(base) & MASK32
-    _scratch_access(wave, instruction, direction, width, data, start)
-
-
-def _scratch_access(wave, instruction, direction, width, data, start):
-    place = wave.lanes[wave.active], _spread(start, _SIZES[width])
-    if direction == "load":
-        _deliver(wave, instruction, data, width, wave.scratch.read(*place))
-    else:
-        wave.scratch.write(*place, _collect(wave, instruction, data, width))
-    wave.in_flight.append(None)
+@prepares(f"scratch_(load|store){_WIDTH}", f"offset {_CACHE_HINTS}")
+def scratch(chip, instruction, direction, width):
+    is_store, base = direction == "store", instruction.operands[2]
+    address = instruction.operands[0 if is_store else 1]
+    transfer = Transfer(chip, instruction, width, address, [data_of(instruction)], is_store)
+    return _carrying(transfer, lambda wave: wave.scratch.access(wave, transfer, wave.scalar(base)))
 
 
 # ---- LDS -------------------------------------------------------------------------------------
 
 
-@executes(f"ds_read{_WIDTH}", "offset")
-def lds_read(wave, instruction, width):
-    target, register = instruction.operands
-    addresses = _spread(_offsets(wave, instruction, register), _SIZES[width])
-    _deliver(wave, instruction, target, width, wave.lds.read(wave, addresses))
+@prepares(f"ds_(read|write){_WIDTH}", "offset")
+def lds(chip, instruction, direction, width):
+    is_store = direction == "write"
+    address = instruction.operands[0 if is_store else 1]
+    transfer = Transfer(chip, instruction, width, address, [data_of(instruction)], is_store)
+    return _carrying(transfer, lambda wave: wave.lds.access(wave, transfer))
 
 
-@executes(f"ds_write{_WIDTH}", "offset")
-def lds_write(wave, instruction, width):
-    register, source = instruction.operands
-    addresses = _spread(_offsets(wave, instruction, register), _SIZES[width])
-    wave.lds.write(wave, addresses, _collect(wave, instruction, source, width))
+@prepares("ds_(read|write)2(st64)?_(b32|b64)", "offset0 offset1")
+def lds_pair(chip, instruction, direction, strided, width):
+    """The offsets count elements, or 64 of them."""
+    size, is_store = _SIZES[width], direction == "write"
+    if is_store:
+        address, *data = instruction.operands
+    else:
+        target, address = instruction.operands
+        data = [target, target.dword(size // 4)]
+    unit = size * (64 if strided else 1)
+    offsets = [unit * instruction.modifiers.get(key, 0) for key in ("offset0", "offset1")]
+    transfer = Transfer(chip, instruction, width, address, data, is_store, offsets)
+    return _carrying(transfer, lambda wave: wave.lds.access(wave, transfer))
 
 
-def _pair_addresses(wave, instruction, register, strided, width):
-    """The two places of a read2 or write2, whose offsets count elements, or 64 of them."""
-    size = _SIZES[width]
-    start = _offsets(wave, instruction, register)
-    step = size * (64 if strided else 1)
-    offsets = [instruction.modifiers.get(key, 0) for key in ("offset0", "offset1")]
-    return np.hstack([_spread(start + step * offset & MASK32, size) for offset in offsets])
-
-
-@executes("ds_read2(st64)?_(b32|b64)", "offset0 offset1")
-def lds_read_pair(wave, instruction, strided, width):
-    target, register = instruction.operands
-    data = wave.lds.read(wave, _pair_addresses(wave, instruction, register, strided, width))
-    _deliver(wave, instruction, target, f"b{16 * _SIZES[width]}", data)
-
-
-@executes("ds_write2(st64)?_(b32|b64)", "offset0 offset1")
-def lds_write_pair(wave, instruction, strided, width):
-    register, *sources = instruction.operands
-    data = np.hstack([_collect(wave, instruction, source, width) for source in sources])
-    wave.lds.write(wave, _pair_addresses(wave, instruction, register, strided, width), data)
-
-
-@executes("ds_read_b64_tr_(b8|b16)", "offset")
-def lds_read_transposed(wave, instruction, element):
+@prepares("ds_read_b64_tr_(b4|b8|b16)", "offset")
+def lds_read_transposed(chip, instruction, element):
     """Each 16 lanes read a matrix of 16 columns row by row, and receive a column each."""
-    if not wave.active.all():
-        raise Fault("a transposing load needs every lane")
-    target, register = instruction.operands
-    data = wave.lds.read(wave, _spread(_offsets(wave, instruction, register), 8))
-    matrices = data.view(TYPES[element]).reshape(4, -1, 16)
-    wave.write_bytes(target, matrices.transpose(0, 2, 1).reshape(64, -1))
+    target, address = instruction.operands
+    transfer = Transfer(chip, instruction, "b64", address, [target], is_store=False)
+
+    def step(wave):
+        if not wave.is_full:
+            raise Fault("a transposing load needs every lane")
+        wave.lds.access(wave, transfer)
+        data = wave.read_bytes(target)
+        if element == "b4":
+            data = np.stack([data & 15, data >> 4], axis=-1)
+        matrices = data.view(np.uint16 if element == "b16" else np.uint8).reshape(4, -1, 16)
+        columns = matrices.transpose(0, 2, 1).reshape(64, -1)
+        wave.write_bytes(
+            target, columns[:, ::2] | columns[:, 1::2] << 4 if element == "b4" else columns
+        )
+
+    return _carrying(transfer, step)

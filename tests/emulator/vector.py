@@ -1,17 +1,19 @@
 """The vector ALU: how operands and modifiers reach the table in `arithmetic`, and what is left."""
 
+import functools
+
 import numpy as np
 
-from .arithmetic import COMPARISONS, OPERATIONS, float_class, fma, pack
+from .arithmetic import COMPARISONS, OPERATIONS, fields, float_class, fma, pack
 from .lanes import DPP_MODIFIERS, move_across_lanes
 from .listing import HIGH, LOW
-from .opcodes import executes, one_of
-from .wave import TYPES
+from .opcodes import executes, one_of, prepares
+from .wave import TYPES, reader, writer
 
-U16, U32, U64, F16, F32 = (TYPES[name] for name in ("u16", "u32", "u64", "f16", "f32"))
+U32, U64, F16, F32 = (TYPES[name] for name in ("u32", "u64", "f16", "f32"))
 
 
-def _selected(instruction):
+def selected(instruction):
     """The operands, with the upper halves that op_sel picks: one flag a source, then the result."""
     target, *sources = instruction.operands
     *source_flags, target_flag = instruction.modifiers.get("op_sel", [0])
@@ -21,7 +23,7 @@ def _selected(instruction):
     return target._replace(part=HIGH) if target_flag else target, sources
 
 
-def _clamped(operation, values):
+def _clamped(operation, *values):
     """Floats clamp to [0, 1], and integers saturate."""
     if operation.result.kind == "f":
         return np.fmin(np.fmax(operation.function(*values).astype(operation.result), 0), 1)
@@ -30,48 +32,84 @@ def _clamped(operation, values):
     return np.clip(exact, limits.min, limits.max)
 
 
-@executes(f"v_{one_of(OPERATIONS)}", f"op_sel clamp dst_unused {DPP_MODIFIERS}")
-@executes(f"s_{one_of(name for name in OPERATIONS if 'f16' in name or 'f32' in name)}")
-def compute(wave, instruction, name):
-    operation, modifiers = OPERATIONS[name], instruction.modifiers
-    target, sources = _selected(instruction)
-    if name.startswith(("fmac", "mac", "dot4c")):
-        sources.append(target)
-    if any(wave.indexing):
-        target, sources[0] = target.dword(wave.indexing[0]), sources[0].dword(wave.indexing[1])
-    values = [wave.read(*pair) for pair in zip(sources, operation.sources, strict=True)]
-    lanes = None
-    if "row_mask" in modifiers:
-        values[0], lanes = move_across_lanes(wave, values[0], modifiers)
-    result = _clamped(operation, values) if "clamp" in modifiers else operation.function(*values)
+def _function(operation, instruction):
+    is_clamped = "clamp" in instruction.modifiers
+    return functools.partial(_clamped, operation) if is_clamped else operation.function
+
+
+def _applied(function, readers):
+    """`function` of what `readers` give, as a function of the wave."""
+    match readers:
+        case [a]:
+            return lambda wave: function(a(wave))
+        case [a, b]:
+            return lambda wave: function(a(wave), b(wave))
+        case [a, b, c]:
+            return lambda wave: function(a(wave), b(wave), c(wave))
+
+
+def _step(chip, instruction, target, dtype, function, readers):
+    """Writes `function` of the sources. With DPP, the first of them comes from other lanes."""
+    modifiers = instruction.modifiers
     pad = modifiers.get("dst_unused") == "UNUSED_PAD"
-    wave.write(target, result.astype(operation.result), pad=pad, lanes=lanes)
+
+    def across_lanes(wave):
+        first, *others = (read(wave) for read in readers)
+        first, lanes = move_across_lanes(wave, first, modifiers)
+        wave.write(target, function(first, *others).astype(dtype), lanes=lanes)
+
+    if "row_mask" in modifiers or "dpp8" in modifiers:
+        return across_lanes
+    result, write = _applied(function, readers), writer(chip, target, dtype, pad)
+    return lambda wave: write(wave, result(wave))
 
 
-@executes("v_dot4_i32_iu8", "neg_lo")
-def mixed_dot(wave, instruction):
-    """RDNA's dot product of bytes. Here neg_lo marks the sources that are signed."""
+@prepares(f"v_{one_of(OPERATIONS)}", f"op_sel clamp dst_unused {DPP_MODIFIERS}")
+@prepares(f"s_{one_of(name for name in OPERATIONS if 'f16' in name or 'f32' in name)}")
+def compute(chip, instruction, name):
+    operation = OPERATIONS[name]
+    target, sources = selected(instruction)
+    if len(sources) < len(operation.sources):  # it accumulates, as fmac does
+        sources.append(target)
+    readers = [reader(chip, *pair) for pair in zip(sources, operation.sources, strict=True)]
+    function = _function(operation, instruction)
+    step = _step(chip, instruction, target, operation.result, function, readers)
+
+    def move(wave):
+        to, source = wave.indexing
+        if to or source:
+            return wave.write(target.dword(to), wave.read(sources[0].dword(source), U32))
+        return step(wave)
+
+    return move if name == "mov_b32" else step
+
+
+@executes("v_dot([48])_i32_iu[84]", "neg_lo")
+def mixed_dot(wave, instruction, count):
+    """RDNA's dot product of bytes or nibbles. Here neg_lo marks the sources that are signed."""
     target, *factors, addend = instruction.operands
-    a, b = (
-        wave.read(factor, U32)[:, None].view("i1" if is_signed else "u1").astype(np.int64)
-        for factor, is_signed in zip(
-            factors, instruction.modifiers.get("neg_lo", [0, 0]), strict=False
-        )
-    )
+    signs = instruction.modifiers.get("neg_lo", [0, 0])
+    a, b = (fields(wave.read(factors[i], U32), int(count), signs[i]) for i in (0, 1))
     wave.write(target, ((a * b).sum(axis=1) + wave.read(addend, U32)).astype(U32))
 
 
-@executes("v_cndmask_(b16|b32)", "op_sel dst_unused")
-def select(wave, instruction, suffix):
-    target, (if_clear, if_set, *condition) = _selected(instruction)
-    mask = wave.mask(condition[0] if condition else wave.vcc)
-    result = np.where(mask, wave.read(if_set, TYPES[suffix]), wave.read(if_clear, TYPES[suffix]))
-    wave.write(target, result, pad=instruction.modifiers.get("dst_unused") == "UNUSED_PAD")
+@prepares("v_cndmask_(b16|b32)", f"op_sel dst_unused {DPP_MODIFIERS}")
+def select(chip, instruction, suffix):
+    target, (*choices, condition) = selected(instruction)
+    if len(choices) == 1:  # half of a dual-issue pair, whose condition is not spelled
+        choices, condition = [*choices, condition], None
+    readers = [reader(chip, choice, TYPES[suffix]) for choice in choices]
+    readers.append(lambda wave: wave.mask(condition or wave.vcc))
+    return _step(chip, instruction, target, TYPES[suffix], _chosen, readers)
+
+
+def _chosen(if_clear, if_set, mask):
+    return np.where(mask, if_set, if_clear)
 
 
 @executes("v_bitop3_(b16|b32)", "bitop3 op_sel")
 def truth_table(wave, instruction, suffix):
-    target, sources = _selected(instruction)
+    target, sources = selected(instruction)
     a, b, c = (wave.read(source, TYPES[suffix]) for source in sources)
     result = np.zeros_like(a)
     for row in range(8):
@@ -90,16 +128,23 @@ def swap(wave, instruction, suffix):
 # ---- Results in a lane mask ------------------------------------------------------------------
 
 
-@executes(rf"v_cmp(x?)_{one_of([*COMPARISONS, 'class'])}_([fiu]\d\d)", "op_sel")
-def compare(wave, instruction, to_exec, condition, suffix):
+def _in_class(x, classes):
+    return (classes >> float_class(x) & 1).astype(bool)
+
+
+@prepares(rf"v_cmp(x?)_{one_of([*COMPARISONS, 'class'])}_([fiu]\d\d)", "op_sel")
+def compare(chip, instruction, to_exec, condition, suffix):
     *targets, first, second = instruction.operands
-    a = wave.read(first, TYPES[suffix])
-    if condition == "class":
-        result = (wave.read(second, U32) >> float_class(a) & 1).astype(bool)
-    else:
-        result = COMPARISONS[condition](a, wave.read(second, TYPES[suffix]))
-    for target in targets + [wave.exec] * bool(to_exec):
-        wave.set_mask(target, result)
+    dtype, is_class = TYPES[suffix], condition == "class"
+    readers = [reader(chip, first, dtype), reader(chip, second, U32 if is_class else dtype)]
+    holds = _applied(_in_class if is_class else COMPARISONS[condition], readers)
+
+    def step(wave):
+        result = holds(wave)
+        for target in targets + [wave.exec] * bool(to_exec):
+            wave.set_mask(target, result)
+
+    return step
 
 
 @executes(f"s_cmp_{one_of(COMPARISONS)}_(f16|f32)")
@@ -146,79 +191,63 @@ def _flags(instruction, key, default):
     return instruction.modifiers.get(key, [default] * 3)
 
 
-def _element(wave, operand, dtype, upper):
-    """One element of a packed operand. A constant fills only the lower."""
+def _element(chip, operand, dtype, upper):
+    """The reader of one element of a packed operand. A constant fills only the lower."""
     if dtype.itemsize == 2:
-        return wave.read(operand._replace(part=HIGH if upper else LOW), dtype)
+        return reader(chip, operand._replace(part=HIGH if upper else LOW), dtype)
     if operand.file == "constant":
-        return wave.read(operand._replace(value=0) if upper else operand, dtype)
-    return wave.read(operand.dword(upper), dtype)
+        return reader(chip, operand._replace(value=0) if upper else operand, dtype)
+    return reader(chip, operand.dword(upper), dtype)
 
 
-@executes("v_pk_mov_b32", "op_sel op_sel_hi")
-def packed_move(wave, instruction):
+@prepares("v_pk_mov_b32", "op_sel op_sel_hi")
+def packed_move(chip, instruction):
     target, *sources = instruction.operands
     uppers = _flags(instruction, "op_sel", 0)
-    wave.write(target, pack(*(_element(wave, sources[i], U32, uppers[i]) for i in (0, 1))))
+    pair = _applied(pack, [_element(chip, sources[i], U32, uppers[i]) for i in (0, 1)])
+    return lambda wave: wave.write(target, pair(wave))
 
 
-@executes(f"v_pk_{one_of(OPERATIONS)}", "op_sel op_sel_hi neg_lo neg_hi")
-def packed(wave, instruction, name):
+@prepares(f"v_pk_{one_of(OPERATIONS)}", "op_sel op_sel_hi neg_lo neg_hi clamp")
+def packed(chip, instruction, name):
     operation = OPERATIONS[name]
     target, *sources = instruction.operands
-    halves = []
-    for uppers, negated in (
-        (_flags(instruction, "op_sel", 0), _flags(instruction, "neg_lo", 0)),
-        (_flags(instruction, "op_sel_hi", 1), _flags(instruction, "neg_hi", 0)),
-    ):
-        values = [
-            _element(wave, source._replace(negate=negated[i]), operation.sources[i], uppers[i])
+    if len(sources) < len(operation.sources):
+        sources.append(target)
+
+    def half(uppers, negated):
+        readers = [
+            _element(chip, source._replace(negate=negated[i]), operation.sources[i], uppers[i])
             for i, source in enumerate(sources)
         ]
-        halves.append(operation.function(*values).astype(operation.result))
-    wave.write(target, pack(*halves))
+        return _applied(_function(operation, instruction), readers)
+
+    low = half(_flags(instruction, "op_sel", 0), _flags(instruction, "neg_lo", 0))
+    high = half(_flags(instruction, "op_sel_hi", 1), _flags(instruction, "neg_hi", 0))
+    is_narrow = operation.result.itemsize == 2
+    places = (
+        [target._replace(part=x) for x in (LOW, HIGH)] if is_narrow else map(target.dword, (0, 1))
+    )
+    write_low, write_high = (writer(chip, place, operation.result) for place in places)
+
+    def step(wave):
+        first, second = low(wave), high(wave)
+        write_low(wave, first)
+        write_high(wave, second)
+
+    return step
 
 
-@executes("v_fma_mix(_f32|lo_f16|hi_f16)", "op_sel op_sel_hi")
-def mixed_fma(wave, instruction, result):
+@prepares("v_fma_mix(_f32|lo_f16|hi_f16)", "op_sel op_sel_hi")
+def mixed_fma(chip, instruction, result):
     """op_sel_hi marks the sources that are f16, and op_sel says which half."""
     target, *sources = instruction.operands
     uppers, narrow = _flags(instruction, "op_sel", 0), _flags(instruction, "op_sel_hi", 0)
-    values = [
-        _element(wave, source, F16, uppers[i]).astype(F32) if narrow[i] else wave.read(source, F32)
+    readers = [
+        _element(chip, source, F16, uppers[i]) if narrow[i] else reader(chip, source, F32)
         for i, source in enumerate(sources)
     ]
-    value = fma(*values).astype(F32)
     if result == "_f32":
-        wave.write(target, value)
-    else:
-        wave.write(target._replace(part=HIGH if result == "hi_f16" else LOW), value.astype(F16))
-
-
-# ---- 8-bit floats, whose format is the chip's own --------------------------------------------
-
-
-def _widen(wave, bits, flavour):
-    return bits.astype(np.uint8).view(getattr(wave.chip, flavour)).astype(F32)
-
-
-@executes("v_cvt_f32_(fp8|bf8)", "byte_sel")
-def from_fp8(wave, instruction, flavour):
-    target, source = instruction.operands
-    bits = wave.read(source, U32) >> 8 * instruction.modifiers.get("byte_sel", 0)
-    wave.write(target, _widen(wave, bits, flavour))
-
-
-@executes("v_cvt_pk_f32_(fp8|bf8)", "op_sel")
-def from_fp8_pair(wave, instruction, flavour):
-    target, (source,) = _selected(instruction)
-    bits = wave.read(source, U16)
-    wave.write(target, pack(_widen(wave, bits, flavour), _widen(wave, bits >> 8, flavour)))
-
-
-@executes("v_cvt_pk_(fp8|bf8)_f32", "op_sel")
-def to_fp8_pair(wave, instruction, flavour):
-    """Overflow gives NaN or infinity: these kernels leave the mode that saturates off."""
-    target, sources = _selected(instruction)
-    pair = pack(*(wave.read(source, F32).astype(getattr(wave.chip, flavour)) for source in sources))
-    wave.write(target._replace(part=target.part or LOW), pair)
+        return _step(chip, instruction, target, F32, fma, readers)
+    target = target._replace(part=HIGH if result == "hi_f16" else LOW)
+    return _step(chip, instruction, target, F16, lambda *x: fma(*x).astype(F32), readers)
