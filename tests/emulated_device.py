@@ -16,10 +16,10 @@ from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.config import Pipeline
 from epigemm.spec.limits import round_up
 from tests import helpers
-from tests.emulator import CHIPS
+from tests.emulator import ARCHITECTURES, CHIPS
 from tests.emulator.attach import emulating
 
-_TARGETS = [*["gfx942"] * 5, *CHIPS]  # the primary target gets six cases in ten
+_TARGETS = [*["gfx942"] * 5, *ARCHITECTURES]  # the primary target gets six cases in ten
 _ONE_IN = 40
 _ALWAYS_SAMPLED = "test_field_faults*.py"
 # These faults need large problems, which take up to half a minute each. They run under -m slow.

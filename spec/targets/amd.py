@@ -1,7 +1,8 @@
 """The AMD GPUs: one row of facts each.
 
 Counts, sizes and peak rates are the vendor's figures for the product that `model` names; see "AMD
-GPU specifications" in ROCm's documentation, and IREE's KnownTargets.cpp. None was measured.
+GPU specifications" in ROCm's documentation, and IREE's KnownTargets.cpp. An APU's rates follow from
+its CUs, its clock and its usual memory. None was measured.
 """
 
 from dataclasses import dataclass
@@ -81,9 +82,41 @@ def _rates(units: int, bandwidth: float) -> Rates:
 # AMD's CDNA and RDNA instruction set guides describe the wave slots and register files.
 _CDNA = Simd(waves=8, registers=512, registers_per_wave=512, register_granule=8)
 _RDNA = Simd(waves=16, registers=1536, registers_per_wave=256, register_granule=24)
+_SMALL_RDNA = Simd(waves=16, registers=1024, registers_per_wave=256, register_granule=16)
 
 _HALVES, _OCP, _FNUZ = (F16, BF16), (E4M3, E5M2), (E4M3_FNUZ, E5M2_FNUZ)
 _EVERY_MFMA = (_HALVES, 16, 16), (_HALVES, 32, 8), ((F32, F64), 16, 4)
+
+
+def _rdna3(
+    name: str, model: str, products: str, units: int, matrix_flops: float, f32_flops: float,
+    bandwidth: float, simd: Simd = _RDNA,
+) -> AmdGpu:  # fmt: skip
+    """RDNA 3.5 has the same matrix instructions."""
+    return AmdGpu(
+        name=name, model=model, products=tuple(products.split()),
+        compute_units=units, wave_size=32, simd=simd, shared_bytes=64 << 10, lds_pool=128 << 10,
+        fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16), copies=2),
+        matrix_flops=matrix_flops, byte_flops=matrix_flops, f32_flops=f32_flops,
+        # RDNA 3 adds two products at a time, and may lose a unit in the last place at each step,
+        # even when the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016).
+        half_errors=MatrixErrors(bias_factor=4),
+        rates=_rates(units, bandwidth),
+    )  # fmt: skip
+
+
+def _rdna4(
+    name: str, model: str, products: str, units: int, matrix_flops: float, byte_flops: float,
+    f32_flops: float, bandwidth: float,
+) -> AmdGpu:  # fmt: skip
+    return AmdGpu(
+        name=name, model=model, products=tuple(products.split()),
+        compute_units=units, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
+        fp8=_OCP, instructions=_family("WMMAR4", ((*_HALVES, I8, *_OCP), 16, 16)),
+        matrix_flops=matrix_flops, byte_flops=byte_flops, f32_flops=f32_flops,
+        rates=_rates(units, bandwidth),
+    )  # fmt: skip
+
 
 # fmt: off
 AMD_GPUS = (
@@ -118,22 +151,14 @@ AMD_GPUS = (
         matrix_flops=2500.0e12, byte_flops=5000.0e12, f32_flops=157.3e12,
         rates=_rates(units=256, bandwidth=8.0e12),
     ),
-    AmdGpu(
-        name="gfx1100", model="RX 7900 XTX", products=("rx7900xtx", "w7900"),
-        compute_units=96, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
-        fp8=(), instructions=_family("WMMAR3", ((*_HALVES, I8), 16, 16), copies=2),
-        matrix_flops=123.0e12, byte_flops=123.0e12, f32_flops=61.4e12,
-        # RDNA 3 adds two products at a time, and may lose a unit in the last place at each step,
-        # even when the sum is a small integer (ROCm/rocm-systems#12056, iree-org/iree#19016).
-        half_errors=MatrixErrors(bias_factor=4),
-        rates=_rates(units=96, bandwidth=0.96e12),
+    _rdna3("gfx1100", "RX 7900 XTX", "rx7900xtx rx7900xt w7900 w7800", 96, 123e12, 61.4e12, 960e9),
+    _rdna3("gfx1101", "RX 7800 XT", "rx7800xt rx7700xt w7700 v710", 60, 74.6e12, 37.3e12, 624e9),
+    _rdna3("gfx1103", "Radeon 780M", "780m 760m phoenix", 12, 16.6e12, 8.3e12, 90e9, _SMALL_RDNA),
+    _rdna3(
+        "gfx1150", "Radeon 890M", "890m 880m strix-point", 16, 23.8e12, 11.9e12, 120e9, _SMALL_RDNA
     ),
-    AmdGpu(
-        name="gfx1201", model="RX 9070 XT", products=("rx9070xt", "r9700"),
-        compute_units=64, wave_size=32, simd=_RDNA, shared_bytes=64 << 10, lds_pool=128 << 10,
-        fp8=_OCP, instructions=_family("WMMAR4", ((*_HALVES, I8, *_OCP), 16, 16)),
-        matrix_flops=195.0e12, byte_flops=389.0e12, f32_flops=48.7e12,
-        rates=_rates(units=64, bandwidth=0.64e12),
-    ),
+    _rdna3("gfx1151", "Radeon 8060S", "8060s 8050s strix-halo", 40, 59.4e12, 29.7e12, 256e9),
+    _rdna4("gfx1200", "RX 9060 XT", "rx9060xt rx9060", 32, 103e12, 205e12, 25.6e12, 320e9),
+    _rdna4("gfx1201", "RX 9070 XT", "rx9070xt rx9070 r9700", 64, 195e12, 389e12, 48.7e12, 640e9),
 )
 # fmt: on

@@ -17,8 +17,17 @@ launch to an interpreter of the kernel's assembly listing:
 It shows what a kernel computes, and says nothing of how fast.
 """
 
-from .chips import CHIPS, Chip, Fault
+from .chips import ARCHITECTURES, CHIPS, RELATIVES, Chip, Fault
 from .driver import Emulator, build_library
 from .native import c_compiler
 
-__all__ = ["CHIPS", "Chip", "Emulator", "Fault", "build_library", "c_compiler"]
+__all__ = [
+    "ARCHITECTURES",
+    "CHIPS",
+    "RELATIVES",
+    "Chip",
+    "Emulator",
+    "Fault",
+    "build_library",
+    "c_compiler",
+]

@@ -42,6 +42,16 @@ CHIPS = {
         Chip("gfx942", 9, 0x4C, 64, 304, 65536, 3, _SERVER, *_FNUZ),
         Chip("gfx950", 9, 0x4F, 64, 256, 163840, 4, _SERVER, lds_banks=64),
         Chip("gfx1100", 11, 0x41, 32, 48, 65536),
+        Chip("gfx1101", 11, 0x46, 32, 30, 65536),
+        Chip("gfx1103", 11, 0x44, 32, 6, 65536),
+        Chip("gfx1150", 11, 0x43, 32, 8, 65536),
+        Chip("gfx1151", 11, 0x4A, 32, 20, 65536),
+        Chip("gfx1200", 12, 0x48, 32, 16, 65536),
         Chip("gfx1201", 12, 0x4E, 32, 32, 65536),
     )
 }
+
+# Most tests run on one chip of each architecture. Each of the others is a relative of one of those.
+RELATIVES = dict.fromkeys(["gfx1101", "gfx1103", "gfx1150", "gfx1151"], "gfx1100")
+RELATIVES["gfx1200"] = "gfx1201"
+ARCHITECTURES = [name for name in CHIPS if name not in RELATIVES]

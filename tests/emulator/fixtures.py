@@ -4,13 +4,13 @@ import pytest
 
 from epigemm import _gemm
 from epigemm.runtime.devices import open_device
-from tests.emulator import CHIPS
+from tests.emulator import ARCHITECTURES, CHIPS
 from tests.emulator.attach import emulating
 
 
-@pytest.fixture(params=CHIPS)
+@pytest.fixture(params=ARCHITECTURES)
 def target(request):
-    """The name of each AMD target in turn."""
+    """The name of one AMD target of each architecture, in turn."""
     return request.param
 
 

@@ -21,7 +21,7 @@ from tests.emulator import CHIPS, build_library
 from tests.emulator.attach import emulating, hip_from
 
 PROBLEM = eg.Problem(32, 32, 64)
-INTEGRATED = replace(CHIPS["gfx1100"], name="gfx1103")
+INTEGRATED = replace(CHIPS["gfx1100"], name="gfx1036")
 
 
 @pytest.fixture(scope="module")
@@ -37,10 +37,11 @@ def test_each_gpu_gets_the_target_of_its_architecture(stand_in):
         found = [open_device(f"hip:{index}").target.name for index in range(len(CHIPS))]
         assert found == list(CHIPS)
         assert best_device().name == "hip:0"
-        with pytest.raises(eg.UnavailableError, match="hip:5 is unavailable: ROCm sees 5 GPU"):
-            open_device("hip:5")
+        with pytest.raises(eg.UnavailableError, match="hip:10 is unavailable: ROCm sees 10 GPU"):
+            open_device("hip:10")
 
 
+@pytest.mark.parametrize("target", CHIPS)
 def test_the_hardware_table_agrees_with_the_emulated_chips(target):
     ours, chip = target_named(target), CHIPS[target]
     assert (ours.wave_size, ours.shared_bytes) == (chip.wave_size, chip.lds_bytes)
@@ -84,7 +85,7 @@ def run(*flags):
 def test_a_laptop_runs_on_the_cpu_and_says_why(
     rocm, machine, stand_in, old_rocm, tmp_path, caplog, capsys
 ):
-    machine(110003)
+    machine(100306)
     with {
         "absent": hip_from(tmp_path),
         "too old": hip_from(old_rocm / "lib"),
@@ -94,11 +95,11 @@ def test_a_laptop_runs_on_the_cpu_and_says_why(
         assert (run(), run("-device=hip")) == (0, 3)
     [warning] = caplog.messages
     assert warning.startswith("running on the CPU, because hip")
-    assert "the GPU is gfx1103, and epigemm runs on gfx90a, gfx942, gfx950" in warning
+    assert "the GPU is gfx1036, and epigemm runs on gfx90a, gfx942, gfx950" in warning
     assert "Using cpu" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("versions", [[90010], [110003, 110000], [120001]], ids=str)
+@pytest.mark.parametrize("versions", [[90010], [100306, 110000], [120001]], ids=str)
 def test_a_supported_gpu_without_rocm_exits_3(versions, machine, tmp_path, capsys):
     machine(*versions)
     with hip_from(tmp_path):
@@ -118,7 +119,7 @@ def test_a_supported_gpu_may_be_hidden_but_not_forbidden(machine, stand_in, monk
 def test_a_discrete_gpu_is_found_behind_an_integrated_one(stand_in):
     with emulating(stand_in, [INTEGRATED, CHIPS["gfx1100"]]):
         assert best_device().name == "hip:1"
-        with pytest.raises(eg.UnavailableError, match="hip:0 is unavailable: the GPU is gfx1103"):
+        with pytest.raises(eg.UnavailableError, match="hip:0 is unavailable: the GPU is gfx1036"):
             open_device("hip")
 
 

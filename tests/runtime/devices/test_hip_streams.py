@@ -13,7 +13,7 @@ import pytest
 import epigemm as eg
 from epigemm.runtime import arrays, devices
 from epigemm.runtime.devices.queue import Queue
-from tests.emulator import CHIPS, build_library
+from tests.emulator import ARCHITECTURES, CHIPS, build_library
 from tests.emulator.attach import emulating
 from tests.emulator.cases import on
 from tests.helpers import Operands, assert_right
@@ -121,7 +121,7 @@ def torch(emulator, stand_in, monkeypatch):
     return fake
 
 
-@on(*CHIPS)
+@on(*ARCHITECTURES)
 @pytest.mark.one_in(3)
 def test_kernels_go_to_the_current_stream_and_one_iree_device_serves_all(torch, emulator):
     a, b = torch.Tensor(A), torch.Tensor(B)
