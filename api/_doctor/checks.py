@@ -44,6 +44,12 @@ def _open(size: Size) -> Problem:
 
 _ALIGNED_OPEN = _open(multiples(8))
 
+# These are for the pipelines that take only a few rows.
+_FEW_ROWS = range(1, 33)
+_DECODE = Problem(_FEW_ROWS, 256, 4096, ds=[_BIAS, "f16"], epilogue=_FUSED)
+_DECODE_SPLIT = replace(_WHOLE_TILES_SPLIT, m=20, k=4096)
+_DECODE_OPEN = replace(_ALIGNED_OPEN, m=_FEW_ROWS)
+
 # The last M gives each of an H100's persistent blocks more than one tile.
 _RUN_TIME_MS = (100, 17_011)
 
@@ -71,7 +77,8 @@ class Check:
         """The fixed problems to run it at, from the least work, by their names in the report."""
         problem = self.request.problem
         if problem.open_ranges.keys() <= {"m"}:
-            ms = [problem.m] if isinstance(problem.m, int) else _RUN_TIME_MS
+            rows = problem.ranges["m"]
+            ms = [m for m in _RUN_TIME_MS if m in rows] or sorted({rows[len(rows) // 5], rows[-1]})
             return {f"M = {m}": replace(problem, m=m) for m in ms}
         calls = sorted(sample_calls(problem), key=lambda call: call.typical.work)
         return {str(call).split()[1]: call for call in calls}
@@ -81,9 +88,9 @@ def kernel_checks(target: Target) -> Iterator[Check]:
     """Three kernels of each pipeline, then each feature and type on the first that takes it."""
     for pipeline in (x for x in Pipeline if x is not Pipeline.UNFUSED):
         for name, problems, split_k in [
-            ("run-time M", [_RAGGED, _WHOLE_TILES], 1),
-            ("split-K", [_RAGGED_SPLIT, _WHOLE_TILES_SPLIT], 2),
-            ("open sizes", [_ALIGNED_OPEN], 1),
+            ("run-time M", [_RAGGED, _WHOLE_TILES, _DECODE], 1),
+            ("split-K", [_RAGGED_SPLIT, _WHOLE_TILES_SPLIT, _DECODE_SPLIT], 2),
+            ("open sizes", [_ALIGNED_OPEN, _DECODE_OPEN], 1),
         ]:
             if request := _first_possible(problems, [pipeline], split_k, target):
                 yield Check(f"{pipeline} {name}", request)
@@ -94,10 +101,9 @@ def kernel_checks(target: Target) -> Iterator[Check]:
         has_type = name != "fp8" or target.fp8
         if has_type and (request := _first_possible([problem], list(Pipeline), 1, target)):
             yield Check(f"{request.config.pipeline} {name}", request)
-    # Small problems get small tiles, so one of them is given the config of a large problem.
-    if request := _first_possible([_LARGE], list(Pipeline), 1, target):
-        config = candidates(_LARGE, target, request.config)[0]
-        yield Check(f"{config.pipeline} large tile", Request(_WHOLE_TILES, config, target))
+    # Small problems get small tiles, so one of them is given the default config of a large problem.
+    config = candidates(_LARGE, target, Config(split_k=1))[0]
+    yield Check(f"{config.pipeline} large tile", Request(_WHOLE_TILES, config, target))
     yield Check("default config", Request(replace(_WHOLE_TILES, m=7, k=1024), Config(), target))
     entry = entry_for(_DEEP_CALL, target, Config(), target.rates.units)
     yield Check("default menu", Request(entry.problem, entry.config, target), entry.split)
