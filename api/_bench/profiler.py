@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from epigemm._bench.contenders import Contender
+from epigemm.spec.errors import UnavailableError
 
 REST_SECONDS = 0.05  # before each turn, so that every contender starts with the same power budget
 
@@ -28,7 +29,13 @@ def device_seconds(contender: Contender, sets: Sets, rest: float = REST_SECONDS)
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         _call(contender, itertools.cycle(sets), _CALLS)
         torch.cuda.synchronize()
-    return float(sum(event.device_time_total for event in profiler.key_averages())) / _CALLS / 1e6
+    microseconds = sum(event.device_time_total for event in profiler.key_averages())
+    if not microseconds:
+        raise UnavailableError(
+            "PyTorch's profiler saw no kernel on this GPU; stop any other profiler, such as "
+            "rocprof or Nsight, or time epigemm alone with epigemm run"
+        )
+    return float(microseconds) / _CALLS / 1e6
 
 
 def seconds_in_turn(turns: Sequence[Contender], sets: Sets, rest: float) -> list[float]:

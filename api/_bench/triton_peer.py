@@ -35,6 +35,11 @@ _LARGE = ((128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (256, 128, 128, 8, 4),
 _SMALL = ((64, 64, 128, 4, 4), (64, 128, 128, 4, 4), (128, 64, 128, 4, 4), (64, 32, 512, 4, 4),
           (32, 32, 512, 4, 4), (16, 32, 512, 4, 4), (16, 32, 512, 2, 6), (16, 16, 512, 2, 6),
           (16, 16, 1024, 4, 4))  # fmt: skip
+# AMD's GPUs have no TMA, and most have 64 KiB of LDS. Two stages there keep one tile in it.
+_AMD_LARGE = ((256, 256, 128, 8, 2), (256, 128, 128, 8, 2), (128, 256, 128, 8, 2),
+              (128, 128, 128, 4, 2), (128, 128, 256, 8, 2), (64, 128, 128, 4, 2))  # fmt: skip
+_AMD_SMALL = ((64, 64, 256, 4, 2), (32, 32, 512, 4, 2), (16, 32, 512, 2, 2), (16, 16, 512, 1, 2),
+              (16, 16, 1024, 2, 2))  # fmt: skip
 
 
 def triton(
@@ -62,9 +67,10 @@ def triton(
 
 def _tilings(problem: Problem) -> Iterator[_Tiling]:
     elements: int = problem.typical.m * problem.typical.n
-    for shape in _LARGE * (elements >= 2**19) + _SMALL * (elements <= 2**22):
+    large, small = (_AMD_LARGE, _AMD_SMALL) if torch.version.hip else (_LARGE, _SMALL)
+    for shape in large * (elements >= 2**19) + small * (elements <= 2**22):
         for blocks_per_sm in (0, 1, 2) if elements > 2**22 else (0,):
-            for sides_by_tma in (False, True):
+            for sides_by_tma in (False,) if torch.version.hip else (False, True):
                 yield _Tiling(*shape, blocks_per_sm, sides_by_tma)
 
 
@@ -95,7 +101,8 @@ def _run(
 
     def described(tensor: Any, box: list[int], wanted: bool = True) -> Any:
         is_aligned = tensor.shape[-1] * tensor.element_size() % 16 == 0
-        return TensorDescriptor.from_tensor(tensor, box) if wanted and is_aligned else tensor
+        by_tma = wanted and is_aligned and not torch.version.hip
+        return TensorDescriptor.from_tensor(tensor, box) if by_tma else tensor
 
     tile = [tiling.rows, tiling.columns]
     x, y = described(a, [tiling.rows, depth]), described(b.T, [tiling.columns, depth])

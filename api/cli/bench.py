@@ -37,6 +37,9 @@ def main(arguments: Sequence[str]) -> int:
     plot_path = options.plot and _plot_file(options.plot)
     rows = _rows(options)
 
+    if options.device != "cpu" and find_spec("torch"):
+        # ROCm reports kernels only to a profiler that was loaded before HIP started.
+        import_module("torch")
     device = chosen_device(options.device)
     if device.name != "cpu" and not find_spec("torch"):
         raise UnavailableError("the GPU benchmark needs PyTorch, for its profiler and its peers")
