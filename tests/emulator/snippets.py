@@ -46,7 +46,7 @@ def launched(source, *, chip="gfx942", waves=1, groups=1, size=None, lds=0, scra
     program = Program(Kernel("snippet", instructions, labels, descriptor, [pointer]), CHIPS[chip])
     memory = np.zeros(size or 4 * threads, np.uint8)
     shape, arguments = ((groups, 1, 1), (threads, 1, 1)), [ADDRESS.to_bytes(8, "little")]
-    record = launch(program, *shape, arguments, {ADDRESS: memory}, 1000, order)
+    record = launch(program, *shape, arguments, {ADDRESS: memory}, 2000, order)
     return memory.view(np.uint32), record
 
 
