@@ -36,7 +36,8 @@ class Case:
 
         def placed(name: str, dtype: Any, layout: str) -> Operand:
             strides = {x: field(f"{x}_{name}", _size, 0) for x in STRIDES}
-            return Operand(dtype, field(f"{name}_layout", _layout, layout), **strides)
+            step = field(f"step_{name}", _one_or_two, 1)
+            return Operand(dtype, field(f"{name}_layout", _layout, layout), step=step, **strides)
 
         a_type = field("dtype", _dtype, "f16")
         b_type = field("b_dtype", _dtype, a_type)
@@ -44,15 +45,20 @@ class Case:
         e_types = field("e_dtype", _dtypes, [default_e])
         outputs = [placed("e", dtype, "R") for dtype in e_types]
         d_type = default_e if e_types[0] == BOOL.name else e_types[0]
-        epilogue = fields.get("epilogue", "MultiDMultiply")
+        is_interleaved = field("step_b", _one_or_two, 1) > 1
+        names = set(re.findall(r"\bacc[01]?\b", fields.get("epilogue", "")))
+        is_pair = is_interleaved or (names and "acc" not in names)
+        b_count = field("b_count", _one_or_two, 2 if is_pair else 1)
+        b = placed("b", b_type, "R" if is_interleaved else "C")
+        epilogue = fields.get("epilogue", "silu(acc0) * acc1" if b_count > 1 else "MultiDMultiply")
         if (ds := fields.get("ds")) is None:
-            ds = "mn " * (2 if (named := d_count_of(epilogue)) is None else named)
+            ds = "mn " * (2 if (named := d_count_of(epilogue, b_count)) is None else named)
         problem = Problem(
             field("m", _size, 3840),
             field("n", _size, 4096),
             field("k", _size, 4096),
             a=placed("a", a_type, "R"),
-            b=placed("b", b_type, "C"),
+            b=(b, b) if b_count > 1 else b,
             ds=[_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"],
             e=outputs if len(outputs) > 1 else outputs[0],
             epilogue=epilogue,
@@ -73,6 +79,10 @@ def read_number(name: str, text: str, low: int = 0, high: int = MAX_DIMENSION) -
     if not re.fullmatch(r"[+-]?[0-9]{1,30}", text.strip()):
         raise UsageError(f"{name} is {brief(text)}; it must be a whole number")
     return whole_number(name, int(text), low, high)
+
+
+def _one_or_two(name: str, text: str) -> int:
+    return read_number(name, text, 1, 2)
 
 
 def _size(name: str, text: str) -> Size:
@@ -134,4 +144,5 @@ def _d(word: str, default: Operand) -> Operand:
         default.stride if axes == "mn" else 0,
         _AXES[axes],
         batch_stride=default.batch_stride if axes == "mn" else 0,
+        step=default.step,
     )

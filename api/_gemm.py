@@ -23,6 +23,7 @@ from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
+from epigemm.spec.pairs import Addends, accumulator_count, factor_count, flattened, regrouped
 
 # A call's epilogue, out_dtype, split_k, config and device.
 Options = tuple[EpilogueLike, Any, int | None, Config | None, Any]
@@ -53,10 +54,20 @@ def gemm(
     them is read at run time. `epilogue` is a function of `(acc, d0, ...)`, or the same as text;
     if it returns a tuple, so does this. The result is `out`, or a new array of `a`'s kind.
     It runs where the arrays are, unless `device` says otherwise.
+
+    `b` may be a tuple of two matrices of one shape and type. The epilogue then takes both
+    products, as `(acc0, acc1, d0, ...)`.
     """
     inputs = [a, b, *ds]
     warn_of_dropped_gradients("eg.gemm", inputs, out)
     return run(inputs, out, (epilogue, out_dtype, split_k, config, device))
+
+
+def summed(
+    a: Sequence[Any], b: Sequence[Any], *ds: Any, epilogue: EpilogueLike = None, **options: Any
+) -> Any:
+    """`epilogue(a[0] @ b[0] + a[1] @ b[1], *ds)` in one kernel, as a pair's backward pass needs."""
+    return gemm(Addends(*a), tuple(b), *ds, epilogue=epilogue, **options)
 
 
 def run(
@@ -67,26 +78,27 @@ def run(
     If this call has to compile, the kernels of the `later` ones are compiled beside its own.
     """
     how, options = _options_key(inputs, options, offsets is None)
-    arrays = inputs if offsets is None else [*inputs, offsets]
+    arrays = flattened(inputs) if type(inputs[1]) is tuple else inputs
+    arrays = arrays if offsets is None else [*arrays, offsets]
     result = _shortcuts.run(how, arrays if out is None else [*arrays, *as_sequence(out)])
     if result is not None:
         return result
     key, placed, addresses = _identified(how, inputs, out, offsets)
     if (call := _calls.get(key)) is None:
-        call = _new_call(key, placed[: len(inputs)], out, options, offsets, later)
+        call = _new_call(key, _like(inputs, placed), out, options, offsets, later)
     else:
         _shortcuts.add(how, placed, call)
     return call.run(placed, addresses)
 
 
-def bound(inputs: list[Any], options: Options) -> Call:
+def bound(inputs: list[Any], options: Options, later: Iterable[Wanted] = ()) -> Call:
     """The call that `run` would make. It serves any arrays with the same `View`s as these.
 
     A caller that keeps it must do so in a memo from `new_memo`.
     """
     how, options = _options_key(inputs, options, True)
     key, arrays, _ = _identified(how, inputs, None, None)
-    return _calls.get(key) or _new_call(key, arrays, None, options, None)
+    return _calls.get(key) or _new_call(key, _like(inputs, arrays), None, options, None, later)
 
 
 def prepare(calls: Iterable[Wanted]) -> None:
@@ -100,7 +112,7 @@ def prepare(calls: Iterable[Wanted]) -> None:
             how, options = _options_key(inputs, options, True)
             key, arrays, _ = _identified(how, inputs, out, None)
             if key not in _calls and key not in plans:
-                plans[key] = _planned(arrays[: len(inputs)], out, options, None)
+                plans[key] = _planned(_like(inputs, arrays), out, options, None)
     with suppress(UsageError, UsageTypeError):
         _selection.obtain_all(plans.values())
         for key, plan in plans.items():
@@ -126,35 +138,41 @@ def _options_key(inputs: list[Any], options: Options, is_dense: bool) -> tuple[H
     """A key for all but a call's arrays, and its options with a function turned into its graph."""
     epilogue, out_dtype, split_k, config, device = options
     d_count = len(inputs) - 2
+    factors = factor_count(inputs[0], inputs[1]) if type(inputs[1]) is tuple else 2
     if epilogue is None:
         if d_count and (callable(last := inputs[-1]) or isinstance(last, str)):
             raise UsageTypeError(f"d{d_count - 1} is {brief(last)}; give it as epilogue=...")
     elif type(epilogue) is not str:  # text is parsed only if the call is new
-        epilogue = as_epilogue(epilogue, d_count)
+        epilogue = as_epilogue(epilogue, d_count, 2 if factors == 3 else 1)
         options = epilogue, out_dtype, split_k, config, device
     if out_dtype is None and split_k is None and config is None and device is None:
-        return (epilogue, d_count, is_dense), options
+        return (epilogue, d_count, factors, is_dense), options
     is_plain = type(split_k) in (int, NoneType) and type(config) in (Config, NoneType)
     given = (config, split_k) if is_plain else as_config(config, split_k)
     place = device if device is None else str(device)
-    return (epilogue, d_count, is_dense, repr(out_dtype), given, place), options
+    return (epilogue, d_count, factors, is_dense, repr(out_dtype), given, place), options
 
 
 def _identified(
     how: Hashable, inputs: list[Any], out: Any, offsets: Any
 ) -> tuple[Key, Sequence[Any], list[int]]:
-    """A call's full key, its arrays and their addresses. Numbers become arrays."""
-    a, b, *ds = inputs
-    if len(ds) > MAX_DS:
-        as_epilogue(None, len(ds))  # which refuses so many
-    for index, d in enumerate(ds):
+    """A call's full key, its flat arrays and their addresses. Numbers become arrays."""
+    count, flat = factor_count(inputs[0], inputs[1]), flattened(inputs)
+    if len(inputs) - 2 > MAX_DS:
+        as_epilogue(None, len(inputs) - 2)  # which refuses so many
+    for index, d in enumerate(inputs[2:]):
         if not hasattr(d, "__dlpack__") and is_number(d):
-            acc = accumulator_type(element_type(a, "a"), element_type(b, "b"))
-            ds[index] = scalar_array(d, scalar_type(d, acc), f"d{index}")
-    arrays: Sequence[Any] = [a, b, *ds] if offsets is None else [a, b, *ds, offsets]
-    arrays, names = (arrays, INPUT_NAMES) if out is None else with_outs(arrays, out)
+            acc = accumulator_type(element_type(flat[0], "a"), element_type(flat[1], "b"))
+            flat[count + index] = scalar_array(d, scalar_type(d, acc), f"d{index}")
+    arrays: Sequence[Any] = flat if offsets is None else [*flat, offsets]
+    arrays, names = (arrays, INPUT_NAMES[count]) if out is None else with_outs(arrays, out, count)
     key, addresses = fingerprints([how], arrays, names)
     return key, arrays, addresses
+
+
+def _like(inputs: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
+    """A, B and the Ds out of a call's flat arrays, with any pair as `inputs` has it."""
+    return regrouped(arrays, factor_count(inputs[0], inputs[1]))[: len(inputs)]
 
 
 def _new_call(
@@ -169,14 +187,17 @@ def _new_call(
 
     if out is not None:
         return _calls.keep(key, bind()[0])
-    arrays = inputs if offsets is None else [*inputs, offsets]
-    return _calls.keep(key, _resizer.call_for(key[0], arrays, INPUT_NAMES, bind))
+    arrays = flattened(inputs if offsets is None else [*inputs, offsets])
+    names = INPUT_NAMES[factor_count(inputs[0], inputs[1])]
+    return _calls.keep(key, _resizer.call_for(key[0], arrays, names, bind))
 
 
 def _planned(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) -> _selection.Plan:
     (a, b, *ds), (epilogue, out_dtype, split_k, config, device) = inputs, options
     given = _NO_CONFIG if config is None and split_k is None else as_config(config, split_k)
-    graph = epilogue if isinstance(epilogue, Epilogue) else as_epilogue(epilogue, len(ds))
+    graph = epilogue
+    if not isinstance(graph, Epilogue):
+        graph = as_epilogue(graph, len(ds), accumulator_count(a, b))
     if offsets is None:
         arguments = Arguments(a, b, ds, out, graph.reductions)
     else:
@@ -187,7 +208,8 @@ def _planned(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) ->
 
 def _device_of(arguments: Arguments, ds: Sequence[Any]) -> str:
     """The one device that the arrays are on. Numbers and offsets may also be on the host."""
-    named = [("b", arguments.b), *(("out", view) for view in arguments.outs)]
+    factors = ("b", arguments.b), ("a[1]", arguments.a1), ("b[1]", arguments.b1)
+    named = [(name, x) for name, x in factors if x] + [("out", x) for x in arguments.outs]
     for index, (d, view) in enumerate(zip(ds, arguments.ds, strict=True)):
         if view.device != arguments.a.device and locate(d, f"d{index}")[0].shape:
             named.append((f"d{index}", view))

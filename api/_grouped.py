@@ -15,6 +15,7 @@ from epigemm.spec.config import Config
 from epigemm.spec.epilogue.expressions import EpilogueLike
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
+from epigemm.spec.pairs import flattened
 
 
 def grouped_gemm(
@@ -33,7 +34,7 @@ def grouped_gemm(
 
     With `offsets`, `a` is [rows, K] and `b` is [groups, K, N], and group g has the rows from
     `offsets[g - 1]` up to `offsets[g]`. The result is [rows, N], with zeros past the last group. A
-    D broadcasts to that, or is [groups, 1, N or 1].
+    D broadcasts to that, or is [groups, 1, N or 1]. `b` may be a pair, as in `eg.gemm`.
 
     Without, `a` is a list, and so is the result. `b`, each D and `out` are lists of the same
     length; an input that is not a list serves every group.
@@ -41,7 +42,7 @@ def grouped_gemm(
     warn_of_dropped_gradients("eg.grouped_gemm", (a, b, *ds), out)
     options = (epilogue, out_dtype, split_k, config, device)
     if offsets is not None:
-        if isinstance(a, list | tuple) or isinstance(b, list | tuple):
+        if isinstance(a, list | tuple) or isinstance(b, list):
             raise UsageTypeError("with offsets, a and b are arrays; for lists, leave offsets out")
         return _gemm.run([a, b, *ds], out, options, as_offsets(offsets, a))
     if not isinstance(a, list | tuple):
@@ -103,6 +104,6 @@ def _would_overwrite_inputs(inputs: Sequence[Sequence[Any]], outs: Sequence[Any]
 
     if all(out is None for out in outs):
         return False
-    readers, lows, highs = spans(inputs)
+    readers, lows, highs = spans([*map(flattened, inputs)])
     written = spans([as_sequence(out) for out in outs]).T
     return any(((readers != i) & (lows < high) & (low < highs)).any() for i, low, high in written)

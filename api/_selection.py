@@ -37,7 +37,7 @@ from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.matching import Relax, without
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents
+from epigemm.spec.signature import Extents, Parameter
 
 _RECOMPILES_BEFORE_WARNING = 4
 _MOST_KEPT = 1024
@@ -135,9 +135,20 @@ def plan(
         if given != Config():
             candidates(problem, device.target, given)  # a bad config is refused at every size
         return Plan(problem, None, device, arguments)
+    if given.split_k and not given.batch_invariant:
+        elements = math.prod(arguments.result_shape)
+        if graph.forbids_split(arguments.accumulator_type, elements, given.split_k):
+            given = replace(given, split_k=1)
     shelf, options = shelf_of(device), (graph, out_dtype, given, device)
     flat = arguments.without_batch()
     offer, by_rows = _offer(shelf, flat, *options)
+    if offer.request.problem.has_stepped_sides and not offer.is_users_own:
+        # Copies will do where the given config takes no steps, or only a library has kernels.
+        is_refused, packed = offer.size_class is None, arguments.without_steps()
+        if is_refused or (
+            not toolchain.version() and _offer(shelf, packed.without_batch(), *options)[0].matches
+        ):
+            return plan(packed, graph, out_dtype, given, device)
     # A batch that shares B runs as one taller product. It stays a batch if the user has a kernel
     # for just this batch, or has one only for batches.
     if flat is not arguments and (batches := shelf.batches(arguments)):
@@ -290,13 +301,20 @@ def _matches_on_zeros(request: Request) -> list[Item]:
     found, problem = [], request.problem
     for own in dict.fromkeys(built.problem for _, built in library.contents()):
         if "k" in own.open_ranges and own.largest.k:
-            a, b = (
-                Operand(x.dtype, y.layout, shared=y.shared)
-                for x, y in ((problem.a, own.a), (problem.b, own.b))
-            )
-            deeper = replace(problem, k=next(filter(None, own.ranges["k"])), a=a, b=b)
+            deeper = _placed_like(problem, own, next(filter(None, own.ranges["k"])))
             found += library.matches(replace(request, problem=deeper))
     return [item for item in found if "k" in item[1].problem.open_ranges]
+
+
+def _placed_like(problem: Problem, other: Problem, k: int) -> Problem:
+    """`problem` with this K, and with packed factors in the layouts that `other` has."""
+    theirs = {x.role: x.operand for x in other.signature.factors}
+
+    def operand(x: Parameter) -> Operand:
+        like = theirs.get(x.role)
+        return Operand(x.operand.dtype, like.layout, shared=like.shared) if like else x.operand
+
+    return problem.with_operands(operand, k=k)
 
 
 def _chosen(shelf: _Shelf, offer: _Offer, sizes: Extents) -> tuple[Artifact | Request, int | None]:

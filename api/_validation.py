@@ -7,15 +7,22 @@ import numpy as np
 
 from epigemm.runtime.arrays import host_copy, host_view
 from epigemm.runtime.store.requests import Request
-from epigemm.spec.checking.reference import Array, apply_epilogue, product
-from epigemm.spec.checking.tolerance import Interval, accumulator_error, allowed_values, outside
+from epigemm.spec.checking.reference import Array, apply_epilogue, as_list, host_factors, product
+from epigemm.spec.checking.tolerance import (
+    Interval,
+    accumulator_error,
+    allowed_terms,
+    outside,
+    reduced,
+)
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import BOOL
 from epigemm.spec.epilogue.reductions import Reducer
 from epigemm.spec.errors import UsageError
 from epigemm.spec.operand import STRIDES, Operand
+from epigemm.spec.pairs import regrouped
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import DIMENSIONS, Matrix
+from epigemm.spec.signature import DIMENSIONS, Matrix, Role
 from epigemm.spec.sizes import nearest
 from epigemm.spec.targets.hardware import Target
 
@@ -85,13 +92,14 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
         if matrix.dtype is BOOL:
             return generator.random(shape) < 0.5
         if matrix.dtype.is_integer:
-            return generator.integers(-limit, limit, shape, matrix.dtype.numpy, endpoint=True)
+            least = max(-limit, matrix.dtype.info.min)
+            return generator.integers(least, limit, shape, matrix.dtype.numpy, endpoint=True)
         unit = generator.random(shape, np.float64 if matrix.dtype.bits == 64 else np.float32)
         return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
 
     m, (_, n, k, batch, *_) = problem.typical.m if m is None else m, problem.typical
     matrices = problem.matrices(problem.packed(m=m, n=n, k=k, batch=batch))
-    inputs = [draw(matrices.a, 5), draw(matrices.b, 5), *(draw(d, 1) for d in matrices.ds)]
+    inputs = [*(draw(x, 5) for x in matrices.factors), *(draw(d, 1) for d in matrices.ds)]
     for x in problem.signature.inputs:
         if x.operand.batch_stride != 0:  # it may overlap itself, and then must agree with itself
             inputs[x.binding] = host_copy(inputs[x.binding], host_view([*matrices][x.binding]))
@@ -102,7 +110,7 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
 
 
 def checker_request(request: Request) -> Request:
-    """The unfused kernel that computes the same product on the same device."""
+    """The unfused kernel that computes the same accumulators on the same device."""
     accumulator = Operand(request.problem.accumulator_type)
     problem = replace(request.problem, ds=(), e=accumulator, epilogue=None)  # type: ignore[arg-type]
     return Request(problem, Config(pipeline=Pipeline.UNFUSED), request.target)
@@ -123,7 +131,7 @@ def validate(
     problem: Problem,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
-    known_product: Array | None = None,
+    known_product: Array | Sequence[Array] | None = None,
     progress: Callable[[int], None] = lambda _: None,
     target: Target | None = None,
 ) -> Verdict:
@@ -131,31 +139,38 @@ def validate(
 
     The product is computed here in float64, unless a device has supplied it.
     """
-    checker = _Checker(problem, outputs)
     given = problem.signature.of(inputs)
     m, n, count = given.a.shape[1], given.b.shape[2], problem.groups or problem.typical.batch
     if "batch" in problem.open_ranges:
         count = max(len(x) for x in (*inputs, *outputs))
+    checker = _Checker(problem, outputs, (1 if problem.groups else count, m, n))
     ends = None if given.offsets is None else [0, *given.offsets.ravel().tolist()]
-    a, b = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (given.a, given.b))
+    a, bs = host_factors(*regrouped(given.factors, len(given.factors)))
+    a, *bs = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (a, *bs))
     ds = [np.broadcast_to(d, (count, m, n)) for d in given.ds]
     for batch in range(count):
-        columns = b[batch] if problem.accumulator_type.is_integer else b[batch].astype(np.float64)
+        is_integer = problem.accumulator_type.is_integer
+        columns = [b[batch] if is_integer else b[batch].astype(np.float64) for b in bs]
         first, last, stored = (*ends[batch : batch + 2], 0) if ends else (0, m, batch)
         for top in range(first, last, _ROWS_PER_PRODUCT):
             rows = slice(top, min(top + _ROWS_PER_PRODUCT, last))
             lines = a[batch, rows]
-            acc = product(lines, columns) if known_product is None else known_product[stored, rows]
-            error = accumulator_error(problem, lines, columns, acc, target)
-            if known_product is not None:
-                error = 2 * error  # the device's product has rounding errors too
-            error = np.broadcast_to(error, acc.shape)
+            if known_product is None:
+                accs, doubt = [product(lines, b) for b in columns], 1
+            else:  # the device's product has rounding errors too
+                accs, doubt = [x[stored, rows] for x in as_list(known_product)], 2
+            errors = [
+                np.broadcast_to(
+                    doubt * accumulator_error(problem, lines, b, acc, target), acc.shape
+                )
+                for b, acc in zip(columns, accs, strict=True)
+            ]
             height = max(_ELEMENTS_PER_BLOCK // max(n, 1), 1)
-            for row in range(0, len(acc), height):
+            for row in range(0, len(lines), height):
                 block = np.s_[row : row + height]
-                sides = [d[batch, rows][block] for d in ds]
-                checker.check(acc[block], error[block], sides, stored, top + row)
-            progress(len(acc))
+                acc, error = ([x[block] for x in arrays] for arrays in (accs, errors))
+                checker.check(acc, error, [d[batch, rows][block] for d in ds], stored, top + row)
+            progress(len(lines))
     return checker.finish()
 
 
@@ -171,45 +186,71 @@ def validate_rows(
 
 def sampled_rows(problem: Problem, inputs: Sequence[Array], rows: Array) -> list[Array]:
     """The inputs of the smaller product that has only these rows."""
-    given = problem.signature.of(inputs)
-    return [given.a[:, rows], given.b, *(d[:, rows] if d.shape[1] > 1 else d for d in given.ds)]
+    factors_and_ds = zip(problem.signature.inputs, inputs, strict=True)
+    return [
+        x[:, rows] if own.role is Role.A or (own.role is Role.D and x.shape[1] > 1) else x
+        for own, x in factors_and_ds
+        if own.role is not Role.OFFSETS
+    ]
 
 
 class _Checker:
     """Checks outputs block by block. A reduction's bounds are combined, and checked at the end."""
 
-    def __init__(self, problem: Problem, outputs: Sequence[Array]) -> None:
+    def __init__(self, problem: Problem, outputs: Sequence[Array], whole: tuple[int, ...]) -> None:
         self._problem, self._outputs, self._verdict = problem, outputs, Verdict()
         # For each reduced output: the reducer's states for the lower and the upper bound, as
         # [state, bound, batch, rows, columns], and where no bound is known.
         self._totals: dict[int, tuple[Reducer, Array, Array]] = {}
+        # An index down the columns is judged from all its terms: [bound, batch, rows, columns].
+        self._terms: dict[int, Array] = {}
         for index, reduction in enumerate(problem.epilogue.reductions):
-            if reduction:
-                reducer, shape = reduction.reducer, outputs[index].shape
+            if not reduction:
+                continue
+            reducer, shape = reduction.reducer, outputs[index].shape
+            if not reducer.gives_index:
                 states = np.array([np.full((2, *shape), x) for x in reducer.identity])
                 self._totals[index] = reducer, states, np.zeros(shape, bool)
+            elif reduction.letters != "n":
+                self._terms[index] = np.zeros((3, *whole))
 
-    def check(self, acc: Array, error: Array, ds: Sequence[Array], batch: int, top: int) -> None:
-        problem, rows = self._problem, slice(top, top + len(acc))
-        expected = apply_epilogue(problem.epilogue, acc, ds)
-        for index, allowed in enumerate(allowed_values(problem, acc, error, ds)):
-            if reduction := problem.epilogue.reduction(index):
+    def check(
+        self, accs: list[Array], errors: list[Array], ds: Sequence[Array], batch: int, top: int
+    ) -> None:
+        problem, rows = self._problem, slice(top, top + len(accs[0]))
+        expected = apply_epilogue(problem.epilogue, accs, ds)
+        for index, allowed in enumerate(allowed_terms(problem, accs, errors, ds)):
+            reduction = problem.epilogue.reduction(index)
+            if index in self._terms:
+                self._terms[index][:, batch, rows] = allowed
+                continue
+            allowed = reduced(problem, reduction, allowed) if reduction else allowed
+            if reduction and index in self._totals:
                 kept = [x not in reduction.letters for x in "bm"]
                 place = batch if kept[0] else 0, rows if kept[1] else slice(1)
                 reducer, states, unknown = self._totals[index]
                 so_far, bounds = states[:, :, *place], np.array([allowed.low, allowed.high])
-                so_far[...] = reducer.combine(np, tuple(so_far), reducer.start(np, bounds))
+                with np.errstate(all="ignore"):
+                    so_far[...] = reducer.combine(np, tuple(so_far), reducer.start(bounds, None))
                 unknown[place] |= allowed.unknown
             else:
-                output = self._outputs[index][batch, rows]
-                self._judge(output, allowed, expected[index], batch, top)
+                wanted = allowed.low if reduction else expected[index]
+                self._judge(self._outputs[index][batch, rows], allowed, wanted, batch, top)
 
     def finish(self) -> Verdict:
-        for index, (reducer, states, unknowns) in self._totals.items():
-            lows, highs = reducer.finish(np, tuple(states))
+        totals = {}
+        for index, (reducer, states, unknown) in self._totals.items():
+            with np.errstate(all="ignore"):
+                lows, highs = reducer.finish(np, tuple(states))
+            totals[index] = Interval(lows, highs, unknown)
+        for index, (lows, highs, unknown) in self._terms.items():
+            reduction = self._problem.epilogue.reduction(index)
+            assert reduction
+            totals[index] = reduced(self._problem, reduction, Interval(lows, highs, unknown != 0))
+        for index, total in totals.items():
             for batch, output in enumerate(self._outputs[index]):
-                low, high, unknown = lows[batch], highs[batch], unknowns[batch]
-                self._judge(output, Interval(low, high, unknown), (low + high) / 2, batch, 0)
+                allowed = Interval(*(x[batch] for x in total))
+                self._judge(output, allowed, (allowed.low + allowed.high) / 2, batch, 0)
         return self._verdict
 
     def _judge(

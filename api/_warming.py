@@ -18,6 +18,7 @@ from epigemm.spec.arrays.views import View
 from epigemm.spec.config import Config
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.operand import Operand
+from epigemm.spec.pairs import regrouped
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Parameter, Role, of_output
 from epigemm.spec.sizes import nearest
@@ -173,10 +174,10 @@ def arguments_of(problem: Problem, call: Extents) -> Arguments:
         return View("numpy", "cpu", x.dtype, shape, strides)
 
     x = problem.signature.of(map(view, problem.signature, problem.matrices(call)))
-    reductions = problem.epilogue.reductions
+    reductions, (a, b) = problem.epilogue.reductions, regrouped(x.factors, len(x.factors))
     if problem.groups:
-        return GroupedArguments(x.a, x.b, x.ds, x.offsets, x.outputs, reductions)
-    return Arguments(x.a, x.b, x.ds, x.outputs, reductions)
+        return GroupedArguments(a, b, x.ds, x.offsets, x.outputs, reductions)
+    return Arguments(a, b, x.ds, x.outputs, reductions)
 
 
 def _workspace_bytes(problem: Problem, device: Device) -> int:

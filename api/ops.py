@@ -14,8 +14,8 @@ from epigemm.spec.epilogue.op_table import OPS as _OPS
 from epigemm.spec.epilogue.reductions import REDUCERS as _REDUCERS
 
 __all__ = [
-    "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "max", "relu", "sigmoid", "silu",
-    "softplus", "sum", "where",
+    "argmax", "argmin", "cast", "clip", "erf", "gelu", "gelu_tanh", "hardswish", "logsumexp", "max",
+    "min", "relu", "sigmoid", "silu", "softplus", "sum", "where",
 ]  # fmt: skip
 
 
@@ -28,6 +28,12 @@ def _apply(name: str, x: Any) -> Any:
         return _tracer.apply(name, x)
     with np.errstate(all="ignore"):
         return _OPS[name].reference(np.asarray(x, np.float64))
+
+
+def _reduce(name: str, x: Any, axis: Any) -> Any:
+    if _is_traced(x):
+        return _tracer.reduce(name, x, axis)
+    return _REDUCERS[name].reference(np.asarray(x, np.float64), axis)
 
 
 def relu(x: Any) -> Any:
@@ -97,13 +103,29 @@ def sum(x: Any, axis: Any = None) -> Any:
 
     It is an f32 output of its own, so the epilogue must return it and not compute with it.
     """
-    if _is_traced(x):
-        return _tracer.reduce("sum", x, axis)
-    return np.sum(np.asarray(x, np.float64), axis)
+    return _reduce("sum", x, axis)
 
 
 def max(x: Any, axis: Any = None) -> Any:
     """The maximum, taken as `sum` is. It is NaN if any term is, and -inf if there are no terms."""
-    if _is_traced(x):
-        return _tracer.reduce("max", x, axis)
-    return _REDUCERS["max"].reference(np.asarray(x, np.float64), axis)
+    return _reduce("max", x, axis)
+
+
+def min(x: Any, axis: Any = None) -> Any:
+    """The minimum, taken as `sum` is. It is NaN if any term is, and inf if there are no terms."""
+    return _reduce("min", x, axis)
+
+
+def argmax(x: Any, axis: Any = None) -> Any:
+    """The i32 index of the greatest `x` along one axis: the first NaN, or the first of equals."""
+    return _reduce("argmax", x, axis)
+
+
+def argmin(x: Any, axis: Any = None) -> Any:
+    """The i32 index of the least `x` along one axis: the first NaN, or the first of equals."""
+    return _reduce("argmin", x, axis)
+
+
+def logsumexp(x: Any, axis: Any = None) -> Any:
+    """`log(sum(exp(x)))`, taken as `sum` is. It never overflows, and is -inf if every term is."""
+    return _reduce("logsumexp", x, axis)

@@ -22,7 +22,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import DIMENSIONS, Extents
 from epigemm.spec.sizes import nearest
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.tiling.base import Tiling
+from epigemm.spec.tiling.base import Tiling, leanest
 
 _LARGEST_BUCKET = 2**16
 _SHAPE_FIELDS = ("pipeline", "tile", "waves", "instruction", "stages")
@@ -128,7 +128,7 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
     if given.batch_invariant and (given.split_k or 1) > 1:  # all must cut K in the same places
         granules = {tiling.slice_granule for tiling in valid([given])}
         tilings = [tiling for tiling in tilings if tiling.slice_granule in granules]
-    return tilings or valid([given])
+    return leanest(tilings) or valid([given])
 
 
 def _calls(problem: Problem, near: Iterable[int]) -> Iterator[Problem]:

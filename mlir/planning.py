@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from epigemm.mlir.amd import pairs as amd_pairs
 from epigemm.mlir.amd import pipelines as amd
 from epigemm.mlir.cpu import data_tiled
 from epigemm.mlir.cpu import linalg as cpu_linalg
@@ -14,8 +15,9 @@ from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import kernel as hopper
-from epigemm.mlir.parts import groups, split_k, unfused
+from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
+from epigemm.spec.operand import Pair
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import CpuTiling
@@ -23,7 +25,7 @@ from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling, TileAndFuseTiling
 
 _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
-    AmdTiling: amd.plan,
+    AmdTiling: lambda x: (amd_pairs.plan if isinstance(x.problem.b, Pair) else amd.plan)(x),
     HopperTiling: hopper.plan,
     NvidiaLinalgTiling: nvidia_linalg.plan,
     CpuTiling: data_tiled.plan,
@@ -53,10 +55,12 @@ def _plan(tiling: Tiling) -> Plan:
         return Plan([])
     if not problem.multiplies:
         arithmetic = ptx.ARITHMETIC if target.driver == "cuda" else {}
-        plan = Plan([split_k.finish(problem, target, lambda _: 0, **arithmetic)])
+        plan = plain_epilogue.plan(problem, target, plain_epilogue.zeros, **arithmetic)
     else:
         plan = _PLANNERS[type(tiling)](tiling)
-        plan = replace(plan, reduced_blocks=tiling.reduced_blocks, choices=tiling.choices)
+        choices = tiling.choices | ({"swapped": 0} if problem.is_interleaved else {})
+        blocks = plan.reduced_blocks or tiling.reduced_blocks
+        plan = replace(plan, reduced_blocks=blocks, choices=choices)
         plan = split_k.with_split_k(plan, tiling) if tiling.is_split else plan
     if problem.groups and not plan.clears_tail:
         plan = replace(plan, dispatches=[*plan.dispatches, groups.clear_tail_dispatch(target)])

@@ -21,7 +21,7 @@ from epigemm.spec.arrays.views import (
     packed_strides,
     to_numpy,
 )
-from epigemm.spec.dtypes import DTYPES, I8, DType
+from epigemm.spec.dtypes import D_TYPES, I8, DType
 from epigemm.spec.errors import UsageError
 from epigemm.spec.signature import Matrix
 
@@ -87,7 +87,7 @@ class _Torch(ArrayLibrary):
 
     @cached_property
     def _types(self) -> dict[DType, Any]:
-        return {x: getattr(self.torch, x.numpy.name, None) for x in DTYPES}
+        return {x: getattr(self.torch, x.numpy.name, None) for x in D_TYPES}
 
     @cached_property
     def _cpu(self) -> Any:

@@ -1,6 +1,7 @@
 """Binds a kernel to the shapes and strides of a call's arrays, so that a repeated call is fast."""
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property, partial
 from math import gcd, prod
 from typing import Any
@@ -14,8 +15,9 @@ from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import TorchStream
 from epigemm.runtime.stand_ins import StandIns, is_host_number, is_in_place
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.arrays.arguments import Arguments
-from epigemm.spec.arrays.views import View, packed_strides
+from epigemm.spec.arrays.arguments import Arguments, check_fits_i32
+from epigemm.spec.arrays.views import View, packed_strides, to_numpy
+from epigemm.spec.dtypes import I64
 from epigemm.spec.errors import OutOfMemoryError
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Signature
@@ -50,6 +52,11 @@ class Call:
         self._makers: list[Callable[[], Any]] = []
         self._outs = arguments.outs or self._plan_outputs(matrices.outputs)
         self._has_work, self._is_usual = 0 not in arguments.result_shape, False
+        self._wide_ds = [
+            matrix
+            for matrix, view in zip(matrices.ds, arguments.ds, strict=True)
+            if view.dtype is I64 and view.device == "cpu"
+        ]
         if self._has_work:
             assert isinstance(kernel, Artifact)
             self._bind(kernel, matrices, split)
@@ -67,7 +74,9 @@ class Call:
         operands = list(zip(matrices, (*arguments.inputs, *self._outs), strict=True))
         self._alignment = max(description.target.alignment, *[x.dtype.bits // 8 for x in matrices])
         self._is_in_place = all(is_in_place(arguments, y, x, device) for x, y in operands)
-        self._is_usual = self._is_in_place and self._library.makes_own_arrays
+        self._stepped = {x.binding: x.dtype.bytes_for(1) for x in matrices if x.step > 1}
+        needs_a_look = self._wide_ds or self._stepped  # at the values, or at each address
+        self._is_usual = self._is_in_place and self._library.makes_own_arrays and not needs_a_look
         device.load(artifact, self._extents.work)
         is_all_torch = all(
             (view.library == "torch" and view.device == device.name) or is_host_number(x.role, view)
@@ -105,15 +114,25 @@ class Call:
             for make in self._makers:
                 results.append(array := make())
                 addresses.append(self._address(array))
-            if gcd(*addresses) % self._alignment:
-                return None
+        except MemoryError as error:
+            raise self._out_of_memory(error) from error
+        return results if self.launch_into(addresses) else None
+
+    def launch_into(self, addresses: Sequence[int]) -> bool:
+        """As `launch`, with the addresses of the caller's own outputs after those of the inputs.
+
+        The outputs must lie as new ones would. It returns whether it has run.
+        """
+        if not self._is_usual or gcd(*addresses) % self._alignment:
+            return False
+        try:
             if self._stream:
                 self._stream.enqueue(addresses)
             else:
                 self._run_on_queue(addresses)
         except MemoryError as error:
             raise self._out_of_memory(error) from error
-        return results
+        return True
 
     def run(self, arrays: Sequence[Any], addresses: Sequence[int]) -> Any:
         """Runs any call. `arrays` are the inputs, followed by any `out` arrays."""
@@ -125,6 +144,12 @@ class Call:
         return tuple(results) if self._returns_tuple else results[0]
 
     def _run_in_general(self, arrays: Sequence[Any], addresses: Sequence[int]) -> list[Any]:
+        if self._has_work and self._stepped and self._is_odd_then_even(addresses):
+            a, odd, even, *rest = arrays
+            order = [addresses[0], addresses[2], addresses[1], *addresses[3:]]
+            return self._swapped._run_in_general([a, even, odd, *rest], order)
+        for d in self._wide_ds:
+            check_fits_i32(to_numpy(arrays[d.binding], d.name), d.name)
         aliased: Sequence[int] = ()
         if self._makers:
             results = [make() for make in self._makers]
@@ -136,7 +161,7 @@ class Call:
             aliased = self._stand_ins.aliased(addresses) if self._has_work else ()
         if not self._has_work:
             self._fill_reductions(results)
-        elif aliased or not self._is_in_place or gcd(*addresses) % self._alignment:
+        elif aliased or not self._is_in_place or not self._are_aligned(addresses):
             self._run_with_stand_ins(arrays, addresses, aliased)
         elif self._stream:
             self._stream.enqueue(addresses)
@@ -145,6 +170,24 @@ class Call:
         if self._makers and not self._library.makes_own_arrays:
             return [self._library.finish(array, arrays[0]) for array in results]
         return results
+
+    def _are_aligned(self, addresses: Sequence[int]) -> bool:
+        if not self._stepped:
+            return not gcd(*addresses) % self._alignment
+        return self._stand_ins.are_aligned(addresses)
+
+    def _is_odd_then_even(self, addresses: Sequence[int]) -> bool:
+        is_paired = self._problem.is_interleaved and self._arguments.b == self._arguments.b1
+        return is_paired and addresses[1] - addresses[2] == self._stepped[1]
+
+    @cached_property
+    def _swapped(self) -> "Call":
+        """This call with its interleaved pair in the other order, which the epilogue undoes."""
+        other = copy(self)
+        other._extents = self._extents._replace(swapped=1)
+        if self._stream and isinstance(self._device, GpuDevice):
+            other._stream = TorchStream(self.artifact, self._device, other._extents)
+        return other
 
     @cached_property
     def _stand_ins(self) -> StandIns:
@@ -178,8 +221,10 @@ class Call:
         """An empty product launches no kernel, so each reduction gets its value for no terms."""
         reductions = self._problem.epilogue.reductions
         for reduction, view, array in zip(reductions, self._outs, results, strict=False):
-            if reduction:
-                identity = np.array(reduction.reducer.reference(np.empty(0)), view.dtype.numpy)
+            if reduction and not reduction.reducer.gives_index:  # such an output is empty too
+                identity = np.array(
+                    reduction.reducer.reference(np.empty(0), None), view.dtype.numpy
+                )
                 LIBRARIES[view.library].copy(array, identity)
 
     def _out_of_memory(self, error: MemoryError) -> OutOfMemoryError:

@@ -18,16 +18,21 @@ from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.matching import fits
+from epigemm.spec.pairs import factor_count, flattened, regrouped
 from epigemm.spec.signature import Role
 
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
-INPUT_NAMES = ("a", "b", *_D_NAMES, "offsets")
+_FACTOR_NAMES = ("a", "b"), ("a", "b[0]", "b[1]"), ("a[0]", "b[0]", "a[1]", "b[1]")
+INPUT_NAMES = {len(x): (*x, *_D_NAMES, "offsets") for x in _FACTOR_NAMES}  # by `factor_count`
+_FORMS = {2: "one matrix as b", 3: "a tuple of two matrices as b", 4: "two As and two Bs"}
 
 
-def with_outs(inputs: Sequence[Any], out: Any) -> tuple[Sequence[Any], Sequence[str]]:
-    """A call's arrays in the order that `Call.run` takes them, and their names for errors."""
+def with_outs(
+    inputs: Sequence[Any], out: Any, factors: int = 2
+) -> tuple[Sequence[Any], Sequence[str]]:
+    """A call's flat arrays in the order that `Call.run` takes them, and their names for errors."""
     outs = as_sequence(out)
-    return [*inputs, *outs], INPUT_NAMES[: len(inputs)] + ("out",) * len(outs)
+    return [*inputs, *outs], INPUT_NAMES[factors][: len(inputs)] + ("out",) * len(outs)
 
 
 class Kernel:
@@ -44,6 +49,7 @@ class Kernel:
             (d.binding, d.name, d.dtype, d.operand.axes == "m")
             for d in artifact.problem.signature.ds
         ]
+        self._factors = len(artifact.problem.signature.factors)
         self._calls: Memo[Call] = Memo(MOST_REMEMBERED_CALLS)
         self._resizer, self._shortcuts = Resizer(), Shortcuts()
         device.load(artifact)
@@ -59,13 +65,17 @@ class Kernel:
         """Runs the kernel. Shapes and types must match, and arrays in other layouts are copied."""
         inputs = [a, b, *ds]
         warn_of_dropped_gradients("a loaded kernel", inputs, out)
+        if type(b) is tuple or self._factors > 2:
+            if factor_count(a, b) != self._factors:
+                raise UsageTypeError(f"this kernel takes {_FORMS[self._factors]}")
+            inputs = flattened(inputs)
         given = inputs if out is None else [*inputs, *as_sequence(out)]
         if offsets is None and (result := self._shortcuts.run(len(ds), given)) is not None:
             return result
-        return self._run([a, b, *ds], out, offsets, given)
+        return self._run([*inputs], out, offsets, given)
 
     def _run(self, inputs: list[Any], out: Any, offsets: Any, given: Sequence[Any]) -> Any:
-        a, b, *ds = inputs
+        a, b, ds = inputs[0], inputs[1], inputs[self._factors :]
         if len(ds) != len(self._ds):
             raise UsageTypeError(f"this kernel takes a, b and {len(self._ds)} D(s), not {len(ds)}")
         for index, name, dtype, is_per_row in self._ds:
@@ -79,7 +89,7 @@ class Kernel:
                 taken = "offsets=" if self._groups else "no offsets"
                 raise UsageTypeError(f"this kernel takes {taken}")
             inputs.append(as_offsets(offsets, a))
-        arrays, names = (inputs, INPUT_NAMES) if out is None else with_outs(inputs, out)
+        arrays, names = with_outs(inputs, out, self._factors)
         key, addresses = fingerprints([], arrays, names)
         if (call := self._calls.get(key)) is None:
             call = self._calls.keep(key, self._new_call(inputs, out))
@@ -91,7 +101,10 @@ class Kernel:
         if out is not None:
             return self._bind(inputs, out)
         return self._resizer.call_for(
-            None, inputs, INPUT_NAMES, lambda: (self._bind(inputs, None), self._for_rows)
+            None,
+            inputs,
+            INPUT_NAMES[self._factors],
+            lambda: (self._bind(inputs, None), self._for_rows),
         )
 
     def _for_rows(self, m: int) -> tuple[Artifact, None] | None:
@@ -100,10 +113,11 @@ class Kernel:
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
         problem = self.artifact.problem
         x, reductions = problem.signature.of(inputs), problem.epilogue.reductions
+        a, b = regrouped(x.factors, self._factors)
         if problem.groups:
-            arguments: Arguments = GroupedArguments(x.a, x.b, x.ds, x.offsets, out, reductions)
+            arguments: Arguments = GroupedArguments(a, b, x.ds, x.offsets, out, reductions)
         else:
-            arguments = Arguments(x.a, x.b, x.ds, out, reductions)
+            arguments = Arguments(a, b, x.ds, out, reductions)
             arguments = arguments.without_batch() if problem.batch is None else arguments
         if not fits(problem, arguments):
             raise UsageError(

@@ -63,12 +63,13 @@ def _without_rows(
     if math.prod(rows) < 2:
         return None
     key: list[Hashable] = [*map(type, inputs)]
-    for index, view in enumerate(views):
+    for name, view in zip(names, views, strict=False):
         library, device, dtype, shape, strides, plain = view
-        is_per_group = len(shape) == 3 and len(rows) == 1 and (index == 1 or shape[1] == 1)
-        if is_per_group or (len(shape) == 2 if index == 1 else math.prod(shape[:-1]) == 1):
+        is_b = name.startswith("b")
+        is_per_group = len(shape) == 3 and len(rows) == 1 and (is_b or shape[1] == 1)
+        if is_per_group or (len(shape) == 2 if is_b else math.prod(shape[:-1]) == 1):
             key.append(view)
-        elif index != 1 and shape[:-1] == rows and (step := _row_step(rows, strides)) is not None:
+        elif not is_b and shape[:-1] == rows and (step := _row_step(rows, strides)) is not None:
             key.append((library, device, dtype, len(shape), shape[-1], step, strides[-1], plain))
         else:
             return None

@@ -59,12 +59,17 @@ class StandIns:
             and isinstance(pipeline := artifact.config.pipeline, Pipeline)
             and pipeline.may_overwrite_d
         )
+        self._is_interleaved = artifact.problem.is_interleaved
+        self._stepped = {x.binding for x in matrices if x.step > 1}
         self._hazards = [self._hazard(x, y) for x in self._outputs for y in self._slots if y != x]
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
         strides = self._arguments.strides_of(matrix)
         axes = zip(given.shape, strides, strict=True)
         shape = tuple(n if step else min(n, 1) for n, step in axes)
+        # A kernel expects no alignment of an operand with a step, since it may be the odd half.
+        is_free = matrix.step > 1 and matrix.name != "b"
+        alignment = 1 if is_free else self._artifact.description.target.alignment
         return _Slot(
             matrix.name,
             matrix.role,
@@ -72,26 +77,47 @@ class StandIns:
             given,
             View(given.library, self._device.name, matrix.dtype, shape, strides),
             matrix.byte_span,
-            max(matrix.dtype.bytes_for(1), self._artifact.description.target.alignment),
+            max(matrix.dtype.bytes_for(1), alignment),
             is_in_place(self._arguments, given, matrix, self._device),
             *byte_bounds(given, 0),
         )
+
+    def are_aligned(self, addresses: Sequence[int]) -> bool:
+        """Whether the kernel can take each operand at its address."""
+        if self._is_interleaved and not self._is_one_matrix(addresses):
+            return False
+        return not any(y % x.alignment for x, y in zip(self._slots, addresses, strict=True))
+
+    def _is_one_matrix(self, addresses: Sequence[int]) -> bool:
+        """Whether the Bs are the even and the odd columns of a matrix that the kernel can read."""
+        even, odd = self._slots[1:3]
+        are_neighbours = addresses[2] - addresses[1] == even.given.dtype.bytes_for(1)
+        is_aligned = not addresses[1] % even.alignment
+        return even.in_place and odd.in_place and are_neighbours and is_aligned
 
     def aliased(self, addresses: Sequence[int]) -> Sequence[int]:
         """The outputs that the kernel must not write directly, since it reads those bytes too."""
         return [
             output
-            for output, other, low, high, may_coincide in self._hazards
+            for output, other, low, high, harmless in self._hazards
             if low < (distance := addresses[other] - addresses[output]) < high
-            and not (may_coincide and distance == 0)
+            and distance not in harmless
         ]
 
-    def _hazard(self, output: _Slot, other: _Slot) -> tuple[int, int, int, int, bool]:
-        """The distances from an output's address to another operand's at which they overlap."""
-        is_d = other.role is Role.D and output.binding not in self._reduced
-        may_coincide = self._may_overwrite_d and is_d and output.given == other.given
+    def _hazard(self, output: _Slot, other: _Slot) -> tuple[int, int, int, int, set[int]]:
+        """The distances from an output's address to another operand's at which they overlap.
+
+        The last item has those of them that do no harm.
+        """
+        harmless, is_d = set(), other.role is Role.D and output.binding not in self._reduced
+        if output.given == other.given and self._may_overwrite_d and is_d:
+            harmless.add(0)
+        if output.given == other.given and output.binding in self._stepped and output.in_place:
+            size = output.given.dtype.bytes_for(1)
+            is_even = not any(stride % 2 for stride in output.given.strides[:-2])
+            harmless |= {size, -size} if is_even else set()  # each lies in the other's gaps
         low, high = output.low - other.high, output.high - other.low
-        return output.binding, other.binding, low, high, may_coincide
+        return output.binding, other.binding, low, high, harmless
 
     def run(
         self, queue: Any, submit: Callable[[Sequence[Buffer]], None], arrays: Sequence[Any],
@@ -100,8 +126,13 @@ class StandIns:
         """`submit` launches the kernel on buffers of `queue`."""
         buffers: list[Buffer] = []
         stand_ins: dict[int, Any] = {}  # arrays that replace the caller's; None if only a buffer
+        whole = None
+        if self._is_interleaved and not self._is_one_matrix(addresses):
+            stand_ins[1], whole = self._interleaved_stand_in(queue, arrays[1:3])
         for index, (slot, address) in enumerate(zip(self._slots, addresses, strict=True)):
-            if slot.in_place and not address % slot.alignment and index not in aliased:
+            if whole is not None and slot.role is Role.B:
+                buffers.append(whole)
+            elif slot.in_place and not address % slot.alignment and index not in aliased:
                 buffers.append(queue.borrow(address, slot.size))
             else:
                 source = None if slot.role is Role.OUTPUT else arrays[index]
@@ -139,6 +170,25 @@ class StandIns:
         if wanted.device == "cpu":
             return array, queue.borrow(locate(array, slot.name)[1], slot.size)
         return None, queue.upload(span_bytes(array, slot.size))
+
+    def _interleaved_stand_in(self, queue: Queue, pair: Sequence[Any]) -> tuple[Any, Buffer]:
+        """Makes the one matrix through which the kernel reads both Bs."""
+        slot, given = self._slots[1], [x.given for x in self._slots[1:3]]
+        (*outer, columns), steps = slot.wanted.shape, slot.wanted.strides[:-1]
+        wanted = slot.wanted._replace(shape=(*outer, 2 * columns), strides=(*steps, 1))
+        size, library = slot.size + wanted.dtype.bytes_for(1), LIBRARIES[wanted.library]
+        is_there = all(x[:2] == wanted[:2] for x in given) and library.copies_on_device
+        library = library if is_there else LIBRARIES["numpy"]
+        array = library.empty(wanted)
+        for parity, source in enumerate(pair):
+            if self._arguments.has_zero_factors:
+                values = np.zeros((), wanted.dtype.numpy)
+            else:
+                values = self._trimmed(slot, source if is_there else to_numpy(source, slot.name))
+            library.copy(array[..., parity::2], values)
+        if is_there or wanted.device == "cpu":
+            return array, queue.borrow(library.address(array), size)
+        return None, queue.upload(span_bytes(array, size))
 
     def _trimmed(self, slot: _Slot, array: Any) -> Any:
         """`array` as [*batch, rows, columns], cut to extent 1 on each axis that is broadcast."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,24 @@ class ResidentProblem:
         if not k and problem.largest.k:  # a main loop takes at least one step, so it gets zeros
             k, batch = nearest(problem.ranges["k"], 1), self._call.typical.batch
             self._call = problem.fixed(problem.packed(m=m, n=n, k=k, batch=batch))
-            inputs = [*(np.zeros((1, 1, 1), x.dtype) for x in inputs[:2]), *inputs[2:]]
+            count = len(problem.signature.factors)
+            inputs = [*(np.zeros((1, 1, 1), x.dtype) for x in inputs[:count]), *inputs[count:]]
         self._extents = self._launched(artifact, split)
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices = problem.matrices(self._extents)
         self._is_empty = 0 in (m, n, self._extents.batch)
         device.check_launch(artifact, self._extents)
+        if problem.is_interleaved:  # the kernel reads both through the first, so the second is idle
+            (a, *pair), b = inputs[:3], self._matrices.b
+            whole = np.stack([np.broadcast_to(x, b.own_shape) for x in pair], -1)
+            inputs = [
+                a,
+                whole.reshape(b.interleaved().own_shape),
+                whole[:1, :1, :1, 1],
+                *inputs[3:],
+            ]
+            idle = b._replace(binding=2, shape=(1, 1, 1))
+            self._matrices = replace(self._matrices, b=b.interleaved(), b1=idle)
         footprint = sum(matrix.byte_span for matrix in self._matrices)
         self.copies = min(ceil_div(_LARGER_THAN_L2, footprint or 1), _MOST_COPIES) if cold else 1
         self._buffers = []

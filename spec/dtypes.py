@@ -97,17 +97,21 @@ E5M2 = DType("f8e5m2", _FLOAT, 8, np.dtype(ml_dtypes.float8_e5m2), "f8E5M2", 12)
 E4M3_FNUZ = DType("f8e4m3fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e4m3fnuz), "f8E4M3FNUZ", 11)
 E5M2_FNUZ = DType("f8e5m2fnuz", _FLOAT, 8, np.dtype(ml_dtypes.float8_e5m2fnuz), "f8E5M2FNUZ", 13)
 I8 = DType("i8", _INTEGER, 8, np.dtype(np.int8), "i8", 0)
+U8 = DType("u8", _INTEGER, 8, np.dtype(np.uint8), "i8", 1)
 I32 = DType("i32", _INTEGER, 32, np.dtype(np.int32), "i32", 0)
+# Only a D may be an i64. The epilogue reads it as an i32, which saturates.
+I64 = DType("i64", _INTEGER, 64, np.dtype(np.int64), "i64", 0)
 # A bool is stored as a byte, and any byte but 0 is true.
 BOOL = DType("bool", TypeKind.BOOL, 8, np.dtype(np.bool_), "i8", 6, ("bool_",))
 
-DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, I32, BOOL)
+DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, U8, I32, BOOL)
+D_TYPES = (*DTYPES, I64)
 
 # Each fp8 format has two flavours: OCP, and FNUZ on the MI300. These names stand for whichever the
 # target has, and mean OCP until a target is known.
 FLAVOURED = {"fp8": (E4M3, E4M3_FNUZ), "bf8": (E5M2, E5M2_FNUZ)}
 
-_BY_NAME = {name: t for t in DTYPES for name in (t.name, t.numpy.name, *t.aliases)} | {
+_BY_NAME = {name: t for t in D_TYPES for name in (t.name, t.numpy.name, *t.aliases)} | {
     name: flavours[0] for name, flavours in FLAVOURED.items()
 }
 
@@ -123,8 +127,18 @@ def dtype_of(spelling: Any, argument: str = "dtype") -> DType:
         name = ""
     if found := _BY_NAME.get(name.strip().lower().removeprefix("torch.")):
         return found
+    raise _unusable(argument, name or spelling)
+
+
+def _unusable(argument: str, spelling: Any) -> UsageTypeError:
     names = ", ".join(t.name for t in DTYPES)
-    raise UsageTypeError(f"{argument} is {brief(name or spelling)}; use one of {names}")
+    return UsageTypeError(f"{argument} is {brief(spelling)}; use one of {names}")
+
+
+def refuse_i64(dtype: DType, argument: str) -> None:
+    """For the type of anything but a D."""
+    if dtype is I64:
+        raise _unusable(argument, "int64")
 
 
 def type_name(spelling: Any, argument: str = "dtype") -> str:
@@ -141,7 +155,9 @@ def product_type(a: DType, b: DType) -> DType:
             f"{name} is bool, which only Ds and outputs may be; convert it to a number, as "
             f"{name}.astype(np.int8) or {name}.to(torch.int8) does"
         )
-    if a is b:
+    refuse_i64(a, "the type of a")
+    refuse_i64(b, "the type of b")
+    if a is b and a is not U8:  # the matrix instructions are used on signed bytes only
         return a
     if a.is_integer and b.is_integer:
         return I32

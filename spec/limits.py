@@ -9,10 +9,14 @@ _Number = TypeVar("_Number", bound=Any)
 
 MAX_DIMENSION = 2**31 - 2**16  # a dimension, rounded up to any tile, still fits in an i32
 MAX_OPERAND_BYTES = 2**40
-MAX_DS = 24  # with A, B, the outputs and the workspace, within IREE's 32 bindings
+MAX_OPERANDS = 31  # IREE has 32 bindings, and the workspace takes one
+MAX_DS = 24
 MAX_OUTPUTS = 4
 MAX_GROUPS = 4096
 MAX_SPLIT_K = 4096
+# A product that is only reduced is not split if its partial sums would take more bytes than this.
+# So many fill any device without a split.
+MAX_PARTIAL_SUMS_OF_A_REDUCTION = 2**26
 MAX_TAIL_SPLIT = 32  # each lane of a warp waits for one slice
 MAX_EPILOGUE_NODES = 1000
 MAX_EPILOGUE_CHARACTERS = 50_000

@@ -11,7 +11,7 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.operand import STRIDES, Operand
+from epigemm.spec.operand import STRIDES, Operand, Pair
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Parameter
 from epigemm.spec.sizes import contains
 
@@ -23,7 +23,7 @@ class Relax(Enum):
 
     SIZES = DIMENSIONS
     TYPES = ("dtype",)
-    PLACEMENT = ("layout", "stride", "batch_stride", "axes", "shared")
+    PLACEMENT = ("layout", "stride", "batch_stride", "axes", "shared", "step")
     CONSTANTS = ()  # the numbers in the epilogue, which are not fields
 
 
@@ -73,7 +73,7 @@ def extents_for(
     if not extents.strides:
         return extents
     for parameter, steps in zip(problem.signature, strides, strict=False):
-        if steps is None:
+        if steps is None or parameter.name in ("a1", "b1"):  # a pair has the strides of its first
             continue
         inner, outer = (1, 2) if parameter.operand.layout == "C" else (2, 1)
         wanted = dict(zip(map(parameter.named, STRIDES), (steps[outer], steps[0]), strict=True))
@@ -82,7 +82,7 @@ def extents_for(
         )
         matrix = parameter.matrix(own)
         axes = zip(matrix.shape, matrix.strides, steps, strict=True)
-        has_room = matrix.strides[outer] >= matrix.shape[inner]
+        has_room = matrix.strides[outer] >= matrix.shape[inner] * matrix.step
         if has_room and all(n <= 1 or x == y for n, x, y in axes):
             extents = own
     return extents
@@ -114,7 +114,7 @@ def fits(problem: Problem, arguments: Any) -> bool:
         getattr(own, name) == getattr(given, name, _default(own, name))
         for own, given in pairs
         for name in _strict_fields(own, _BY_MEANING)
-        if not isinstance(getattr(own, name), Operand | Epilogue) and name not in ("ds", "e")
+        if not isinstance(getattr(own, name), Operand | Pair | Epilogue) and name not in ("ds", "e")
     )
 
 

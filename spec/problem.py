@@ -9,14 +9,15 @@ from functools import cached_property
 from typing import Any
 
 from epigemm.spec import dtypes, matching, sizes
-from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
+from epigemm.spec.dtypes import FLAVOURED, I32, I64, DType, dtype_of, refuse_i64, type_name
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
-from epigemm.spec.limits import MAX_GROUPS, MAX_OPERAND_BYTES, whole_number
-from epigemm.spec.operand import STRIDES, Operand
+from epigemm.spec.limits import MAX_GROUPS, MAX_OPERAND_BYTES, MAX_OPERANDS, whole_number
+from epigemm.spec.operand import STRIDES, Operand, Pair
+from epigemm.spec.pairs import accumulator_count
 from epigemm.spec.signature import (
     DIMENSIONS,
     Extents,
@@ -29,7 +30,7 @@ from epigemm.spec.signature import (
 from epigemm.spec.sizes import Size, granule_of, nearest, read_size, spelled, values_of
 from epigemm.spec.targets.hardware import Target
 
-# Version 2 added open sizes other than M. A problem that has none is still written as version 1.
+# Version 2 added open sizes other than M, pairs and steps. Other problems are written as version 1.
 JSON_VERSION = 2
 _TYPICAL_SIZE, _TYPICAL_GROUP, _TYPICAL_BATCH = 4096, 512, 4
 # The fields that JSON always has, in order. Any other is left out while it has its default, so
@@ -50,13 +51,15 @@ class Problem:
     row-major Operand of that type.
 
     With `groups` there are that many Bs, and each multiplies its own consecutive rows of A.
+
+    `b` may be a tuple of two equal Operands. The epilogue then starts with both products.
     """
 
     m: Size
     n: Size
     k: Size
-    a: Operand
-    b: Operand
+    a: Operand | Pair  # two only in the summed form, `a[0] @ b[0] + a[1] @ b[1]`, which is internal
+    b: Operand | Pair
     ds: tuple[Operand, ...]
     e: Operand | tuple[Operand, ...]
     epilogue: Epilogue
@@ -69,8 +72,8 @@ class Problem:
         n: Size,
         k: Size,
         *,
-        a: Operand | str = "f16",
-        b: Operand | str | None = None,
+        a: Operand | str | tuple[Operand | str, ...] = "f16",
+        b: Operand | str | tuple[Operand | str, ...] | None = None,
         ds: Sequence[Operand | str] = (),
         e: Operand | str | Sequence[Operand | str] | None = None,
         epilogue: EpilogueLike = None,
@@ -86,20 +89,39 @@ class Problem:
             raise UsageError("a problem has a batch or groups, not both")
         if not isinstance(ds, tuple | list):
             raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
-        graph = as_epilogue(epilogue, len(ds)).over("mn" if batch is None else "bmn")
-        a = self._placed("a", Role.A, a)
-        b = self._placed("b", Role.B, Operand(a.dtype, "C") if b is None else b)
+        a = self._factor("a", Role.A, a)
+        b = self._factor("b", Role.B, Operand(a.dtype, "C") if b is None else b)
+        _check_pairing(a, b)
+        accumulators = 1 + isinstance(b, Pair) - isinstance(a, Pair)
+        graph = as_epilogue(epilogue, len(ds), accumulators).over("mn" if batch is None else "bmn")
         default = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
         given = graph.for_each_output(e, default, "e")
         outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
         graph.check_kinds(self._input_types)
+        if (count := len(self.signature)) > MAX_OPERANDS:
+            raise UsageError(f"there are {count} operands; the limit is {MAX_OPERANDS}")
         for matrix in self.matrices(self.smallest):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
                     f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB"
                 )
+
+    def _factor(self, name: str, role: Role, given: Any) -> Operand | Pair:
+        if not isinstance(given, tuple | list):
+            return self._placed(name, role, given)
+        if len(given) != 2:
+            raise UsageError(f"{name} has {len(given)} operands; give one, or a tuple of two")
+        pair = Pair(*(self._placed(name, role, x) for x in given))
+        for field in fields(pair.first):
+            first, second = (getattr(x, field.name) for x in pair)
+            if first != second:
+                raise UsageError(
+                    f"{name}[0] has {field.name}={first!r} and {name}[1] has {second!r}; the two "
+                    "of a pair must be alike"
+                )
+        return pair
 
     def _placed(self, name: str, role: Role, operand: Any) -> Operand:
         """Checks `operand` against its role, and normalises it so that equal ones compare equal."""
@@ -110,18 +132,23 @@ class Problem:
             raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
         if operand.shared and role is Role.OUTPUT:
             raise UsageError("e is shared; each batch index needs its own output")
+        if role is Role.OUTPUT:
+            refuse_i64(dtype_of(operand.dtype), "the type of an output")
         along = role.axes[operand.layout == "R"]
         extent, stride = getattr(self, along), operand.stride
-        least = 0 if extent is None else values_of(extent)[-1]
+        sizes = values_of(0 if extent is None else extent)
+        least = max(sizes[-1], sizes[0] * operand.step)
         if stride != 0 and values_of(stride)[-1] < least:
+            span = f"{operand.step} * " * (operand.step > 1) + along.upper()
             raise UsageError(
                 f"the stride of {name} is {spelled(stride)}; with layout {operand.layout} it must "
-                f"be at least {along.upper()} = {least}, or 0 for packed"
+                f"be at least {span} = {sizes[-1] * operand.step}, or 0 for packed"
             )
+        is_packed = isinstance(extent, int) and stride == extent * operand.step
         is_repeated = self.batch is not None or self._is_per_group(role, operand)
         return replace(
             operand,
-            stride=0 if isinstance(stride, int) and stride == extent else stride,
+            stride=0 if is_packed else stride,
             shared=operand.shared and is_repeated,
             batch_stride=operand.batch_stride if is_repeated and not operand.shared else 0,
         )
@@ -131,8 +158,9 @@ class Problem:
         if not reduction:
             return self._placed("e", Role.OUTPUT, operand)
         dtype = operand.dtype if isinstance(operand, Operand) else type_name(operand, "e")
-        if dtype not in (F32.name, F64.name):
-            raise UsageTypeError(f"the output for {reduction.op} is {dtype}; give f32 or f64")
+        if dtype not in (names := [x.name for x in reduction.output_types]):
+            choices = " or ".join(names)
+            raise UsageTypeError(f"the output for {reduction.op} is {dtype}; give {choices}")
         kept = "".join(of_output("mn", "mn", reduction))
         return Operand(dtype, axes=kept, shared="b" in reduction.letters and self.batch is not None)
 
@@ -149,7 +177,7 @@ class Problem:
         """The problem that `eg.gemm` solves for these arguments."""
         from epigemm.spec.arrays.arguments import Arguments  # which builds Problems
 
-        graph = as_epilogue(epilogue, len(ds))
+        graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
         return Arguments(a, b, ds, out, graph.reductions).stacked().problem(graph, out_dtype)
 
     @property
@@ -165,6 +193,7 @@ class Problem:
         """One line of JSON, which `from_json` reads in this and every later release."""
         is_new = any(name != "m" or x.step > 1 for name, x in self.open_ranges.items())
         is_new = is_new or any(x.operand.batch_stride != 0 for x in self.signature)
+        is_new = is_new or isinstance(self.b, Pair) or self.has_stepped_sides
         special = {"e": self.outputs, "epilogue": str(self.epilogue)}
         document = {"version": JSON_VERSION if is_new else 1} | _stored_fields(self) | special
         return json.dumps(document, default=_stored_fields)
@@ -178,8 +207,7 @@ class Problem:
                     f"the problem has format version {brief(version)}; this epigemm reads "
                     f"up to {JSON_VERSION}, so upgrade it"
                 )
-            stored |= {name: Operand(**stored[name]) for name in ("a", "b")}
-            stored |= {name: [Operand(**x) for x in stored[name]] for name in ("ds", "e")}
+            stored |= {name: _read_operands(stored[name]) for name in ("a", "b", "ds", "e")}
             return Problem(**stored)
         except Error:
             raise
@@ -196,9 +224,31 @@ class Problem:
         types = self.a.dtype if self.a.dtype == self.b.dtype else f"{self.a.dtype}*{self.b.dtype}"
         extents = "x".join(map(spelled, shape))
         groups = f" in {self.groups} groups" if self.groups else ""
-        return f"{types} {extents}{groups} {self.layouts} {brief(self.epilogue)}"
+        form = " summed" if self.is_summed else " pair" * (self.accumulators > 1)
+        form = " interleaved pair" if self.is_interleaved else form
+        return f"{types} {extents}{form}{groups} {self.layouts} {brief(self.epilogue)}"
 
     # The rest serves the other layers, and is not part of the public API.
+
+    @property
+    def accumulators(self) -> int:
+        """Two for a pair of Bs that share A, and otherwise one."""
+        return self.epilogue.accumulators
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether two As and two Bs make one accumulator."""
+        return isinstance(self.a, Pair)
+
+    @property
+    def is_interleaved(self) -> bool:
+        """Whether the Bs are the even and the odd columns of one row-major matrix."""
+        return self.b.step > 1
+
+    @property
+    def has_stepped_sides(self) -> bool:
+        """Whether a D or an output has `step=2`."""
+        return any(x.step > 1 for x in (*self.ds, *self.outputs))
 
     @cached_property
     def ranges(self) -> dict[str, range]:
@@ -212,6 +262,7 @@ class Problem:
                     found[parameter.named(field)] = values[not values[0] :] or range(1, 2)
             if parameter.operand.stride != 0:  # the stride bounds an extent that is left open
                 inner, most = found[parameter.inner_axis], values_of(parameter.operand.stride)[-1]
+                most //= parameter.operand.step
                 found[parameter.inner_axis] = range(inner[0], min(inner[-1], most) + 1, inner.step)
         return found
 
@@ -225,7 +276,7 @@ class Problem:
     @property
     def multiplies(self) -> bool:
         """Whether a kernel needs the product. Otherwise it only evaluates the epilogue."""
-        return bool(self.largest.k) and self.epilogue.uses("acc")
+        return bool(self.largest.k) and self.epilogue.uses_product
 
     @property
     def breadth(self) -> int:
@@ -267,7 +318,7 @@ class Problem:
         """A call with these dimensions, in which each open stride is the least that will do."""
         extents = self.smallest.with_values(dimensions)
         for parameter in self.signature:
-            inner = getattr(extents, parameter.inner_axis)
+            inner = getattr(extents, parameter.inner_axis) * parameter.operand.step
             if (name := parameter.named("stride")) in extents.strides:
                 extents = extents.with_values({name: nearest(self.ranges[name], inner)})
             if (name := parameter.named("batch_stride")) in extents.strides:
@@ -280,7 +331,7 @@ class Problem:
     def widest_output_bits(self) -> int:
         """The width that sets how accurate `exp` and its kin must be.
 
-        Reduced outputs are always f32 or f64, so they count only if there is no other output. Nor
+        Reduced outputs have 32 bits or more, so they count only if there is no other output. Nor
         does an output that no such function feeds, such as a pre-activation that is kept in f32.
         """
         are_fed = precision.approximated(self.epilogue, self._input_types)
@@ -290,7 +341,8 @@ class Problem:
 
     @property
     def _input_types(self) -> list[DType]:
-        return [self.accumulator_type, *(dtype_of(d.dtype) for d in self.ds)]
+        ds = (I32 if d.dtype == I64.name else dtype_of(d.dtype) for d in self.ds)
+        return [*[self.accumulator_type] * self.accumulators, *ds]
 
     @property
     def product_type(self) -> DType:
@@ -315,15 +367,26 @@ class Problem:
             groups = self.groups if self._is_per_group(role, operand) else None
             return Parameter(name, role, next(bindings), operand, groups, reduction)
 
+        factors = {"a": (Role.A, self.a), "b": (Role.B, self.b)}
+        a, b = (
+            parameter(name, role, x.first if isinstance(x, Pair) else x)
+            for name, (role, x) in factors.items()
+        )
+        a1, b1 = (
+            parameter(f"{name}1", role, x.second) if isinstance(x, Pair) else None
+            for name, (role, x) in factors.items()
+        )
         return Signature(
-            parameter("a", Role.A, self.a),
-            parameter("b", Role.B, self.b),
+            a,
+            b,
             tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds)),
             parameter("offsets", Role.OFFSETS, Operand(I32, axes="")) if self.groups else None,
             tuple(
                 parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
                 for i, e in enumerate(self.outputs)
             ),
+            a1,
+            b1,
         )
 
     def matrices(self, extents: Extents) -> Signature[Matrix]:
@@ -356,8 +419,10 @@ class Problem:
         return self.with_operands(resolved)
 
     def with_operands(self, operand: Callable[[Parameter], Operand], **changes: Any) -> "Problem":
+        """This problem with each operand replaced. The second of a pair follows the first."""
         own = self.signature.map(operand)
-        return replace(self, a=own.a, b=own.b, ds=own.ds, e=own.outputs, **changes)
+        a, b = (x if y is None else Pair(x, x) for x, y in ((own.a, own.a1), (own.b, own.b1)))
+        return replace(self, a=a, b=b, ds=own.ds, e=own.outputs, **changes)
 
     def fixed(self, call: Extents) -> "Problem":
         """This problem with a call's sizes and strides compiled in."""
@@ -368,6 +433,21 @@ class Problem:
 
         batch = None if self.batch is None else call.batch
         return self.with_operands(operand, m=call.m, n=call.n, k=call.k, batch=batch)
+
+
+def _check_pairing(a: Operand | Pair, b: Operand | Pair) -> None:
+    if isinstance(a, Pair) and not isinstance(b, Pair):
+        raise UsageTypeError("a is a tuple; give one Operand")
+    may_interleave = isinstance(b, Pair) and isinstance(a, Operand) and b.layout == "R"
+    if a.step > 1 or (b.step > 1 and not may_interleave):
+        raise UsageError(
+            f"{'a' if a.step > 1 else 'b'} has step=2, which is for Ds, outputs and a pair of "
+            "row-major Bs; for every other column of a column-major B, double its stride"
+        )
+
+
+def _read_operands(stored: Any) -> Any:
+    return [Operand(**x) for x in stored] if isinstance(stored, list) else Operand(**stored)
 
 
 def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:

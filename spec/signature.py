@@ -36,7 +36,7 @@ DIMENSIONS = ("m", "n", "k", "batch")
 
 
 class Extents(NamedTuple):
-    """The sizes of one call, and the two choices that can be made at launch.
+    """The sizes of one call, and the choices that can be made at launch.
 
     Each is a number on the host. Inside a kernel it is an MLIR value, unless it is compiled in.
     """
@@ -48,6 +48,7 @@ class Extents(NamedTuple):
     strides: Mapping[str, Any]  # the open ones, by names such as "stride_a" and "batch_stride_d0"
     split: Any = 1  # the most slices that K is cut into
     units: Any = 1  # the device's SMs, CUs or cores
+    swapped: Any = 0  # 1 if the first of an interleaved pair is the odd columns
 
     @property
     def work(self) -> int:
@@ -68,6 +69,7 @@ class Signature(Generic[T]):
     """One item for each operand of a kernel. Iterating gives them in the order of their bindings.
 
     The items may be parameters, matrices, a caller's arrays or anything else that `map` makes.
+    A pair of Bs has `b1`. The summed form, `a @ b + a1 @ b1`, has `a1` too.
     """
 
     a: T
@@ -75,10 +77,24 @@ class Signature(Generic[T]):
     ds: tuple[T, ...]
     offsets: T | None
     outputs: tuple[T, ...]
+    a1: T | None = None
+    b1: T | None = None
+
+    @property
+    def factors(self) -> tuple[T, ...]:
+        return tuple([x for x in (self.a, self.b, self.a1, self.b1) if x is not None])
+
+    @property
+    def products(self) -> list[tuple[T, T]]:
+        """The A and the B of each product."""
+        if self.a1 is None and self.b1 is None:
+            return [(self.a, self.b)]
+        a, b = (x if y is None else y for x, y in ((self.a, self.a1), (self.b, self.b1)))
+        return [(self.a, self.b), (a, b)]
 
     @property
     def inputs(self) -> tuple[T, ...]:
-        return self.a, self.b, *self.ds, *([] if self.offsets is None else [self.offsets])
+        return *self.factors, *self.ds, *([] if self.offsets is None else [self.offsets])
 
     def __iter__(self) -> Iterator[T]:
         return iter((*self.inputs, *self.outputs))
@@ -89,8 +105,11 @@ class Signature(Generic[T]):
     def of(self, items: Iterable[U]) -> "Signature[U]":
         """Names `items`, which come in the order of the bindings."""
         rest = iter(items)
-        a, b, ds = next(rest), next(rest), tuple(next(rest) for _ in self.ds)
-        return Signature(a, b, ds, None if self.offsets is None else next(rest), tuple(rest))
+        a, b = next(rest), next(rest)
+        a1, b1 = (None if x is None else next(rest) for x in (self.a1, self.b1))
+        ds = tuple(next(rest) for _ in self.ds)
+        offsets = None if self.offsets is None else next(rest)
+        return Signature(a, b, ds, offsets, tuple(rest), a1, b1)
 
     def map(self, function: Callable[[T], U]) -> "Signature[U]":
         return self.of(map(function, self))
@@ -111,6 +130,7 @@ class Matrix(NamedTuple):
     shape: tuple[Any, Any, Any]  # batch, rows, columns
     strides: tuple[Any, Any, Any]  # 0 where it is broadcast
     region: str | None = None  # of the workspace, if a kernel finds it there
+    step: int = 1  # as in its Operand; the strides allow for it already
 
     @property
     def span(self) -> Any:
@@ -134,6 +154,12 @@ class Matrix(NamedTuple):
     def is_k_major(self) -> bool:
         """Whether consecutive elements of K are next to each other in memory."""
         return self.axes[self.layout == "R"] == "k"
+
+    def interleaved(self) -> "Matrix":
+        """For the first B of an interleaved pair: the matrix of 2N columns that holds both."""
+        (batch, rows, columns), (batch_step, row_step, _) = self.shape, self.strides
+        shape, strides = (batch, rows, 2 * columns), (batch_step, row_step, 1)
+        return self._replace(shape=shape, strides=strides, step=1)
 
     def transposed(self) -> "Matrix":
         (batch, rows, columns), (batch_step, row_step, column_step) = self.shape, self.strides
@@ -164,6 +190,9 @@ class Parameter(NamedTuple):
         """The axis along which its elements are next to each other."""
         return self.role.axes[self.operand.layout == "R"]
 
+    def reduces(self, axis: str) -> bool:
+        return bool(self.reduction and axis in self.reduction.letters)
+
     def matrix(self, extents: Extents) -> Matrix:
         operand, axes, batch = self.operand, self.role.axes, self.groups or extents.batch
         rows, columns = getattr(extents, axes[0]), getattr(extents, axes[1])
@@ -172,14 +201,19 @@ class Parameter(NamedTuple):
             given = getattr(operand, field)
             return given or packed if isinstance(given, int) else extents.named(self.named(field))
 
+        step = operand.step
+
+        def spread(count: Any) -> Any:
+            return count if step == 1 else count * step
+
         if operand.axes != "mn":
-            row_step, column_step = int(operand.axes == "m"), int(operand.axes == "n")
-            batch_step = {"m": rows, "n": columns, "": 1}[operand.axes]
+            row_step, column_step = step * (operand.axes == "m"), step * (operand.axes == "n")
+            batch_step = spread({"m": rows, "n": columns, "": 1}[operand.axes])
         elif operand.layout == "R":
-            row_step, column_step = stride("stride", columns), 1
+            row_step, column_step = stride("stride", spread(columns)), step
             batch_step = stride("batch_stride", rows * row_step)
         else:
-            row_step, column_step = 1, stride("stride", rows)
+            row_step, column_step = step, stride("stride", spread(rows))
             batch_step = stride("batch_stride", columns * column_step)
         is_one = operand.shared or (isinstance(batch, int) and batch == 1)
         shape, strides = (
@@ -187,12 +221,13 @@ class Parameter(NamedTuple):
             (0 if is_one else batch_step, row_step, column_step),
         )
         return Matrix(
-            self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides
-        )
+            self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides,
+            step=step,
+        )  # fmt: skip
 
     def named(self, field: str) -> str:
-        """The name that one of its strides has among the `Extents`."""
-        return f"{field}_{self.name}"
+        """The name that one of its strides has among the `Extents`. A pair shares its strides."""
+        return f"{field}_{self.name[0] if self.role in (Role.A, Role.B) else self.name}"
 
 
 def of_output(per_axis: Sequence[T], axes: str, reduction: Reduction | None) -> tuple[T, ...]:

@@ -11,7 +11,7 @@ import epigemm as eg
 from epigemm.runtime.devices import open_device
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
 from epigemm.spec.arrays.views import locate, to_numpy
-from epigemm.spec.checking.reference import product
+from epigemm.spec.checking.reference import host_factors, product
 from epigemm.spec.checking.tolerance import (
     accumulator_error,
     allowed_values,
@@ -21,6 +21,7 @@ from epigemm.spec.checking.tolerance import (
 from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.tracer import is_number
+from epigemm.spec.pairs import accumulator_count, flattened
 from epigemm.spec.signature import Role
 
 on_gpus = pytest.mark.parametrize("device", ["cuda", "hip"], indirect=True)
@@ -73,27 +74,29 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
     `device` is where it was computed, if not where `a` is. The bound replaces an exact check
     where that device's matrix instructions are not exact.
     """
-    target = target_of(device or locate(a, "a")[0].device)
-    a, b = to_numpy(a, "a"), to_numpy(b, "b")
+    target = target_of(device or locate(flattened([a, b])[0], "a")[0].device)
+    a, bs = host_factors(a, b)
+    b = tuple(bs) if len(bs) > 1 else bs[0]
     ds = [d if is_number(d) else to_numpy(d, "d") for d in ds]
     results = [to_numpy(x, "result") for x in as_sequence(result)]
     expected = as_sequence(eg.reference(a, b, *ds, epilogue=epilogue))
     assert [x.shape for x in results] == [x.shape for x in expected]
-    arguments = Arguments(a, b, ds, results, as_epilogue(epilogue, len(ds)).reductions)
+    graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
+    arguments = Arguments(a, b, ds, results, graph.reductions)
     problem = arguments.problem(epilogue, [x.dtype for x in results])
-    if exact and not may_sum_inexactly(problem, a, b, target):
+    if exact and not any(may_sum_inexactly(problem, a, b, target) for b in bs):
         for got, wanted in zip(results, expected, strict=True):
             rounded = dtype_of(got.dtype).round(wanted)
             np.testing.assert_array_equal(got.astype(np.float64), rounded.astype(np.float64))
         return
     wide = problem.accumulator_type
     ds = [scalar_array(d, scalar_type(d, wide), "d") if is_number(d) else d for d in ds]
-    a, b = arguments.as_matrix(Role.A, a), arguments.as_matrix(Role.B, b)
-    acc = product(a, b)
-    error = accumulator_error(problem, a, b, acc, target)
+    a, bs = arguments.as_matrix(Role.A, a), [arguments.as_matrix(Role.B, b) for b in bs]
+    acc = [product(a, b) for b in bs]
+    error = [accumulator_error(problem, a, b, x, target) for b, x in zip(bs, acc, strict=True)]
     allowed = allowed_values(problem, acc, error, [arguments.as_matrix(Role.D, d) for d in ds])
     for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
-        shape = allowed[index].low.shape if problem.epilogue.reduction(index) else acc.shape
+        shape = allowed[index].low.shape if problem.epilogue.reduction(index) else acc[0].shape
         mask = outside(problem, got.reshape(shape), allowed[index]).reshape(got.shape)
         assert not mask.any(), (
             f"{mask.sum()} of {mask.size} wrong, from {np.argwhere(mask)[0]}: "
@@ -141,8 +144,8 @@ def python(*arguments, **options):
 def check_groups(a, b, *ds, offsets, epilogue=None, exact=False, **options):
     """Runs `eg.grouped_gemm`, compares each group with the reference, and returns its result."""
     result = eg.grouped_gemm(a, b, *ds, offsets=offsets, epilogue=epilogue, **options)
-    device = options.get("device") or locate(a, "a")[0].device
-    a, b, *ds = (x if is_number(x) else to_numpy(x, "x") for x in (a, b, *ds))
+    device = options.get("device") or locate(flattened([a, b])[0], "a")[0].device
+    (a, bs), ds = host_factors(a, b), [x if is_number(x) else to_numpy(x, "d") for x in ds]
     outputs, ends = [to_numpy(x, "e") for x in as_sequence(result)], [int(x) for x in offsets]
 
     def own(d, group, rows):
@@ -153,8 +156,7 @@ def check_groups(a, b, *ds, offsets, epilogue=None, exact=False, **options):
     for group, rows in enumerate(map(slice, [0, *ends], ends)):
         sides = [own(d, group, rows) for d in ds]
         parts = [x[rows] for x in outputs]
-        assert_right(
-            parts, a[rows], b[group], *sides, epilogue=epilogue, exact=exact, device=device
-        )
+        b = tuple(x[group] for x in bs) if len(bs) > 1 else bs[0][group]
+        assert_right(parts, a[rows], b, *sides, epilogue=epilogue, exact=exact, device=device)
     assert not any(x[ends[-1] :].astype(np.float32).any() for x in outputs), "the tail is not zero"
     return result

@@ -5,12 +5,14 @@ library, and answers with the reference, so that a test goes on to ask for its n
 """
 
 import hashlib
+from dataclasses import replace
 
 import numpy as np
 
 from epigemm.runtime import devices
-from epigemm.spec.checking.reference import apply_epilogue, product
+from epigemm.spec.checking.reference import apply_epilogue, host_factors, product
 from epigemm.spec.dtypes import dtype_of
+from epigemm.spec.pairs import regrouped
 
 
 def install(patch, target, library):
@@ -54,17 +56,25 @@ class StandIn(devices.Device):
     def run(self, artifact, buffers, extents, repeats=1, copies=1):
         self.load(artifact)
         problem = artifact.problem
+        matrices = problem.matrices(extents)
+        if problem.is_interleaved:
+            matrices = replace(
+                matrices, b=matrices.b.interleaved(), b1=matrices.b._replace(shape=(0,) * 3)
+            )
         arrays = problem.signature.of(
             np.ndarray(x.shape, x.dtype.numpy, buffer, 0, [*map(x.dtype.bytes_for, x.strides)])
             if x.span
             else np.empty(x.shape, x.dtype.numpy)
-            for x, buffer in zip(problem.matrices(extents), buffers, strict=True)
+            for x, buffer in zip(matrices, buffers, strict=True)
         )
-        a, b, ds, outputs = arrays.a, arrays.b, arrays.ds, arrays.outputs
+        a, b = regrouped(arrays.factors, len(arrays.factors))
+        if problem.is_interleaved:
+            b = (b[0][..., 0::2], b[0][..., 1::2])[:: -1 if extents.swapped else 1]
+        (a, bs), ds, outputs = host_factors(a, b), arrays.ds, arrays.outputs
         if problem.groups:
-            results = _grouped(problem, a, b, ds, arrays.offsets[:, 0, 0])
+            results = _grouped(problem, a, bs, ds, arrays.offsets[:, 0, 0])
         else:
-            results = apply_epilogue(problem.epilogue, product(a, b), ds)
+            results = apply_epilogue(problem.epilogue, [product(a, b) for b in bs], ds)
         for index, (output, result) in enumerate(zip(outputs, results, strict=True)):
             if reduction := problem.epilogue.reduction(index):
                 result = reduction.apply(result, "bmn", keepdims=True)
@@ -72,10 +82,11 @@ class StandIn(devices.Device):
         return 1e-3 * repeats
 
 
-def _grouped(problem, a, b, ds, ends):
-    results, top = np.zeros((len(problem.outputs), 1, a.shape[1], b.shape[2])), 0
+def _grouped(problem, a, bs, ds, ends):
+    results, top = np.zeros((len(problem.outputs), 1, a.shape[1], bs[0].shape[2])), 0
     for group, end in enumerate(ends):
         rows = slice(top, top := max(top, end))
         sides = [d[group % len(d), rows] for d in ds]
-        results[:, 0, rows] = apply_epilogue(problem.epilogue, product(a[0, rows], b[group]), sides)
+        accs = [product(a[0, rows], b[group]) for b in bs]
+        results[:, 0, rows] = apply_epilogue(problem.epilogue, accs, sides)
     return results

@@ -25,8 +25,8 @@ MAX_BYTES = 2**24
 
 _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
-_STRIDES = [name for name in FIELDS if "stride" in name]
-_NUMERIC = {*_REQUIRED, *_STRIDES, "batch", "groups", "kbatch", "stages", "tail_split"}
+_STRIDES = [name for name in FIELDS if "stride" in name or name.startswith("step_")]
+_NUMERIC = {*_REQUIRED, *_STRIDES, "b_count", "batch", "groups", "kbatch", "stages", "tail_split"}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )

@@ -78,7 +78,7 @@ class TimedRun:
             without_ds = replace(call.signature.of(inputs), ds=()).inputs
             unfused = ResidentProblem(checker[0], device, without_ds, wanted[0].problem)
             unfused.launch(1)
-            [product] = unfused.outputs()
+            product = unfused.outputs()
         if options.v:
             with progress("Validating", call.typical.batch * call.typical.m) as advance:
                 outputs = resident.outputs()
@@ -100,7 +100,7 @@ class TimedRun:
     def rates(self) -> tuple[float, float]:
         """TFLOP/s and GB/s as CK counts them: two operations for each D, and each operand once."""
         m, n, k, batch, *_ = self.call.typical
-        flop = 2 * batch * m * n * (k + len(self.call.ds))
+        flop = 2 * batch * m * n * (k * len(self.call.signature.products) + len(self.call.ds))
         milliseconds = self.milliseconds or float("inf")
         return flop / 1e9 / milliseconds, bytes_moved(self.call) / 1e6 / milliseconds
 

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
 from epigemm.compiler.search.cost_model import Schedule, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
@@ -21,7 +23,9 @@ from epigemm.spec.tiling.cpu import (
     may_stream_a,
     orientation_of,
     oriented_operands,
+    planes_of,
     strip_limits,
+    weave_of,
 )
 
 _TILES = (
@@ -43,12 +47,16 @@ _WORD_COST, _VECTOR_COST, _SUMS_COST = 0.6, 1.9, 14.0
 
 
 class DataTiled(PipelineRecord):
-    pipeline = Pipeline.DATA_TILED
+    pipeline, features = Pipeline.DATA_TILED, ALL_FEATURES
 
     def proposals(self, problem: Problem, target: Cpu, given: Config) -> Iterator[Config]:
         require_unset(given, "waves", "stages")
         (m, n), multiplier = _extents(problem), Multiplier.of(problem, target)
         k, batch = max(problem.typical.k, 1), max(problem.typical.batch, 1)
+        down, across = orientation_of(problem).pair(1, planes_of(problem))
+        if given.tile:  # from here on, a tile is that of one pass
+            rows, columns, depth = given.tile
+            given = replace(given, tile=(ceil_div(rows, down), ceil_div(columns, across), depth))
         chosen = [given.instruction] if given.instruction else None
         for instruction in chosen or _instructions(problem, target, given, multiplier):
             for rows, columns, depth in _tiles(problem, target, instruction, multiplier):
@@ -56,7 +64,7 @@ class DataTiled(PipelineRecord):
                 filling = min(target.rates.units // tiles, k // max(depth, _LEAST_SLICE))
                 for split_k in {1, max(filling, 1)}:
                     yield Config(
-                        pipeline=self.pipeline, tile=(rows, columns, depth),
+                        pipeline=self.pipeline, tile=(rows * down, columns * across, depth),
                         instruction=instruction, split_k=split_k,
                     )  # fmt: skip
 
@@ -75,7 +83,8 @@ class DataTiled(PipelineRecord):
             )
         needed = (rows + 1) * (columns if tiling.order is Order.DOTS else columns // lanes) + 1
         require(needed <= registers, config, f"it needs {needed} of {registers} vector registers")
-        require_multiple(tiling.config, tiling.config.tile, tiling.granules)
+        granules = [x * y for x, y in zip(tiling.granules, (*tiling.sharing, 1), strict=True)]
+        require_multiple(tiling.config, tiling.config.tile, granules)
         local = tiling.local_memory.words * multiplier.word_bytes
         require(local <= MAX_LOCAL_BYTES, config, f"it needs {local} of {MAX_LOCAL_BYTES} bytes")
         return tiling
@@ -94,14 +103,17 @@ class DataTiled(PipelineRecord):
         # Each step loads a word of each row and a vector for each column of the register tile.
         speed = 1 / (1 + _WORD_COST / vectors + _VECTOR_COST / panel_rows + sums_cost / words)
         # The last tile across stops at its last panel, where the model expects padding.
-        _, width = tiling.orientation.pair(max(call.m, 1), max(call.n, 1))
+        _, width = tiling.orientation.pair(
+            max(call.m, 1), max(call.n, 1) * weave_of(tiling.problem)
+        )
         speed *= round_up(width, columns) / round_up(width, panel_columns)
+        down, across = tiling.sharing
         return Schedule(
-            tile=tiling.orientation.pair(rows, columns),
+            tile=tiling.orientation.pair(rows * down, columns * across),
             depth=tiling.slices_in(call).length,
             slices=tiling.slices_in(call).number,
             flops=tiling.target.vector_rate * 2 * multiplier.lanes * multiplier.depth * speed,
-            loaded=(rows + columns) * multiplier.word_bytes / multiplier.depth,
+            loaded=down * across * (rows + columns) * multiplier.word_bytes / multiplier.depth,
             in_flight=math.inf,
             packs=True,
         )
@@ -113,7 +125,8 @@ class DataTiled(PipelineRecord):
             count = tile_count(tiling.problem, tiling.orientation.pair(*tile[:2]), call)
             return int(call.units // count)
 
-        leaves_idle = per_tile(tiling.tile_in(call._replace(split=1))) >= _IDLE_FACTOR
+        (rows, columns, _), (down, across) = tiling.tile_in(call._replace(split=1)), tiling.sharing
+        leaves_idle = per_tile((rows * down, columns * across)) >= _IDLE_FACTOR
         if call.k < _DEEP_K and not (leaves_idle and call.work >= _LEAST_SPLIT_WORK):
             return []
         most = min(tiling.choices["split"], per_tile(tiling.config.tile), call.k // _LEAST_SLICE)
@@ -160,7 +173,8 @@ def _tiles(
     order, axes = Order.of(problem, instruction, multiplier), orientation_of(problem).axes
 
     def across(most: int) -> int:
-        return _part(problem, axes[1], most, math.lcm(panel_columns, multiplier.lanes))
+        granule = math.lcm(panel_columns, multiplier.lanes * weave_of(problem))
+        return _part(problem, axes[1], most, granule)
 
     def deep(words: int) -> int:
         return _part(problem, "k", max(words, 1) * multiplier.depth, multiplier.vector_depth)
@@ -186,12 +200,13 @@ def _tiles(
 
 def _extents(problem: Problem) -> tuple[int, int]:
     """The rows and columns of a typical call, in the orientation in which it is computed."""
-    return orientation_of(problem).pair(max(problem.typical.m, 1), max(problem.typical.n, 1))
+    m, n, *_ = problem.typical
+    return orientation_of(problem).pair(max(m, 1), max(n, 1) * weave_of(problem))
 
 
 def _part(problem: Problem, axis: str, most: int, granule: int) -> int:
     """A size of about `most` at the most. It cuts a fixed axis evenly, and bounds an open one."""
-    extent = max(problem.largest.named(axis), 1)
+    extent = max(problem.largest.named(axis), 1) * (weave_of(problem) if axis == "n" else 1)
     is_open = axis in problem.open_ranges
     return int(
         round_up(min(extent, most), granule) if is_open else even_part(extent, most, granule)

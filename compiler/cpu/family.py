@@ -31,8 +31,7 @@ class CpuFamily(Family):
     def stock(self, size_class: Problem, target: Cpu) -> list[Config]:
         """One kernel serves the whole class, since it fits its tile to each call."""
         whole = Config(pipeline=Pipeline.DATA_TILED, split_k=1)
-        has_product = size_class.largest.k and size_class.epilogue.uses("acc")
-        return [whole, replace(whole, split_k=_MOST_SLICES)] if has_product else [whole]
+        return [whole, replace(whole, split_k=_MOST_SLICES)] if size_class.multiplies else [whole]
 
     def resources(self, listings: Sequence[str], target: Cpu) -> Resources:
         pattern = r"\b(vdpbf16ps|vpdpwssd|vfmadd\d+p[sd]|fmla|v?pmulld|v?mulp[sd])\b"

@@ -6,7 +6,9 @@ No class promises an alignment: loads need none, and a ragged edge costs only at
 from dataclasses import replace
 
 from epigemm.compiler.search.size_classes import opened
+from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Parameter, Role
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.cpu import SHORT, SKINNY, Multiplier
@@ -21,11 +23,15 @@ def size_class(call: Problem, target: Cpu) -> Problem:
         own = opened(call, alignment=1, **ones)
         # A column-major row may have any step between its elements, so it serves both layouts.
         is_row = m == 1 and call.batch is None and not call.groups
-        return replace(own, a=replace(own.a, layout="C")) if is_row else own
+        return own.with_operands(_with_column_major_a) if is_row else own
     for axis, most in _bounds(call, target) if k else []:
         if call.largest.named(axis) <= most:
             return opened(call, alignment=1, **{axis: multiples(1, most=most)})
     return opened(call, alignment=1)
+
+
+def _with_column_major_a(x: Parameter) -> Operand:
+    return replace(x.operand, layout="C") if x.role is Role.A else x.operand
 
 
 def _bounds(call: Problem, target: Cpu) -> list[tuple[str, int]]:

@@ -19,15 +19,18 @@ from epigemm.spec.targets.rates import Rates
 _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
-_TAIL_WAITS, _TAIL_SUM_COST = 1.9, 3.7  # the same for a split tail, and the loads' worth of waiting
+_TAIL_WAITS, _TAIL_SUM_COST = 1.2, 2.2  # the same for a split tail, and the loads' worth of waiting
 _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 
 def tile_count(problem: Problem, tile: Sequence[int], call: Extents | None = None) -> int:
-    """Counts a call's tiles, or the typical call's. Each group adds about half a tile."""
+    """Counts a call's tiles, or the typical call's. Each group adds about half a tile.
+
+    A tile's columns, here and in a `Schedule`, count both products of a pair.
+    """
     m, n, _, batch, *_ = call or problem.typical
     down = ceil_div(max(m, 1), tile[0]) + min(problem.groups or 1, max(m, 1)) // 2
-    return int(max(down * ceil_div(n, tile[1]) * batch, 1))
+    return int(max(down * ceil_div(n * problem.accumulators, tile[1]) * batch, 1))
 
 
 def filling_split(problem: Problem, tile: Sequence[int], units: int, least_k: int) -> int:
@@ -40,7 +43,7 @@ class Schedule(NamedTuple):
     """What one workgroup does."""
 
     tile: tuple[int, int]  # along M and N
-    depth: int  # its slice of K, with padding
+    depth: int  # its slice of K, with padding; the summed form runs over it twice
     slices: int
     flops: float  # the rate at which its main loop can multiply
     loaded: float  # bytes of A and B that it takes in, for each element of K
@@ -73,7 +76,7 @@ class Prediction:
 class _Work(NamedTuple):
     factor_bytes: int  # of A and B
     side_bytes: int  # of the Ds and the outputs
-    operations: float  # of the epilogue, for each element
+    operations: float  # of the epilogue, for each element of an accumulator
 
 
 @lru_cache(maxsize=64)
@@ -84,13 +87,15 @@ def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
         _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
         for node in problem.epilogue.nodes
     )
-    factors = sizes.a + sizes.b
-    return _Work(factors, sum(sizes) - factors, operations + len(problem.outputs))
+    factors = sum(sizes.factors)
+    operations = (operations + len(problem.outputs)) / problem.accumulators
+    return _Work(factors, sum(sizes) - factors, operations)
 
 
 def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -> Prediction:
     m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
-    work, elements = _work(problem, m, call.n, call.k, call.batch), max(m * call.n * call.batch, 1)
+    work, passes = _work(problem, m, call.n, call.k, call.batch), 1 + problem.is_summed
+    elements = max(m * call.n * call.batch, 1) * problem.accumulators
     patch = rows * schedule.cluster[0], columns * schedule.cluster[1]
     workgroups = tile_count(problem, patch, call) * math.prod(schedule.cluster) * schedule.slices
     tail = workgroups % units * (schedule.tail_slices - 1)
@@ -102,8 +107,10 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
         schedule.loaded * active / rates.cache_bandwidth,
         schedule.loaded / schedule.in_flight * rates.latency,
     )
-    loop = schedule.depth * (
-        multiplying + feeding if schedule.packs else _together(multiplying, feeding)
+    loop = (
+        passes
+        * schedule.depth
+        * (multiplying + feeding if schedule.packs else _together(multiplying, feeding))
     )
 
     other_kernels = rates.launch + schedule.repacked / rates.bandwidth if schedule.repacked else 0.0

@@ -16,6 +16,10 @@ USUAL_FEATURES = frozenset({
     "batch", "groups", "layout", "stride", "batch_stride", "axes", "shared", "reductions", "open m",
     OPEN_SIZES, MIXED_TYPES,
 })  # fmt: skip
+# A problem has at most one of the first three.
+PAIR, INTERLEAVED, SUMMED = "a pair of Bs", "an interleaved pair of Bs", "the sum of two products"
+STEPS = "a D or an output with step=2"
+ALL_FEATURES = USUAL_FEATURES | {PAIR, INTERLEAVED, SUMMED, STEPS}
 
 
 @lru_cache(maxsize=64)
@@ -23,11 +27,15 @@ def features_of(problem: Problem) -> frozenset[str]:
     optional = [x for x in fields(problem) if x.name not in _IN_EVERY_PROBLEM]
     found = {x.name for x in optional if getattr(problem, x.name) not in (None, x.default)}
     for operand in (parameter.operand for parameter in problem.signature):
-        defaults = (x for x in fields(operand) if x.default is not MISSING)
+        defaults = (x for x in fields(operand) if x.default is not MISSING and x.name != "step")
         found |= {x.name for x in defaults if getattr(operand, x.name) != x.default}
     found |= {"open m" if name == "m" else OPEN_SIZES for name in problem.open_ranges}
     derived = {
         "reductions": problem.epilogue.reductions,
         MIXED_TYPES: problem.a.dtype != problem.b.dtype,
+        PAIR: problem.accumulators > 1 and not problem.is_interleaved,
+        INTERLEAVED: problem.is_interleaved,
+        SUMMED: problem.is_summed,
+        STEPS: problem.has_stepped_sides,
     }
     return frozenset(found | {name for name, is_present in derived.items() if is_present})

@@ -9,7 +9,7 @@ from epigemm.spec.config import Config, Pipeline, given_fields
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.tiling.base import Tiling
+from epigemm.spec.tiling.base import Tiling, leanest
 
 
 class Found(NamedTuple):
@@ -46,6 +46,7 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
     refusals = of_configs + of_problem
     if not valid:
         raise UsageError(refusals[0])
+    valid = {tiling: valid[tiling] for tiling in leanest([*valid])}
     if len(valid) == 1:
         return Found(list(valid), refusals)
     seconds = {x: record.prediction(x, x.typical).total for x, record in valid.items()}

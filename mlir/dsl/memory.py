@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import llvm, memref
+from iree.compiler.dialects import gpu, llvm, memref, vector
 
 from epigemm.mlir.dsl.values import (
     Index,
@@ -89,6 +89,30 @@ class Pointer:
 
 def address_of(buffer: Any, name: str = "i64") -> Value:
     return Value(memref.extract_aligned_pointer_as_index(buffer)).to(name)
+
+
+class LocalArray:
+    """Memory of a workgroup's own: shared memory or LDS on a GPU, and the stack on a CPU."""
+
+    def __init__(self, element: str, count: int, on_gpu: bool) -> None:
+        self.type, self._on_gpu = element, on_gpu
+        space = ir.Attribute.parse("#gpu.address_space<workgroup>") if on_gpu else None
+        array = ir.MemRefType.get([count], scalar_type(element), None, space)
+        self.ir = (memref.alloc if on_gpu else memref.alloca)(array, [], [])
+
+    def load(self, at: Index, lanes: int | None = None) -> Value:
+        place = [as_value(at, "index").ir]
+        if lanes:
+            return Value(vector.load(shaped_type(self.type, lanes), self.ir, place))
+        return Value(memref.load(self.ir, place))
+
+    def store(self, value: Value, at: Index) -> None:
+        memref.store(value.ir, self.ir, [as_value(at, "index").ir])
+
+    def share(self) -> None:
+        """Waits until every thread of the workgroup can read what the others have stored."""
+        if self._on_gpu:
+            gpu.barrier()
 
 
 def is_known(x: Index, number: int) -> bool:

@@ -80,14 +80,13 @@ def _widen_loads(function: Any, tiling: TileAndFuseTiling) -> None:
     promised = problem.matrices(problem.granules)
     for load in [op for op in _all_within(function) if op.name in (_LOAD, _MASKED_LOAD)]:
         pointer, loaded = _base_of(load.operands[0]), load.result.type
-        factor = next(
-            (x for x in (promised.a, promised.b) if pointer == arguments[x.binding]), None
-        )
+        factor = next((x for x in promised.factors if pointer == arguments[x.binding]), None)
         is_vector = isinstance(loaded, ir.VectorType)
         if not (factor and is_vector and loaded.element_type.width == factor.dtype.bits):
             continue
         [lanes], axis = loaded.shape, factor.axes[factor.layout == "R"]
-        if tiling.tile[axis] % lanes or not tiling.is_multiple(axis, lanes):
+        side = tiling.stage.width if tiling.stage and axis == "n" else tiling.tile[axis]
+        if side % lanes or not tiling.is_multiple(axis, lanes):
             continue
         steps = factor.strides[0], factor.strides[1 if factor.layout == "R" else 2]
         size = math.gcd(factor.dtype.bytes_for(math.gcd(lanes, *steps)), tiling.target.alignment)
@@ -103,6 +102,8 @@ def _base_of(pointer: Any) -> Any:
         return _base_of(offset.operands[0])
     if field := _source(pointer, "llvm.extractvalue"):
         descriptor = field.operands[0]
+        if choice := _source(descriptor, "llvm.select"):  # of a pair, whose two are alike
+            descriptor = choice.operands[1]
         while filling := _source(descriptor, "llvm.insertvalue"):
             if filling.attributes["position"] == field.attributes["position"]:
                 return _base_of(filling.operands[1])

@@ -18,6 +18,7 @@ from epigemm.mlir.linalg.window import Window, static_and_dynamic, subview
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.numerics.conversions import storage_type, widen
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
+from epigemm.spec.dtypes import U8
 from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.intermediates import partial_sums
@@ -89,9 +90,9 @@ class Builder:
         batch = {"b": batch_step} if self.batch else {}
         return Window(matrix, element, matrix.span, batch | dict(strides))
 
-    def contract(self, a: Window, b: Window, axes: str) -> Tensor:
+    def contract(self, a: Window, b: Window, axes: str, place: Any = None) -> Tensor:
         wide = self.problem.accumulator_type.mlir
-        zeros = linalg.fill(constant(0, wide).ir, outs=[self.empty(axes, wide).ir])
+        zeros = linalg.fill(constant(0, wide).ir, outs=[place or self.empty(axes, wide).ir])
         factors = [self.factor(window) for window in (a, b)]
 
         def multiply_add(x: Value, y: Value, total: Value) -> list[Value]:
@@ -99,9 +100,10 @@ class Builder:
                 x, y = widen(x, a.matrix.dtype, wide), widen(y, b.matrix.dtype, wide)
             return [total + x.to(wide) * y.to(wide)]
 
-        # A matmul has three loops, and converts its operands as C does, which cannot decode fp8.
+        # A matmul has three loops, and converts as C does, which suits neither fp8 nor u8.
         loops, sums = axes + "k", Tensor(zeros, axes)
-        is_encoded = any(x.matrix.dtype.is_fp8 for x in (a, b)) and not self.lowering.operand_type
+        types = [x.matrix.dtype for x in (a, b)]
+        is_encoded = any(x.is_fp8 or x is U8 for x in types) and not self.lowering.operand_type
         if loops == "mnk" and not is_encoded:
             maps = [_indexing_map(loops, x.axes) for x in (*factors, sums)]
             op = linalg.matmul(*(x.ir for x in factors), outs=[zeros], indexing_maps=maps).owner
@@ -156,11 +158,14 @@ class Builder:
         result = ir.RankedTensorType.get(buffer.type.shape, buffer.type.element_type)
         return Tensor(iree_codegen.load_from_buffer(result, buffer), window.axes)
 
+    def flat_memref(self, matrix: Matrix, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
+        return self.frame.flat_memref(matrix, memref_type, dynamic_sizes)
+
     def memref(self, window: Window) -> Any:
         storage = ir.Attribute.parse("#hal.descriptor_type<storage_buffer>")
         span, dynamic_span = static_and_dynamic([window.span])
         flat_type = ir.MemRefType.get(span, scalar_type(window.element), memory_space=storage)
-        flat = self.frame.flat_memref(window.matrix, flat_type, dynamic_span)
+        flat = self.flat_memref(window.matrix, flat_type, dynamic_span)
 
         extents = self.extents | window.extents
         sizes = [extents[axis] for axis in window.axes]

@@ -20,6 +20,10 @@ class Lowering:
         """The attributes that fix how IREE tiles a contraction over `loops`."""
         return {}
 
+    def with_columns(self, columns: int) -> "Lowering":
+        """This lowering for a contraction that has only so many of its tile's columns."""
+        return self
+
     def translation(self) -> str:
         """IREE's pipeline for a kernel that is one tile, as MLIR spells it."""
         raise NotImplementedError

@@ -1,6 +1,7 @@
 """Pins a contraction to IREE's TileAndFuse pipeline, with the tiling of a config."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 from iree.compiler import ir
@@ -32,6 +33,11 @@ class TileAndFuse(Lowering):
             lowering_config = {self.lowering_config(loops)},
             translation_info = {self.translation()}>"""
         return {"compilation_info": ir.Attribute.parse(attribute)}
+
+    def with_columns(self, columns: int) -> "TileAndFuse":
+        narrower = copy(self)
+        narrower.tile = self.tile[0], columns, self.tile[2]
+        return narrower
 
     def lowering_config(self, loops: str) -> str:
         return f"#iree_gpu.lowering_config<{{{_listed(self.entries(loops))}}}>"

@@ -1,28 +1,32 @@
 """The `linalg` form over one tile, which each workgroup finds for itself.
 
-Grouped products and open sizes need this on every target; `needs_own_grid` says why.
+Grouped products, open sizes and staged tiles need this on every target; `needs_own_grid` says why.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import affine, tensor
+from iree.compiler.dialects import affine, arith, tensor
 
+from epigemm.mlir.dsl.control import while_loop
+from epigemm.mlir.dsl.memory import is_known
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum
 from epigemm.mlir.linalg.amendments import state_steps
 from epigemm.mlir.linalg.builder import Builder, Tensor
 from epigemm.mlir.linalg.lowering import Lowering
+from epigemm.mlir.linalg.staging import Staging, as_tensor, store_in_place
 from epigemm.mlir.linalg.whole_problem import sliced_plan
 from epigemm.mlir.linalg.window import Window, static_and_dynamic
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, TilePosition, down_columns
 from epigemm.spec.limits import round_up
-from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.signature import Extents, Matrix, Role
 from epigemm.spec.tiling.base import Tiling
-from epigemm.spec.tiling.linalg import TileAndFuseTiling
+from epigemm.spec.tiling.linalg import LinalgTiling, Stage, TileAndFuseTiling
 
 
 def plan(
@@ -45,8 +49,10 @@ def plan(
     return sliced_plan(tiling.slices, dispatch)
 
 
-def plan_masked(tiling: Tiling, lowering: Lowering, tile: tuple[int, int]) -> Plan:
+def plan_masked(tiling: LinalgTiling, lowering: Lowering, tile: tuple[int, int]) -> Plan:
     """The tiles at the edges of the matrix or of a group are cut short, and IREE masks them."""
+    if stage := tiling.stage:
+        tile, lowering = (stage.rows, stage.width), lowering.with_columns(stage.columns)
 
     def body(frame: Frame, grid: TileGrid) -> None:
         down, across = grid.shape(frame.extents)
@@ -87,7 +93,7 @@ def depth_of(grid: TileGrid, at: TilePosition, sizes: Extents) -> Index:
 
 class TileBuilder(Builder):
     def __init__(
-        self, frame: Frame, lowering: Lowering, tiling: Tiling, position: TilePosition,
+        self, frame: Frame, lowering: Lowering, tiling: LinalgTiling, position: TilePosition,
         extents: dict[str, Index],
     ) -> None:  # fmt: skip
         self._depth = depth = extents["k"]
@@ -99,8 +105,42 @@ class TileBuilder(Builder):
             state_steps(covered // nominal.tile["k"])
             extents = extents | {"k": nominal.steps * nominal.tile["k"]}
         super().__init__(frame, lowering, tiling, frame.extents, extents)
-        self.position = position
+        self.position, self._stage = position, tiling.stage
         self.origin = {"m": position.top, "n": position.left, "k": position.first_k}
+        self._lines: dict[str, Index] = {}  # of A and B that exist, where the loops have more
+        self._pass: Index = 0
+
+    def build(self) -> None:
+        if self._stage:
+            self._staged(self._stage)
+        else:
+            super().build()
+
+    def _staged(self, stage: Stage) -> None:
+        """Multiplies into the stage. One contraction serves both products, in a loop."""
+        staging = Staging(self.frame, self.tiling, stage, self.position)
+        a, b, extents = self.matrices.a, self.matrices.b, self.extents
+        if self.problem.is_interleaved:
+            b, self.origin["n"] = b.interleaved(), 2 * self.origin["n"]
+            extents = extents | {"n": _doubled(extents["n"], stage.columns)}
+        if isinstance(self.tiling, TileAndFuseTiling):  # IREE would stage a cut tile once more
+            whole = {"m": stage.rows, "n": stage.columns}
+            self._lines = {x: extents[x] for x in "mn" if not is_known(extents[x], whole[x])}
+            extents = extents | whole
+        self.extents = extents
+        for self._pass in while_loop(stage.passes, carry=[]) if stage.passes > 1 else [0]:
+            plane = staging.plane(self._pass, [extents["m"], extents["n"]])
+            product = self.contract(self.window(a), self.window(b), "mn", as_tensor(plane))
+            store_in_place(product.ir, plane)
+        staging.run_epilogue(self.lowering.math)
+
+    def flat_memref(self, matrix: Matrix, memref_type: Any, dynamic_sizes: Sequence[Any]) -> Any:
+        first = super().flat_memref(matrix, memref_type, dynamic_sizes)
+        other = self.matrices.a1 if matrix.role is Role.A else self.matrices.b1
+        if not (other and isinstance(self._pass, Value)):
+            return first
+        second = super().flat_memref(other, memref_type, dynamic_sizes)
+        return arith.select((self._pass == 0).ir, first, second)
 
     def window(self, matrix: Matrix) -> Window:
         window, at = super().window(matrix), self.position
@@ -133,7 +173,12 @@ class TileBuilder(Builder):
     def existing_part(self, window: Window) -> dict[str, Index]:
         """The extents of A or B that may be short of the loops', if loads must test for that."""
         is_masked = self._nominal and "k" in window.axes and self._nominal.masks(window.matrix)
-        return {"k": self._depth} if is_masked else {}
+        lines = {axis: count for axis, count in self._lines.items() if axis in window.axes}
+        return lines | ({"k": self._depth} if is_masked else {})
+
+
+def _doubled(extent: Index, limit: int) -> Index:
+    return 2 * extent if isinstance(extent, int) else _at_most(2 * extent, limit)
 
 
 def _at_most(value: Value, limit: int) -> Value:

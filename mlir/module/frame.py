@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import gpu, hal, memref, util
+from iree.compiler.dialects import gpu, hal, llvm, memref, util
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, address_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, scalar_type
 from epigemm.mlir.module.bindings import extents_of, index_attribute, pipeline_layout
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.spec.bindings import BindingTable
-from epigemm.spec.signature import Extents, Matrix, Signature
+from epigemm.spec.signature import Extents, Matrix, Role, Signature
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.intermediates import product_operands
 from epigemm.spec.workspace import Region, start_of
@@ -59,12 +59,14 @@ class Frame:
         address = self.address(matrix) if address is None else address
         space = _GLOBAL_MEMORY if isinstance(self.target, Gpu) else 0
         base = Pointer.at(address, storage_type(matrix.dtype), space)
-        return BoundMatrix(matrix, base, self.target.alignment)
+        return BoundMatrix(matrix, base, self.target.alignment if matrix.step == 1 else 1)
 
     def address(self, matrix: Matrix) -> Value:
         if (offset := self._offset_in_workspace(matrix)) is not None:
             return self.workspace() + offset
-        return self._address_of(matrix.binding)
+        address = self._address_of(matrix.binding)
+        is_free = matrix.step > 1 and matrix.role is not Role.B and self.target.alignment > 1
+        return _of_unknown_alignment(address) if is_free else address
 
     def workspace(self) -> Value:
         return self._address_of(self.bindings.workspace_binding)
@@ -110,3 +112,10 @@ class Frame:
     @staticmethod
     def thread() -> Value:
         return Value(gpu.thread_id(gpu.Dimension.x)).to("i32")
+
+
+def _of_unknown_alignment(address: Value) -> Value:
+    """IREE tells LLVM that every buffer is aligned, and the odd elements of a matrix are not."""
+    low = address.to("i32")
+    hidden = Value(llvm.inline_asm(low.ir.type, [low.ir], "", "=r,0"))
+    return (address >> 32 << 32) | hidden.zero_extended("i64")

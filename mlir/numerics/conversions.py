@@ -3,7 +3,7 @@
 from iree.compiler.dialects import math
 
 from epigemm.mlir.dsl.values import Value, maximum, minimum, where
-from epigemm.spec.dtypes import BF16, BOOL, E4M3, E5M2, DType
+from epigemm.spec.dtypes import BF16, BOOL, E4M3, E5M2, I32, I64, U8, DType
 
 _F32_MANTISSA, _F32_BIAS = 23, 127
 
@@ -17,8 +17,10 @@ def widen(stored: Value, dtype: DType, real: str) -> Value:
     """A stored value as an i1, as an i32, or as a float of type `real`."""
     if dtype is BOOL:
         return stored != 0
+    if dtype is U8:
+        return stored.zero_extended("i32")
     if dtype.is_integer:
-        return stored.to("i32")
+        return _saturated_integer(stored, I32) if dtype is I64 else stored.to("i32")
     return (_decode_fp8(stored, dtype) if dtype.is_fp8 else stored).to(real)
 
 

@@ -29,13 +29,14 @@ class EpilogueEmitter:
         else:
             self._math, self._approximate_in = hardware_math(_BITS_FOR_NARROW, F32), "f32"
 
-    def __call__(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
-        """Computes the unrounded results from the accumulator and the Ds as they are stored."""
-        problem, self._lanes = self._problem, acc.lanes
-        types = [problem.accumulator_type, *(d.dtype for d in problem.signature.ds)]
+    def __call__(self, accumulators: Sequence[Value], ds: Sequence[Value]) -> list[Value]:
+        """Computes the unrounded results from the accumulators and the Ds as they are stored."""
+        problem, self._lanes = self._problem, accumulators[0].lanes
+        types = [problem.accumulator_type] * len(accumulators)
+        types += [d.dtype for d in problem.signature.ds]
         inputs = [
-            (widen(stored, dtype, self._real).splat(acc.lanes), Kind.of(dtype))
-            for stored, dtype in zip([acc, *ds], types, strict=True)
+            (widen(stored, dtype, self._real).splat(self._lanes), Kind.of(dtype))
+            for stored, dtype in zip([*accumulators, *ds], types, strict=True)
         ]
         with without_contraction():  # or a result's bits would depend on the tile
             return problem.epilogue.evaluate(self, inputs)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Value
+from epigemm.mlir.dsl.values import Value, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.numerics.elementary import Math
@@ -18,7 +18,7 @@ from epigemm.mlir.numerics.emitter import EpilogueEmitter
 from epigemm.spec.dtypes import DType
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.base import Tiling
-from epigemm.spec.tiling.intermediates import partial_sums
+from epigemm.spec.tiling.intermediates import all_partial_sums
 from epigemm.spec.tiling.orientation import Orientation
 
 
@@ -27,6 +27,10 @@ class Piece(ABC):
 
     @abstractmethod
     def accumulator(self) -> Value: ...
+
+    def second_accumulator(self) -> Value:
+        """The product with a pair's second B, or with the odd columns of an interleaved pair."""
+        raise NotImplementedError
 
     @abstractmethod
     def load(self, d: Matrix) -> Value:
@@ -54,10 +58,9 @@ class EpilogueDriver:
         ds, outputs = frame.matrices.ds, frame.matrices.outputs
         self._emit: EpilogueEmitter | None = EpilogueEmitter(frame.problem, math)
         if tiling and tiling.is_split:
-            sums = partial_sums(
-                frame.problem, frame.extents, tiling.slices_in(frame.extents).number
-            )
-            ds, outputs, self._emit = (), (sums,), None
+            count = tiling.slices_in(frame.extents).number
+            sums = all_partial_sums(frame.problem, frame.extents, count)
+            ds, outputs, self._emit = (), tuple(sums), None
         self.ds, self.outputs = (
             list(map(orientation.side, ds)),
             list(map(orientation.side, outputs)),
@@ -71,15 +74,25 @@ class EpilogueDriver:
     def run(self, pieces: Sequence[Piece]) -> None:
         """All the loads come before any store, since a compiler moves no load above a store."""
         sides = [[piece.load(d) for d in self.ds] for piece in pieces]
-        results = [self._results(x.accumulator(), ds) for x, ds in zip(pieces, sides, strict=True)]
+        results = [self._results(x, ds) for x, ds in zip(pieces, sides, strict=True)]
         for piece, values in zip(pieces, results, strict=True):
             for output, value in zip(self.outputs, values, strict=True):
                 (piece.reduce if output.binding in self._reduced else piece.store)(output, value)
 
-    def _results(self, acc: Value, ds: Sequence[Value]) -> list[Value]:
+    def evaluate(self, piece: Piece) -> dict[int, Value]:
+        """The piece's results by their outputs' bindings. It stores nothing."""
+        results = self._results(piece, [piece.load(d) for d in self.ds])
+        return {x.binding: value for x, value in zip(self.outputs, results, strict=True)}
+
+    def _results(self, piece: Piece, ds: Sequence[Value]) -> list[Value]:
+        problem, sums = self._frame.problem, [piece.accumulator()]
+        if problem.accumulators > 1:
+            sums.append(piece.second_accumulator())
         if not self._emit:
-            return [acc]
-        return list(map(self._rounding, self._emit(acc, ds), (x.dtype for x in self.outputs)))
+            return sums
+        if problem.is_interleaved and isinstance(swapped := self._frame.extents.swapped, Value):
+            sums = [where(swapped != 0, y, x) for x, y in zip(sums, sums[::-1], strict=True)]
+        return list(map(self._rounding, self._emit(sums, ds), (x.dtype for x in self.outputs)))
 
 
 @dataclass

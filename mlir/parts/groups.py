@@ -67,7 +67,8 @@ def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
 
 def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: int) -> None:
     """Zeroes the outputs' rows past the last group. Each team of threads takes whole rows."""
-    outputs = [frame.bind(output) for output in frame.matrices.outputs]
+    whole = (x for x in frame.matrices.outputs if x.binding not in frame.reduced_blocks)
+    outputs = [frame.bind(output) for output in whole]
     for row in loop(tiles_down(frame, 1).to("i64") + team, frame.extents.m, teams):
         for column in loop(as_value(thread), frame.extents.n, threads):
             for output in outputs:

@@ -1,20 +1,22 @@
 """The kernels that finish a reduction, in a fixed order and without atomics.
 
-The product's kernel writes the values to be reduced to the workspace. The pipelines that we
-schedule first reduce each block of them in registers. Then up to three small kernels, the *folds*,
-reduce what is left.
+The product's kernel reduces each block of the terms to a state, and writes that to the workspace.
+Where it cannot, as under split-K, the terms themselves are written. Then up to three small kernels,
+the *folds*, reduce what is left. On a GPU, one launch takes the last fold of each one over N.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import BoundMatrix
-from epigemm.mlir.dsl.values import Value, lane_numbers, minimum
+from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.memory import BoundMatrix, LocalArray
+from epigemm.mlir.dsl.values import Index, Value, as_value, lane_numbers, minimum, where
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.module.plan import Plan
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.numerics.conversions import narrow
+from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.elementwise import Run, over_matrix
 from epigemm.mlir.parts.reduction_state import Reducing
 from epigemm.spec.epilogue.reductions import State
@@ -22,7 +24,7 @@ from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Parameter
 from epigemm.spec.sizes import nearest
-from epigemm.spec.targets.hardware import Target
+from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.intermediates import terms
 from epigemm.spec.workspace import Region
 
@@ -30,21 +32,27 @@ _TERMS_PER_THREAD, _LOADS_IN_FLIGHT = 128, 16
 _MOST_FOLDS = 3
 _PLANNED_SIZE = 2**14  # for an open M or N. With more, the first fold's threads each take more.
 _ALIGNMENT = 16
+_RADIX = 16  # a team has 1, 16 or 256 threads
+_TEAM_THREADS, _MOST_FOR_A_TEAM = _RADIX**2, 2**17
 
 
 def with_reductions(plan: Plan, problem: Problem, target: Target) -> Plan:
-    dispatches, regions = list(plan.dispatches), list(plan.regions)
+    dispatches, regions, by_teams = list(plan.dispatches), list(plan.regions), []
     for output in problem.signature.outputs:
         if not output.reduction:
             continue
         lines = _Lines(problem, output, plan.reduced_blocks.get(output.binding))
         regions.append(lines.region(None))
-        before = None
-        for spread in lines.spreads():
-            name = f"{output.reduction.op}{output.binding}_to_{spread}"
+        before, has_teams = None, isinstance(target, Gpu) and "n" in output.reduction.letters
+        for spread in lines.spreads(has_teams):
             fold = _Fold(lines, before, before := spread)
-            dispatches.append(over_matrix(name, target, fold.shape, fold.run))
             regions += [lines.region(spread)] * (spread > 1)
+            if has_teams and spread == 1:
+                by_teams.append(fold)
+            else:
+                name = f"{output.reduction.op}{output.binding}_to_{spread}"
+                dispatches.append(over_matrix(name, target, fold.shape, fold.run))
+    dispatches += [_last_folds(by_teams)] if by_teams else []
     return replace(plan, dispatches=dispatches, regions=regions)
 
 
@@ -74,16 +82,24 @@ class _Lines:
         length = columns * (rows if "m" in letters else 1)
         return length * extents.batch if "b" in letters else length
 
-    def spreads(self) -> list[int]:
+    def spreads(self, has_teams: bool) -> list[int]:
         """The spread after each fold. They all shorten a line by the same factor."""
         ranges = self.problem.ranges
         planned = self.problem.typical.with_values(
             {name: max(nearest(ranges[name], _PLANNED_SIZE), 1) for name in "mn"}
         )
         count = max(self.length(planned, None) // self.length(planned, 1), 1)
+        if has_teams and self.block and count <= _MOST_FOR_A_TEAM:
+            return [1]
         folds = min(max(math.ceil(math.log(count, _TERMS_PER_THREAD) - 1e-9), 1), _MOST_FOLDS)
         factor = math.ceil(count ** (1 / folds))
         return [factor**left for left in reversed(range(folds))]
+
+    def index(self, extents: Extents, at: Value) -> Value | None:
+        """The index of the term at this place of a line."""
+        if not self.reducing.gives_index:
+            return None
+        return as_value(at if "n" in self.reducing.letters else at // extents.n)
 
     def region(self, spread: int | None) -> Region:
         """Holds the lines at this spread."""
@@ -123,30 +139,93 @@ class _Fold:
         return 1, self.lines.count(extents), self.lines.length(extents, self.after)
 
     def run(self, frame: Frame, run: Run) -> None:
+        width = self.lines.length(frame.extents, self.after)
+        self.store(frame, run, self.combined(frame, run, width))
+
+    def combined(self, frame: Frame, run: Run, width: Index) -> State:
         reducing, source = self.lines.reducing, self.lines.bind(frame, self.before)
-        length, width = source.matrix.shape[2], self.lines.length(frame.extents, self.after)
-        _, line, first = run.position
+        length, (_, line, first) = source.matrix.shape[2], run.position
         holds_states = bool(self.before or self.lines.block)
         total = list(reducing.identity(run.lanes))
 
         def state(at: Value) -> State:
-            is_there = (at + lane_numbers(run.lanes, "i64") if run.lanes else at) < length
+            each = at + lane_numbers(run.lanes, "i64") if run.lanes else at
+            is_there = each < length
             place, mask = (0, line, minimum(at, length - 1)), is_there if run.lanes else None
             if holds_states:
                 found = reducing.load(source, place, lanes=run.lanes, mask=mask)
             else:
-                found = reducing.start(source.load(*place, lanes=run.lanes, mask=mask))
+                term = source.load(*place, lanes=run.lanes, mask=mask)
+                found = reducing.start(term, self.lines.index(frame.extents, each))
             return reducing.masked(found, is_there)
 
-        at_once = _LOADS_IN_FLIGHT
+        at_once, merge = _LOADS_IN_FLIGHT, reducing.tree if holds_states else reducing.gather
         if isinstance(length, int) and isinstance(width, int):
             at_once = min(at_once, ceil_div(length, width))
         for start in loop(first, length, at_once * width, carry=total):
             states = [state(start + step * width) for step in range(at_once)]
-            total[:] = reducing.combine(tuple(total), reducing.tree(states))
-        destination = self.lines.bind(frame, self.after)
+            total[:] = reducing.combine(tuple(total), merge(states))
+        return tuple(total)
+
+    def store(self, frame: Frame, run: Run, total: State) -> None:
+        reducing, destination = self.lines.reducing, self.lines.bind(frame, self.after)
         if self.after > 1:
-            reducing.store(destination, run.position, tuple(total), run.mask)
-        else:
-            result = narrow(reducing.finish(tuple(total)), destination.matrix.dtype)
-            destination.store(result, *run.position, mask=run.mask)
+            reducing.store(destination, run.position, total, run.mask)
+            return
+        result = narrow(reducing.finish(total), destination.matrix.dtype)
+        if frame.problem.groups and reducing.letters == "n":  # zero past the last group, as in E
+            result = where(run.position[1] < groups.tiles_down(frame, 1), result, 0)
+        destination.store(result, *run.position, mask=run.mask)
+
+
+def _last_folds(folds: Sequence[_Fold]) -> Dispatch:
+    """A team of threads folds each line, so that even a few long lines take little time.
+
+    Its size follows only the line's length. So a row's order does not depend on the other rows.
+    """
+
+    def team(fold: _Fold, extents: Extents) -> Index:
+        length = fold.lines.length(extents, fold.before)
+        if isinstance(length, int):
+            return next((x for x in (1, _RADIX) if length <= x * _RADIX), _TEAM_THREADS)
+        size = where(length <= _RADIX, 1, where(length <= _RADIX**2, _RADIX, _TEAM_THREADS))
+        return size.to("i64")
+
+    def workgroups(fold: _Fold, extents: Extents) -> Any:
+        return ceil_div(fold.lines.count(extents) * team(fold, extents), _TEAM_THREADS)
+
+    def body(frame: Frame) -> None:
+        words = max(fold.lines.reducing.width for fold in folds) * _TEAM_THREADS
+        shared = LocalArray(frame.problem.real_type.mlir, words, on_gpu=True)
+        number = frame.workgroup().to("i64")
+        for fold in folds:
+            count = workgroups(fold, frame.extents)
+            with when((number >= 0) & (number < count)):
+                _fold_in_teams(frame, fold, number, as_value(team(fold, frame.extents)), shared)
+            number -= count
+
+    def grid(extents: Extents) -> list[Index]:
+        return [sum(workgroups(fold, extents) for fold in folds)]
+
+    return Dispatch("last_folds", body, grid, _TEAM_THREADS)
+
+
+def _fold_in_teams(
+    frame: Frame, fold: _Fold, number: Value, team: Value, shared: LocalArray
+) -> None:
+    reducing, thread, count = fold.lines.reducing, frame.thread(), fold.lines.count(frame.extents)
+    line, member = number * (_TEAM_THREADS // team) + thread // team, thread % team
+    own = Run((0, minimum(line, count - 1), member.to("i64")), None, None)
+    total = list(fold.combined(frame, own, team.to("i64")))
+    places = range(0, reducing.width * _TEAM_THREADS, _TEAM_THREADS)
+    for step in (1, _RADIX):
+        with when(thread % step == 0):
+            for place, value in zip(places, reducing.as_stored(tuple(total)), strict=True):
+                shared.store(value, place + thread)
+        shared.share()
+        with when((team > step) & (thread % (step * _RADIX) == 0), carry=total):
+            others = (thread + step * x for x in range(_RADIX))
+            stored = (tuple(shared.load(place + x) for place in places) for x in others)
+            total[:] = reducing.tree([*map(reducing.from_stored, stored)])
+    with when((member == 0) & (line < count)):
+        fold.store(frame, Run((0, line, 0), None, None), tuple(total))

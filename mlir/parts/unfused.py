@@ -3,34 +3,48 @@
 It has no tiles, no shared memory and no matrix instructions, and does not go through `linalg`.
 """
 
+from dataclasses import replace
+
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import constant
+from epigemm.mlir.dsl.values import Value, constant
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.numerics.conversions import widen
-from epigemm.mlir.parts import groups
+from epigemm.mlir.parts import plain_epilogue
 from epigemm.mlir.parts.elementwise import Run, over_outputs
 from epigemm.mlir.parts.split_k import with_split_k
 from epigemm.spec.tiling.base import Tiling
-from epigemm.spec.tiling.intermediates import partial_sums
+from epigemm.spec.tiling.intermediates import all_partial_sums
 
 
 def plan(tiling: Tiling) -> Plan:
-    """The product is stored as the one slice of a split, so split-K's kernel runs the epilogue."""
-    problem, wide = tiling.problem, tiling.problem.accumulator_type.mlir
+    """The product is stored as the one slice of a split, so split-K's kernel runs the epilogue.
 
-    def dot_products(frame: Frame, run: Run) -> None:
-        a, b = frame.bind(frame.matrices.a), frame.bind(frame.matrices.b)
-        batch, row, column = run.position
-        batch = groups.rows_of_tile(frame, row, 1).group if problem.groups else batch
-        acc = [constant(0, wide, run.lanes)]
-        for k in loop(0, frame.extents.k, carry=acc):
+    One that is only reduced must not be stored, so each reduction computes it where it is needed.
+    """
+    problem = tiling.problem
+    if problem.epilogue.only_reduces:
+        return plain_epilogue.plan(problem, tiling.target, _dot_products)
+
+    def store(frame: Frame, run: Run) -> None:
+        products = _dot_products(frame, plain_epilogue.in_its_group(frame, run))
+        for sums, acc in zip(all_partial_sums(problem, frame.extents, 1), products, strict=True):
+            frame.bind(sums).store(acc, *run.position, mask=run.mask)
+
+    return with_split_k(Plan([over_outputs("product", tiling.target, store)]), tiling)
+
+
+def _dot_products(frame: Frame, run: Run) -> list[Value]:
+    problem, (batch, row, column) = frame.problem, run.position
+    wide = problem.accumulator_type.mlir
+    products = [(frame.bind(a), frame.bind(b)) for a, b in frame.matrices.products]
+    if problem.is_interleaved:
+        a, even = products[0]
+        products[1] = a, replace(even, base=even.base + 1)
+    acc = [constant(0, wide, run.lanes)] * problem.accumulators
+    for k in loop(0, frame.extents.k, carry=acc):
+        for number, (a, b) in enumerate(products):
             x = widen(a.load(batch, row, k), a.matrix.dtype, wide)
             stored = b.load(batch, k, column, lanes=run.lanes, mask=run.mask)
-            y = widen(stored, b.matrix.dtype, wide)
-            acc[0] += x.to(wide) * y.to(wide)
-        sums = frame.bind(partial_sums(problem, frame.extents, 1))
-        sums.store(acc[0], *run.position, mask=run.mask)
-
-    product = over_outputs("product", tiling.target, dot_products)
-    return with_split_k(Plan([product]), tiling)
+            acc[number % len(acc)] += x.to(wide) * widen(stored, b.matrix.dtype, wide).to(wide)
+    return acc

@@ -33,7 +33,8 @@ _LENGTHS = struct.Struct("<QQI")  # of the sources and of the description, then 
 _SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
 _MAX_BYTES = 2**28
-_CHOICES = ("split", "units")  # the extents that a launch chooses, and a problem does not have
+# The extents that a launch chooses, and a problem does not have.
+_CHOICES = ("split", "units", "swapped")
 
 
 @dataclass(frozen=True)

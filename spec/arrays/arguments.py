@@ -11,16 +11,17 @@ from numpy.typing import NDArray
 
 from epigemm.spec import dtypes
 from epigemm.spec.arrays.views import View, locate, packed_strides
-from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, DType, dtype_of, type_name
+from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, I64, DType, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.flags import FlagArray, is_flag, with_logical_flags
-from epigemm.spec.epilogue.graph import Epilogue, input_name
+from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.epilogue.tracer import is_number, python_number
-from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.matching import extents_for
 from epigemm.spec.operand import Operand
+from epigemm.spec.pairs import accumulator_count, factor_count, flattened, regrouped
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
 
@@ -33,17 +34,20 @@ class Arguments:
     A 1-D `a` gains a row axis and a 1-D `b` a column axis. As with `np.matmul` the result has
     neither, and the Ds broadcast against the result. An output is broadcast along the axes that it
     lacks. `m` and `batch_count` are the sizes that the kernel sees, which `stacked` changes.
+    `b` may be a pair; see `spec.pairs`.
     """
 
     groups: int | None = None
     offsets: View | None = None
     has_zero_factors = False
+    keeps_steps = True  # if not, a D or an output that is every other element is copied
 
     def __init__(
         self, a: Any, b: Any, ds: Sequence[Any], out: Any = None,
         reductions: Sequence[Reduction | None] = (),
     ) -> None:  # fmt: skip
-        (a_view, _), (b_view, _) = locate(a, "a"), locate(b, "b")
+        self.factor_count, self.accumulators = factor_count(a, b), accumulator_count(a, b)
+        a_view, b_view, a1, b1 = factor_views(a, b)
         if not a_view.shape or not b_view.shape:
             raise UsageError(f"{'b' if a_view.shape else 'a'} has no dimensions; give a matrix")
         self.has_rows, self.has_columns = len(a_view.shape) > 1, len(b_view.shape) > 1
@@ -66,11 +70,20 @@ class Arguments:
         self.result_axes = self._axes.replace("_", "")
         self.result_shape = self.squeezed(self._shape)
         self.reductions = [x and x.over(self.result_axes) for x in reductions]
+        for x in filter(None, self.reductions):
+            extents = (self.result_shape[i] for i in x.axis_numbers(self.result_axes))
+            if x.reducer.gives_index and 0 in extents:
+                raise UsageError(
+                    f"{x.op} runs along an empty axis of the result, whose shape is "
+                    f"{self.result_shape}; give it at least one term"
+                )
 
         self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
         self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
+        self.a1 = a1 and broadcast(a1 if self.has_rows else with_axis(a1, -2), self.a.shape)
+        self.b1 = b1 and broadcast(b1 if self.has_columns else with_axis(b1, -1), self.b.shape)
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
-        self.flags = tuple([input_name(index) for index, d in enumerate(ds, 1) if is_flag(d)])
+        self.flags = tuple([f"d{index}" for index, d in enumerate(ds) if is_flag(d)])
         self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
 
     def _axis_letters(self) -> str:
@@ -80,11 +93,12 @@ class Arguments:
     @property
     def views(self) -> Signature[View]:
         """The view of each operand. It has no outputs unless the caller gave `out`."""
-        return Signature(self.a, self.b, tuple(self.ds), self.offsets, tuple(self.outs))
+        ds, outs = tuple(self.ds), tuple(self.outs)
+        return Signature(self.a, self.b, ds, self.offsets, outs, self.a1, self.b1)
 
     @property
     def inputs(self) -> list[View]:
-        return [self.a, self.b, *self.ds, *([self.offsets] if self.offsets else [])]
+        return [*filter(None, (self.a, self.b, self.a1, self.b1, *self.ds, self.offsets))]
 
     @property
     def dimensions(self) -> dict[str, int]:
@@ -106,12 +120,12 @@ class Arguments:
         For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
         """
         rows = self.batch_count * self.m
-        shares_b = self.batch_count > 1 and not any(self.b.strides[:-2])
+        shares_b = self.batch_count > 1 and _are_shared(self.b, self.b1)
         if not (shares_b and 0 < rows <= MAX_DIMENSION):
             return self
         if any(x and x.letters in ("m", "mn") for x in self.reductions):
             return self  # a reduction over M has a separate result for each batch index
-        if not all(map(_as_one_matrix, [self.a, *self.ds, *self.outs])):
+        if not all(map(_as_one_matrix, [self.a, self.a1 or self.a, *self.ds, *self.outs])):
             return self
         return self._with(m=rows, batch_count=1, is_stacked=True)
 
@@ -123,14 +137,18 @@ class Arguments:
 
     def like(self, inputs: Sequence[Any]) -> "Arguments":
         """The same kind of call on other inputs, with no batch and no reduction."""
-        return Arguments(inputs[0], inputs[1], inputs[2:]).without_batch()
+        a, b, *ds = regrouped(inputs, self.factor_count)
+        return Arguments(a, b, ds).without_batch()
+
+    def without_steps(self) -> "Arguments":
+        return self._with(keeps_steps=False)
 
     def with_zero_factors(self, k: int) -> "Arguments":
         """For an empty K: a call with the same sums, whose A and B are `k` deep and all zeros."""
         zeros = {"strides": (0,) * len(self._shape), "plain": False}  # so they get stand-ins
         a = self.a._replace(shape=(*self.a.shape[:-1], k), **zeros)  # type: ignore[arg-type]
         b = self.b._replace(shape=(*self.batch_shape, k, self.n), **zeros)  # type: ignore[arg-type]
-        return self._with(a=a, b=b, k=k, has_zero_factors=True)
+        return self._with(a=a, b=b, a1=self.a1 and a, b1=self.b1 and b, k=k, has_zero_factors=True)
 
     def _with(self, **changes: Any) -> "Arguments":
         changed = object.__new__(type(self))
@@ -197,10 +215,11 @@ class Arguments:
 
     def problem(self, epilogue: EpilogueLike, out_dtype: Any) -> Problem:
         """The problem whose kernel can use as many of these arrays as possible in place."""
-        graph = self.with_logical_flags(as_epilogue(epilogue, len(self.ds))).over(self.result_axes)
-        x = self.operands()
+        graph = as_epilogue(epilogue, len(self.ds), self.accumulators)
+        graph, x = self.with_logical_flags(graph).over(self.result_axes), self.operands()
+        a, b = (x.a, x.a1) if x.a1 else x.a, (x.b, x.b1) if x.b1 else x.b
         return Problem(
-            self.m, self.n, self.k, a=x.a, b=x.b, ds=x.ds, e=self._outputs(graph, out_dtype),
+            self.m, self.n, self.k, a=a, b=b, ds=x.ds, e=self._outputs(graph, out_dtype),
             epilogue=graph, batch=self.batch, groups=self.groups,
         )  # fmt: skip
 
@@ -210,15 +229,25 @@ class Arguments:
         return self.batch_count if "b" in self._axes and not self.is_stacked else None
 
     def operands(self) -> Signature[Operand]:
-        """How each array lies. There are no outputs unless the caller gave `out`."""
-        a, b = self._operand(self._folded(self.a)), self._operand(self.b)
+        """How each array lies. There are no outputs unless the caller gave `out`.
+
+        Both of a pair get the first one's Operand, so a second that lies otherwise is copied.
+        """
+        may_interleave = self.accumulators > 1 and self.b == self.b1 and self.b.strides[-1] == 2
+        a, b = self._operand(self._folded(self.a)), self._operand(self.b, may_interleave)
+        if b.step > 1 and b.layout == "C":
+            b = self._operand(self.b)
+        if self.b1 and b.shared and not _are_shared(self.b1):
+            b = replace(b, shared=False)
+        if self.a1 and a.shared and not _are_shared(self._folded(self.a1)):
+            a = replace(a, shared=False)
         if self.k == 1 < self.m and a.layout == "R" and a.stride in (0, 1):
             a = replace(a, layout="C", stride=0)  # one column is read best along its length
         if not self.k:  # their strides mean nothing, so they must not choose the kernel
             a, b = _operand_of(a.dtype), _operand_of(b.dtype, "C")
         ds = tuple([self._d_operand(self._folded(d)) for d in self.ds])
-        outputs = tuple([self._operand(self._folded(view)) for view in self.outs])
-        return Signature(a, b, ds, None, outputs)
+        outputs = tuple([self._operand(self._folded(x), self.keeps_steps) for x in self.outs])
+        return Signature(a, b, ds, None, outputs, self.a1 and a, self.b1 and b)
 
     def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
         default = dtypes.default_output_type(self.a.dtype, self.b.dtype)
@@ -237,13 +266,19 @@ class Arguments:
         """The view of A, a D or an output, with the batch folded into M if the call is stacked."""
         return (self.is_stacked and _as_one_matrix(view)) or view
 
-    def _operand(self, view: View) -> Operand:
-        shared = not any(view.strides[:-2])
+    def _operand(self, view: View, may_step: bool = False) -> Operand:
+        shared, step = not any(view.strides[:-2]), 1
         (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
-        if view.plain and (column_step == 1 or columns == 1):
+        if not view.plain:
+            return _operand_of(view.dtype, shared=shared)  # it will be copied
+        if may_step and column_step == 2 and (rows == 1 or row_step >= 2 * columns) and columns > 1:
+            layout, step, stride, extent, count = "R", 2, row_step, 2 * columns, rows
+        elif column_step == 1 or columns == 1:
             layout, stride, extent, count = "R", row_step, columns, rows
-        elif view.plain and (row_step == 1 or rows == 1):
+        elif row_step == 1 or rows == 1:
             layout, stride, extent, count = "C", column_step, rows, columns
+        elif may_step and row_step == 2 and column_step >= 2 * rows:
+            layout, step, stride, extent, count = "C", 2, column_step, 2 * rows, columns
         else:
             return _operand_of(view.dtype, shared=shared)  # it will be copied
         if count <= 1 or not extent <= stride <= MAX_DIMENSION:
@@ -254,14 +289,15 @@ class Arguments:
         ):
             return _operand_of(view.dtype, layout, shared=shared)  # it will be copied
         batch_stride = 0 if batch_step == count * stride else batch_step
-        return _operand_of(view.dtype, layout, stride, shared=shared, batch_stride=batch_stride)
+        return _operand_of(view.dtype, layout, stride, "mn", shared, batch_stride, step)
 
     def _d_operand(self, view: View) -> Operand:
         steps = zip("mn", view.strides[-2:], strict=True)
         axes = "".join(axis for axis, step in steps if step)
         if axes == "mn":
-            return self._operand(view)
-        return _operand_of(view.dtype, axes=axes, shared=not any(view.strides[:-2]))
+            return self._operand(view, self.keeps_steps)
+        step = 2 if self.keeps_steps and view.plain and 2 in view.strides[-2:] else 1
+        return _operand_of(view.dtype, axes=axes, shared=not any(view.strides[:-2]), step=step)
 
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
@@ -275,6 +311,41 @@ class Arguments:
         if 0 in view.shape:
             return True
         return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
+
+
+def factor_views(a: Any, b: Any) -> tuple[View, View, View | None, View | None]:
+    """The views of A and B, and then of the second of each, if it is a pair."""
+    if (count := factor_count(a, b)) == 2:
+        return locate(a, "a")[0], locate(b, "b")[0], None, None
+    names = ["a", "b[0]", "b[1]"] if count == 3 else ["a[0]", "b[0]", "a[1]", "b[1]"]
+    views = [locate(x, name)[0] for x, name in zip(flattened([a, b]), names, strict=True)]
+    a1 = views[2] if count == 4 else None
+    for name, first, second in ("a", views[0], a1 or views[0]), ("b", views[1], views[-1]):
+        if first.shape != second.shape:
+            raise UsageError(
+                f"{name}[0] has shape {first.shape} and {name}[1] has shape {second.shape}; a "
+                "pair has one shape"
+            )
+        if first.dtype is not second.dtype:
+            raise UsageTypeError(
+                f"{name}[0] is {first.dtype} and {name}[1] is {second.dtype}; a pair has one type"
+            )
+    return views[0], views[1], a1, views[-1]
+
+
+def check_fits_i32(values: NDArray[Any], name: str) -> None:
+    """Refuses an int64 D that the epilogue, which reads it as i32, would see otherwise."""
+    for end in (values.min(initial=0), values.max(initial=0)):
+        if not I32.info.min <= end <= I32.info.max:
+            raise UsageError(
+                f"{name} holds {end}, but an {I64.numpy.name} D is read as i32; clip it, or give "
+                "it as float64"
+            )
+
+
+def _are_shared(*views: View | None) -> bool:
+    """Whether each is the same for every batch index."""
+    return not any(any(view.strides[:-2]) for view in views if view)
 
 
 def _mismatch(a: View, b: View, advice: str) -> UsageError:

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from epigemm.spec.arrays import dlpack
-from epigemm.spec.arrays.arguments import Arguments, broadcast
+from epigemm.spec.arrays.arguments import Arguments, broadcast, factor_views
 from epigemm.spec.arrays.views import View, locate, to_numpy
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS
+from epigemm.spec.pairs import Addends, regrouped
 
 
 class GroupedArguments(Arguments):
@@ -26,7 +27,8 @@ class GroupedArguments(Arguments):
         self, a: Any, b: Any, ds: Sequence[Any], offsets: Any, out: Any = None,
         reductions: Sequence[Reduction | None] = (),
     ) -> None:  # fmt: skip
-        a_shape, b_shape = locate(a, "a")[0].shape, locate(b, "b")[0].shape
+        a_view, b_view, *_ = factor_views(a, b)
+        a_shape, b_shape = a_view.shape, b_view.shape
         if (len(a_shape), len(b_shape)) != (2, 3) or not 1 <= b_shape[0] <= MAX_GROUPS:
             raise UsageError(
                 f"a has shape {a_shape} and b has shape {b_shape}; with offsets, a must be "
@@ -45,7 +47,8 @@ class GroupedArguments(Arguments):
         self.offsets = broadcast(per_group, self._shape)
 
     def like(self, inputs: Sequence[Any]) -> "GroupedArguments":
-        return GroupedArguments(inputs[0], inputs[1], inputs[2:-1], inputs[-1])
+        a, b, *ds, offsets = regrouped(inputs, self.factor_count)
+        return GroupedArguments(a, b, ds, offsets)
 
     def _axis_letters(self) -> str:
         return "_mn"
@@ -100,7 +103,7 @@ def _narrowed(offsets: Any, name: str, a: Any) -> Any:
 
 
 def _check(ends: list[int], a: Any) -> None:
-    rows = (*locate(a, "a")[0].shape, 0)[0]
+    rows = (*locate(a.first if type(a) is Addends else a, "a")[0].shape, 0)[0]
     if [0, *ends, rows] != sorted([0, *ends, rows]):
         raise UsageError(
             f"offsets is {brief(ends)}; give each group's end, as cumsum(sizes) does: they "

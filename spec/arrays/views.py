@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.spec.arrays import dlpack
-from epigemm.spec.dtypes import DTYPES, DType, dtype_of
+from epigemm.spec.dtypes import D_TYPES, DTYPES, DType, dtype_of
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 
-_BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in DTYPES}
+_BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in D_TYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 _PLAIN_TENSORS: set[type] = set()  # PyTorch's Tensor and Parameter, once one has been seen
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.spec.arrays.arguments import Arguments, scalar_type
+from epigemm.spec.arrays.arguments import Arguments, check_fits_i32, scalar_type
 from epigemm.spec.arrays.views import to_numpy
-from epigemm.spec.dtypes import DType
+from epigemm.spec.dtypes import I64, DType
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue, Kind
 from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.epilogue.tracer import is_number
+from epigemm.spec.pairs import Addends, accumulator_count
 
 Array = NDArray[Any]
 _NUMPY_TYPES = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int32, Kind.REAL: np.float64}
@@ -24,7 +25,7 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
 
     Operations on integers are done in i32, as the kernels do them.
     """
-    graph = as_epilogue(epilogue, len(ds))
+    graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
     arguments = Arguments(a, b, ds, None, graph.reductions)
     accumulator = arguments.accumulator_type
     sides = [
@@ -33,35 +34,57 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
         else to_numpy(d, f"d{index}")
         for index, d in enumerate(ds)
     ]
+    for index, view in enumerate(arguments.ds):
+        if view.dtype is I64:
+            check_fits_i32(sides[index], f"d{index}")
     graph = arguments.with_logical_flags(graph)
-    results = apply_epilogue(graph, product(to_numpy(a, "a"), to_numpy(b, "b")), sides)
+    rows, columns = host_factors(a, b)
+    results = apply_epilogue(graph, [product(rows, x) for x in columns], sides)
     for index, reduction in enumerate(arguments.reductions):
         if reduction:
             results[index] = reduction.apply(results[index], arguments.result_axes)
     return tuple(results) if graph.returns_tuple else results[0]
 
 
+def host_factors(a: Any, b: Any) -> tuple[Array, list[Array]]:
+    """A, and the B of each accumulator. The summed form becomes one product of twice the K."""
+    bs = [to_numpy(x, "b") for x in (b if type(b) is tuple else [b])]
+    if type(a) is not Addends:
+        return to_numpy(a, "a"), bs
+    rows = np.concatenate([to_numpy(x, "a") for x in a], -1)
+    return rows, [np.concatenate(bs, -min(bs[0].ndim, 2))]
+
+
 def product(a: Array, b: Array) -> Array:
     """`a @ b` in float64, or for integers in i32."""
     with np.errstate(all="ignore"):
-        if a.dtype.kind != "i" or b.dtype.kind != "i":
+        if a.dtype.kind not in "iu" or b.dtype.kind not in "iu":
             return np.asarray(np.asarray(a, np.float64) @ np.asarray(b, np.float64))
         largest = 2 ** (8 * (a.itemsize + b.itemsize)) * a.shape[-1]
         wide = np.float64 if largest < _EXACT_IN_F64 else np.int64  # BLAS is far faster
         return np.asarray(a.astype(wide) @ b.astype(wide)).astype(np.int64).astype(np.int32)
 
 
-def apply_epilogue(graph: Epilogue, acc: Array, ds: Sequence[Array]) -> list[Array]:
-    """Evaluates the epilogue. Each result has the accumulator's shape, and is not yet reduced."""
+def apply_epilogue(
+    graph: Epilogue, acc: Array | Sequence[Array], ds: Sequence[Array]
+) -> list[Array]:
+    """Evaluates the epilogue on an accumulator, or a list. Each result is not yet reduced."""
+    accumulators = as_list(acc)
     with np.errstate(all="ignore"):
-        results = graph.evaluate(NumPyInterpreter(), [widened(x) for x in (acc, *ds)])
-    return [np.broadcast_to(x, acc.shape).astype(np.float64) for x in results]
+        results = graph.evaluate(NumPyInterpreter(), [widened(x) for x in (*accumulators, *ds)])
+    return [np.broadcast_to(x, accumulators[0].shape).astype(np.float64) for x in results]
+
+
+def as_list(arrays: Array | Sequence[Array]) -> list[Array]:
+    return [arrays] if isinstance(arrays, np.ndarray) else [*arrays]
 
 
 def widened(values: Array) -> tuple[Array, Kind]:
     if values.dtype.kind == "b":
         return np.asarray(values.view(np.uint8) != 0), Kind.BOOL
-    kind = Kind.INTEGER if values.dtype.kind == "i" else Kind.REAL
+    kind = Kind.INTEGER if values.dtype.kind in "iu" else Kind.REAL
+    if kind is Kind.INTEGER and values.itemsize == 8:
+        values = np.clip(values, -(2**31), 2**31 - 1)
     return np.asarray(values, _NUMPY_TYPES[kind]), kind
 
 

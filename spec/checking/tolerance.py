@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from epigemm.spec.checking.reference import Array, NumPyInterpreter, widened
+from epigemm.spec.checking.reference import Array, NumPyInterpreter, as_list, widened
 from epigemm.spec.dtypes import BF16, BOOL, F16, F32, F64, DType, dtype_of
 from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.op_table import OPS, Op
+from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import MatrixErrors, Target
 
@@ -106,28 +107,68 @@ class Interval(NamedTuple):
 
 
 def allowed_values(
-    problem: Problem, acc: Array, error: Array, ds: Sequence[Array]
-) -> list[Interval]:
-    """The interval of each output before the store rounds it.
+    problem: Problem, acc: Array | Sequence[Array], error: Array | Sequence[Array],
+    ds: Sequence[Array],
+) -> list[Interval]:  # fmt: skip
+    """The interval of each output before the store rounds it. A pair has two of `acc` and `error`.
 
-    A reduction is taken over all of `acc`, and keeps its axes with extent 1. Its bounds come from
-    reducing the terms' bounds, so it must not decrease when a term increases.
+    A reduction is taken over all of `acc`, and keeps its axes with extent 1.
     """
-    axes = "b" * (acc.ndim - 2) + "mn"
+    terms = allowed_terms(problem, acc, error, ds)
+    reductions = map(problem.epilogue.reduction, range(len(terms)))
+    return [reduced(problem, x, y) if x else y for x, y in zip(reductions, terms, strict=True)]
+
+
+def allowed_terms(
+    problem: Problem, acc: Array | Sequence[Array], error: Array | Sequence[Array],
+    ds: Sequence[Array],
+) -> list[Interval]:  # fmt: skip
+    """The same before any reduction, whose terms have the shape of `acc`."""
+    accumulators = as_list(acc)
     with np.errstate(all="ignore"):
-        inputs = [(Interval(x, x), kind) for x, kind in map(widened, (acc, *ds))]
-        if error.any():
-            inputs[0] = Interval(acc - error, acc + error), Kind.REAL
+        inputs = [(Interval(x, x), kind) for x, kind in map(widened, (*accumulators, *ds))]
+        for index, (exact, slack) in enumerate(zip(accumulators, as_list(error), strict=True)):
+            if slack.any():
+                inputs[index] = Interval(exact - slack, exact + slack), Kind.REAL
         results = problem.epilogue.evaluate(_Intervals(problem), inputs)
-        for index, reduction in enumerate(problem.epilogue.reductions):
-            if reduction:
-                low, high, unknown = (np.broadcast_to(x, acc.shape) for x in results[index])
-                slack = float(problem.real_type.info.eps) * reduction.reducer.roundings
-                low, high = _widened(low, high, slack)
-                low, high = (reduction.apply(x, axes, keepdims=True) for x in (low, high))
-                unknown = np.asarray(unknown.any(reduction.axis_numbers(axes), keepdims=True))
-                results[index] = Interval(low, high, unknown | (np.isnan(low) != np.isnan(high)))
-    return results
+    return [
+        Interval(*(np.broadcast_to(x, accumulators[0].shape) for x in result))
+        if problem.epilogue.reduction(index)
+        else result
+        for index, result in enumerate(results)
+    ]
+
+
+def reduced(problem: Problem, reduction: Reduction, terms: Interval) -> Interval:
+    """A value's bounds come from reducing the terms' bounds, so it must not fall as they rise."""
+    axes, reducer = "b" * (terms.low.ndim - 2) + "mn", reduction.reducer
+    unknown = np.asarray(terms.unknown.any(reduction.axis_numbers(axes), keepdims=True))
+    if reducer.gives_index:
+        return Interval(*_possible_winners(reduction, terms, axes), unknown)
+    eps = float(problem.real_type.info.eps)
+    with np.errstate(all="ignore"):
+        low, high = _widened(terms.low, terms.high, eps * reducer.roundings)
+    low, high = low - eps * reducer.roundings_of_one, high + eps * reducer.roundings_of_one
+    low, high = (reduction.apply(x, axes, keepdims=True) for x in (low, high))
+    return Interval(low, high, unknown | (np.isnan(low) != np.isnan(high)))
+
+
+def _possible_winners(reduction: Reduction, terms: Interval, axes: str) -> tuple[Array, Array]:
+    """The first and the last index that argmax or argmin may give."""
+    numbers, sign = reduction.axis_numbers(axes), reduction.reducer.direction
+    largest = np.finfo(np.float64).max
+    worst, best = (
+        np.nan_to_num(sign * x.astype(np.float64), nan=np.inf, posinf=largest, neginf=-largest)
+        for x in (terms.low, terms.high)[::sign]
+    )
+    shape = [n if axis in numbers else 1 for axis, n in enumerate(worst.shape)]
+    indices = np.arange(math.prod(shape)).reshape(shape)
+    # The term that is surest to be good rules out those that cannot beat it, nor tie before it.
+    bar = worst.max(numbers, keepdims=True)
+    surest = np.where(worst == bar, indices, indices.size).min(numbers, keepdims=True)
+    may_win = (best > bar) | ((best == bar) & (indices <= surest))
+    first = np.where(may_win, indices, indices.size).min(numbers, keepdims=True)
+    return first, np.where(may_win, indices, 0).max(numbers, keepdims=True)
 
 
 def outside(problem: Problem, output: Array, allowed: Interval) -> Array:

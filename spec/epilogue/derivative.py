@@ -16,7 +16,7 @@ from epigemm.spec.epilogue.tracer import Traced, lift
 def gradients(
     graph: Epilogue, inputs: Sequence[tuple[Traced, Kind]], seeds: Sequence[Traced | None]
 ) -> list[Traced | None]:
-    """The gradient of `acc` and of each D, given that of each result. None stands for zero."""
+    """The gradient of each accumulator and D, given that of each result. None stands for zero."""
     tape = _Tape()
     results = graph.evaluate(tape, inputs)
     totals: dict[int, Traced] = {}  # by the identity of a value, which the tape keeps alive

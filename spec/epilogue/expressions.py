@@ -8,10 +8,10 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from epigemm.spec.epilogue.graph import Epilogue, input_index, input_name
+from epigemm.spec.epilogue.graph import ACCUMULATORS, Epilogue, input_index, input_name
 from epigemm.spec.epilogue.reductions import REDUCERS
 from epigemm.spec.epilogue.retracing import current_graph
-from epigemm.spec.epilogue.tracer import INPUTS, Traced, function_named, graph_of, lift, where
+from epigemm.spec.epilogue.tracer import Traced, function_named, graph_of, inputs_of, lift, where
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS, MAX_EPILOGUE_CHARACTERS
 
@@ -57,32 +57,41 @@ _READING_ERRORS = (SyntaxError, ArithmeticError, AttributeError, LookupError, Va
 _LARGEST_FOLDED = 1024  # keeps 9 ** 9 ** 9 and 1 << 10 ** 12 from being computed
 
 
-def as_epilogue(epilogue: EpilogueLike, d_count: int) -> Epilogue:
-    """The graph of an epilogue over `d_count` Ds, in any of its spellings."""
+def as_epilogue(epilogue: EpilogueLike, d_count: int, accumulators: int = 1) -> Epilogue:
+    """The graph of an epilogue over `d_count` Ds, in any spelling. None returns the products."""
     if d_count > MAX_DS:
         raise UsageError(f"there are {d_count} Ds; the limit is {MAX_DS}")
     if callable(epilogue):
-        return current_graph(epilogue, d_count)
+        return current_graph(epilogue, d_count, accumulators)
     if epilogue is None and d_count:
         raise UsageError("there are Ds but no epilogue; give one, such as epilogue='acc + d0'")
     if not isinstance(epilogue, Epilogue | str | None):
         raise UsageTypeError(f"epilogue is {brief(epilogue)}; give a function or a string")
-    return _parse("acc" if epilogue is None else str(epilogue), d_count)
+    text = ", ".join(ACCUMULATORS[accumulators]) if epilogue is None else str(epilogue)
+    return _parse(text, d_count, accumulators)
 
 
-def d_count_of(text: str) -> int | None:
+def d_count_of(text: str, accumulators: int = 1) -> int | None:
     """How many Ds an epilogue names, or None if it takes any number."""
     if text.strip() in CK_FOLDS:
         return None
-    graph = _parse(CK_EPILOGUES.get(text.strip(), text), MAX_DS)
-    return max((input_index(n.literal) for n in graph.nodes if n.op == "input"), default=0)
+    graph = _parse(CK_EPILOGUES.get(text.strip(), text), MAX_DS, accumulators)
+    last = max(
+        (input_index(n.literal, accumulators) for n in graph.nodes if n.op == "input"), default=0
+    )
+    return max(last + 1 - accumulators, 0)
 
 
 @lru_cache(maxsize=256)
-def _parse(text: str, d_count: int) -> Epilogue:
+def _parse(text: str, d_count: int, accumulators: int) -> Epilogue:
     if len(text) > MAX_EPILOGUE_CHARACTERS:
         raise UsageError(f"the epilogue is longer than {MAX_EPILOGUE_CHARACTERS} characters")
     text = textwrap.dedent(text).strip()
+    if accumulators > 1 and (text in CK_FOLDS or text in CK_EPILOGUES):
+        raise UsageError(
+            f"the epilogue {text} takes one product, but b is a pair; write one like "
+            "'silu(acc0) * acc1'"
+        )
     if text in CK_FOLDS:
         text = CK_FOLDS[text].join(map(input_name, range(d_count + 1)))
     elif text in CK_EPILOGUES:
@@ -90,7 +99,7 @@ def _parse(text: str, d_count: int) -> Epilogue:
             raise UsageError(f"the epilogue {text} takes {needed} D(s), not {d_count}")
         text = CK_EPILOGUES[text]
     try:
-        return graph_of(_Reader(d_count).program(ast.parse(text).body))
+        return graph_of(_Reader(d_count, accumulators).program(ast.parse(text).body), accumulators)
     except Error:
         raise
     except (RecursionError, MemoryError):
@@ -105,8 +114,8 @@ def _parse(text: str, d_count: int) -> Epilogue:
 class _Reader:
     """Evaluates a syntax tree on traced values. Constants fold as they would in a lambda."""
 
-    def __init__(self, d_count: int) -> None:
-        self.inputs = {value.literal: value for value in INPUTS[: d_count + 1]}
+    def __init__(self, d_count: int, accumulators: int) -> None:
+        self.inputs = {value.literal: value for value in inputs_of(d_count, accumulators)}
         self.names: dict[str, Any] = _CONSTANTS | self.inputs
 
     def program(self, statements: list[ast.stmt]) -> Any:

@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeVar
 
-from epigemm.spec.dtypes import BOOL, F32, I32, DType, dtype_of
+from epigemm.spec.dtypes import BOOL, I32, DType, dtype_of
 from epigemm.spec.epilogue.op_table import OPS, Op
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import UsageError, UsageTypeError
+from epigemm.spec.limits import MAX_PARTIAL_SUMS_OF_A_REDUCTION
 
 V = TypeVar("V")
 
@@ -21,6 +22,7 @@ INFIX = {
     "greater_equal": ">=", "equal": "==", "not_equal": "!=",
 }
 # fmt: on
+ACCUMULATORS = {1: ("acc",), 2: ("acc0", "acc1")}  # their names, by their number
 _LONGEST_PHRASE = 80  # longer subexpressions get a name, so that the text never nests deeply
 
 
@@ -65,7 +67,7 @@ class _NoValues:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """The graph of a function of `(acc, d0, ...)`.
+    """The graph of a function of `(acc, d0, ...)`, or for a pair of Bs of `(acc0, acc1, d0, ...)`.
 
     The same operations give an equal graph, whether they came from a lambda, text or PyTorch.
     """
@@ -75,6 +77,7 @@ class Epilogue:
     returns_tuple: bool = False
     # The reduction of each result, or None for one stored whole. It is empty if none is reduced.
     reductions: tuple[Reduction | None, ...] = ()
+    accumulators: int = 1
 
     def reduction(self, result: int) -> Reduction | None:
         return self.reductions[result] if self.reductions else None
@@ -87,22 +90,27 @@ class Epilogue:
         """Expands an argument such as `out_dtype` to one entry for each result.
 
         A single value applies to the results that are not reduced, or to all if all are. An entry
-        of None becomes `default`, or f32 for a reduction.
+        of None becomes `default`, or for a reduction f32, or i32 if it gives an index.
         """
         if not isinstance(given, tuple | list):
             is_mixed = not all(self.reductions)
-            given = [None if x and is_mixed else given for x in self.reductions or [None]]
+            has_values = any(x and not x.reducer.gives_index for x in self.reductions)
+            given = [
+                None if x and (is_mixed or (x.reducer.gives_index and has_values)) else given
+                for x in self.reductions or [None]
+            ]
             given *= len(self.results) // len(given)
         if len(given) != len(self.results):
             raise UsageError(
                 f"the epilogue returns {len(self.results)} value(s), but {argument} has "
                 f"{len(given)}; give a tuple with one for each"
             )
-        defaults = [F32.name if self.reduction(i) else default for i in range(len(given))]
+        defaults = [x.output_types[0].name if x else default for x in self.reductions]
+        defaults = defaults or [default] * len(given)
         return [y if x is None else x for x, y in zip(given, defaults, strict=True)]
 
     def evaluate(self, machine: Interpreter[V], inputs: Sequence[tuple[V, Kind]]) -> list[V]:
-        """Computes the unreduced results from `acc` and the Ds. Truth values become integers."""
+        """Computes the unreduced results from the inputs. Truth values become integers."""
         values: list[tuple[V, Kind]] = []
 
         def read(index: int, kind: Kind) -> V:
@@ -115,7 +123,7 @@ class Epilogue:
         def compute(node: Node) -> tuple[V, Kind]:
             match node:
                 case Node("input", _, name):
-                    return inputs[input_index(name)]
+                    return inputs[input_index(name, self.accumulators)]
                 case Node("constant", _, literal):
                     number, kind = _read_constant(literal)
                     return machine.constant(number, kind), kind
@@ -143,11 +151,25 @@ class Epilogue:
         return [read(index, common([index], Kind.INTEGER)) for index in self.results]
 
     def check_kinds(self, input_types: Sequence[DType]) -> None:
-        """Refuses an integer op that would get a float, given the types of `acc` and the Ds."""
+        """Refuses an integer op that would get a float, given the types of the inputs."""
         self.evaluate(_NoValues(), [(None, Kind.of(dtype)) for dtype in input_types])
 
     def uses(self, name: str) -> bool:
         return Node("input", (), name) in self.nodes
+
+    @property
+    def uses_product(self) -> bool:
+        return any(map(self.uses, ACCUMULATORS[self.accumulators]))
+
+    @property
+    def only_reduces(self) -> bool:
+        """Whether no result has an element for each of the product's."""
+        return bool(self.reductions) and all(self.reductions)
+
+    def forbids_split(self, accumulator: DType, elements: int, slices: int) -> bool:
+        """Whether split-K would store too much of a product that is only reduced."""
+        size = accumulator.bytes_for(elements * self.accumulators * slices)
+        return self.only_reduces and bool(size > MAX_PARTIAL_SUMS_OF_A_REDUCTION)
 
     @property
     def cast_types(self) -> set[DType]:
@@ -188,12 +210,15 @@ class Epilogue:
         return repr(str(self))
 
 
-def input_name(index: int) -> str:
-    return f"d{index - 1}" if index else "acc"
+def input_name(index: int, accumulators: int = 1) -> str:
+    """The accumulators come first among the inputs, and then the Ds."""
+    return ACCUMULATORS[accumulators][index] if index < accumulators else f"d{index - accumulators}"
 
 
-def input_index(name: str) -> int:
-    return 0 if name == "acc" else int(name[1:]) + 1
+def input_index(name: str, accumulators: int = 1) -> int:
+    if name.startswith("acc"):
+        return ACCUMULATORS[accumulators].index(name)
+    return int(name[1:]) + accumulators
 
 
 def _read_constant(literal: str) -> tuple[float, Kind]:

@@ -160,7 +160,7 @@ def _d_silu(m: Any, g: Any, z: Any, x: Any) -> Any:
 
 def _d_gelu(m: Any, g: Any, z: Any, x: Any) -> Any:
     density = m.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * PI))
-    return g * (0.5 + 0.5 * m.erf(x * math.sqrt(0.5)) + _bounded(m, x) * density)
+    return g * (0.5 * m.erfc(x * -math.sqrt(0.5)) + _bounded(m, x) * density)
 
 
 def _d_gelu_tanh(m: Any, g: Any, z: Any, x: Any) -> Any:
@@ -298,6 +298,8 @@ _ROWS = (
        derivative=lambda m, g, z, x: m.where(x <= -3, 0.0, m.where(x < 3, g * (x / 3 + 0.5), g))),
     _activation("erf",      _erf,                         lambda m, x: m.erf(x),
                 lambda m, g, z, x: g * (m.exp(-(x * x)) * (2 / math.sqrt(PI)))),
+    _activation("erfc",     _erfc,                        lambda m, x: m.erfc(x),
+                lambda m, g, z, x: g * (m.exp(-(x * x)) * (-2 / math.sqrt(PI)))),
     _activation("sigmoid",  _sigmoid,                     lambda m, x: m.sigmoid(x),
                 lambda m, g, z, x: _saturating(m, g, z * (1 - z))),
     _activation("silu",     lambda x: x * _sigmoid(x),    lambda m, x: x * m.sigmoid(x), _d_silu),

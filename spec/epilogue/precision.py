@@ -11,8 +11,8 @@ def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]
     """The floating-point type in which to evaluate `graph`.
 
     It is f64 if any input, output or cast is f64, or if an output would show that f32 had rounded
-    an i32. `inputs` are the types of `acc` and the Ds. A quantised product, whose i32 accumulator
-    is scaled by a float D into a float output, stays in f32: the store rounds it as much anyway.
+    an i32. `inputs` are the types of the accumulators and the Ds. A quantised product, whose i32
+    sum is scaled by a float D into a float output, stays in f32: the store rounds it as much.
     """
     if F64 in {*inputs, *outputs, *graph.cast_types}:
         return F64
@@ -23,7 +23,7 @@ def real_type(graph: Epilogue, inputs: Sequence[DType], outputs: Sequence[DType]
     is_summed = any(
         x and not x.reducer.selects_a_term and are_wide[i] for i, x in enumerate(graph.reductions)
     )
-    stored = {dtype for i, dtype in enumerate(outputs) if not graph.reduction(i)} or {*outputs}
+    stored = {dtype for i, dtype in enumerate(outputs) if not graph.reduction(i)} or {F32}
     has_only_integers = all(dtype.is_integer for dtype in inputs)
     shows_every_bit = I32 in stored or (has_only_integers and stored & {F32, BOOL})
     return F64 if is_summed or (walk.converts_one and shows_every_bit) else F32

@@ -40,13 +40,13 @@ _MOST_REMEMBERED = 256
 _graphs: dict[Hashable, Epilogue] = {}
 
 
-def current_graph(function: Callable[..., Any], d_count: int) -> Epilogue:
+def current_graph(function: Callable[..., Any], d_count: int, accumulators: int = 1) -> Epilogue:
     if (key := _all_that_it_reads(function) or _constant(function)) is None:
-        return trace(function, d_count)
-    if (graph := _graphs.get((key, d_count))) is None:
+        return trace(function, d_count, accumulators)
+    if (graph := _graphs.get((key, d_count, accumulators))) is None:
         if len(_graphs) >= _MOST_REMEMBERED:
             _graphs.clear()
-        graph = _graphs[key, d_count] = trace(function, d_count)
+        graph = _graphs[key, d_count, accumulators] = trace(function, d_count, accumulators)
     return graph
 
 

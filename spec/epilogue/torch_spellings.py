@@ -8,18 +8,28 @@ from collections.abc import Callable
 from typing import Any
 
 from epigemm.spec.epilogue.reductions import REDUCERS
-from epigemm.spec.epilogue.tracer import SPELLINGS, Traced, apply, cast, clip, lift, reduce, where
+from epigemm.spec.epilogue.tracer import (
+    DROPOUT_AS_A_MASK,
+    SPELLINGS,
+    Traced,
+    apply,
+    cast,
+    clip,
+    lift,
+    reduce,
+    where,
+)
 from epigemm.spec.errors import UsageError, not_one_of
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 _SAME_NAME = """
     absolute arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or bitwise_xor
-    ceil copysign cos cosh deg2rad erf exp exp2 expm1 float_power floor floor_divide fmax fmin fmod
-    gcd greater greater_equal heaviside hypot isfinite isinf isnan lcm less less_equal log log10
-    log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor maximum minimum
-    multiply negative not_equal positive rad2deg reciprocal remainder sigmoid signbit sin sinh sqrt
-    square tan tanh trunc
+    ceil copysign cos cosh deg2rad erf erfc exp exp2 expm1 float_power floor floor_divide fmax fmin
+    fmod gcd greater greater_equal heaviside hypot isfinite isinf isnan lcm less less_equal log
+    log10 log1p log2 logaddexp logaddexp2 logical_and logical_not logical_or logical_xor maximum
+    minimum multiply negative not_equal positive rad2deg reciprocal remainder sigmoid signbit sin
+    sinh sqrt square tan tanh trunc
 """
 _OTHER_NAME = {
     "abs": "absolute", "acos": "arccos", "acosh": "arccosh", "asin": "arcsin", "asinh": "arcsinh",
@@ -29,7 +39,10 @@ _OTHER_NAME = {
     "lt": "less", "mul": "multiply", "ne": "not_equal", "neg": "negative", "true_divide": "divide",
 }  # fmt: skip
 _CONVERSIONS = {"half": "f16", "bfloat16": "bf16", "float": "f32", "double": "f64", "int": "i32",
-                "char": "i8", "bool": "bool"}  # fmt: skip
+                "char": "i8", "byte": "u8", "bool": "bool"}  # fmt: skip
+_DROPOUTS = """
+    dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout
+"""
 
 
 def _row(name: str) -> Callable[..., Any]:
@@ -46,7 +59,8 @@ def _conversion(dtype: str) -> Callable[..., Any]:
 
 def _to(x: Any, dtype: Any) -> Any:
     name = str(dtype).removeprefix("torch.")
-    return cast(apply("trunc", x) if name in ("i8", "i32", "int8", "int32") else x, dtype)
+    is_integer = name in ("i8", "u8", "i32", "int8", "uint8", "int32")
+    return cast(apply("trunc", x) if is_integer else x, dtype)
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -75,10 +89,11 @@ def _reduction(op: str) -> Callable[..., Any]:
 
 def _extreme(name: str) -> Callable[..., Any]:
     def of_two(x: Any, other: Any = None, **options: Any) -> Any:
-        if name == "maximum" and other is None and options.keys() <= {"axis"}:
-            return reduce("max", x, **options)
+        if other is None and options.keys() <= {"axis"}:
+            return reduce(name[:3], x, **options)
         if options or not isinstance(other, Traced):  # with a dim, PyTorch gives indices too
-            raise UsageError(f"write torch.{name}(x, y), x.clamp(), or x.amax(dim) to reduce")
+            reducing = f"x.a{name[:3]}(dim) to reduce, and x.arg{name[:3]}(dim) for the index"
+            raise UsageError(f"write torch.{name}(x, y), x.clamp(), or {reducing}")
         return apply(name, x, other)
 
     return of_two
@@ -117,6 +132,17 @@ def _threshold(x: Any, threshold: Any, value: Any, inplace: bool = False) -> Any
     return where(x <= threshold, value, x)
 
 
+def _dropout(
+    x: Any, p: Any = 0.5, training: bool = True, inplace: bool = False, *, train: bool = True
+) -> Any:
+    if training and train and p != 0:
+        raise UsageError(
+            f"an epilogue draws no random numbers, so it has dropout (p={p}) only in evaluation "
+            f"mode; to train, write {DROPOUT_AS_A_MASK}"
+        )
+    return x
+
+
 def _sign(x: Any) -> Any:
     return where(x != x, 0, apply("sign", x))
 
@@ -127,6 +153,7 @@ SPELLINGS |= {
     **{name: _row(row) for name, row in _OTHER_NAME.items()},
     **{name: _conversion(dtype) for name, dtype in _CONVERSIONS.items()},
     **{name: _activation(name) for name in ("relu", "silu", "hardswish")},
+    **dict.fromkeys(_DROPOUTS.split(), _dropout),
     "to": _to,
     "type": _to,
     # Arithmetic
@@ -153,6 +180,7 @@ SPELLINGS |= {
     "max": _extreme("maximum"),
     "amax": _reduction("max"),
     "min": _extreme("minimum"),
+    "amin": _reduction("min"),
     "clamp": _clamp,
     "clip": _clamp,
     "clamp_min": lambda x, min: _clamp(x, min),

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from epigemm.spec.dtypes import BOOL, DTYPES, FLAVOURED, type_name
-from epigemm.spec.epilogue.graph import Epilogue, Node, input_name
+from epigemm.spec.dtypes import BOOL, DTYPES, FLAVOURED, dtype_of, refuse_i64, type_name
+from epigemm.spec.epilogue.graph import ACCUMULATORS, Epilogue, Node
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.epilogue.reductions import REDUCERS, Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
@@ -86,6 +86,8 @@ class Traced:
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         name = ufunc.__name__
+        if (name, method) == ("logaddexp", "reduce") and options.keys() <= {"axis"}:
+            return reduce("logsumexp", operands[0], options.get("axis", 0))
         if method != "__call__" or options:
             raise UsageTypeError(f"an epilogue is elementwise; call np.{name} with operands only")
         return function_named(name)(*operands)
@@ -181,6 +183,7 @@ def where(condition: Any, if_true: Any, if_false: Any) -> Traced:
 
 def cast(value: Any, dtype: Any) -> Traced:
     name = type_name(dtype, "the type of a cast")
+    refuse_i64(dtype_of(name), "the type of a cast")
     if flavours := FLAVOURED.get(name):
         names = " or ".join(flavour.name for flavour in flavours)
         raise UsageError(f"a cast to {dtype!r} would depend on the target; name {names}")
@@ -198,10 +201,15 @@ def reduce(op: str, value: Any, axis: Any = None) -> Traced:
     return Traced(op, (lift(value),), repr(Reduction.of(op, axis).axis))
 
 
-def _max(value: Any, *others: Any, axis: Any = None) -> Traced:
-    if others:  # max(acc, 0) reads as a ReLU
-        raise UsageError("max takes one value; write maximum(x, y), or max(x, axis=0) to reduce")
-    return reduce("max", value, axis)
+def _extreme(op: str) -> Callable[..., Traced]:
+    def reduced(value: Any, *others: Any, axis: Any = None) -> Traced:
+        if others:  # max(acc, 0) reads as a ReLU
+            raise UsageError(
+                f"{op} takes one value; write {op}imum(x, y), or {op}(x, axis=0) to reduce"
+            )
+        return reduce(op, value, axis)
+
+    return reduced
 
 
 def _round(value: Any, decimals: int | None = 0) -> Any:
@@ -227,18 +235,21 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "modf": _modf,
     "frexp": lambda x: (apply("frexp_mantissa", x), cast(apply("frexp_exponent", x), "i32")),
     "divmod": lambda x, y: (apply("floor_divide", x, y), apply("remainder", x, y)),
-    "max": _max,
-    "amax": _max,
+    "max": _extreme("max"),
+    "amax": _extreme("max"),
+    "min": _extreme("min"),
+    "amin": _extreme("min"),
     "round": _round,
     "around": _round,
     "zeros_like": lambda x: 0,
     "ones_like": lambda x: 1,
 }
+DROPOUT_AS_A_MASK = "x * keep / (1 - p), and pass the mask keep = torch.rand(shape) >= p as a D"
 _NO_FIXED_TYPE = "its result depends on a float type, and an epilogue's values have no fixed one"
 _ADVICE = {
     "nextafter": _NO_FIXED_TYPE,
     "spacing": _NO_FIXED_TYPE,
-    "min": "write minimum(x, y)",
+    "dropout": f"write {DROPOUT_AS_A_MASK}",
     "": "it may use operators, NumPy's elementwise ufuncs, where, clip, cast, relu, gelu, "
     "gelu_tanh, silu, sigmoid, hardswish, softplus and erf",
 }
@@ -273,18 +284,26 @@ def _torch_function(function: Callable[..., Any]) -> Callable[..., Any]:
     return SPELLINGS[name]
 
 
-INPUTS = tuple(Traced("input", (), input_name(index)) for index in range(MAX_DS + 1))
+_DS = tuple(Traced("input", (), f"d{index}") for index in range(MAX_DS))
+_PRODUCTS = {n: tuple(Traced("input", (), x) for x in names) for n, names in ACCUMULATORS.items()}
+INPUTS = (*_PRODUCTS[1], *_DS)
 
 
-def trace(function: Callable[..., Any], d_count: int) -> Epilogue:
-    inputs = INPUTS[: d_count + 1]
+def inputs_of(d_count: int, accumulators: int = 1) -> tuple[Traced, ...]:
+    """The stand-ins that an epilogue is called on."""
+    return *_PRODUCTS[accumulators], *_DS[:d_count]
+
+
+def trace(function: Callable[..., Any], d_count: int, accumulators: int = 1) -> Epilogue:
+    inputs = inputs_of(d_count, accumulators)
     try:
-        return graph_of(function(*inputs))
+        return graph_of(function(*inputs), accumulators)
     except (TypeError, AttributeError) as error:
         names = ", ".join(value.literal for value in inputs)
         if not _accepts(function, len(inputs)):
+            pair = "a pair of Bs and " * (accumulators > 1)
             raise UsageTypeError(
-                f"with {d_count} D(s) the epilogue must take {len(inputs)} parameter(s), "
+                f"with {pair}{d_count} D(s) the epilogue must take {len(inputs)} parameter(s), "
                 f"as in lambda {names}: ..."
             ) from None
         if isinstance(error, Error):
@@ -307,8 +326,11 @@ def _accepts(function: Callable[..., Any], count: int) -> bool:
     return True
 
 
-def graph_of(returned: Any) -> Epilogue:
-    """Builds the graph of what an epilogue returned, in post-order, with equal nodes merged."""
+def graph_of(returned: Any, accumulators: int = 1) -> Epilogue:
+    """Builds the graph of what an epilogue returned, in post-order, with equal nodes merged.
+
+    A graph that reads `acc0` or `acc1` has two accumulators, whatever `accumulators` says.
+    """
     returns_tuple = isinstance(returned, tuple | list)
     results = [lift(value) for value in (returned if returns_tuple else [returned])]
     if not 1 <= len(results) <= MAX_OUTPUTS:
@@ -341,4 +363,6 @@ def graph_of(returned: Any) -> Epilogue:
             if len(index_of_node) > MAX_EPILOGUE_NODES:
                 raise UsageError(f"the epilogue has more than {MAX_EPILOGUE_NODES} operations")
     indices = tuple([index_of_value[id(value)] for value in results])
-    return Epilogue(tuple(index_of_node), indices, returns_tuple, reductions)
+    if any(Node("input", (), name) in index_of_node for name in ACCUMULATORS[2]):
+        accumulators = 2
+    return Epilogue(tuple(index_of_node), indices, returns_tuple, reductions, accumulators)

@@ -5,13 +5,14 @@ The search completes it. From there on the cost model, the generator and the che
 all read one `Tiling`, so they cannot disagree about what the config means.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Self
 
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents
+from epigemm.spec.signature import Extents, Parameter
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.slices import Slices
 
@@ -95,12 +96,28 @@ class Tiling:
     @cached_property
     def slices(self) -> Slices:
         """The slices of the typical call, which unless K is open are those of every call."""
-        return self.slices_in(self.typical) if self.has_open_k else self.cut(self.problem.largest.k)
+        if self.has_open_k:
+            return self.slices_in(self.typical)
+        k = self.problem.largest.k
+        return self.cut(k) if self._may_split else Slices.of(k, 1)
 
     @cached_property
     def is_split(self) -> bool:
         """Whether the main kernel writes partial sums."""
-        return self.config.split_k > 1 if self.has_open_k else bool(self.slices.number > 1)
+        if self.has_open_k:
+            return self.config.split_k > 1 and self._may_split
+        return bool(self.slices.number > 1)
+
+    @property
+    def _may_split(self) -> bool:
+        """Under `batch_invariant` the split must not depend on M, so it is never dropped."""
+        problem, (m, n, _, batch, *_) = self.problem, self.problem.smallest
+        slices = 2 if self.has_open_k else self.config.split_k
+        return (
+            self.config.split_k == 1
+            or self.config.batch_invariant
+            or not problem.epilogue.forbids_split(problem.accumulator_type, m * n * batch, slices)
+        )
 
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:
@@ -110,7 +127,28 @@ class Tiling:
         """
         return {}
 
+    def may_reduce(self, output: Parameter) -> bool:
+        """Whether the main kernel may start this output's reduction, if it has one.
+
+        The order of an inexact one would follow the tile, which may change with M. The rows of a
+        group may start anywhere, so only a row's own reduction has blocks that tiles do not cut.
+        """
+        if not output.reduction or self.is_split:
+            return False
+        if self.config.batch_invariant and not output.reduction.reducer.is_exact:
+            return False
+        return not self.problem.groups or output.reduction.letters == "n"
+
     @property
     def may_reduce_early(self) -> bool:
-        """The order of such a reduction follows the tile, and the tile may change with M."""
-        return not (self.is_split or self.config.batch_invariant or self.problem.groups)
+        """The same for every output, in a kernel that knows neither indices nor groups' ends."""
+        reduced = [(x, x.reduction.reducer) for x in self.problem.signature.outputs if x.reduction]
+        is_plain = all(self.may_reduce(x) and not reducer.gives_index for x, reducer in reduced)
+        return is_plain and not self.problem.groups
+
+
+def leanest(tilings: Sequence[Tiling]) -> list[Tiling]:
+    """Drops the tilings that would store a value which is only reduced, if others would not."""
+    if not any(x.problem.epilogue.only_reduces and x.reduced_blocks for x in tilings):
+        return [*tilings]
+    return [x for x in tilings if x.reduced_blocks or x.is_split]

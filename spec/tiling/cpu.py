@@ -1,13 +1,13 @@
 """What a config implies for the CPU's `data_tiled` pipeline: its multiply, order and memory."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 from math import lcm
 from typing import Any
 
-from epigemm.spec.dtypes import BF16, I8
+from epigemm.spec.dtypes import BF16
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Signature
@@ -36,16 +36,33 @@ def orientation_of(problem: Problem) -> Orientation:
     the other factor can stream from memory without being transposed.
     """
     m, n = problem.largest.m, problem.largest.n
-    if problem.groups:
+    if problem.groups or problem.is_interleaved:
         return Orientation()
     leader = problem.b if m <= SKINNY < n else problem.a if n <= SKINNY < m else None
     return Orientation((leader or problem.outputs[0]).layout == "C")
 
 
+def weave_of(problem: Problem) -> int:
+    """The columns of B for each column of E. An interleaved pair is multiplied as one matrix."""
+    return 2 if problem.is_interleaved else 1
+
+
+def planes_of(problem: Problem) -> int:
+    """The sums of a tile have a plane for each product of a pair, unless that is interleaved."""
+    return problem.accumulators // weave_of(problem)
+
+
+def oriented(problem: Problem, matrices: Signature[Matrix]) -> Signature[Matrix]:
+    """The operands in the roles that the main loop gives them."""
+    if problem.is_interleaved:
+        matrices = replace(matrices, b=matrices.b.interleaved(), b1=None)
+    return orientation_of(problem).operands(matrices)
+
+
 @lru_cache(maxsize=64)
 def oriented_operands(problem: Problem) -> Signature[Matrix]:
-    """The operands of the largest call, in the roles that the main loop gives them."""
-    return orientation_of(problem).operands(problem.matrices(problem.largest))
+    """Those of the largest call."""
+    return oriented(problem, problem.matrices(problem.largest))
 
 
 @dataclass(frozen=True)
@@ -72,7 +89,8 @@ class Multiplier:
         wide = problem.accumulator_type
         lanes = target.level.vector_bytes * 8 // wide.bits
         narrow = problem.signature.a.dtype, problem.signature.b.dtype
-        if problem.product_type is I8 and "avx512vnni" in target.features:
+        are_bytes = wide.is_integer and all(dtype.bits == 8 for dtype in narrow)
+        if are_bytes and "avx512vnni" in target.features:
             return Multiplier("i16", 2, 4, lanes, "llvm.x86.avx512.vpdpwssd.512")
         fits_bf16 = all(dtype is BF16 or dtype.bits == 8 for dtype in narrow)
         if fits_bf16 and not wide.is_integer and "avx512bf16" in target.features:
@@ -135,11 +153,12 @@ class LocalMemory:
     a_panels: int
     a_panel: int
     b: int
-    sums: int
+    sums: int  # in each plane
+    planes: int = 1
 
     @property
     def words(self) -> int:
-        return self.a_panels * self.a_panel + self.b + self.sums
+        return self.a_panels * self.a_panel + self.b + self.sums * self.planes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,19 +195,35 @@ class CpuTiling(Tiling):
         """Whether the config's tile is only a bound, under which each launch fits its own."""
         return any(name in self.problem.open_ranges for name in DIMENSIONS)
 
+    @property
+    def pass_tile(self) -> tuple[int, int, int]:
+        """The tile of one pass over K. The config's counts the columns of both products."""
+        (rows, columns, depth), (down, across) = self.config.tile, self.sharing
+        return rows // down, columns // across, depth
+
+    @property
+    def sharing(self) -> tuple[int, int]:
+        """How many passes share the rows of the config's tile, and its columns."""
+        return self.orientation.pair(1, planes_of(self.problem))
+
+    def output_tile(self, tile: tuple[Any, ...]) -> tuple[Any, Any]:
+        """The part of E that passes over this tile compute."""
+        return tile[0], tile[1] // 2 if self.problem.is_interleaved else tile[1]
+
     def tile_in(self, extents: Extents, minimum: Minimum = min) -> tuple[Any, Any, Any]:
-        """The rows and columns of a call's tiles, and the depth of its cache blocks.
+        """The rows and columns of a pass in a call, and the depth of its cache blocks.
 
         Fitted tiles are about equal, and are cut further where that gives an idle core some work.
         """
-        rows, columns, depth = self.config.tile
+        rows, columns, depth = self.pass_tile
         if not self.is_fitted:
             return rows, columns, depth
 
         def maximum(x: Any, y: Any) -> Any:
             return x + y - minimum(x, y)
 
-        m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, extents.n))
+        width = 2 * extents.n if self.problem.is_interleaved else extents.n
+        m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, width))
         slices, multiplier = self.slices_in(extents), self.multiplier
         fits_rows, fits_columns = self._fitted_axes
         if self.order is Order.STRIPS:
@@ -235,9 +270,13 @@ class CpuTiling(Tiling):
 
     @property
     def granules(self) -> tuple[int, int, int]:
-        """What the tile is a multiple of."""
+        """What the tile of a pass is a multiple of."""
         (rows, columns, _), multiplier = self.config.instruction, self.multiplier
-        return rows, lcm(columns, multiplier.lanes), multiplier.vector_depth
+        return (
+            rows,
+            lcm(columns, multiplier.lanes * weave_of(self.problem)),
+            multiplier.vector_depth,
+        )
 
     @property
     def orientation(self) -> Orientation:
@@ -272,20 +311,21 @@ class CpuTiling(Tiling):
 
     @property
     def local_memory(self) -> LocalMemory:
-        rows, columns, depth = self.config.tile
+        rows, columns, depth = self.pass_tile
         panel_rows, _, _ = self.config.instruction
         words, lanes = depth // self.multiplier.depth, self.multiplier.lanes
         panel, sums = round_up(panel_rows, lanes) * (words + lanes), rows * columns
+        planes = planes_of(self.problem)
         if self.order is Order.DOTS:
-            return LocalMemory(0, 0, (words + lanes) * columns, sums)
+            return LocalMemory(0, 0, (words + lanes) * columns, sums, planes)
         if self.order is Order.STRIPS:
             if self.is_fitted and all(self._fitted_axes):
                 sums = min(sums, max(map(self._sums_of_strips, range(1, SHORT + 1))))
-            return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums)
+            return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums, planes)
         b = words * columns
         if self.is_fitted:  # `tile_in` sizes the block for L2, and then rounds its depth up
             b = min(b, block_size(1, self.target, self.multiplier.word_bytes) + lanes * columns)
-        return LocalMemory(1, panel, b, sums)
+        return LocalMemory(1, panel, b, sums, planes)
 
     def _sums_of_strips(self, m: int) -> int:
         """The most sums that `tile_in` gives a tile of the strips order, in a call with `m` rows.
@@ -295,16 +335,16 @@ class CpuTiling(Tiling):
         """
         widest, _ = strip_limits(m, self.target, self.multiplier.word_bytes)
         rows, columns, _ = self.granules
-        return int(round_up(m, rows) * round_up(min(widest, self.config.tile[1]), columns))
+        return int(round_up(m, rows) * round_up(min(widest, self.pass_tile[1]), columns))
 
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:
         """A tile leaves one partial result for each row, or if the columns are kept, for each."""
-        (rows, columns, _), (_, across) = self.config.tile, self.orientation.axes
+        (rows, columns), (_, across) = self.output_tile(self.pass_tile), self.orientation.axes
         return {
             x.binding: self.orientation.pair(
                 *((1, columns) if across in x.reduction.letters else (rows, 1))
             )
             for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce_early
+            if x.reduction and self.may_reduce(x)
         }

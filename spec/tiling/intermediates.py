@@ -22,15 +22,23 @@ def product_operands(
     )
 
 
-def partial_sums(problem: Problem, extents: Extents, slice_count: Any) -> Matrix:
+def partial_sums(
+    problem: Problem, extents: Extents, slice_count: Any, accumulator: int = 0
+) -> Matrix:
     """Split-K's accumulators. Those of slice s and batch index b are matrix s * batch + b.
 
-    They are the workspace's first region, so their binding is the workspace's own.
+    They are the workspace's first region, so their binding is the workspace's own. The second
+    accumulator of a pair has a region of its own, and a binding that only tells it apart.
     """
-    m, n = extents.m, extents.n
+    m, n, name = extents.m, extents.n, f"partial_sums{accumulator or ''}"
     shape, strides = (slice_count * extents.batch, m, n), (m * n, n, 1)
-    binding, dtype = len(problem.signature), problem.accumulator_type
-    return Matrix("partial_sums", Role.OUTPUT, binding, "mn", dtype, "R", shape, strides)
+    binding, dtype = len(problem.signature) + accumulator, problem.accumulator_type
+    region = name if accumulator else None
+    return Matrix(name, Role.OUTPUT, binding, "mn", dtype, "R", shape, strides, region)
+
+
+def all_partial_sums(problem: Problem, extents: Extents, slice_count: Any) -> list[Matrix]:
+    return [partial_sums(problem, extents, slice_count, x) for x in range(problem.accumulators)]
 
 
 def terms(

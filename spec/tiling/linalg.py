@@ -2,18 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
+from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.operand import Pair
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.cpu import Cpu
+from epigemm.spec.targets.hardware import Gpu
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig, Tiling
 from epigemm.spec.tiling.intermediates import product_operands
 from epigemm.spec.tiling.slices import Slices
 
 _LEAST_NOMINAL_STEPS = 2**14  # so that no other loop of the kernel is nearly as long
+_LEAST_BLOCK = 32  # of the terms that one thread reduces
+_ROW_PADDING = 8  # the bytes that IREE adds to each row of a buffer in shared memory
+_CPU_STAGE = 32, 64  # two planes of f64 fit on the stack
 
 
 def needs_own_grid(problem: Problem) -> bool:
@@ -22,18 +29,116 @@ def needs_own_grid(problem: Problem) -> bool:
     IREE derives its grid on the host, which does not have a grouped product's offsets. It also
     gives all workgroups one length of K, and the last slice of an open K may have any length.
     """
-    return bool(problem.groups or problem.open_ranges.keys() - {"m"})
+    has_stage = _must_stage(problem) or problem.epilogue.reductions
+    return bool(problem.groups or problem.open_ranges.keys() - {"m"} or has_stage)
+
+
+def _must_stage(problem: Problem) -> bool:
+    return isinstance(problem.b, Pair) or problem.has_stepped_sides
+
+
+class Stage(NamedTuple):
+    """A workgroup's buffer for its tile of the product. See `mlir.linalg.staging`."""
+
+    rows: int
+    columns: int  # of one contraction
+    width: int  # the tile's columns of E
+    passes: int  # the contractions, each of which fills a plane
+    threads: int
+
+    @staticmethod
+    def of(problem: Problem, rows: int, columns: int, granule: int, threads: int) -> "Stage":
+        """A tile's `columns` count both products. A contraction's are a multiple of `granule`."""
+        width, passes = columns // problem.accumulators, len(problem.signature.products)
+        if problem.is_interleaved:
+            return Stage(rows, columns, width, 1, threads)
+        return Stage(rows, round_up(width, granule), width, passes, threads)
+
+    @property
+    def row_step(self) -> int:
+        return self.columns + 1  # so that a column lies in all the banks
+
+    @property
+    def plane(self) -> int:
+        return self.rows * self.row_step
+
+    @property
+    def row_block(self) -> int:
+        """The columns of a row that one thread reduces."""
+        return self._part(self.width, self.rows)
+
+    @property
+    def column_block(self) -> int:
+        return self._part(self.rows, self.width)
+
+    def _part(self, length: int, lines: int) -> int:
+        most = max(min(self.threads // lines, length // _LEAST_BLOCK), 1)
+        return length // max(parts for parts in range(1, most + 1) if length % parts == 0)
 
 
 @dataclass(frozen=True)
-class TileAndFuseTiling(Tiling):
+class LinalgTiling(Tiling):
+    """What the `linalg` form has in common on every target."""
+
+    @cached_property
+    def stage(self) -> Stage | None:
+        """The buffer that the product goes to, if IREE cannot fuse this problem's epilogue."""
+        problem, stage = self.problem, self._stage()
+        if isinstance(problem.b, Pair) or (problem.has_stepped_sides and not self.is_split):
+            return stage
+        reduces = any(map(self.may_reduce, problem.signature.outputs))
+        return stage if reduces and self._has_room(stage) else None
+
+    def _stage(self) -> Stage:
+        return Stage.of(self.problem, *_CPU_STAGE, 1, 1)
+
+    def _has_room(self, stage: Stage) -> bool:
+        return True
+
+    @property
+    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+        if not (stage := self.stage):
+            return {}
+        return {
+            x.binding: (1, stage.row_block) if x.reduces("n") else (stage.column_block, 1)
+            for x in self.problem.signature.outputs
+            if self.may_reduce(x)
+        }
+
+
+@dataclass(frozen=True)
+class TileAndFuseTiling(LinalgTiling):
     """A tiling for IREE's TileAndFuse pipeline, on any GPU. A factor is A or B."""
 
     config: GpuConfig
+    target: Gpu
 
     @cached_property
     def tile(self) -> dict[str, int]:
         return dict(zip("mnk", self.config.tile, strict=True))
+
+    @property
+    def operand_type(self) -> DType:
+        """The type that A and B are converted to on their way into shared memory."""
+        return self.problem.product_type
+
+    def _stage(self) -> Stage:
+        (rows, columns, _), waves = self.config.tile, self.config.waves
+        granule = waves[1] * (self.config.instruction or self.target.fma_shape)[1]
+        threads = waves[0] * waves[1] * self.target.wave_size
+        return Stage.of(self.problem, rows, columns, granule, threads)
+
+    def _has_room(self, stage: Stage) -> bool:
+        """The loops that IREE does not build from a lowering config keep their own epilogue."""
+        rows, columns, depth = self.config.tile
+        needed = self.operand_type.bytes_for((rows + columns) * depth) + self._stage_bytes(stage)
+        needed += _ROW_PADDING * (max(rows, depth) + max(columns, depth))
+        is_plain = self.config.pipeline not in (Pipeline.PINGPONG, Pipeline.COMPUTE_V4)
+        return is_plain and needed <= self.target.shared_bytes
+
+    def _stage_bytes(self, stage: Stage) -> int:
+        size = self.problem.accumulator_type.bytes_for(stage.passes * stage.plane)
+        return int(size + 2 * _ROW_PADDING)
 
     @property
     def slice_granule(self) -> int:
@@ -78,7 +183,9 @@ class TileAndFuseTiling(Tiling):
 
     @property
     def staged_bytes(self) -> int:
-        """With open sizes, IREE passes the results of a tile that is cut through shared memory."""
+        """The shared memory for the results. With open sizes, IREE passes a cut tile through it."""
+        if self.stage:
+            return self._stage_bytes(self.stage)
         problem, elements = self.problem, self.tile["m"] * self.tile["n"]
         if self.has_whole_tiles or not self.has_open_sizes:
             return 0
@@ -114,12 +221,11 @@ class NvidiaLinalgTiling(TileAndFuseTiling):
 
     @property
     def operand_type(self) -> DType:
-        """The type that A and B are converted to on their way into shared memory."""
         return self.target.linalg_operand_type(self.problem.product_type)
 
 
 @dataclass(frozen=True)
-class CpuLinalgTiling(Tiling):
+class CpuLinalgTiling(LinalgTiling):
     target: Cpu
 
     def cut(self, k: int) -> Slices:

@@ -28,6 +28,10 @@ class Orientation:
         return matrix.transposed() if self.is_transposed else matrix
 
     def operands(self, matrices: Signature[Matrix]) -> Signature[Matrix]:
-        """`a` is the factor that is [rows, K], and `b` the one that is [columns, K]."""
+        """`a` is the factor that is [rows, K], and `b` the one that is [columns, K].
+
+        So when a pair of Bs is transposed, it becomes `a` and `a1`.
+        """
         a, b = self.pair(matrices.a, matrices.b.transposed())
-        return replace(matrices.map(self.side), a=a, b=b)
+        a1, b1 = self.pair(matrices.a1, matrices.b1 and matrices.b1.transposed())
+        return replace(matrices.map(self.side), a=a, b=b, a1=a1, b1=b1)

@@ -75,7 +75,7 @@ def test_what_is_not_a_problem_is_refused(text):
         ({"m": range(1, 9, 2)}, "multiple"),
         ({"m": range(0)}, "not be empty"),
         ({"m": 2**30, "k": 2**30}, "the limit is 1 TiB"),
-        ({"a": "u8"}, "a is 'u8'; use one of f16"),
+        ({"a": "u16"}, "a is 'u16'; use one of f16"),
         ({"b": np.dtype(np.int64)}, "b is 'int64'"),
         ({"a": eg.Operand("f16", stride=7)}, "at least K = 8"),
         ({"m": range(99), "e": eg.Operand("f16", "C", 64)}, "at least M = 98"),

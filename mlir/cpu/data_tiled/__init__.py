@@ -4,6 +4,9 @@ A workgroup owns one tile of the output, and goes over it in one of three orders
 widens the operands. Finished sums go straight through the epilogue, so the product never reaches
 memory. Some problems are computed as their transpose.
 
+The two products of a pair or of the summed form take a pass over K each, and an interleaved pair
+is multiplied as one matrix.
+
 Where a size is open, the register tile and the buffers are still compiled in. The tile and the
 depth of its blocks are computed at launch.
 """
@@ -29,7 +32,7 @@ def plan(tiling: CpuTiling) -> Plan:
     def body(frame: Frame) -> None:
         with when(frame.workgroup() % _RESERVATION == 0):
             size = tiling.tile_in(frame.extents, minimum)
-            grid = TileGrid(tiling, size[:2], tiling.orientation)
+            grid = TileGrid(tiling, tiling.output_tile(size), tiling.orientation)
             number = frame.workgroup().to("i64") // _RESERVATION
             position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
             tile = Tile(frame, tiling, position, size)
@@ -37,7 +40,8 @@ def plan(tiling: CpuTiling) -> Plan:
                 _ORDERS[tiling.order](tile)
 
     def workgroups(extents: Extents) -> list[Index]:
-        grid = TileGrid(tiling, tiling.tile_in(extents, minimum)[:2], tiling.orientation)
+        tile = tiling.output_tile(tiling.tile_in(extents, minimum))
+        grid = TileGrid(tiling, tile, tiling.orientation)
         return [grid.count(extents) * _RESERVATION]
 
     return Plan([Dispatch("gemm", body, workgroups)])

@@ -71,9 +71,9 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
     corner = (tile.batch, tile.left, block.k + tile.block_depth)
     share = row // tile.panel_rows, ceil_div(tile.height, tile.panel_rows)
     b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_panel, *share)
-    corner = (tile.output_batch, tile.top + row, tile.left)
+    corner = (tile.output_batch, tile.top + row, tile.output_left)
     sides = [
-        RepeatingWalk(x, corner, (tile.panel_rows, tile.width), in_panel)
+        RepeatingWalk(x, corner, (tile.panel_rows, tile.output_width), in_panel)
         for x in tile.epilogue.whole_operands
         if not any(is_known(stride, 0) for stride in x.matrix.strides[1:])  # a vector stays cached
     ]

@@ -1,21 +1,23 @@
 """The CPU pipeline's epilogue. It takes a tile's sums a row at a time, while they are in L1."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from epigemm.mlir.cpu.data_tiled.packing import vectors_in
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import Pointer, Position
+from epigemm.mlir.dsl.memory import Position
 from epigemm.mlir.dsl.values import Value, multiple_of
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.epilogue import EpilogueDriver, RowPiece
-from epigemm.mlir.parts.reduction_state import Reducing
+from epigemm.mlir.parts.reduction_state import Reducing, RunningStates
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.cpu import CpuTiling
 
 
 class PanelEpilogue:
     def __init__(self, frame: Frame, tiling: CpuTiling) -> None:
-        self.tile, self._lanes = tiling.config.tile, tiling.multiplier.lanes
+        self.tile, self._lanes = tiling.output_tile(tiling.pass_tile), tiling.multiplier.lanes
+        self.extents, self.orientation = frame.extents, tiling.orientation
         _, self._width = tiling.orientation.pair(frame.extents.m, frame.extents.n)
         self._driver = EpilogueDriver(frame, tiling, tiling.orientation)
         self.operands = self._driver.bind()
@@ -25,40 +27,40 @@ class PanelEpilogue:
             if x.binding in tiling.reduced_blocks
         }
         self.whole_operands = [x for i, x in self.operands.items() if i not in self.reductions]
-        # The reductions along a row keep their states in registers, one after another in a list.
-        self.states: dict[int, slice] = {}
-        end = 0
-        for binding, reducing in self.reductions.items():
-            if tiling.orientation.axes[1] in reducing.letters:
-                self.states[binding] = slice(end, end := end + reducing.width)
+        across = tiling.orientation.axes[1]
+        self._along_rows = {i: x for i, x in self.reductions.items() if across in x.letters}
 
-    def store_row(self, sums: Pointer, start: Position, width: Value) -> None:
+    def store_row(
+        self, read: Callable[[Value], Sequence[Value]], start: Position, width: Value
+    ) -> None:
+        """`read` gives the accumulators at a column. A row's reductions stay in registers."""
         (batch, row, left), lanes = start, self._lanes
-        totals = [x for binding in self.states for x in self.reductions[binding].identity(lanes)]
-        for column, mask in vectors_in(width, lanes, multiple_of(self._width), totals):
-            acc, at = (sums + column).load(lanes), (batch, row, left + column)
-            self._driver.run([_Vector(self.operands, at, lanes, mask, acc, self, totals)])
-        for binding, own in self.states.items():
-            reducing, each_lane = self.reductions[binding], (x.elements() for x in totals[own])
-            total = reducing.tree(list(zip(*each_lane, strict=True)))
+        totals = RunningStates(self._along_rows, lanes)
+        for column, mask in vectors_in(width, lanes, multiple_of(self._width), totals.carry):
+            sums, at = read(column), (batch, row, left + column)
+            self._driver.run([_Vector(self.operands, at, lanes, mask, sums, self, totals)])
+        for binding, reducing in self._along_rows.items():
+            total = reducing.across_lanes(totals[binding])
             reducing.store(self.operands[binding], (batch, row, left // self.tile[1]), total)
 
 
 @dataclass
 class _Vector(RowPiece):
-    acc: Value
+    sums: Sequence[Value]
     epilogue: PanelEpilogue
-    totals: list[Value]
+    totals: RunningStates
 
     def accumulator(self) -> Value:
-        return self.acc
+        return self.sums[0]
+
+    def second_accumulator(self) -> Value:
+        return self.sums[1]
 
     def reduce(self, terms: Matrix, value: Value) -> None:
-        reducing = self.epilogue.reductions[terms.binding]
-        state = reducing.start(value)
-        if own := self.epilogue.states.get(terms.binding):
-            state = state if self.mask is None else reducing.masked(state, self.mask)
-            self.totals[own] = reducing.combine(tuple(self.totals[own]), state)
+        epilogue, reducing = self.epilogue, self.epilogue.reductions[terms.binding]
+        state = reducing.start_run(epilogue.extents, value, self.position, epilogue.orientation)
+        if terms.binding in self.totals.reductions:
+            self.totals.add(terms.binding, state, self.mask)
             return
         # Down the columns, the tile's running states are kept where they will be left.
         (batch, row, column), states = self.position, self.operands[terms.binding]

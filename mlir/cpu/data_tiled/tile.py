@@ -1,6 +1,7 @@
 """One workgroup's tile: where it lies, its buffers, and the register-tile kernel."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from iree.compiler import ir
@@ -11,11 +12,11 @@ from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
 from epigemm.mlir.cpu.data_tiled.prefetching import L1, Prefetcher, prefetch, prefetch_ahead
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum, shuffle, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling, Multiplier, Order
+from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling, Multiplier, Order, oriented
 
 _UNROLL = 2
 _LEAD_WORDS = 8  # B's panel is fetched from L2 this far ahead
@@ -67,20 +68,24 @@ class Tile:
         # The words of K in a panel of B. Gaps between panels would leave sets of L2 unused.
         is_in_l2 = self.order is Order.BLOCKS
         self.words = self.block_depth // self.multiplier.depth if is_in_l2 else deepest
-        self.has_blocks = self.slices.length > self.block_depth  # or else it has only one
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
-        operands = tiling.orientation.operands(frame.matrices)
-        a, b = frame.bind(operands.a), frame.bind(operands.b)
+        self._frame, self._products = frame, oriented(self.problem, frame.matrices).products
+        a, b = map(frame.bind, self._products[0])
+        # Whether the sums must outlast a block of K.
+        self.has_blocks = len(self._products) > 1 or self.slices.length > self.block_depth
         self.epilogue = PanelEpilogue(frame, tiling)
 
         self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
+        self.left = 2 * self.left if self.problem.is_interleaved else self.left
         if isinstance(columns := b.matrix.shape[1], int) and columns <= self.panel_columns:
             self.left = constant(0, "i64")  # so that the width and its mask are constants
         self.height = minimum(position.bottom - self.top, self.rows)
         self.width = minimum(columns - self.left, self.columns)
+        _, self.output_left = tiling.output_tile((0, self.left))
+        _, self.output_width = tiling.output_tile((0, self.width))
 
         self.a = Packer(a, self.batch, self.multiplier, deepest, self.slices)
         self.b = Packer(b, self.batch, self.multiplier, self.words, self.slices)
@@ -96,6 +101,22 @@ class Tile:
         return Pointer.at(aligned, self.multiplier.word)
 
     def blocks(self) -> Iterator[Block]:
+        """The blocks of each product in turn. It points `a`, `b` and `sums` at that product's."""
+        if len(self._products) == 1:
+            yield from self._blocks_of_k()
+            return
+        first, step = self.sums, self.local.sums * (self.local.planes - 1)
+        for number in loop(0, 2):
+            for packer, x, y in zip((self.a, self.b), *self._products, strict=True):
+                address = where(number == 0, *map(self._frame.address, (x, y)))
+                packer.source = self._frame.bind(x, address)
+            self.sums = first + number * step
+            for block in self._blocks_of_k():
+                is_first = block.is_first if step else block.is_first & (number == 0)
+                yield block._replace(is_first=is_first, is_last=block.is_last & (number == 1))
+        self.sums = first + step
+
+    def _blocks_of_k(self) -> Iterator[Block]:
         k_end = minimum(self.first_k + self.slices.length, self.slices.k)
         for k in loop(self.first_k, k_end, self.block_depth):
             depth = minimum(k_end - k, self.block_depth)
@@ -157,5 +178,15 @@ class Tile:
 
     def store_rows(self, sums: Pointer, first: Index, count: Index) -> None:
         for row in loop(0, minimum(self.height - first, count)):
-            at = (self.output_batch, self.top + first + row, self.left)
-            self.epilogue.store_row(sums + row * self.columns, at, self.width)
+            at = (self.output_batch, self.top + first + row, self.output_left)
+            read = partial(self._accumulators, sums + row * self.columns)
+            self.epilogue.store_row(read, at, self.output_width)
+
+    def _accumulators(self, row: Pointer, column: Value) -> list[Value]:
+        """A vector of each product. `row` lies in the last plane of the sums."""
+        lanes = self.lanes
+        if self.problem.is_interleaved:
+            left, right = ((row + (2 * column + x)).load(lanes) for x in (0, lanes))
+            return [shuffle(left, right, range(parity, 2 * lanes, 2)) for parity in (0, 1)]
+        planes = range(1 - self.local.planes, 1)
+        return [(row + (column + x * self.local.sums)).load(lanes) for x in planes]

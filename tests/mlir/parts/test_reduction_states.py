@@ -1,48 +1,160 @@
-"""A reduction whose state has two values, which neither `sum` nor `max` exercises."""
+"""min, argmax, argmin and logsumexp, and the memory that a reduction takes."""
 
 import numpy as np
 import pytest
 
 import epigemm as eg
-from epigemm.spec.epilogue.reductions import REDUCERS, Reducer
-from tests.helpers import Operands
+from epigemm import _gemm
+from epigemm.compiler.choice import best_tiling
+from epigemm.mlir.planning import build_module
+from epigemm.spec.targets import target_named
+from tests.helpers import Operands, check
 
-# Every term counts in the result, and exp(x) alone would underflow.
-EPILOGUE = "x = acc / 64 - 200; logsumexp(x, axis=-1), logsumexp(x, axis=-2), logsumexp(x)"
+slow = pytest.mark.slow
+PIPELINES = [
+    pytest.param(eg.Config(split_k=1), id="default"),
+    pytest.param(eg.Config(split_k=2), id="split", marks=slow),
+    pytest.param(eg.Config(pipeline="linalg", split_k=1), id="linalg"),
+    pytest.param(eg.Config(pipeline="unfused"), id="unfused", marks=slow),
+]
+OF_ROWS = "x = acc + d0; argmax(x, axis=-1), argmin(x, axis=-1), min(x, axis=-1), logsumexp(x, -1)"
 
 
-def combine(m, x, y):
-    """A state is the greatest term, and the sum of `exp(term - greatest)`."""
-    greatest = m.maximum(x[0], y[0])
-    # Two empty states would otherwise give exp(-inf + inf), which is NaN.
-    sums = [m.where(top == greatest, s, s * m.exp(top - greatest)) for top, s in (x, y)]
-    return greatest, sums[0] + sums[1]
+def awkward_rows(n):
+    rows = np.zeros((11, n), np.float32)
+    rows[1, [n // 3, n - 1]], rows[1, [n // 2, n - 2]] = 5, -5
+    rows[2, [n // 2, n - 1]], rows[2, 3] = np.nan, np.inf
+    rows[3] = -np.inf
+    rows[4] = np.inf
+    rows[5, [n - 3, n - 1]], rows[5, 1] = np.inf, -np.inf
+    rows[6] = 1e4 + np.arange(n) % 7
+    rows[7], rows[7, n - 1] = -np.inf, -1e4
+    rows[8] = np.nan
+    rows[9, ::2] = -0.0
+    rows[10] = np.linspace(-200, 200, n)
+    return rows
 
 
-LOGSUMEXP = Reducer(
-    identity=(-np.inf, 0.0),
-    start=lambda m, term: (term, m.minimum(m.maximum(term, 1), 1)),  # a 1 of the term's shape
-    combine=combine,
-    finish=lambda m, state: state[0] + m.log(state[1]),
-    reference=np.logaddexp.reduce,
-    roundings=128,
+@pytest.mark.emulated
+@pytest.mark.parametrize("config", PIPELINES)
+@pytest.mark.parametrize("axis", [-1, pytest.param(-2, marks=slow)])
+def test_ties_nan_infinities_and_large_logits(device, config, axis):
+    x = awkward_rows(1203) if axis == -1 else awkward_rows(1203).T.copy()
+    a, b = np.zeros((len(x), 128), np.float16), np.zeros((x.shape[1], 128), np.float16).T
+    epilogue = OF_ROWS.replace("-1", str(axis))
+    first, last, least, total = check(a, b, x, epilogue=epilogue, device=device, config=config)
+    assert first.dtype == last.dtype == np.int32
+    np.testing.assert_array_equal(first, x.argmax(axis))
+    np.testing.assert_array_equal(last, x.argmin(axis))
+    np.testing.assert_array_equal(least, x.min(axis))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(
+            total, np.logaddexp.reduce(x.astype("f8"), axis), rtol=4e-7, atol=3e-5
+        )
+
+
+@pytest.mark.parametrize("config", PIPELINES)
+@pytest.mark.one_in(2)
+def test_rows_columns_and_everything_of_a_batch(device, config):
+    """Every term counts in the result, and exp(x) alone would underflow."""
+    draw = Operands(exact=True)
+    a, b = draw((2, 139, 256)), draw((2, 256, 150), layout="C")
+    epilogue = "x = acc / 64 - 200; logsumexp(x, -1), logsumexp(x, -2), logsumexp(x), argmin(x, -2)"
+    results = check(a, b, epilogue=epilogue, device=device, config=config)
+    np.testing.assert_array_equal(results[3], eg.reference(a, b).argmin(-2))
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (3,), (40,)], ids=str)
+@pytest.mark.parametrize("layout", "CR")
+@pytest.mark.one_in(4)
+def test_a_greedy_token(device, rows, layout):
+    draw = Operands(exact=True)
+    a, b = draw((*rows, 16)), draw((16, 20011), layout=layout)
+    check(a, b, epilogue=lambda acc: np.argmax(acc, axis=-1), device=device, exact=True)
+
+
+def test_a_problem_with_no_product_reduces_in_blocks(device):
+    draw = Operands(exact=True)
+    a, b, d = draw((150, 0)), draw((0, 2100)), draw((150, 2100))
+    epilogue = "2 * d0, sum(d0, axis=0), argmax(d0, axis=1), min(d0)"
+    check(a, b, d, epilogue=epilogue, device=device, exact=True)
+
+
+def test_the_rows_of_groups(device, config):
+    draw = Operands(exact=True)
+    a, b = draw((90, 32)), draw((3, 32, 150), layout="C")
+    options = {"offsets": [9, 9, 80], "device": device, "config": config}
+    best, total = eg.grouped_gemm(a, b, epilogue="argmax(acc, 1), logsumexp(acc, 1)", **options)
+    x = np.concatenate([eg.reference(a[:9], b[0]), eg.reference(a[9:80], b[2])])
+    np.testing.assert_array_equal(best, [*x.argmax(1), *[0] * 10])
+    np.testing.assert_allclose(total, [*np.logaddexp.reduce(x, 1), *[0] * 10], rtol=4e-7, atol=3e-5)
+
+
+@slow
+@pytest.mark.parametrize("dtype", ["f64", "i32"])
+def test_an_index_tells_apart_what_f32_cannot(device, dtype):
+    a, b = (
+        np.ones((2, 1), dtype.replace("64", "8").replace("32", "4")),
+        2**30 + np.arange(300) % 170,
+    )
+    check(a, b[None].astype(a.dtype), epilogue="argmax(acc, axis=1)", device=device, exact=True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    "config", [*PIPELINES[::2], eg.Config(split_k=4), eg.Config(pipeline="unfused")], ids=str
 )
-
-
-@pytest.fixture(autouse=True)
-def logsumexp(monkeypatch):
-    monkeypatch.setitem(REDUCERS, "logsumexp", LOGSUMEXP)
+def test_a_value_that_is_only_reduced_is_never_stored(target, config):
+    problem = eg.Problem(2048, 131072, 512, a="bf16", epilogue="logsumexp(acc, axis=1)")
+    bindings = build_module(best_tiling(problem, target_named(target), config)).bindings
+    assert bindings.workspace_bytes(problem.typical._replace(units=132)) < 100e6
 
 
 @pytest.mark.parametrize(
-    "options",
-    [{"split_k": 1}, {"split_k": 2}, {"config": eg.Config(pipeline="linalg")}],
-    ids=["default", "split", "linalg"],
+    "options", [{}, {"split_k": 4}, {"config": eg.Config(batch_invariant=True)}], ids=str
 )
-def test_logsumexp_of_rows_columns_and_everything(device, options):
-    draw = Operands(exact=True)
-    a, b = draw((2, 139, 256)), draw((2, 256, 150), layout="C")
-    results = eg.gemm(a, b, epilogue=EPILOGUE, device=device, **options)
-    x = eg.reference(a, b) / 64 - 200
-    for result, axis in zip(results, [-1, -2, None], strict=True):
-        np.testing.assert_allclose(result, np.logaddexp.reduce(x, axis), rtol=2e-7)
+@pytest.mark.one_in(3)
+def test_nor_is_it_by_a_kernel_with_open_sizes(options):
+    a, b = np.empty((2048, 64), "f4"), np.empty((131072, 64), "f4").T
+    settings = "argmax(acc, axis=1)", None, options.get("split_k"), options.get("config"), None
+    call = _gemm.bound([a, b], settings)
+    assert call.artifact.description.bindings.workspace_bytes(call._extents) < 20e6
+
+
+def test_every_spelling_gives_one_graph():
+    torch = pytest.importorskip("torch")
+
+    def graph(epilogue):
+        return eg.Problem(4, 4, 4, epilogue=epilogue).epilogue
+
+    spellings = {
+        "min": [lambda x: np.min(x, axis=1), lambda x: torch.amin(x, dim=1), lambda x: x.amin(1)],
+        "argmax": [lambda x: np.argmax(x, 1), lambda x: torch.argmax(x, dim=1), "acc.argmax(-1)"],
+        "argmin": [lambda x: np.argmin(x, axis=1), lambda x: x.argmin(dim=-1)],
+        "logsumexp": [lambda x: torch.logsumexp(x, 1), lambda x: np.logaddexp.reduce(x, axis=1),
+                      lambda x: torch.special.logsumexp(x, dim=1)],
+    }  # fmt: skip
+    for name, others in spellings.items():
+        ours = graph(lambda x, name=name: getattr(eg.ops, name)(x, axis=1))
+        assert {*map(graph, others), graph(f"{name}(acc, axis=1)")} == {ours}
+
+
+@pytest.mark.parametrize(
+    ("n", "options", "message"),
+    [
+        (3, {"epilogue": "argmax(acc)"}, "runs over 2 axes"),
+        (3, {"epilogue": "argmin(acc, axis=(0, 1))"}, "runs over 2 axes"),
+        (0, {"epilogue": "argmax(acc, axis=1)"}, "along an empty axis"),
+        (3, {"epilogue": "argmax(acc, axis=1)", "out_dtype": "f32"}, "give i32"),
+        (3, {"epilogue": "min(acc, 0)"}, r"write minimum\(x, y\)"),
+    ],
+)
+def test_refusals(n, options, message):
+    with pytest.raises(eg.Error, match=message):
+        eg.gemm(np.ones((2, 4), "f4"), np.ones((4, n), "f4"), **options)
+
+
+def test_no_terms():
+    a, b = np.ones((2, 4), "f4"), np.ones((4, 0), "f4")
+    least, total, best = eg.gemm(a, b, epilogue="min(acc, axis=1), logsumexp(acc), argmax(acc, 0)")
+    assert (least.tolist(), total, best.shape) == ([np.inf] * 2, -np.inf, (0,))

@@ -42,7 +42,7 @@ BIAS = np.ones(8)
         (lambda acc, d: np.nextafter(acc, d), "depends on a float type"),
         (lambda acc, d: np.spacing(acc), "depends on a float type"),
         (lambda acc, d: eg.ops.cast(acc, "fp8"), "f8e4m3fn or f8e4m3fnuz"),
-        (lambda acc, d: acc.astype(np.uint8), "use one of f16"),
+        (lambda acc, d: acc.astype(np.uint16), "use one of f16"),
         (lambda acc, d: acc & d, "(acc > 0) & (d0 > 0)"),
         (lambda acc, d: acc > 0 & d > 0, "(acc > 0) & (d0 > 0)"),
         (42, "give a function or a string"),

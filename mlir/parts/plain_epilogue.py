@@ -1,0 +1,163 @@
+"""The epilogue for a product that any thread can get at: in memory, or by computing it there.
+
+Whole outputs are stored in one pass. Reductions take passes of their own, in which each thread goes
+over a block of terms by itself. Evaluating the epilogue again there costs less than storing terms.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from epigemm.mlir.dsl.control import loop
+from epigemm.mlir.dsl.memory import Position
+from epigemm.mlir.dsl.values import Index, Value, constant, lane_numbers, minimum
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
+from epigemm.mlir.parts import groups
+from epigemm.mlir.parts.elementwise import Run, over_matrix, over_outputs
+from epigemm.mlir.parts.epilogue import EpilogueDriver, RowPiece
+from epigemm.mlir.parts.reduction_state import Reducing, RunningStates
+from epigemm.spec.limits import ceil_div
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.targets.hardware import Target
+
+# Gives the accumulators of a run. With groups, the run's batch index is its group.
+Source = Callable[[Frame, Run], Sequence[Value]]
+
+_BLOCK = 64
+_LARGE_OUTPUT = 2**17
+
+
+class PlainEpilogue:
+    def __init__(self, frame: Frame, driver: EpilogueDriver, source: Source) -> None:
+        self._frame, self._driver, self._source = frame, driver, source
+        self._operands = driver.bind()
+        self.stores_whole = any(x.binding not in frame.reduced_blocks for x in driver.outputs)
+
+    def store(self, run: Run) -> None:
+        """Stores the results that are not reduced in blocks."""
+        self._driver.run([self._piece(run)])
+
+    def reduce(
+        self, bindings: Sequence[int], runs: Callable[[list[Value]], Iterator[Run]], to: Run,
+        lanes: int | None,
+    ) -> None:  # fmt: skip
+        """Reduces `runs`, a loop that carries its argument, and stores the states at `to`."""
+        frame, operands = self._frame, self._operands
+        totals = RunningStates(
+            {x: Reducing(frame.problem, operands[x].matrix) for x in bindings}, lanes
+        )
+        for run in runs(totals.carry):
+            terms = self._driver.evaluate(self._piece(run))
+            for binding, reducing in totals.reductions.items():
+                state = reducing.start_run(frame.extents, terms[binding], run.position)
+                totals.add(binding, state, run.mask)
+        for binding, reducing in totals.reductions.items():
+            total = totals[binding] if to.lanes else reducing.across_lanes(totals[binding])
+            reducing.store(operands[binding], to.position, total, to.mask)
+
+    def _piece(self, run: Run) -> "_Piece":
+        return _Piece(self._operands, *run, lambda: self._source(self._frame, run))
+
+
+@dataclass
+class _Piece(RowPiece):
+    source: Callable[[], Sequence[Value]]
+
+    @cached_property
+    def _sums(self) -> Sequence[Value]:
+        return self.source()
+
+    def accumulator(self) -> Value:
+        return self._sums[0]
+
+    def second_accumulator(self) -> Value:
+        return self._sums[1]
+
+    def reduce(self, terms: Matrix, value: Value) -> None:
+        """It has a pass of its own."""
+
+
+def run_at(position: Position, lanes: int | None, end: Index) -> Run:
+    """The run that starts at `position`, in a row that ends at column `end`."""
+    return Run(
+        position, lanes, lane_numbers(lanes) < (end - position[2]).to("i32") if lanes else None
+    )
+
+
+def zeros(frame: Frame, run: Run) -> list[Value]:
+    """The accumulators of a problem that multiplies nothing."""
+    problem = frame.problem
+    return [constant(0, problem.accumulator_type.mlir, run.lanes)] * problem.accumulators
+
+
+def finish(problem: Problem, target: Target, source: Source, **arithmetic: Any) -> Dispatch:
+    """A kernel that stores the outputs. `arithmetic` is as `EpilogueDriver` takes it."""
+
+    def body(frame: Frame, run: Run) -> None:
+        epilogue = PlainEpilogue(frame, EpilogueDriver(frame, **arithmetic), source)
+        epilogue.store(in_its_group(frame, run))
+
+    # A small output needs every thread that it can get, and a large one needs wide accesses.
+    is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
+    matrices = [
+        x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"
+    ]
+    is_narrow = source is zeros and all(x.dtype.bits <= 16 for x in matrices)
+    widths = (8, 4) if is_narrow else (4,)
+    lanes = next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
+    return over_outputs("finish", target, body, gpu_lanes=lanes)
+
+
+def plan(problem: Problem, target: Target, source: Source, **arithmetic: Any) -> Plan:
+    """Kernels for the whole epilogue. The reductions go first, as an output may replace a D."""
+    blocks = {
+        x.binding: (1, _BLOCK) if "n" in x.reduction.letters else (_BLOCK, 1)
+        for x in problem.signature.outputs
+        if x.reduction and (not problem.groups or x.reduction.letters == "n")
+    }
+    dispatches = [
+        _reducing([x for x in blocks if blocks[x] == block], block, target, source, arithmetic)
+        for block in dict.fromkeys(blocks.values())
+    ]
+    if len(blocks) < len(problem.outputs):
+        dispatches.append(finish(problem, target, source, **arithmetic))
+    return Plan(dispatches, reduced_blocks=blocks)
+
+
+def _reducing(
+    bindings: list[int], block: tuple[int, int], target: Target, source: Source,
+    arithmetic: dict[str, Any],
+) -> Dispatch:  # fmt: skip
+    """A row's states take its columns in turn, so that neighbours read neighbouring elements."""
+    is_along_rows = block[0] == 1
+
+    def shape(extents: Extents) -> tuple[Any, Any, Any]:
+        return extents.batch, ceil_div(extents.m, block[0]), ceil_div(extents.n, block[1])
+
+    def body(frame: Frame, to: Run) -> None:
+        (batch, row, column), (m, n, *_) = to.position, frame.extents
+
+        def runs(carry: list[Value]) -> Iterator[Run]:
+            if is_along_rows:
+                batch_or_group, _, _ = in_its_group(frame, to).position
+                for at in loop(column, n, shape(frame.extents)[2], carry=carry):
+                    yield run_at((batch_or_group, row, at), to.lanes, n)
+            else:
+                for at in loop(row * _BLOCK, minimum((row + 1) * _BLOCK, m), carry=carry):
+                    yield to._replace(position=(batch, at, column))
+
+        epilogue = PlainEpilogue(frame, EpilogueDriver(frame, **arithmetic), source)
+        epilogue.reduce(bindings, runs, to, to.lanes)
+
+    return over_matrix("reduce_rows" if is_along_rows else "reduce_columns", target, shape, body)
+
+
+def in_its_group(frame: Frame, run: Run) -> Run:
+    """Each group may have its own D and B. Nothing else has a stride along that axis."""
+    if not frame.problem.groups:
+        return run
+    _, row, column = run.position
+    return run._replace(position=(groups.rows_of_tile(frame, row, 1).group, row, column))
