@@ -37,6 +37,7 @@ FORMULAS = {
     "relu": lambda x: np.where(x < 0, 0, x),
     "hardswish": lambda x: x * np.where(x < -3, 0, np.where(x > 3, 1, (x + 3) / 6)),
     "erf": erf,
+    "erfc": erfc,
     "sigmoid": logistic,
     "silu": lambda x: x * logistic(x),
     "softplus": lambda x: np.where(x > 50, x, np.log1p(np.exp(x))),
