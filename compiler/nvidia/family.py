@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from epigemm.compiler.nvidia import hopper, linalg
 from epigemm.compiler.search.record import Family
+from epigemm.compiler.search.size_classes import opened
 from epigemm.runtime.store.artifact import Launch, Resources
 from epigemm.spec.config import Config
 from epigemm.spec.problem import Problem
@@ -13,10 +14,10 @@ from epigemm.spec.targets.nvidia import NvidiaGpu
 
 class NvidiaFamily(Family):
     records = (hopper.Wgmma(), hopper.WgmmaPingPong(), linalg.Linalg())
-    listing_suffix, reads_launches, class_edges = ".ptx", True, hopper.CLASS_EDGES
+    listing_suffix, reads_launches = ".ptx", True
 
     def size_class(self, call: Problem, target: NvidiaGpu) -> Problem:
-        return hopper.size_class(call) if hopper.serves(call, target) else linalg.size_class(call)
+        return opened(call) if hopper.serves(call, target) else linalg.size_class(call)
 
     def stock(self, size_class: Problem, target: NvidiaGpu) -> Iterable[Config]:
         is_hopper = hopper.serves(size_class, target)

@@ -2,69 +2,83 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from epigemm.compiler.search.checks import either, require, spelled
 from epigemm.compiler.search.cost_model import Schedule, tile_count
 from epigemm.compiler.search.record import PipelineRecord
-from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import MAX_TAIL_SPLIT, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
-from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.hopper import (
     ATOM_BYTES,
-    LEAST_PAIRED_SIZE,
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
-    is_large,
     operand_types,
     orientation_of,
 )
+from epigemm.spec.tiling.orientation import Orientation
 
 _LEAST_STAGES, _MOST_STAGES = 2, 32  # their barriers must fit in 1 KiB
 _MOST_ACCUMULATORS = 192
-_SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the barriers
+_SMALL_ATOM_BYTES = 2**14
 _LEAST_STEPS_PER_SLICE = 2
 _MOST_SLICES = 128
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 
 # These were fitted on an H100.
-_ISSUE_COLUMNS = 25.0  # each wgmma costs as much as this many more columns would
-_LONE_WARPGROUP_COLUMNS = 7.4  # and this many more, with no other warpgroup to fill its gaps
-_PROMOTION_SPEED = 0.95
-_LONE_PROMOTION_SPEED = 0.67
-_WAITS_PER_CHUNK = 0.13
-_WAITS_PER_REFILL = 0.47  # of the Ds' slots
-_WAITS_WITHOUT_TMA = 0.15  # for each chunk of an operand that the warp moves itself
-_LONE_EPILOGUE_SHARE = 0.61  # one warpgroup has too few warps to keep an SM's pipes busy
+_ISSUE_COLUMNS = 9.2  # each wgmma costs as much as this many more columns would
+_PROMOTION_SPEED = 0.92
+_LONE_PROMOTION_SPEED = 0.65
+_WAITS_PER_CHUNK = 0.094
+_WAITS_PER_REFILL = 0.43  # of the Ds' slots
+_WAITS_WITHOUT_TMA = 0.12  # for each chunk of an operand that the warp moves itself
+_LONE_EPILOGUE_SHARE = 0.72  # one warpgroup has too few warps to keep an SM's pipes busy
 
-# The menu's kernels: each has its pipeline, its tile's rows and columns, and the atoms of a step.
-# They were picked one at a time, each for what it added over a sweep of serving shapes.
-_SHARED, _PINGPONG = Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG
-_STOCK = (
-    (_SHARED, 64, 32, 2), (_SHARED, 64, 64, 2), (_SHARED, 64, 96, 1), (_SHARED, 64, 128, 1),
-    (_SHARED, 128, 96, 1), (_SHARED, 128, 192, 1), (_SHARED, 128, 224, 1), (_SHARED, 128, 256, 1),
-    (_PINGPONG, 128, 128, 1), (_PINGPONG, 128, 160, 1), (_PINGPONG, 128, 192, 1),
-)  # fmt: skip
-_LARGE_STOCK = (
-    (_SHARED, 128, 192, 1), (_SHARED, 128, 256, 1), (_SHARED, 256, 160, 1),
-    (_PINGPONG, 128, 128, 1), (_PINGPONG, 128, 160, 1), (_PINGPONG, 128, 192, 1),
-)  # fmt: skip
-CLASS_EDGES = (LEAST_PAIRED_SIZE - 1,)
+
+class _Shape(NamedTuple):
+    """A tile as wgmma sees it. Turned, its fine steps of 16 columns lie along M."""
+
+    rows: int
+    columns: int
+    is_turned: bool = False
+
+    def suits(self, problem: Problem) -> bool:
+        """An operand that is not K-major loads at half speed if tiles start inside its lines."""
+        is_transposed = orientation_of(problem).is_transposed != self.is_turned
+        factor = problem.signature.a if is_transposed else problem.signature.b
+        is_aligned = factor.inner_axis == "k" or self.columns % 64 == 0
+        return is_aligned and not (self.is_turned and problem.groups)
+
+    def config(self, pipeline: Pipeline, depth: int, atom: int) -> Config:
+        sides = Orientation(self.is_turned).pair
+        is_shared = pipeline is Pipeline.WGMMA and self.rows % (2 * WGMMA_ROWS) == 0
+        return Config(
+            pipeline=pipeline,
+            tile=(*sides(self.rows, self.columns), depth),
+            waves=sides(8 if is_shared else 4, 1),
+            instruction=(*sides(WGMMA_ROWS, self.columns), atom * WGMMA_BYTES // ATOM_BYTES),
+        )
+
+
+def _shapes(*plain: tuple[int, int], turned: Iterable[tuple[int, int]] = ()) -> list[_Shape]:
+    return [*(_Shape(*x) for x in plain), *(_Shape(*x, is_turned=True) for x in turned)]
 
 
 class Wgmma(PipelineRecord):
     pipeline, splits_tail = Pipeline.WGMMA, True
-    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1))
-    tiles: Sequence[tuple[int, int]] = (
-        (128, 256), (256, 128), (128, 192), (128, 128), (128, 96), (128, 64),
-        (64, 128), (64, 96), (64, 64), (64, 32),
+    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (1, 4), (1, 8))
+    # The menu's tiles were picked for what each added over a sweep of serving shapes.
+    stocked = _shapes(
+        (128, 256), (128, 224), (128, 192), (128, 144), (128, 96), (128, 64),
+        (64, 128), (64, 64), (64, 32),
+        turned=[(256, 160), (128, 208), (64, 112), (64, 80), (64, 32)],
     )  # fmt: skip
+    unstocked = _shapes((256, 128), (128, 128), (64, 96))
 
     def exists_on(self, target: NvidiaGpu) -> bool:
         return target.has_wgmma
@@ -79,52 +93,60 @@ class Wgmma(PipelineRecord):
         return True
 
     def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
-        atom, orientation = _atom_depth(problem), orientation_of(problem)
-        height, width = orientation.pair(max(problem.largest.m, 1), max(problem.largest.n, 1))
-        for rows, columns in self.tiles:
-            is_wasteful = rows >= 2 * max(height, WGMMA_ROWS) or columns >= 2 * max(width, 64)
-            if given.instruction:
-                columns = given.instruction[1]
-            elif is_wasteful and not given.waves:
-                continue
-            is_small = (min(rows, height) + columns) * ATOM_BYTES <= _SMALL_ATOM_BYTES
+        atom = _atom_depth(problem)
+        for shape in self._shapes_for(problem, given):
             # The tile's K fixes the split-K boundaries, so under batch_invariant it must not
             # depend on M.
-            is_deep = is_small and problem.typical.k > 8 * atom and not given.batch_invariant
-            tile = given.tile or (rows, columns, 2 * atom if is_deep else atom)
-            tiles = tile_count(problem, orientation.pair(*tile[:2]))
+            is_deep = problem.typical.k > 8 * atom and not given.batch_invariant
+            depth = (
+                given.tile[2] if given.tile else atom * (_atoms(shape, problem) if is_deep else 1)
+            )
+            config = shape.config(self.pipeline, depth, atom)
+            assert config.tile
+            tiles = tile_count(problem, orientation_of(problem).pair(*config.tile[:2]))
             if not given.pipeline and not given.tile and not self.is_worthwhile(tiles, target):
                 continue
             most = min(
-                target.compute_units // tiles,
-                problem.typical.k // tile[2] // _LEAST_STEPS_PER_SLICE,
+                target.compute_units // tiles, problem.typical.k // depth // _LEAST_STEPS_PER_SLICE
             )
             idle = target.compute_units // (tiles % target.compute_units or target.compute_units)
             splits: list[tuple[int, int | None]] = [(max(x, 1), None) for x in (1, most // 2, most)]
             splits += [(1, min(x, MAX_TAIL_SPLIT)) for x in (idle // 2, idle) if x > 1]
             for split_k, tail_split in splits:
-                yield Config(
-                    pipeline=self.pipeline,
-                    tile=tile,
-                    waves=self.wave_grids[-1 if tile[0] > WGMMA_ROWS else 0],
-                    instruction=(WGMMA_ROWS, tile[1], atom * WGMMA_BYTES // ATOM_BYTES),
-                    split_k=split_k,
-                    tail_split=None if given.split_k else tail_split,
+                yield replace(
+                    config, split_k=split_k, tail_split=None if given.split_k else tail_split
                 )
+
+    def _shapes_for(self, problem: Problem, given: Config) -> list[_Shape]:
+        """The tiles that agree with what is given, without those that are mostly padding."""
+        is_turned = given.waves[1] > 1 if given.waves else None
+        if given.tile:
+            is_turned = given.tile[0] % WGMMA_ROWS > 0 if is_turned is None else is_turned
+            return [_Shape(*Orientation(is_turned).pair(*given.tile[:2]), is_turned)]
+        shapes = [*self.stocked, *self.unstocked]
+        if given.instruction:
+            is_turned = given.instruction[0] != WGMMA_ROWS if is_turned is None else is_turned
+            return [_Shape(x.rows, given.instruction[not is_turned], is_turned) for x in shapes]
+        if given.waves:
+            return [x._replace(is_turned=bool(is_turned)) for x in shapes]
+        return [x for x in shapes if x.suits(problem) and not _is_wasteful(x, problem)]
 
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> HopperTiling:
         """Unless the stages are given, they follow from the room that the rest leaves."""
         complete = GpuConfig.of(config if config.stages else replace(config, stages=_LEAST_STAGES))
-        (rows, columns, depth), atom = complete.tile, _atom_depth(problem)
-        grids = either(map(spelled, self.wave_grids))
+        grids, atom = either(map(spelled, self.wave_grids)), _atom_depth(problem)
         require(complete.waves in self.wave_grids, config, f"its waves must be {grids}")
-        least_rows = complete.waves[0] // 4 * WGMMA_ROWS
+        tiling = HopperTiling(problem, complete, target)
+        sides = Orientation(tiling.is_turned).pair
+        require(not (tiling.is_turned and problem.groups), config, "groups need waves along M")
+        step = spelled((*sides(least_rows := tiling.warpgroups_per_tile * WGMMA_ROWS, 16), atom))
         require(
-            rows % least_rows == columns % 32 == depth % atom == 0 and max(rows, columns) <= 256,
+            tiling.rows % least_rows == tiling.columns % 16 == tiling.depth % atom == 0
+            and all(32 <= side <= 256 for side in complete.tile[:2]),
             config,
-            f"the tile must be a multiple of {least_rows}x32x{atom}, and at most 256x256",
+            f"the tile must be a multiple of {step}, whose M and N are from 32 to 256",
         )
-        own = (WGMMA_ROWS, columns, atom * WGMMA_BYTES // ATOM_BYTES)
+        own = (*sides(WGMMA_ROWS, tiling.columns), atom * WGMMA_BYTES // ATOM_BYTES)
         require(complete.instruction == own, config, f"its instruction must be {spelled(own)}")
         require(
             _LEAST_STAGES <= complete.stages <= _MOST_STAGES,
@@ -137,7 +159,6 @@ class Wgmma(PipelineRecord):
             config,
             "tail_split goes with neither split_k, groups nor batch_invariant",
         )
-        tiling = HopperTiling(problem, complete, target)
         tiling = tiling if config.stages else tiling.with_best_stages()
         require(
             tiling.accumulators <= _MOST_ACCUMULATORS,
@@ -155,7 +176,9 @@ class Wgmma(PipelineRecord):
     def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
         if not tiling.splits_tail:
             depth = tiling.depth * _LEAST_STEPS_PER_SLICE
-            most = min(call.units // tiling.patches(call), call.k // depth, tiling.config.split_k)
+            most = min(
+                call.units // tiling.tile_count(call), call.k // depth, tiling.config.split_k
+            )
             return sorted({x for x in (most // 2, most) if x > 1})
         bounds = (min(x, tiling.config.tail_split) for x in _TAIL_SPLITS)
         return sorted({tiling.tail_slices(call._replace(split=x)) for x in bounds})
@@ -163,8 +186,7 @@ class Wgmma(PipelineRecord):
     def schedule(self, tiling: HopperTiling, call: Extents) -> Schedule:
         target, dtype = tiling.target, tiling.feeds[0].dtype
         is_alone = tiling.warpgroups_per_tile == 1
-        overhead = _ISSUE_COLUMNS + _LONE_WARPGROUP_COLUMNS * (is_alone and tiling.row_blocks == 1)
-        speed = tiling.columns / (tiling.columns + overhead) * 16 / dtype.bits
+        speed = tiling.columns / (tiling.columns + _ISSUE_COLUMNS) * 16 / dtype.bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
         feeds = list(zip(tiling.feeds, tiling.orientation.pair(call.m, call.n), strict=True))
@@ -172,11 +194,9 @@ class Wgmma(PipelineRecord):
         repacked = sum(min(extent, 2**16) for feed, extent in feeds if feed.repacked)
         return Schedule(
             tile=tiling.orientation.pair(tiling.rows, tiling.columns),
-            cluster=tiling.orientation.pair(*tiling.cluster),
             depth=round_up(slices.length, tiling.depth),
             slices=slices.number,
             flops=target.matrix_flops / target.compute_units * speed,
-            # Multicast saves power, but measurably no bandwidth.
             loaded=dtype.bytes_for(sum(min(feed.lines, extent) for feed, extent in feeds)),
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
             tail_slices=tiling.tail_slices(call),
@@ -188,42 +208,49 @@ class Wgmma(PipelineRecord):
 
 
 class WgmmaPingPong(Wgmma):
-    pipeline, wave_grids = Pipeline.WGMMA_PINGPONG, ((4, 1),)
-    tiles = ((128, 192), (128, 160), (128, 128), (128, 64), (64, 128), (64, 64))
+    pipeline, wave_grids = Pipeline.WGMMA_PINGPONG, ((4, 1), (1, 4))
+    stocked = _shapes((128, 192), (128, 160), (128, 128), turned=[(128, 160), (128, 80)])
+    unstocked = _shapes((128, 64), (64, 128), (64, 64))
 
     def is_worthwhile(self, tiles: int, target: NvidiaGpu) -> bool:
-        """With one tile for each thread block, its warpgroups have nothing to take turns at."""
-        return tiles > target.compute_units
+        """With few tiles, its warpgroups have nothing to take turns at."""
+        return 2 * tiles > target.compute_units
 
 
 def serves(problem: Problem, target: NvidiaGpu) -> bool:
     return target.has_wgmma and operand_types(problem) is not None
 
 
-def size_class(call: Problem) -> Problem:
-    """Large calls have a class of their own, whose kernels pair up their thread blocks."""
-    own = opened(call)
-    if call.groups or not is_large(call):
-        return own
-    m, n, k = (multiples(own.ranges[axis].step, LEAST_PAIRED_SIZE) for axis in "mnk")
-    return opened(call, m=m, n=n, k=k)
-
-
 def stock(size_class: Problem) -> Iterator[Config]:
     atom = _atom_depth(size_class)
-    columns_factor = orientation_of(size_class).operands(size_class.matrices(size_class.typical)).b
     is_fp8 = size_class.signature.a.dtype.is_fp8 and size_class.signature.b.dtype.is_fp8
-    for pipeline, rows, columns, atoms in _LARGE_STOCK if is_large(size_class) else _STOCK:
-        # wgmma transposes only whole atoms, and any other tile would have to repack the operand.
-        if columns_factor.is_k_major or columns % 64 == 0:
-            if is_fp8 and columns == 256:  # its promotion needs registers, which this way round has
-                rows, columns = columns, rows
-            tile = rows, columns, atoms * atom
-            yield Config(pipeline=pipeline, tile=tile, split_k=1, tail_split=MAX_TAIL_SPLIT)
+    for record in (Wgmma, WgmmaPingPong):
+        for shape in record.stocked:
+            if is_fp8 and shape.columns == 256:  # its promotion needs registers, which this has
+                shape = _Shape(shape.columns, shape.rows)
+            if shape.suits(size_class):
+                config = shape.config(record.pipeline, _atoms(shape, size_class) * atom, atom)
+                yield replace(config, split_k=1, tail_split=MAX_TAIL_SPLIT)
     # One block adds a tail's slices, so for many of them a second kernel is faster.
-    if not is_large(size_class):
-        tile = WGMMA_ROWS, 32 if columns_factor.is_k_major else 64, 2 * atom
-        yield Config(pipeline=_SHARED, tile=tile, split_k=_MOST_SLICES)
+    narrow = next(x for x in _shapes((64, 32), (64, 64)) if x.suits(size_class))
+    yield replace(narrow.config(Pipeline.WGMMA, 2 * atom, atom), split_k=_MOST_SLICES)
+
+
+def _extents(shape: _Shape, problem: Problem) -> tuple[int, int]:
+    """The largest product's rows and columns, as a tile of this shape lies on it."""
+    spelled_as = orientation_of(problem).pair(max(problem.largest.m, 1), max(problem.largest.n, 1))
+    return Orientation(shape.is_turned).pair(*spelled_as)
+
+
+def _is_wasteful(shape: _Shape, problem: Problem) -> bool:
+    height, width = _extents(shape, problem)
+    return shape.rows >= 2 * max(height, WGMMA_ROWS) or shape.columns >= 2 * max(width, 64)
+
+
+def _atoms(shape: _Shape, problem: Problem) -> int:
+    """A small step of K is doubled, to halve the barriers."""
+    lines = sum(map(min, shape[:2], _extents(shape, problem)))
+    return 2 if lines * ATOM_BYTES <= _SMALL_ATOM_BYTES else 1
 
 
 def _atom_depth(problem: Problem) -> int:

@@ -48,7 +48,6 @@ class Schedule(NamedTuple):
     flops: float  # the rate at which its main loop can multiply
     loaded: float  # bytes of A and B that it takes in, for each element of K
     in_flight: float  # bytes that it can have asked for and not yet used
-    cluster: tuple[int, int] = (1, 1)  # the tiles along M and N that are dealt out together
     tail_slices: int = 1  # that each tile of the last wave is cut into, within the launch
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
     epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
@@ -96,8 +95,7 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
     m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
     work, passes = _work(problem, m, call.n, call.k, call.batch), 1 + problem.is_summed
     elements = max(m * call.n * call.batch, 1) * problem.accumulators
-    patch = rows * schedule.cluster[0], columns * schedule.cluster[1]
-    workgroups = tile_count(problem, patch, call) * math.prod(schedule.cluster) * schedule.slices
+    workgroups = tile_count(problem, schedule.tile, call) * schedule.slices
     tail = workgroups % units * (schedule.tail_slices - 1)
     active, rounds = min(workgroups + tail, units), ceil_div(workgroups, units)
 

@@ -72,16 +72,18 @@ def sync_warp() -> None:
     asm("bar.warp.sync -1;")
 
 
-def sync_block() -> None:
-    asm("bar.sync 0;")
+@dataclass(frozen=True)
+class NamedBarrier:
+    """One of a block's 16 hardware barriers. It opens when this many threads have come."""
 
+    number: int
+    threads: int
 
-def arrive_in_cluster() -> None:
-    asm("barrier.cluster.arrive.relaxed;")  # releasing would wait for every store, for microseconds
+    def arrive(self) -> None:
+        asm(f"bar.arrive {self.number}, {self.threads};")
 
-
-def await_cluster() -> None:
-    asm("barrier.cluster.wait;")
+    def sync(self) -> None:
+        asm(f"bar.sync {self.number}, {self.threads};")
 
 
 def resize_registers(direction: str, count: int) -> None:
@@ -108,12 +110,9 @@ class Barrier:
     def arrive(self) -> None:
         asm("mbarrier.arrive.shared::cta.b64 _, [{0}];", self.address)
 
-    def arrive_in_block(self, rank: Value) -> None:
-        """Arrives at the barrier with this address in another block of the cluster."""
-        remote = (
-            "mapa.shared::cluster.u32 at, {0}, {1}; mbarrier.arrive.shared::cluster.b64 _, [at];"
-        )
-        asm("{{ .reg .b32 at; " + remote + " }}", self.address, rank)
+    def arrive_after_copies(self) -> None:
+        """Arrives once all of this thread's earlier `copy_async`s have landed."""
+        asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{0}];", self.address)
 
     def expect(self, byte_count: Index) -> None:
         """Arrives, and makes the phase also wait for this many bytes from TMA."""
@@ -149,8 +148,10 @@ def await_value(address: Value, value: Value) -> None:
 # Bulk copies and matrix moves
 
 
-def prefetch_to_l2(address: Value) -> None:
-    asm("prefetch.global.L2 [{0}];", address)
+def copy_async_if(condition: Value, destination: Value, source: Value) -> None:
+    """Starts copying 16 bytes from global to shared memory."""
+    copy = "setp.ne.b32 p, {0}, 0; @p cp.async.cg.shared.global [{1}], [{2}], 16;"
+    asm("{{ .reg .pred p; " + copy + " }}", condition.to("i32"), destination, source)
 
 
 def store_if(condition: Value, pointer: Pointer, value: Value) -> None:
@@ -170,15 +171,15 @@ def await_stores(pending: int) -> None:
     asm(f"cp.async.bulk.wait_group.read {pending};")
 
 
-def load_matrices(address: Value) -> list[Value]:
+def load_matrices(address: Value, transposed: bool = False) -> list[Value]:
     """Loads four 8x8 matrices of 16-bit elements. Each lane gives the address of one row."""
-    return asm(
-        "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {{{out}}}, [{0}];", address, results=["i32"] * 4
-    )
+    name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return asm(name + " {{{out}}}, [{0}];", address, results=["i32"] * 4)
 
 
-def store_matrices(address: Value, words: Sequence[Value]) -> None:
-    asm("stmatrix.sync.aligned.m8n8.x4.shared.b16 [{0}], {{{1}, {2}, {3}, {4}}};", address, *words)
+def store_matrices(address: Value, words: Sequence[Value], transposed: bool = False) -> None:
+    name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    asm(name + " [{0}], {{{1}, {2}, {3}, {4}}};", address, *words)
 
 
 # wgmma

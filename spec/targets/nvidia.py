@@ -46,7 +46,7 @@ SM_90 = NvidiaGpu(
     # wgmma sums fp8 products in about 14 bits. Our kernels move the sum to f32 every 128 of them.
     fp8_errors=MatrixErrors(short_sum_error=2.0**-9),
     compute_units=132, shared_bytes=227 * 1024, matrix_flops=989e12,
-    rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=21e12, unit_bandwidth=240e9,
-                unit_operations=160e9, latency=0.76e-6, launch=2e-6, boost=0.08),
+    rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=16e12, unit_bandwidth=140e9,
+                unit_operations=130e9, latency=1e-6, launch=1.8e-6, boost=0.062),
 )
 # fmt: on

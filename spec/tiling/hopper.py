@@ -1,11 +1,11 @@
 """What a config implies on Hopper: which warps compute what, and what lies where in shared memory.
 
-A column-major output is computed as its transpose, so rows here are always those of a row-major
-output. Shared memory is swizzled in lines of 128 bytes, and an *atom* is that much of K.
+The *rows* are wgmma's M, which comes in blocks of 64, and the *columns* its N, which is finer. They
+are the output's own if it is row-major and the warps lie along M. A column-major output transposes
+the product, and so do warps that lie along N. Shared memory is swizzled in lines of 128 bytes, and
+an *atom* is that much of K.
 """
 
-import math
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -29,9 +29,8 @@ WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
 WARP_ROWS = 16
 
 _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
-LEAST_PAIRED_SIZE = 2048  # of M, N and K, if N is open
-_LEAST_PAIRED_TILE = 128, 192
-_BARRIER_BYTES = 1024
+_BARRIER_BYTES, _SCRATCH_BYTES = 1024, 4 * TENSOR_MAP_BYTES
+_HEAD_BYTES = 5 * 2**14  # about what could arrive while the tensor maps are built and fetched
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 
 
@@ -43,34 +42,30 @@ def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     return (product, product) if (product := problem.product_type).bits <= 16 else None
 
 
-def is_large(problem: Problem) -> bool:
-    """Whether M, N and K are in every call large enough for clusters to pay."""
-    return bool(min(problem.smallest[:3]) >= LEAST_PAIRED_SIZE)
-
-
 def orientation_of(problem: Problem) -> Orientation:
+    """The orientation under warps that lie along M. A config's tile is spelled in this one."""
     return Orientation(problem.outputs[0].layout == "C" and not problem.groups)
 
 
 @lru_cache(maxsize=64)
 def _aligned(problem: Problem) -> tuple[set[int], set[int]]:
-    """The bindings whose strides suit TMA in every call, and those whose rows' lengths do too."""
-    strides, rows = set(), set()
-    granules = orientation_of(problem).operands(problem.matrices(problem.granules))
-    for largest, matrix in zip(_largest(problem), granules, strict=True):
-        outer = 1 if matrix.layout == "R" else 2
+    """The bindings whose strides suit TMA in every call, and those whose lines' lengths do too."""
+    strides, lines = set(), set()
+    granules = problem.matrices(problem.granules)
+    for largest, matrix in zip(problem.matrices(problem.largest), granules, strict=True):
+        outer, inner = (1, 2) if matrix.layout == "R" else (2, 1)
         if all(
             largest.shape[x] == 1 or _suits_tma(matrix.dtype, matrix.strides[x]) for x in (0, outer)
         ):
             strides.add(matrix.binding)
-            if matrix.layout == "R" and _suits_tma(matrix.dtype, matrix.shape[2]):
-                rows.add(matrix.binding)
-    return strides, rows
+            if _suits_tma(matrix.dtype, matrix.shape[inner]):
+                lines.add(matrix.binding)
+    return strides, lines
 
 
 @lru_cache(maxsize=64)
-def _largest(problem: Problem) -> Signature[Matrix]:
-    return orientation_of(problem).operands(problem.matrices(problem.largest))
+def _largest(problem: Problem, orientation: Orientation) -> Signature[Matrix]:
+    return orientation.operands(problem.matrices(problem.largest))
 
 
 @dataclass(frozen=True)
@@ -82,8 +77,7 @@ class Feed:
     repacked: bool  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
     k_major: bool
     lines: int  # how many of the tile's rows or columns are loaded
-    shared_by: int  # how many thread blocks each load a part of it, and multicast that
-    box: tuple[int, int]  # what TMA moves at once: a block's part of the lines, one atom wide
+    box: tuple[int, int]  # what TMA moves at once, which is one atom wide
     # TMA fills a line outside the matrix several times more slowly than it loads one. So a last
     # tile that may be cut short has a tensor map of its own, whose box has only the real lines.
     has_edge: bool
@@ -102,12 +96,17 @@ class HopperTiling(Tiling):
     # The tile
 
     @property
+    def is_turned(self) -> bool:
+        """Whether the warps lie along the second side of the config's tile."""
+        return self.config.waves[1] > 1
+
+    @property
     def rows(self) -> int:
-        return self.config.tile[0]
+        return self.config.tile[self.is_turned]
 
     @property
     def columns(self) -> int:
-        return self.config.tile[1]
+        return self.config.tile[not self.is_turned]
 
     @property
     def depth(self) -> int:
@@ -115,12 +114,11 @@ class HopperTiling(Tiling):
 
     @cached_property
     def orientation(self) -> Orientation:
-        return orientation_of(self.problem)
+        return Orientation(orientation_of(self.problem).is_transposed != self.is_turned)
 
-    @cached_property
-    def largest_output(self) -> tuple[int, int]:
-        """The rows and columns of the product in the largest call."""
-        return self.orientation.pair(self.problem.largest.m, self.problem.largest.n)
+    @property
+    def _operands(self) -> Signature[Matrix]:
+        return _largest(self.problem, self.orientation)
 
     @property
     def slice_granule(self) -> int:
@@ -138,25 +136,22 @@ class HopperTiling(Tiling):
     def splits_tail(self) -> bool:
         return self.config.tail_split > 1
 
-    def patches(self, call: Extents) -> int:
-        """How many clusters' worth of tiles a call has, on the host."""
+    def tile_count(self, call: Extents) -> int:
+        """How many tiles a call has, on the host."""
         down, across = self.orientation.pair(max(call.m, 1), max(call.n, 1))
-        down = ceil_div(down, self.rows * self.cluster[0])
-        return int(down * ceil_div(across, self.columns * self.cluster[1]) * max(call.batch, 1))
+        return int(ceil_div(down, self.rows) * ceil_div(across, self.columns) * max(call.batch, 1))
 
     def tail_slices(self, call: Extents) -> int:
         """How many slices the scheduler cuts each tile of the last wave into."""
-        clusters, steps = max(call.units // self.cluster_size, 1), max(self.k_steps(call), 1)
-        if not (self.splits_tail and (tail := self.patches(call) % clusters)):
+        if not (self.splits_tail and (tail := self.tile_count(call) % call.units)):
             return 1
-        return int(min(call.split, steps, clusters // tail))
+        return int(min(call.split, max(self.k_steps(call), 1), call.units // tail))
 
     @property
     def choices(self) -> dict[str, int]:
         """The grid follows the device's SMs, unless every tile has a thread block of its own."""
         tail = {"split": self.config.tail_split} if self.splits_tail else {}
-        down, across = map(ceil_div, self.largest_output, (self.rows, self.columns))
-        blocks = down * across * self.problem.largest.batch * self.config.split_k
+        blocks = self.tile_count(self.problem.largest) * self.config.split_k
         is_one_wave = blocks <= self.target.compute_units and not (tail or self.problem.groups)
         return (
             super().choices | tail | ({} if is_one_wave else {"units": self.target.compute_units})
@@ -170,7 +165,7 @@ class HopperTiling(Tiling):
 
     @property
     def warpgroups_per_tile(self) -> int:
-        return self.config.waves[0] // 4
+        return max(self.config.waves) // 4
 
     @property
     def consumer_warpgroups(self) -> int:
@@ -193,36 +188,6 @@ class HopperTiling(Tiling):
     def accumulators(self) -> int:
         """The registers in which each consumer thread holds sums."""
         return (self.row_blocks + self.promotes) * self.columns // 2
-
-    @cached_property
-    def cluster(self) -> tuple[int, int]:
-        """A cluster's tiles down and across. A pair shares its larger operand, if that is free.
-
-        With one tile for each block, starting a cluster costs more than multicast saves. With
-        groups, a tile that is partly empty would wait for a neighbour that is full.
-        """
-        problem = self.problem
-        if problem.groups:
-            return 1, 1
-        if "n" in problem.open_ranges:
-            is_wide = all(map(operator.ge, (self.rows, self.columns), _LEAST_PAIRED_TILE))
-            return 2 if is_large(problem) and is_wide else 1, 1
-        call = problem.largest
-        down, across = map(
-            ceil_div, self.orientation.pair(call.m, call.n), (self.rows, self.columns)
-        )
-
-        def waves(pair: tuple[int, int]) -> int:
-            tiles = round_up(down, pair[0]) * round_up(across, pair[1]) * call.batch
-            return int(ceil_div(tiles, self.target.compute_units))
-
-        alone, pairs = waves((1, 1)), [(2, 1), (1, 2)][:: 1 if self.columns >= self.rows else -1]
-        free = (pair for pair in pairs if alone > 1 and waves(pair) <= alone + alone // 32)
-        return next(free, (1, 1))
-
-    @property
-    def cluster_size(self) -> int:
-        return math.prod(self.cluster)
 
     # The main loop
 
@@ -249,46 +214,55 @@ class HopperTiling(Tiling):
     @cached_property
     def feeds(self) -> tuple[Feed, Feed]:
         """The feeds of the rows' factor and of the columns' factor."""
-        operands, (down, across) = _largest(self.problem), self.cluster
         return (
-            self._feed(operands.a, self._types[0], self.rows, across),
-            self._feed(operands.b, self._types[1], self.columns, down),
+            self._feed(self._operands.a, self._types[0], self.rows),
+            self._feed(self._operands.b, self._types[1], self.columns),
         )
 
-    def _feed(self, factor: Matrix, dtype: DType, lines: int, shared_by: int) -> Feed:
-        # wgmma transposes only 16-bit types, and then in whole atoms.
-        readable = factor.is_k_major or (dtype.bits == 16 and lines % self.atom_depth == 0)
+    def _feed(self, factor: Matrix, dtype: DType, lines: int) -> Feed:
+        # wgmma transposes only 16-bit types.
+        readable = factor.is_k_major or dtype.bits == 16
         is_aligned = factor.binding in _aligned(self.problem)[0]
         if self.problem.groups and "m" in factor.axes and not factor.is_k_major:
             is_aligned = False  # a group may start at any row, but a box must start on 16 bytes
         repacked = not (factor.dtype is dtype and readable and is_aligned)
         k_major = repacked or factor.is_k_major
-        height = self.atom_depth // shared_by
+        height = self.atom_depth
         if k_major:  # lines past the operand's end only make results that are thrown away
-            lines = min(lines, round_up(max(factor.shape[1], 1), 8 * shared_by))
-            height = lines // shared_by
+            lines = height = min(lines, round_up(max(factor.shape[1], 1), 8))
+        else:  # it is loaded in squares
+            lines = round_up(lines, self.atom_depth)
         if k_major and "m" in factor.axes and self.problem.groups:  # as do those past a group's
             height = min(lines, WGMMA_ROWS)
             lines = round_up(lines, height)
         box = (height, self.atom_depth)
         is_ragged = not self.problem.is_multiple(factor.axes[0], lines)
-        has_edge = k_major and is_ragged and shared_by == 1 and not self.problem.groups
-        return Feed(factor.binding, dtype, repacked, k_major, lines, shared_by, box, has_edge)
+        has_edge = k_major and is_ragged and not self.problem.groups
+        return Feed(factor.binding, dtype, repacked, k_major, lines, box, has_edge)
 
     @cached_property
     def stage_bytes(self) -> int:
         return self.atoms * sum(feed.atom_bytes for feed in self.feeds)
+
+    @property
+    def head_steps(self) -> int:
+        """How many of a block's first steps the consumers load themselves. See `HeadStart`."""
+        wanted = min(ceil_div(_HEAD_BYTES, self.stage_bytes), self.config.stages, 8)
+        # It copies 16 bytes at a time, and must not pass the end of a line.
+        whole = _aligned(self.problem)[1]
+        is_safe = all(feed.k_major or feed.binding in whole for feed in self.feeds)
+        return int(wanted) if is_safe and not self.problem.groups else 0
 
     # The epilogue. Each warp moves its 16 rows through shared memory, a chunk of columns at a time.
 
     @cached_property
     def staged_ds(self) -> dict[int, DType]:
         """The types of the Ds that pass through shared memory, by their bindings."""
-        return self._staged(_largest(self.problem).ds)
+        return self._staged(self._operands.ds)
 
     @cached_property
     def staged_outputs(self) -> dict[int, DType]:
-        return self._staged(_largest(self.problem).outputs)
+        return self._staged(self._operands.outputs)
 
     def _staged(self, sides: Sequence[Matrix]) -> dict[int, DType]:
         staged: dict[int, DType] = {}
@@ -300,25 +274,28 @@ class HopperTiling(Tiling):
 
     @cached_property
     def mapped(self) -> list[int]:
-        """The bindings that TMA moves: A, B, and the staged operands with whole, aligned rows."""
-        sides = (
-            x for x in (*self.staged_ds, *self.staged_outputs) if x in _aligned(self.problem)[1]
-        )
-        return [*(feed.binding for feed in self.feeds), *sides]
+        """The staged operands that TMA moves: those with whole, aligned lines.
+
+        A box must start on 16 bytes, and a group may start at any row.
+        """
+        staged = (self.staged_ds | self.staged_outputs).keys() & _aligned(self.problem)[1]
+        sides = (x for x in self._operands if x.binding in staged)
+        return [x.binding for x in sides if x.layout == "R" or not self.problem.groups]
 
     @property
     def tensor_maps(self) -> int:
         """How many descriptors each thread block has room for."""
-        return len(self.mapped) + sum(feed.has_edge for feed in self.feeds)
+        return len(self.mapped) + sum(1 + feed.has_edge for feed in self.feeds)
 
     @cached_property
     def chunk_columns(self) -> int:
         widths = [x.bits for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
-        return 64 if self.columns % 64 == 0 and max(widths, default=16) <= 16 else 32
+        return 64 if self.columns % 64 < 32 and max(widths, default=16) <= 16 else 32
 
     @property
     def chunks(self) -> int:
-        return self.row_blocks * self.columns // self.chunk_columns
+        """Columns that do not fill a chunk go straight between registers and global memory."""
+        return self.row_blocks * (self.columns // self.chunk_columns)
 
     def box_bytes(self, dtype: DType) -> int:
         """The bytes of one chunk of an operand."""
@@ -375,15 +352,21 @@ class HopperTiling(Tiling):
     @property
     def _room(self) -> int:
         """The bytes that the stages and the slots can share."""
-        return self.target.shared_bytes - ATOM_ALIGNMENT - self._overreach - _BARRIER_BYTES
+        others = ATOM_ALIGNMENT + self._overreach + _SCRATCH_BYTES + _BARRIER_BYTES
+        return self.target.shared_bytes - others
 
     @property
     def ring_bytes(self) -> int:
         return self.config.stages * self.stage_bytes + self._overreach
 
     @cached_property
-    def barriers_offset(self) -> int:
+    def scratch_offset(self) -> int:
+        """Each of the producer's warps has room there to build a tensor map."""
         return self.ring_bytes + self._slots_bytes(*self.slots)
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.scratch_offset + _SCRATCH_BYTES
 
     @property
     def shared_bytes(self) -> int:

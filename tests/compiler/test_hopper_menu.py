@@ -22,7 +22,7 @@ def test_a_few_kernels_serve_every_layer_at_every_length():
     sizes = range(8, 2**20, 8)
     listed = menu(eg.Problem(None, sizes, sizes, a="bf16"), SM_90, eg.Config(), 132)
     assert chosen <= {x[:2] for x in listed}
-    assert 5 < len(chosen) <= 18
+    assert 5 < len(chosen) <= 20
 
 
 def test_the_tile_grows_with_m():
@@ -48,9 +48,13 @@ def test_a_column_major_a_in_groups_is_repacked():
     assert best_tiling(problem, SM_90, eg.Config()).feeds[0].repacked
 
 
-def test_only_large_calls_get_clusters():
-    assert tiling_of(entry(8192, 8192, 8192)).cluster_size == 2
-    assert tiling_of(entry(8192, 8192, 1024)).cluster_size == 1
+def test_a_tile_is_turned_where_that_fits_m_better():
+    chosen = entry(800, 6144, 4096).config
+    assert (chosen.tile[:2], chosen.waves, chosen.instruction) == (
+        (160, 256),
+        (1, 8),
+        (160, 64, 16),
+    )
 
 
 def test_a_weight_gradient_is_never_repacked():

@@ -53,56 +53,66 @@ class TileEpilogue:
             d.matrix.binding: HeldVector(d, self._corner, tops, tiling.columns, warp.lane)
             for d in [d for d in ds if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
         }
-        staging.fetch_by_warp(self.position)
+        staging.fetch_by_warp(self.chunk_position)
 
     def request_ds(self, prefetch_rest: bool) -> None:
-        self.staging.request_by_tma(self.position, prefetch_rest)
+        self.staging.request_by_tma(self.chunk_position, prefetch_rest)
 
     def store(self, acc: Sequence[Value], tiles_done: Index) -> None:
+        tiling, run = self._tiling, self.warp.driver.run
         registers = (acc[i : i + 8] for i in range(0, len(acc), 8))
-        columns = range(0, self._tiling.chunk_columns, PIECE_COLUMNS)
-        for chunk in range(self._tiling.chunks):
+        for chunk in range(tiling.chunks):
+            block, first = self._place_of(chunk)
+            end = first + tiling.chunk_columns
             self.staging.begin(chunk, tiles_done)
-            self.warp.driver.run([_Fragment(self, chunk, x, next(registers)) for x in columns])
-            self.staging.end(chunk, self.position, self.group_end)
+            columns = range(first, end, PIECE_COLUMNS)
+            run([_Fragment(self, block, x, next(registers), (chunk, x - first)) for x in columns])
+            self.staging.end(chunk, self.chunk_position, self.group_end)
+            if 0 < tiling.columns - end < tiling.chunk_columns:
+                run([_Fragment(self, block, end, next(registers), None)])
 
-    def place_in_tile(self, chunk: int, column: int) -> tuple[int, int]:
-        """The block of rows and the column of the tile, for a column of a chunk."""
-        return divmod(chunk * self._tiling.chunk_columns + column, self._tiling.columns)
+    def _place_of(self, chunk: int) -> tuple[int, int]:
+        """A chunk's block of rows, and its first column in the tile."""
+        block, number = divmod(chunk, self._tiling.chunks // self._tiling.row_blocks)
+        return block, number * self._tiling.chunk_columns
 
-    def position(self, chunk: int, column: int = 0) -> Position:
-        (batch, top, left), (block, across) = self._corner, self.place_in_tile(chunk, column)
-        return batch, top + block * WGMMA_ROWS, left + across
+    def chunk_position(self, chunk: int) -> Position:
+        return self.position(*self._place_of(chunk))
+
+    def position(self, block: int, column: int) -> Position:
+        batch, top, left = self._corner
+        return batch, top + block * WGMMA_ROWS, left + column
 
 
 @dataclass
 class _Fragment(Piece):
-    """A lane's eight elements of the piece at `column` of a chunk."""
+    """A lane's eight elements of the piece at `column` of one of the tile's blocks of rows."""
 
     tile: TileEpilogue
-    chunk: int
+    block: int
     column: int
     registers: Sequence[Value]
+    slot: tuple[int, int] | None  # its chunk and its column there, if it is in a chunk
 
     @property
     def position(self) -> Position:
-        return self.tile.position(self.chunk, self.column)
+        return self.tile.position(self.block, self.column)
 
     def accumulator(self) -> Value:
         return pack(self.registers)
 
     def load(self, d: Matrix) -> Value:
         tile, warp = self.tile, self.tile.warp
-        if d.binding in tile.staging:
-            return tile.staging.read(d.binding, self.chunk, self.column)
+        if self.slot and d.binding in tile.staging:
+            return tile.staging.read(d.binding, *self.slot)
         if d.binding in tile.held:
-            return tile.held[d.binding].piece(*tile.place_in_tile(self.chunk, self.column))
+            return tile.held[d.binding].piece(self.block, self.column)
         return load_piece(warp.operands[d.binding], self.position, warp.lane)
 
     def store(self, output: Matrix, value: Value) -> None:
         tile, warp = self.tile, self.tile.warp
-        if output.binding in tile.staging:
-            tile.staging.write(output.binding, self.chunk, self.column, value)
+        if self.slot and output.binding in tile.staging:
+            tile.staging.write(output.binding, *self.slot, value)
         else:
             own_rows = warp.operands[output.binding].above(tile.group_end)
             store_piece(own_rows, self.position, warp.lane, value)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Value, as_value, constant, where
 from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.hopper.head_start import HeadStart
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.spec.tiling.hopper import (
@@ -20,8 +21,16 @@ _WGMMAS_PER_ATOM = ATOM_BYTES // WGMMA_BYTES
 
 
 class MainLoop:
-    def __init__(self, tiling: HopperTiling, ring: Ring, first_row: Value, lane: Value) -> None:
+    def __init__(
+        self,
+        tiling: HopperTiling,
+        ring: Ring,
+        head: HeadStart | None,
+        first_row: Value,
+        lane: Value,
+    ) -> None:
         self.tiling, self.ring, self._first_row, self._lane = tiling, ring, first_row, lane
+        self._head = head
         a, b = tiling.feeds
         self._wgmma = ptx.Wgmma(tiling.columns, (a.dtype, b.dtype), (a.k_major, b.k_major))
 
@@ -34,6 +43,8 @@ class MainLoop:
         acc = ptx.settled([zero] * (tiling.row_blocks * tiling.columns // 2))
         for blocks, k_steps in self._loops(tile):
             for k_step in loop(0, k_steps, carry=acc):
+                if self._head:
+                    self._head.wait(first + k_step)
                 stage = self.ring.read(first + k_step)
                 if tiling.promotes:
                     self._step_with_promotion(acc, blocks, stage, first + k_step)

@@ -3,8 +3,8 @@
 Steps of K are numbered through all of a block's tiles, and step n uses stage n % stages.
 """
 
-from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.values import Index, Value
+from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.values import Index, Value, as_value
 from epigemm.mlir.nvidia.ptx import Barrier
 from epigemm.spec.tiling.hopper import HopperTiling
 
@@ -15,38 +15,39 @@ class Ring:
         self._full, self._empty = barriers, barriers[tiling.config.stages]
         self.barrier_count = 2 * tiling.config.stages
 
-    def initialise_full(self) -> None:
+    def initialise_full(self, skipped: Index) -> None:
+        """The first `skipped` steps are loaded and awaited elsewhere, so they start out full."""
         for stage in range(self._stages):
             self._full[stage].initialise(1)
+        for step in loop(0, as_value(skipped)):
+            self._full[step].arrive()
 
     def initialise_empty(self) -> None:
-        # A multicast fills every block's stage, so it waits for every block's consumers.
-        readers = 4 * self.tiling.warpgroups_per_tile * self.tiling.cluster_size
         for stage in range(self._stages):
-            self._empty[stage].initialise(readers)
+            self._empty[stage].initialise(4 * self.tiling.warpgroups_per_tile)
 
     def offset(self, feed: int, atom: int) -> int:
         """Where in a stage one atom of K starts, for the first feed (0) or the second (1)."""
         a, b = self.tiling.feeds
         return atom * (a.atom_bytes + b.atom_bytes) + feed * a.atom_bytes
 
+    def stage(self, number: Value) -> Value:
+        return self._memory + number * self.tiling.stage_bytes
+
     def fill(self, step: Value, byte_count: Index) -> tuple[Value, Barrier]:
         """Waits until the step's stage is free. Returns it, and the barrier for its loads."""
         stage = step % self._stages
         self._empty[stage].wait(step // self._stages - 1)
         self._full[stage].expect(byte_count)
-        return self._memory + stage * self.tiling.stage_bytes, self._full[stage]
+        return self.stage(stage), self._full[stage]
 
     def read(self, step: Value) -> Value:
         """Waits until the step's stage is full, and returns it."""
         stage = step % self._stages
         self._full[stage].wait(step // self._stages)
-        return self._memory + stage * self.tiling.stage_bytes
+        return self.stage(stage)
 
     def release(self, step: Value, lane: Value) -> None:
-        empty = self._empty[step % self._stages]
-        with when(lane < self.tiling.cluster_size):
-            if self.tiling.cluster_size > 1:
-                empty.arrive_in_block(lane)
-            else:
-                empty.arrive()
+        """Each warp that read the step's stage calls this."""
+        with when(lane == 0):
+            self._empty[step % self._stages].arrive()

@@ -1,6 +1,6 @@
 """A consumer warp's own slots of shared memory, through which Ds come in and outputs go out.
 
-A slot holds one chunk: the warp's 16 rows by 32 or 64 columns. TMA moves the operands whose rows
+A slot holds one chunk: the warp's 16 rows by 32 or 64 columns. TMA moves the operands whose lines
 are aligned, and the warp itself moves the others. No warp waits for another.
 """
 
@@ -11,9 +11,9 @@ from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import fragments, ptx
-from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
+from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.spec.limits import round_up
-from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, WARP_ROWS, HopperTiling
+from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, WARP_ROWS
 
 _SHARED = 3  # LLVM's address space
 _ACCESSES_IN_FLIGHT = 16
@@ -25,20 +25,14 @@ class Staging:
     """Each `operand` here is the binding of a D or an output."""
 
     def __init__(
-        self,
-        tiling: HopperTiling,
-        operands: Mapping[int, BoundMatrix],
-        maps: Mapping[int, TensorMap],
-        memory: Value,
-        barriers: ptx.Barrier,
-        warp: Value,
-        lane: Value,
+        self, block: ThreadBlock, operands: Mapping[int, BoundMatrix], warp: Value
     ) -> None:
-        self.tiling, self._operands, self._maps, self._lane = tiling, operands, maps, lane
+        tiling, maps, self._mapped = block.tiling, block.side_maps, block.sides_mapped
+        self.tiling, self._operands, self._maps, self._lane = tiling, operands, maps, block.lane
         self._d_slots, self._output_slots = tiling.slots
         self._tma_ds = [operand for operand in tiling.staged_ds if operand in maps]
         self._tma_outputs = [operand for operand in tiling.staged_outputs if operand in maps]
-        self._loaded = barriers[warp * self._d_slots]
+        self._loaded = block.staging_barriers[warp * self._d_slots]
         self._boxes: dict[int, list[int]] = {}  # each operand's offset in each of its slots
         end = 0
         for staged, slots in zip(
@@ -48,7 +42,7 @@ class Staging:
                 size = round_up(tiling.box_bytes(dtype), ATOM_ALIGNMENT)
                 self._boxes[operand] = [end + slot * size for slot in range(slots)]
                 end += slots * size
-        self._memory = memory + warp * end
+        self._memory = block.memory + tiling.ring_bytes + warp * end
         if self._tma_ds:  # no other warp uses these barriers
             with ptx.one_lane():
                 for slot in range(self._d_slots):
@@ -64,18 +58,26 @@ class Staging:
         slots = self._boxes[operand]
         return self._memory + slots[chunk % len(slots)]
 
+    def _is_turned(self, operand: int) -> bool:
+        """TMA cannot transpose, so the slots of a column-major operand are column-major too."""
+        return operand in self._maps and self._operands[operand].matrix.layout == "C"
+
+    def _in_map(self, operand: int, at: Position) -> Position:
+        return (at[0], at[2], at[1]) if self._is_turned(operand) else at
+
     # Between global memory and the slots
 
     def request_by_tma(self, position: ChunkPosition, prefetch_rest: bool) -> None:
         """Fills the slots, and may bring the rest of the tile's Ds as far as L2."""
         if not self._tma_ds:
             return
+        self._mapped.wait(0)
         with ptx.one_lane():
             for chunk in range(self._d_slots):
                 self._request(chunk, position(chunk))
             for chunk in range(self._d_slots, self.tiling.chunks * prefetch_rest):
                 for operand in self._tma_ds:
-                    self._maps[operand].prefetch(position(chunk))
+                    self._maps[operand].prefetch(self._in_map(operand, position(chunk)))
 
     def fetch_by_warp(self, position: ChunkPosition) -> None:
         """Fills the slots of the Ds that TMA cannot load."""
@@ -85,6 +87,8 @@ class Staging:
     def begin(self, chunk: int, tiles_done: Index) -> None:
         """Waits until the chunk's Ds have come, and its outputs' slot is free."""
         if self._tma_outputs:
+            if chunk == 0:
+                self._mapped.wait(0)
             with ptx.one_lane():
                 ptx.await_stores(self._output_slots - 1 if chunk else 0)
         ptx.sync_warp()
@@ -108,7 +112,8 @@ class Staging:
                 self._request(later, position(later))
             with when(is_whole):
                 for operand in self._tma_outputs:
-                    self._maps[operand].store(self._box(operand, chunk), corner)
+                    at = self._in_map(operand, corner)
+                    self._maps[operand].store(self._box(operand, chunk), at)
             if self._tma_outputs:
                 ptx.commit_stores()
         self._send(self.tiling.staged_outputs.keys() - self._maps, chunk, corner, bottom)
@@ -128,7 +133,7 @@ class Staging:
         loaded = self._loaded[chunk % self._d_slots]
         loaded.expect(sum(self.tiling.box_bytes(self.tiling.staged_ds[i]) for i in self._tma_ds))
         for operand in self._tma_ds:
-            self._maps[operand].load(self._box(operand, chunk), at, loaded)
+            self._maps[operand].load(self._box(operand, chunk), self._in_map(operand, at), loaded)
 
     def _fetch(self, chunk: int, corner: Position) -> None:
         batch, top, left = corner
@@ -167,32 +172,39 @@ class Staging:
         """Reads this lane's eight elements of the piece that starts at `column` of the chunk."""
         dtype = self.tiling.staged_ds[operand]
         if dtype.bits == 16:
-            return pack(ptx.load_matrices(self._matrix_row(operand, chunk, column))).bitcast(
-                dtype.mlir
-            )
-        pairs = [x.load(2, align=dtype.bytes_for(2)) for x in self._pairs(operand, chunk, column)]
-        return pack([element for pair in pairs for element in pair.elements()])
+            row = self._matrix_row(operand, chunk, column)
+            return pack(ptx.load_matrices(row, self._is_turned(operand))).bitcast(dtype.mlir)
+        if self._is_turned(operand):
+            return pack([x.load() for x in self._places(operand, chunk, column)])
+        pairs = self._places(operand, chunk, column, fragments.PAIR_OFFSETS)
+        return pack([y for x in pairs for y in x.load(2, align=dtype.bytes_for(2)).elements()])
 
     def write(self, operand: int, chunk: int, column: int, piece: Value) -> None:
-        dtype = self.tiling.staged_outputs[operand]
+        dtype, elements = self.tiling.staged_outputs[operand], piece.elements()
         if dtype.bits == 16:
-            ptx.store_matrices(
-                self._matrix_row(operand, chunk, column), piece.bitcast("i32").elements()
-            )
-            return
-        for number, pointer in enumerate(self._pairs(operand, chunk, column)):
-            pointer.store(
-                pack([piece[2 * number], piece[2 * number + 1]]), align=dtype.bytes_for(2)
-            )
+            row = self._matrix_row(operand, chunk, column)
+            ptx.store_matrices(row, piece.bitcast("i32").elements(), self._is_turned(operand))
+        elif self._is_turned(operand):
+            for place, element in zip(self._places(operand, chunk, column), elements, strict=True):
+                place.store(element)
+        else:
+            for i, place in enumerate(self._places(operand, chunk, column, fragments.PAIR_OFFSETS)):
+                place.store(pack(elements[2 * i : 2 * i + 2]), align=dtype.bytes_for(2))
 
-    def _matrix_row(self, operand: int, chunk: int, column: int) -> Value:
-        return self._address(operand, chunk, self._lane % 16, self._lane // 16 * 8 + column)
+    def _matrix_row(self, operand: int, chunk: int, first: int) -> Value:
+        """Eight lanes give the lines of each of the piece's four 8x8 matrices."""
+        lane = self._lane
+        row, column = lane % 16, lane // 16 * 8
+        if self._is_turned(operand):
+            row, column = lane & 8, column + lane % 8
+        return self._address(operand, chunk, row, column + first)
 
-    def _pairs(self, operand: int, chunk: int, first: int) -> list[Pointer]:
+    def _places(
+        self, operand: int, chunk: int, first: int,
+        offsets: Iterable[tuple[int, int]] = fragments.ELEMENT_OFFSETS,
+    ) -> list[Pointer]:  # fmt: skip
         row, column = fragments.first_row(self._lane), fragments.first_column(self._lane) + first
-        return [
-            self._pointer(operand, chunk, row + r, column + c) for r, c in fragments.PAIR_OFFSETS
-        ]
+        return [self._pointer(operand, chunk, row + r, column + c) for r, c in offsets]
 
     def _pointer(self, operand: int, chunk: int, row: Value, column: Value) -> Pointer:
         element = storage_type(self._operands[operand].matrix.dtype)
@@ -200,8 +212,10 @@ class Staging:
 
     def _address(self, operand: int, chunk: int, row: Value, column: Value) -> Value:
         """TMA's swizzle: an offset's 16-byte unit is XORed with the bits above its 128 bytes."""
-        dtype = self._operands[operand].matrix.dtype
-        line_bytes = dtype.bytes_for(self.tiling.chunk_columns)
+        dtype, width = self._operands[operand].matrix.dtype, self.tiling.chunk_columns
+        if self._is_turned(operand):
+            row, column, width = column, row, WARP_ROWS
+        line_bytes = dtype.bytes_for(width)
         offset = row * line_bytes + dtype.bytes_for(column)
         swizzled: Value = offset ^ ((offset >> 3) & (line_bytes - 16))
         return self._box(operand, chunk) + swizzled

@@ -11,7 +11,7 @@ pattern, which every launch erases again, and which no float arithmetic produces
 
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import Pointer
-from epigemm.mlir.dsl.values import Value, constant, minimum, pack, where
+from epigemm.mlir.dsl.values import Index, Value, constant, minimum, pack, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import workspace
@@ -40,7 +40,7 @@ class TailSums:
         with when(~tile.is_owner & has_rows):
             self._hand_over(acc)
         with when(tile.is_owner & (tile.helpers > 0) & has_rows, carry=acc):
-            self._gather(tile.helpers, acc)
+            self._gather(tile.helpers, tile.helper_step, acc)
 
     def _hand_over(self, acc: list[Value]) -> None:
         block = self._frame.workgroup()
@@ -51,8 +51,7 @@ class TailSums:
         with ptx.one_lane():
             ptx.store_release(self._flag(block), constant(_RAISED, "i64"))
 
-    def _gather(self, helpers: Value, acc: list[Value]) -> None:
-        step = self._tiling.cluster_size
+    def _gather(self, helpers: Value, step: Index, acc: list[Value]) -> None:
         first_block = self._frame.workgroup() - helpers * step
         flag = self._flag(first_block + minimum(self._lane, helpers - 1) * step)
         ptx.await_value(flag, constant(_RAISED, "i64"))

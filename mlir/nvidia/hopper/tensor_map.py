@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from epigemm.mlir.dsl.memory import Position, is_known
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, where
-from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, publish_to_tma, sync_warp
+from epigemm.mlir.nvidia.ptx import Barrier, asm, one_lane, sync_warp
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, TMA_ALIGNMENT
 
 _UNSIGNED_TYPES = {8: 0, 16: 1, 32: 2}  # by width; TMA only moves the bits
-_SWIZZLE_MODES = {32: 1, 64: 2, 128: 3}  # by the bytes in a line of the box
+_SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a line of the box
 # The L2 policies that `createpolicy.fractional` makes.
 _EVICT_FIRST, _EVICT_NORMALLY = 0x12F0000000000000, 0x1000000000000000
 
@@ -68,18 +68,12 @@ class TensorMap:
         acquire = "fence.proxy.tensormap::generic.acquire.gpu"
         asm(f"{acquire} [{{0}}], {TENSOR_MAP_BYTES};", self.address)
         asm("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
-        publish_to_tma()  # which will overwrite `scratch`
+        with one_lane():  # the first copy would otherwise wait for the descriptor to be fetched
+            asm("prefetch.tensormap [{0}];", self.address)
 
-    def load(self, destination: Value, at: Position, full: Barrier, blocks: int = 1) -> None:
-        """With several `blocks`, the box and its arrival reach each block of the cluster."""
+    def load(self, destination: Value, at: Position, full: Barrier) -> None:
         name = "shared::cluster.global.mbarrier::complete_tx::bytes"
-        operands = [destination, full.address]
-        if blocks == 1:
-            self._copy("tensor", name, "[{0}], BOX, [{1}]", operands, at)
-        else:
-            mask = constant(2**blocks - 1, "i16")
-            name += ".multicast::cluster"
-            self._copy("tensor", name, "[{0}], BOX, [{1}], {2}", [*operands, mask], at)
+        self._copy("tensor", name, "[{0}], BOX, [{1}]", [destination, full.address], at)
 
     def store(self, source: Value, at: Position) -> None:
         self._copy("tensor", "global.shared::cta.bulk_group", "BOX, [{0}]", [source], at)

@@ -17,7 +17,7 @@ def regions(tiling: HopperTiling) -> list[Region]:
     def for_each_block(name: str, size: int) -> Region:
         if "units" not in tiling.choices:
             return Region(name, lambda _: tiling.target.compute_units * size)
-        return Region(name, lambda extents: (extents.units + 1) * size)
+        return Region(name, lambda extents: extents.units * size)
 
     def repacked(name: str) -> Region:
         return Region(name, lambda extents: repackings(tiling, extents)[name].byte_count)

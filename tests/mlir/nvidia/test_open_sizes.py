@@ -44,23 +44,27 @@ def stock_for(device, m, n, k, layouts):
 
 
 @pytest.mark.parametrize("layouts", ["RCR", "CRR", "RCC"])
-@pytest.mark.parametrize("third", range(3))
-def test_each_kernel_of_the_menu_serves_every_size(device, layouts, third):
+@pytest.mark.parametrize("share", range(5))
+def test_each_kernel_of_the_menu_serves_every_size(device, layouts, share):
     """These have a lone tile, a ragged edge, a whole wave and a tail, and many slices."""
     sizes = [(8, 8, 8), (104, 520, 1032), (1288, 3336, 200), (24, 72, 9000), (256, 384, 64)]
     sizes += [(1, 264, 520), (129, 1000, 2056)] if layouts == "RCR" else []
-    for tiling in stock_for(device, 64, 64, 64, layouts)[third::3]:
+    for tiling in stock_for(device, 64, 64, 64, layouts)[share::5]:
         artifact = eg.compile(tiling.problem, target="sm_90", config=tiling.config.stored)
         for m, n, k in sizes:
             run(eg.load(artifact, device=device), device, *operands(m, n, k, layouts))
 
 
-@pytest.mark.parametrize("layouts", ["RCR", "CRR"])
-def test_the_kernels_for_large_calls(device, layouts):
-    """The rows make an odd number of tiles, so a cluster has a tile past the edge."""
-    for tiling in stock_for(device, 2048, 2048, 2048, layouts):
+def test_unsplit_kernels_of_the_menu_give_the_same_bits(device):
+    """`batch_invariant` rests on this, for turned tiles too."""
+    draw, target = Operands(), target_of(device)
+    a, b = draw((200, 1000), "bf16"), draw((1000, 328), "bf16", "C")
+    call, given = eg.Problem.like(a, b, out_dtype="f32"), eg.Config(batch_invariant=True)
+    results = []
+    for tiling in stock_of(entry_for(call, target, given, 132).problem, target, given)[::2]:
         artifact = eg.compile(tiling.problem, target="sm_90", config=tiling.config.stored)
-        run(eg.load(artifact, device=device), device, *operands(2120, 2200, 2056, layouts))
+        results.append(eg.load(artifact, device=device)(a, b))
+    assert len(results) > 5 and all(np.array_equal(x, results[0]) for x in results)
 
 
 @pytest.mark.parametrize("units", [1, 7, 114])

@@ -1,4 +1,4 @@
-"""Each Hopper pipeline on the device, with enough tiles for clusters and for several rounds."""
+"""Each Hopper pipeline on the device, with enough tiles for several rounds."""
 
 import numpy as np
 import pytest
@@ -19,6 +19,7 @@ pytestmark = on_cuda
 TILINGS = [
     ("wgmma", 128, 256), ("wgmma", 256, 128), ("wgmma", 128, 96), ("wgmma", 64, 32),
     ("wgmma_pingpong", 128, 192), ("wgmma_pingpong", 128, 160), ("wgmma_pingpong", 64, 64),
+    ("wgmma", 128, 144), ("wgmma", 160, 256), ("wgmma_pingpong", 80, 128),
 ]  # fmt: skip
 every_tiling = pytest.mark.parametrize(("pipeline", "rows", "columns"), TILINGS)
 both_pipelines = pytest.mark.parametrize("pipeline", ["wgmma", "wgmma_pingpong"])
@@ -58,6 +59,19 @@ def test_types(device, pipeline, a_type, b_type, layouts):
     a, b = draw((1504, 400), a_type, layouts[0]), draw((400, 2000), b_type, layouts[1])
     config = eg.Config(pipeline=pipeline)
     check(a, b, draw((1504, 2000), "i8"), epilogue="Add", config=config, device=device, exact=True)
+
+
+@pytest.mark.parametrize("tile", [(112, 64, 64), (128, 112, 64)], ids=["turned", "plain"])
+@pytest.mark.parametrize("dtype", ["i8", "f16", "f32"])
+def test_aligned_sides_of_each_width_and_layout(device, tile, dtype):
+    draw, (m, n, k) = Operands(exact=True), (304, 208, 264)
+    a, b = draw((m, k)), draw((k, n), layout="C")
+    ds = draw((m, n), dtype, "R", 16), draw((m, n), dtype, "C", 16)
+    outs = tuple(poisoned((m, n), dtype, layout, 16) for layout in "RC")
+    options = {"epilogue": "acc + d0, acc - d1", "config": eg.Config(tile=tile), "exact": True}
+    check(a, b, *ds, out=outs, device=device, **options)
+    for out in outs:
+        assert_gaps_untouched(out)
 
 
 @both_pipelines

@@ -54,9 +54,10 @@ def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
     problem = eg.Problem(4096, 4096, 1024, a=a, b=eg.Operand(b, "C"), ds=["f16"], epilogue="Add")
     artifact = compiled(problem, pipeline=pipeline)
     [ptx] = kernels(artifact).values()
-    assert f"wgmma.mma_async.sync.aligned.m64n{artifact.config.tile[1]}{types}" in ptx
+    columns = artifact.config.tile[artifact.config.waves[1] == 1]
+    assert f"wgmma.mma_async.sync.aligned.m64n{columns}{types}" in ptx
     assert "cp.async.bulk.tensor.2d.shared::cluster.global" in ptx
-    assert "multicast::cluster" in ptx
+    assert "cp.async.cg" in ptx, "the first steps should not wait for the tensor maps"
     assert "setmaxnreg.inc" in ptx
     assert ".minnctapersm 1" in ptx, "ptxas would ignore setmaxnreg"
     # The D and the output go through TMA as well.
@@ -191,7 +192,7 @@ def test_sm_80_has_pinned_tensor_core_tilings(dtype):
     ("config", "limit"),
     [
         ({"tile": (256, 256, 64)}, "256 accumulators"),
-        ({"tile": (128, 128, 48)}, "multiple of 128x32x64"),
+        ({"tile": (128, 128, 48)}, "multiple of 128x16x64"),
         ({"tile": (128, 256, 64), "stages": 6}, "bytes of shared memory"),
         ({"waves": (2, 2)}, "4x1 or 8x1"),
         ({"stages": 1}, "2 to 32 stages"),
