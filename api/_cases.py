@@ -8,7 +8,7 @@ from typing import Any
 
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
-from epigemm.spec.epilogue.expressions import d_count_of
+from epigemm.spec.epilogue.expressions import as_epilogue, d_count_of
 from epigemm.spec.errors import UsageError, brief, not_one_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, MAX_TAIL_SPLIT, round_up, whole_number
 from epigemm.spec.operand import STRIDES, Operand
@@ -53,14 +53,18 @@ class Case:
         epilogue = fields.get("epilogue", "silu(acc0) * acc1" if b_count > 1 else "MultiDMultiply")
         if (ds := fields.get("ds")) is None:
             ds = "mn " * (2 if (named := d_count_of(epilogue, b_count)) is None else named)
+        sides = [_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"]
+        e: Any = outputs if len(outputs) > 1 else outputs[0]
+        if "e_dtype" not in fields and as_epilogue(epilogue, len(sides), b_count).only_reduces:
+            e = None  # each reduction has a type of its own
         problem = Problem(
             field("m", _size, 3840),
             field("n", _size, 4096),
             field("k", _size, 4096),
             a=placed("a", a_type, "R"),
             b=(b, b) if b_count > 1 else b,
-            ds=[_d(word, placed("ds", d_type, "R")) for word in _words(ds) if word != "none"],
-            e=outputs if len(outputs) > 1 else outputs[0],
+            ds=sides,
+            e=e,
             epilogue=epilogue,
             batch=field("batch", _batch),
             groups=field("groups", read_number),

@@ -1,5 +1,7 @@
 """Reductions of the result on a GPU: fused, beside PyTorch's product and a second pass.
 
+It then times a greedy token, the argmax over a vocabulary, beside the bare product.
+
     python benchmarks/reductions.py
 
 For a machine without the compiler, build the kernels elsewhere and list the folder there in
@@ -11,6 +13,7 @@ EPIGEMM_LIBRARY_PATH:
 import argparse
 import statistics
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -18,6 +21,8 @@ import epigemm as eg
 from epigemm._bench.gpu import device_seconds
 
 M, N, K = 8192, 4096, 1024
+VOCABULARY, WIDTHS, TOKENS = 128256, (2048, 4096), (1, 4, 16)
+GREEDY = "argmax(acc, axis=-1)"
 ROUNDS = 3
 
 REDUCTIONS = {
@@ -43,6 +48,23 @@ def measure(reduce, operands):
     exact = epilogue(torch.mm(*(x.double() for x in operands)))
     for got, wanted in zip(contenders["epigemm"](*operands), exact, strict=True):
         assert (got - wanted).norm() <= 2**-8 * wanted.norm(), "epigemm's result is wrong"
+    return microseconds(contenders, operands)
+
+
+def measure_token(a, b):
+    contenders = {
+        "epigemm": partial(eg.gemm, epilogue=GREEDY),
+        "our bare product": eg.gemm,
+        "PyTorch's bare product": torch.mm,
+        "eager": lambda a, b: torch.mm(a, b).argmax(-1),
+    }
+    logits = a.float() @ b.float()
+    chosen = logits.gather(1, contenders["epigemm"](a, b).long()[:, None])[:, 0]
+    assert torch.allclose(chosen, logits.amax(-1), rtol=1e-4), "epigemm's token is wrong"
+    return microseconds(contenders, (a, b))
+
+
+def microseconds(contenders, operands):
     rounds = [
         {name: device_seconds(call, [operands]) for name, call in contenders.items()}
         for _ in range(ROUNDS)
@@ -64,6 +86,10 @@ def main():
     if options.target:
         epilogues = [partial(with_reduction, reduce) for reduce in REDUCTIONS.values()]
         problems = [eg.Problem.like(*operands, epilogue=epilogue) for epilogue in epilogues]
+        problems += [
+            eg.Problem(m, VOCABULARY, k, a="bf16", epilogue=epilogue)
+            for m, k, epilogue in product(TOKENS, WIDTHS, (GREEDY, None))
+        ]
         built = eg.build_library(problems, targets=[options.target], folder=options.library)
         print(*built, sep="\n")
         return
@@ -71,6 +97,13 @@ def main():
     for name, reduce in REDUCTIONS.items():
         times = measure(reduce, operands)
         print(f"{name:<22}", ", ".join(f"{x} {time:.0f}" for x, time in times.items()), flush=True)
+    for k in WIDTHS:
+        weight = torch.randn(VOCABULARY, k, **place)
+        for m in TOKENS:
+            times = measure_token(torch.randn(m, k, **place), weight.T)
+            ratio = times["epigemm"] / times["PyTorch's bare product"]
+            listed = ", ".join(f"{x} {time:.1f}" for x, time in times.items())
+            print(f"argmax {m}x{VOCABULARY}x{k}: {listed}; over PyTorch's product {ratio:.3f}")
 
 
 if __name__ == "__main__":

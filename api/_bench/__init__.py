@@ -7,5 +7,6 @@ SUITES = {
     "fixed": Path(__file__).with_name("suite.csv"),
     "serving": Path(__file__).with_name("serving.csv"),
     "wgrad": Path(__file__).with_name("wgrad.csv"),
+    "gated": Path(__file__).with_name("gated.csv"),
 }
 SUITE = SUITES["fixed"]

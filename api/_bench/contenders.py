@@ -9,10 +9,11 @@ from epigemm._bench.sweeps import Point
 from epigemm.runtime.timing import bytes_moved
 from epigemm.spec.dtypes import BF16, dtype_of
 from epigemm.spec.errors import Error
+from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Role
 
-Contender = Callable[..., Any]  # takes A, B and the Ds
+Contender = Callable[..., Any]  # takes A, B and the Ds; a pair's B is one matrix of 2N columns
 
 
 class CannotExpressError(Exception):
@@ -22,10 +23,35 @@ class CannotExpressError(Exception):
 def new_result(case: Point, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
     """An empty result. Its floor is the roofline: the longer of the compute and memory times."""
     call = problem.typical
-    flop = 2 * call.batch * call.m * call.n * call.k
+    flop = 2 * call.batch * call.m * call.n * call.k * problem.accumulators
     floor = 1e6 * max(flop / flops, bytes_moved(problem) / bandwidth)
     place = Place(case.sweep, case.line, case.value) if case.sweep else None
     return CaseResult(case.name, str(problem), flop, floor, place=place)
+
+
+def input_matrices(problem: Problem) -> list[Matrix]:
+    """What the contenders take. A pair is joined, so that a peer needs only one product."""
+    a, b, *rest = problem.matrices(problem.largest).inputs
+    if problem.accumulators == 1:
+        return [a, b, *rest]
+    packed = Operand(b.dtype, b.layout, shared=not b.strides[0])
+    wide = Problem(1, 2 * b.shape[2], b.shape[1], b=packed, batch=b.shape[0])
+    return [a, b.interleaved() if b.step > 1 else wide.matrices(wide.largest).b, *rest[1:]]
+
+
+def parts(problem: Problem, joined: Any) -> tuple[Any, ...]:
+    """The views of a joined B, or of the product with it, for each accumulator."""
+    if problem.accumulators == 1:
+        return (joined,)
+    if problem.is_interleaved:
+        return joined[..., 0::2], joined[..., 1::2]
+    half = joined.shape[-1] // 2
+    return joined[..., :half], joined[..., half:]
+
+
+def b_of(problem: Problem, joined: Any) -> Any:
+    """A joined B as `eg.gemm` takes it."""
+    return parts(problem, joined) if problem.accumulators > 1 else joined
 
 
 def natural(array: Any, matrix: Matrix, problem: Problem) -> Any:

@@ -21,10 +21,10 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from epigemm._bench import contenders, numpy_peer
 from epigemm._bench.fma_peak import fma_peak
 from epigemm._bench.ours import Ours
-from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._bench.results import BARE, OURS, CaseResult, Run, Timing
 from epigemm._bench.sweeps import Point
 from epigemm._cases import Case
-from epigemm._validation import random_inputs, sampled_rows
+from epigemm._validation import random_inputs
 from epigemm.runtime.arrays import LIBRARIES, host_copy, host_view
 from epigemm.runtime.devices import thread_count
 from epigemm.spec.arrays.arguments import as_sequence
@@ -37,11 +37,11 @@ from epigemm.spec.tiling.cpu import Multiplier
 
 log = logging.getLogger("epigemm")
 
-PEERS = ("numpy", "eager", "torch.compile", "torch.dynamic")
+PEERS = ("numpy", "eager", "torch.compile", "torch.dynamic", BARE)
 USUAL_PEERS = ("numpy", "eager", "torch.compile")
 SWEEP_PEERS = ("numpy", "eager")
 
-_HALVED_ABOVE_FLOP = 100e9
+_HALVED_ABOVE_FLOP, _MOST_FLOP_OF_A_PAIR = 100e9, 20e9
 _ROUNDS = 7
 _AGREEMENT, _PATIENCE_SECONDS = 1.03, 30  # rounds go on until the two best times agree
 _SECONDS_PER_TURN = 0.1
@@ -75,12 +75,15 @@ class Bench:
 
         def smaller(problem: Problem) -> Problem:
             m, n, k = problem.typical[:3]
+            if problem.accumulators > 1 and 4 * m * n * k > _MOST_FLOP_OF_A_PAIR:
+                sizes: dict[str, Any] = {"m": m, "n": n, "k": k}
+                longest = max(sizes, key=sizes.__getitem__)
+                return smaller(replace(problem, **{longest: sizes[longest] // 2}))
             is_large = 2 * m * n * k > _HALVED_ABOVE_FLOP
             return replace(problem, m=m // 2, n=n // 2) if is_large else problem
 
         def in_f32(problem: Problem) -> Problem:
-            wide = problem.signature.map(lambda x: replace(x.operand, dtype="f32"))
-            return replace(problem, a=wide.a, b=wide.b, ds=wide.ds, e=wide.outputs)
+            return problem.with_operands(lambda x: replace(x.operand, dtype="f32"))
 
         own = [replace(case, problem=smaller(case.problem)) for case in given]
         return own + [replace(x, name=f"{x.name}_f32", problem=in_f32(x.problem)) for x in own]
@@ -93,8 +96,9 @@ class Bench:
         result = contenders.new_result(case, problem, ceilings[element], ceilings["bytes"])
         result.config = self._ours.config_of(case)
 
-        matrices = problem.matrices(problem.largest).inputs
-        inputs = random_inputs(problem, problem.largest.m)
+        matrices, inputs = contenders.input_matrices(problem), random_inputs(problem)
+        if problem.accumulators > 1:
+            inputs[1:3] = [np.concatenate(inputs[1:3], -1)]
         whole = list(map(host_copy, inputs, map(host_view, matrices)))
         arrays = [contenders.natural(x, y, problem) for x, y in zip(whole, matrices, strict=True)]
         contender = self._ours.contender(case, lambda matrix: host_copy(None, host_view(matrix)))
@@ -105,7 +109,8 @@ class Bench:
         for name in (OURS, *(peer for peer in PEERS if peer in self._peers)):
             try:
                 call = ours if name == OURS else _peer(name, problem, arrays)
-                error = error_of(as_sequence(call()))
+                outputs = as_sequence(call())
+                error = 0.0 if name == BARE else error_of(outputs)
             except Exception as failure:  # a peer may fail in any way that it likes
                 result.left_out[name] = contenders.reason_for(failure)
                 continue
@@ -135,7 +140,10 @@ def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
 def _error_meter(problem: Problem, inputs: Sequence[Array]) -> Callable[[Sequence[Any]], float]:
     """The relative error in norm, on rows spread over the output."""
     rows = np.unique(np.linspace(0, problem.largest.m - 1, _SAMPLED_ROWS).astype(int))
-    exact = as_sequence(reference(*sampled_rows(problem, inputs, rows), epilogue=problem.epilogue))
+    a, b, *ds = inputs
+    sides = [d[:, rows] if d.shape[1] > 1 else d for d in ds]
+    b = contenders.b_of(problem, b)
+    exact = as_sequence(reference(a[:, rows], b, *sides, epilogue=problem.epilogue))
     stored = zip(exact, problem.signature.outputs, strict=True)
     expected = [e.dtype.round(x).astype(np.float64) for x, e in stored]
 

@@ -12,10 +12,17 @@ from typing import Any
 import torch
 
 from epigemm._bench import torch_peers
-from epigemm._bench.contenders import Contender, admit, natural, new_result, reason_for
+from epigemm._bench.contenders import (
+    Contender,
+    admit,
+    input_matrices,
+    natural,
+    new_result,
+    reason_for,
+)
 from epigemm._bench.ours import Ours
 from epigemm._bench.profiler import REST_SECONDS, Sets, device_seconds, seconds_in_turn
-from epigemm._bench.results import OURS, CaseResult, Run, Timing
+from epigemm._bench.results import BARE, OURS, CaseResult, Run, Timing
 from epigemm._bench.sweeps import Point
 from epigemm._bench.torch_peers import torch_type
 from epigemm._cases import Case
@@ -27,7 +34,7 @@ from epigemm.spec.signature import Matrix
 
 __all__ = ["PEERS", "SWEEP_PEERS", "USUAL_PEERS", "Bench", "device_seconds"]
 
-PEERS = ("eager", "torch.compile", "torch.dynamic", "triton", "blaslt")
+PEERS = ("eager", "torch.compile", "torch.dynamic", "triton", "blaslt", BARE)
 USUAL_PEERS = ("eager", "torch.compile", "triton", "blaslt")
 SWEEP_PEERS = ("eager", "torch.dynamic", "blaslt")  # the others compile and tune for each case
 
@@ -53,7 +60,7 @@ class Bench:
         result = new_result(case, problem, flops, self.run.ceilings["bytes"])
         result.config = self._ours.config_of(case)
 
-        matrices = problem.matrices(problem.largest).inputs
+        matrices = input_matrices(problem)
         copies = min(max(math.ceil(_LARGER_THAN_L2 / sum(x.byte_span for x in matrices)), 2), 64)
         whole = [[*map(random, matrices)] for _ in range(copies)]
         sets = [[natural(*x, problem) for x in zip(one, matrices, strict=True)] for one in whole]
@@ -66,7 +73,8 @@ class Bench:
         for name, make in (makers | self._makers(sets)).items():
             try:
                 contender = make(problem, sets[0])
-                error = _error(as_sequence(contender(*sets[0])), expected)
+                outputs = as_sequence(contender(*sets[0]))
+                error = 0.0 if name == BARE else _error(outputs, expected)
             except Exception as failure:  # a peer may fail in any way that it likes
                 result.left_out[name] = reason_for(failure)
                 continue

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epigemm._bench.contenders import Contender
+from epigemm._bench.contenders import Contender, parts
 from epigemm.spec.checking.reference import Array
 from epigemm.spec.dtypes import DType
 from epigemm.spec.epilogue.graph import Kind
@@ -81,7 +81,7 @@ def numpy(problem: Problem, operands: Sequence[Array]) -> Contender:
 
     def run(a: Array, b: Array, *ds: Array) -> list[Array]:
         acc = a.astype(wide, copy=False) @ b.astype(wide, copy=False)
-        inputs = [(x.astype(wide, copy=False), Kind.REAL) for x in (acc, *ds)]
+        inputs = [(x.astype(wide, copy=False), Kind.REAL) for x in (*parts(problem, acc), *ds)]
         with np.errstate(all="ignore"):
             results = graph.evaluate(_Interpreter(acc, is_tree), inputs)
         return list(map(_stored, results, types))

@@ -6,7 +6,7 @@ from typing import Any
 
 from epigemm import _selection, _supply
 from epigemm._artifacts import request_for
-from epigemm._bench.contenders import Contender, natural
+from epigemm._bench.contenders import Contender, b_of, input_matrices, natural, parts
 from epigemm._cases import Case
 from epigemm._gemm import gemm
 from epigemm._validation import validate
@@ -51,10 +51,14 @@ class Ours:
     def contender(self, case: Case, allocate: Callable[[Matrix], Any]) -> Contender:
         """`allocate` makes an output that is not packed and row-major, as a new one would be."""
         problem = case.problem.on(self.device.target)
-        if self._is_fixed:
-            return Kernel(_supply.obtain_all([self._request(case)])[0], self.device)
         config = None if case.config == Config() else case.config
-        return partial(gemm, **_options(problem, allocate), config=config)
+        if self._is_fixed:
+            run: Contender = Kernel(_supply.obtain_all([self._request(case)])[0], self.device)
+        else:
+            run = partial(gemm, **_options(problem, allocate), config=config)
+        if problem.accumulators == 1:
+            return run
+        return lambda a, b, *ds: run(a, parts(problem, b), *ds)
 
     def check(self, case: Case, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Checks each element of a sample of rows and columns, which alone is copied to the host.
@@ -69,7 +73,7 @@ class Ours:
             array = array[:, rows] if array.shape[1] > 1 else array
             return array[:, :, columns] if array.shape[2] > 1 else array
 
-        given = [a[:, rows], b[:, :, columns], *map(sampled, ds)]
+        given = [a[:, rows], *(x[:, :, columns] for x in parts(problem, b)), *map(sampled, ds)]
         results = [sampled(x.reshape(call.batch, call.m, call.n)) for x in outputs]
         given, results = ([to_numpy(x, "a sample") for x in each] for each in (given, results))
         verdict = validate(problem, given, results, target=self.device.target)
@@ -82,9 +86,11 @@ class Ours:
     def _plan(self, case: Case) -> _selection.Plan:
         """What `eg.gemm` will run, which depends on how it reads the arrays."""
         problem = self._request(case).problem
-        inputs, options = problem.matrices(problem.typical).inputs, _options(problem, _untouched)
+        inputs, options = input_matrices(problem), _options(problem, _untouched)
         a, b, *ds = (natural(_untouched(x), x, problem) for x in inputs)
-        arguments = Arguments(a, b, ds, options.get("out"), problem.epilogue.reductions)
+        arguments = Arguments(
+            a, b_of(problem, b), ds, options.get("out"), problem.epilogue.reductions
+        )
         types = options.get("out_dtype")
         return _selection.plan(arguments, problem.epilogue, types, case.config, self.device)
 

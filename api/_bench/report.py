@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from epigemm._bench.results import OURS, CaseResult, Run
+from epigemm._bench.results import BARE, OURS, CaseResult, Run
 
 _NO_VALUE = "-"
 _MOST_LISTED = 10
@@ -50,6 +50,8 @@ def table(run: Run) -> str:
     if mean := run.geometric_mean:
         title = "Geometric mean of the scores (the fastest peer's time over ours)"
         lines += ["", f"{title}: {mean:.2f}"]
+    if ratios := [f"{x.name} {1 / y:.3f}" for x in run.cases if (y := x.score_against(BARE))]:
+        lines += ["", f"Our time over that of the bare product: {_listed(ratios)}"]
     if any(case.timings[OURS].wall_microseconds for case in run.cases):
         rows = [["case", *names, "our host time"]]
         for case in run.cases:

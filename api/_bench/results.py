@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass, field
 
 OURS = "epigemm"
+BARE = "bare"  # the product alone, which is a yardstick and no peer
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class CaseResult:
 
     @property
     def fastest_peer(self) -> str | None:
-        peers = [name for name in self.timings if name != OURS]
+        peers = [name for name in self.timings if name not in (OURS, BARE)]
         return min(peers, key=lambda name: self.timings[name].microseconds, default=None)
 
     @property

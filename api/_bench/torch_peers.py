@@ -10,7 +10,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 
-from epigemm._bench.contenders import CannotExpressError, Contender, natural
+from epigemm._bench.contenders import CannotExpressError, Contender, input_matrices, natural, parts
+from epigemm._bench.results import BARE
 from epigemm.spec.dtypes import BF16, F32, I8, DType, dtype_of
 from epigemm.spec.epilogue.graph import INFIX, Kind, input_index
 from epigemm.spec.epilogue.op_table import Op
@@ -66,8 +67,11 @@ def _stored(value: Any, dtype: DType) -> Any:
 
 
 def _epilogue(problem: Problem, acc: Any, ds: Sequence[Any]) -> list[Any]:
-    types = [problem.accumulator_type, *(dtype_of(d.dtype) for d in problem.ds)]
-    inputs = [(x, Kind.of(dtype)) for x, dtype in zip([acc, *ds], types, strict=True)]
+    types = [problem.accumulator_type] * problem.accumulators
+    types += [dtype_of(d.dtype) for d in problem.ds]
+    inputs = [
+        (x, Kind.of(dtype)) for x, dtype in zip([*parts(problem, acc), *ds], types, strict=True)
+    ]
     return problem.epilogue.evaluate(_Interpreter(), inputs)
 
 
@@ -167,6 +171,12 @@ def eager(problem: Problem, operands: Sequence[Any]) -> Contender:
     return _function(problem, None, operands[0].device)
 
 
+def bare(problem: Problem, operands: Sequence[Any]) -> Contender:
+    """The vendor's product of the same size, with no epilogue."""
+    one = torch.ones((), device=operands[0].device)
+    return lambda a, b, *ds: _product(problem, None, one, a, b, ds)
+
+
 def vendor_library(problem: Problem, operands: Sequence[Any]) -> Contender:
     """cuBLASLt's or hipBLASLt's epilogue for as much as it can express; then eager ops."""
     if not (fusion := _library_fusion(problem)):
@@ -204,7 +214,7 @@ def compiled_for_any_m(problem: Problem, operands: Sequence[Any]) -> Contender:
 @lru_cache(maxsize=64)
 def _compiled_for_any_m(example: Problem, device: Any) -> Contender:
     operands = []
-    for matrix in example.matrices(example.typical).inputs:
+    for matrix in input_matrices(example):
         whole = torch.zeros(matrix.span, dtype=torch_type(matrix.dtype), device=device)
         operands.append(
             natural(whole.as_strided(matrix.own_shape, matrix.strides), matrix, example)
@@ -226,4 +236,5 @@ MAKERS: dict[str, Callable[[Problem, Sequence[Any]], Contender]] = {
     "torch.compile": compiled,
     "torch.dynamic": compiled_for_any_m,
     "blaslt": vendor_library,
+    BARE: bare,
 }

@@ -76,11 +76,12 @@ def _tilings(problem: Problem) -> Iterator[_Tiling]:
 
 def _program(problem: Problem) -> dict[str, Any]:
     is_plain = problem.layouts == "RCR" and problem.batch is None and len(problem.outputs) == 1
+    is_plain &= problem.accumulators == 1 and not problem.has_stepped_sides
     is_plain &= all(d.axes and d.layout == "R" for d in problem.ds)
     is_plain &= not any(x.operand.stride for x in problem.signature)
     is_narrow_float = problem.product_type.bits <= 16 and not problem.product_type.is_integer
     if not (is_plain and is_narrow_float and problem.a.dtype == problem.b.dtype):
-        raise CannotExpressError("our Triton kernel takes packed RCR problems in narrow floats")
+        raise CannotExpressError("our Triton kernel takes one packed RCR product in narrow floats")
     places, steps = [], []
     for node in problem.epilogue.nodes:
         if node.op == "input":

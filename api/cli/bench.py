@@ -9,6 +9,7 @@ from typing import Any
 
 from epigemm._bench import SUITES, report, sweeps
 from epigemm._bench.ours import Ours
+from epigemm._bench.results import BARE
 from epigemm._bench.sweeps import Point
 from epigemm._cases import Case, read_number
 from epigemm._progress import note, progress
@@ -22,7 +23,7 @@ from epigemm.spec.errors import Error, UnavailableError, UsageError, brief, not_
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm bench", "Checks and times eg.gemm and the installed peers.")
     flags.device_flag()
-    flags.flag("suite", "fixed, serving or wgrad, or several with commas (fixed)")
+    flags.flag("suite", "fixed, gated, serving or wgrad, or several with commas (fixed)")
     flags.flag("shapes", "a CSV file of problems, in place of a suite")
     flags.flag("cases", "only the rows with these names, separated by commas")
     for axis in "mnk":
@@ -46,6 +47,7 @@ def main(arguments: Sequence[str]) -> int:
     platform = import_module(f"epigemm._bench.{'cpu' if device.name == 'cpu' else 'gpu'}")
     cases = _cases(platform.Bench.cases(rows) if _is_fixed_suite(options) else rows, options)
     usual = platform.SWEEP_PEERS if any(case.sweep for case in cases) else platform.USUAL_PEERS
+    usual = (*usual, BARE) if any(case.problem.accumulators > 1 for case in cases) else usual
     peers = _chosen("-peers", options.peers, [*platform.PEERS, "none"]) if options.peers else usual
     ours = Ours(device, bool(options.fixed))
     ours.compile_all(cases)
@@ -88,7 +90,7 @@ def _plot_file(name: str) -> Path:
 
 
 def _is_fixed_suite(options: argparse.Namespace) -> bool:
-    return not options.shapes and options.suite in (None, "fixed")
+    return not options.shapes and {*(options.suite or "fixed").split(",")} <= {"fixed", "gated"}
 
 
 def _rows(options: argparse.Namespace) -> list[Case]:
@@ -103,6 +105,9 @@ def _rows(options: argparse.Namespace) -> list[Case]:
             raise UsageError(f"{name} cannot be timed; give M, N and K as positive numbers")
         if any(problem.epilogue.reductions) or problem.groups:
             raise UsageError(f"{name} has groups or a reduction; time it with epigemm run")
+        lies_as_halves = problem.is_interleaved or (problem.b.layout == "C" and not problem.batch)
+        if options.fixed and problem.accumulators > 1 and not lies_as_halves:
+            raise UsageError(f"{name}'s fixed kernel would copy its Bs; time it with epigemm run")
     return rows
 
 

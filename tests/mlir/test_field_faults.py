@@ -113,3 +113,12 @@ def test_a_hand_set_tiling_is_right_or_refused(device):
 
 def test_a_skinny_shape(device):
     check(*random_factors(8, 4096, 4096), device=device)
+
+
+def test_the_layout_of_a_gated_weight_is_not_assumed(device):
+    a, w = np.ones((1, 1), np.float32), np.array([[1, 2, 10, -20]], np.float32)
+    options = {"epilogue": "silu(acc0) * acc1", "device": device}
+    halves = eg.gemm(a, (w[:, :2], w[:, 2:]), **options)
+    interleaved = eg.gemm(a, (w[:, 0::2], w[:, 1::2]), **options)
+    np.testing.assert_allclose(halves, [[7.3106, -35.2319]], rtol=2e-5)
+    np.testing.assert_allclose(interleaved, [[1.4621, -199.991]], rtol=2e-5)
