@@ -47,6 +47,8 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
     if not valid:
         raise UsageError(refusals[0])
     valid = {tiling: valid[tiling] for tiling in leanest([*valid])}
+    if all(x.config.pipeline is Pipeline.LINALG for x in valid):  # say why the others have none
+        refusals.sort(key=lambda refusal: f"pipeline={Pipeline.LINALG}" in refusal)
     if len(valid) == 1:
         return Found(list(valid), refusals)
     seconds = {x: record.prediction(x, x.typical).total for x, record in valid.items()}
