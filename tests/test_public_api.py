@@ -21,7 +21,7 @@ SIGNATURES = {
     "build_library": "(problems, *, targets, folder, executor=None, menu=False)",
     "warm": "(problem, device=None)",
     "set_num_threads": "(n)",
-    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0)",
+    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0, step=1)",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
     "groups=None)",
     "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
@@ -38,8 +38,10 @@ SIGNATURES = {
     "ops.clip": "(x, min=None, max=None)",
     "ops.where": "(condition, if_true, if_false)",
     "ops.cast": "(x, dtype)",
-    "ops.sum": "(x, axis=None)",
-    "ops.max": "(x, axis=None)",
+    **{
+        f"ops.{name}": "(x, axis=None)"
+        for name in ["sum", "max", "min", "argmax", "argmin", "logsumexp"]
+    },
     "torch.gemm": "(a, b, *ds, epilogue=None, out_dtype=None, split_k=None, config=None)",
     "torch.Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, "
     "epilogue=None, out_dtype=None)",
@@ -84,6 +86,7 @@ def test_pipelines_commands_and_the_fields_of_a_problem():
     assert " ".join(COMMANDS) == "run compile explain tune bench devices doctor cache"
     assert " ".join(FIELDS) == (
         "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e "
-        "batch_stride_a batch_stride_b batch_stride_ds batch_stride_e kbatch batch groups dtype "
+        "batch_stride_a batch_stride_b batch_stride_ds batch_stride_e "
+        "b_count step_b step_ds step_e kbatch batch groups dtype "
         "b_dtype e_dtype ds epilogue pipeline tile waves instruction stages tail_split"
     )

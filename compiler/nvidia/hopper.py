@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from epigemm.compiler.search.checks import either, require, spelled
 from epigemm.compiler.search.cost_model import Schedule, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import MAX_TAIL_SPLIT, round_up
@@ -18,6 +19,7 @@ from epigemm.spec.tiling.hopper import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
+    may_transpose,
     operand_types,
     orientation_of,
 )
@@ -48,11 +50,15 @@ class _Shape(NamedTuple):
     is_turned: bool = False
 
     def suits(self, problem: Problem) -> bool:
-        """An operand that is not K-major loads at half speed if tiles start inside its lines."""
+        """An operand that is not K-major loads at half speed if tiles start inside its lines.
+
+        A turned tile would leave a partial result for every 16 columns of a row that is reduced.
+        """
         is_transposed = orientation_of(problem).is_transposed != self.is_turned
         factor = problem.signature.a if is_transposed else problem.signature.b
-        is_aligned = factor.inner_axis == "k" or self.columns % 64 == 0
-        return is_aligned and not (self.is_turned and problem.groups)
+        lines = self.columns if problem.is_interleaved else self.columns // problem.accumulators
+        may_turn = may_transpose(problem) and not problem.epilogue.reductions
+        return (factor.inner_axis == "k" or lines % 64 == 0) and (may_turn or not self.is_turned)
 
     def config(self, pipeline: Pipeline, depth: int, atom: int) -> Config:
         sides = Orientation(self.is_turned).pair
@@ -70,7 +76,7 @@ def _shapes(*plain: tuple[int, int], turned: Iterable[tuple[int, int]] = ()) -> 
 
 
 class Wgmma(PipelineRecord):
-    pipeline, splits_tail = Pipeline.WGMMA, True
+    pipeline, splits_tail, features = Pipeline.WGMMA, True, ALL_FEATURES
     wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (1, 4), (1, 8))
     # The menu's tiles were picked for what each added over a sweep of serving shapes.
     stocked = _shapes(
@@ -138,13 +144,16 @@ class Wgmma(PipelineRecord):
         require(complete.waves in self.wave_grids, config, f"its waves must be {grids}")
         tiling = HopperTiling(problem, complete, target)
         sides = Orientation(tiling.is_turned).pair
-        require(not (tiling.is_turned and problem.groups), config, "groups need waves along M")
-        step = spelled((*sides(least_rows := tiling.warpgroups_per_tile * WGMMA_ROWS, 16), atom))
+        may_turn = may_transpose(problem) or not tiling.is_turned
+        require(may_turn, config, "groups and a pair of Bs need waves along M")
+        step = tiling.warpgroups_per_tile * WGMMA_ROWS, 16 * problem.accumulators
         require(
-            tiling.rows % least_rows == tiling.columns % 16 == tiling.depth % atom == 0
-            and all(32 <= side <= 256 for side in complete.tile[:2]),
+            tiling.rows % step[0] == tiling.columns % step[1] == tiling.depth % atom == 0
+            and tiling.width >= 32
+            and max(complete.tile[:2]) <= 256,
             config,
-            f"the tile must be a multiple of {step}, whose M and N are from 32 to 256",
+            f"the tile must be a multiple of {spelled((*sides(*step), atom))}, from "
+            f"{spelled(sides(step[0], 2 * step[1]))} to 256x256",
         )
         own = (*sides(WGMMA_ROWS, tiling.columns), atom * WGMMA_BYTES // ATOM_BYTES)
         require(complete.instruction == own, config, f"its instruction must be {spelled(own)}")
@@ -189,7 +198,8 @@ class Wgmma(PipelineRecord):
         speed = tiling.columns / (tiling.columns + _ISSUE_COLUMNS) * 16 / dtype.bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
-        feeds = list(zip(tiling.feeds, tiling.orientation.pair(call.m, call.n), strict=True))
+        extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
+        feeds = [(feed, extents[feed.side]) for feed in tiling.feeds]
         slices = tiling.slices_in(call)
         repacked = sum(min(extent, 2**16) for feed, extent in feeds if feed.repacked)
         return Schedule(
@@ -197,7 +207,9 @@ class Wgmma(PipelineRecord):
             depth=round_up(slices.length, tiling.depth),
             slices=slices.number,
             flops=target.matrix_flops / target.compute_units * speed,
-            loaded=dtype.bytes_for(sum(min(feed.lines, extent) for feed, extent in feeds)),
+            loaded=dtype.bytes_for(
+                sum(min(x.lines, extent) for x, extent in feeds if not x.product)
+            ),
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
             tail_slices=tiling.tail_slices(call),
             overlaps=tiling.is_pingpong,
@@ -232,13 +244,15 @@ def stock(size_class: Problem) -> Iterator[Config]:
                 config = shape.config(record.pipeline, _atoms(shape, size_class) * atom, atom)
                 yield replace(config, split_k=1, tail_split=MAX_TAIL_SPLIT)
     # One block adds a tail's slices, so for many of them a second kernel is faster.
-    narrow = next(x for x in _shapes((64, 32), (64, 64)) if x.suits(size_class))
+    widths = (x * size_class.accumulators for x in (32, 64))
+    narrow = next(shape for x in widths if (shape := _Shape(WGMMA_ROWS, x)).suits(size_class))
     yield replace(narrow.config(Pipeline.WGMMA, 2 * atom, atom), split_k=_MOST_SLICES)
 
 
 def _extents(shape: _Shape, problem: Problem) -> tuple[int, int]:
     """The largest product's rows and columns, as a tile of this shape lies on it."""
-    spelled_as = orientation_of(problem).pair(max(problem.largest.m, 1), max(problem.largest.n, 1))
+    m, n = max(problem.largest.m, 1), max(problem.largest.n, 1) * problem.accumulators
+    spelled_as = orientation_of(problem).pair(m, n)
     return Orientation(shape.is_turned).pair(*spelled_as)
 
 

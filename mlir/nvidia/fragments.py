@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import BoundMatrix, Position, is_known
-from epigemm.mlir.dsl.values import Value, as_value, minimum, multiple_of, pack
+from epigemm.mlir.dsl.values import Value, as_value, minimum, multiple_of, pack, where
 from epigemm.mlir.nvidia import ptx
 
 PIECE_COLUMNS = 16
@@ -24,6 +24,29 @@ def first_row(lane: Value) -> Value:
 
 def first_column(lane: Value) -> Value:
     return lane % 4 * 2
+
+
+def even_and_odd_columns(
+    left: Sequence[Value], right: Sequence[Value], lane: Value
+) -> list[Sequence[Value]]:
+    """Turns two adjacent pieces into the piece of their even columns, and that of their odd ones.
+
+    A lane has the nth and the (n + 4)th of eight such columns, and needs two adjacent ones.
+    """
+    is_odd, is_upper = lane & 1 != 0, lane & 2 != 0
+    partner = lane & 28 | (lane & 1) << 1 | (lane & 2) >> 1
+
+    def adjacent(x: Value, y: Value) -> list[Value]:
+        got = (
+            ptx.from_lane(where(is_odd, y, x), partner),
+            ptx.from_lane(where(is_odd, x, y), partner ^ 1),
+        )
+        return [where(is_upper, *got[::-1]), where(is_upper, *got)]
+
+    return [
+        [z for x in (left, right) for i in (parity, parity + 2) for z in adjacent(x[i], x[i + 4])]
+        for parity in (0, 1)
+    ]
 
 
 def clamped_load(d: BoundMatrix, at: Position, count: int = 1) -> Value:
@@ -52,7 +75,8 @@ class HeldVector:
 
     @staticmethod
     def suits(d: BoundMatrix) -> bool:
-        return d.matrix.dtype.bits <= 32 and any(is_known(step, 0) for step in d.matrix.strides[1:])
+        _, down, across = d.matrix.strides
+        return is_known(across, 0) or (is_known(down, 0) and d.matrix.dtype.bits <= 32)
 
     def piece(self, row_of_pieces: int, column: int) -> Value:
         if not self._runs_across:

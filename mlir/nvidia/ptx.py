@@ -13,10 +13,10 @@ from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type, unify
 from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.numerics.elementary import Math
-from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, DType
+from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, U8, DType
 
 _REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "f32": "f"}
-_TYPE_NAMES = {F16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2", I8: "s8"}
+_TYPE_NAMES = {F16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
 
 
 def asm(
@@ -54,7 +54,11 @@ def asm(
 
 
 def from_lane(value: Value, lane: Index) -> Value:
-    """Reads another lane's value, which may have up to 32 bits."""
+    """Reads another lane's value."""
+    if value.bits == 64:
+        return pack([from_lane(x, lane) for x in value.bitcast("i32").elements()]).bitcast(
+            value.type
+        )
     bits = value.bitcast(f"i{value.bits}") if value.is_real else value
     [word] = asm(
         "shfl.sync.idx.b32 {out}, {0}, {1}, 31, -1;", bits.to("i32"), lane, results=["i32"]
@@ -240,6 +244,10 @@ def _each_lane(instruction: str) -> Callable[[Value], Value]:
 def maximum(x: Value, y: Any) -> Value:
     """The greater of two f32s, or NaN if either is."""
     return asm("max.NaN.f32 {out}, {0}, {1};", *unify(x, y), results=["f32"], pure=True)[0]
+
+
+def minimum(x: Value, y: Any) -> Value:
+    return asm("min.NaN.f32 {out}, {0}, {1};", *unify(x, y), results=["f32"], pure=True)[0]
 
 
 class HardwareMath(Math):

@@ -139,13 +139,6 @@ class Tiling:
             return False
         return not self.problem.groups or output.reduction.letters == "n"
 
-    @property
-    def may_reduce_early(self) -> bool:
-        """The same for every output, in a kernel that knows neither indices nor groups' ends."""
-        reduced = [(x, x.reduction.reducer) for x in self.problem.signature.outputs if x.reduction]
-        is_plain = all(self.may_reduce(x) and not reducer.gives_index for x, reducer in reduced)
-        return is_plain and not self.problem.groups
-
 
 def leanest(tilings: Sequence[Tiling]) -> list[Tiling]:
     """Drops the tilings that would store a value which is only reduced, if others would not."""

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
-from epigemm.spec.dtypes import F32, DType
+from epigemm.spec.dtypes import I8, U8, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Signature
@@ -37,24 +37,38 @@ _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     """The types in which wgmma multiplies A and B, or None if it would lose precision."""
     a, b = problem.signature.a.dtype, problem.signature.b.dtype
-    if a.is_fp8 and b.is_fp8:
+    if (a.is_fp8 and b.is_fp8) or {a, b} <= {I8, U8}:
         return a, b
     return (product, product) if (product := problem.product_type).bits <= 16 else None
 
 
 def orientation_of(problem: Problem) -> Orientation:
     """The orientation under warps that lie along M. A config's tile is spelled in this one."""
-    return Orientation(problem.outputs[0].layout == "C" and not problem.groups)
+    return Orientation(problem.outputs[0].layout == "C" and may_transpose(problem))
+
+
+def may_transpose(problem: Problem) -> bool:
+    """Groups are cut along the rows, and a thread holds both products of a pair only as columns."""
+    return not problem.groups and problem.accumulators == 1
+
+
+def _joined(problem: Problem, matrices: Signature[Matrix]) -> Signature[Matrix]:
+    """An interleaved pair is loaded as one matrix of twice the width."""
+    return (
+        replace(matrices, b=matrices.b.interleaved(), b1=None)
+        if problem.is_interleaved
+        else matrices
+    )
 
 
 @lru_cache(maxsize=64)
 def _aligned(problem: Problem) -> tuple[set[int], set[int]]:
     """The bindings whose strides suit TMA in every call, and those whose lines' lengths do too."""
     strides, lines = set(), set()
-    granules = problem.matrices(problem.granules)
-    for largest, matrix in zip(problem.matrices(problem.largest), granules, strict=True):
+    calls = (_joined(problem, problem.matrices(x)) for x in (problem.largest, problem.granules))
+    for largest, matrix in zip(*calls, strict=True):
         outer, inner = (1, 2) if matrix.layout == "R" else (2, 1)
-        if all(
+        if matrix.step == 1 and all(
             largest.shape[x] == 1 or _suits_tma(matrix.dtype, matrix.strides[x]) for x in (0, outer)
         ):
             strides.add(matrix.binding)
@@ -65,14 +79,17 @@ def _aligned(problem: Problem) -> tuple[set[int], set[int]]:
 
 @lru_cache(maxsize=64)
 def _largest(problem: Problem, orientation: Orientation) -> Signature[Matrix]:
-    return orientation.operands(problem.matrices(problem.largest))
+    return orientation.operands(_joined(problem, problem.matrices(problem.largest)))
 
 
 @dataclass(frozen=True)
 class Feed:
-    """How A or B reaches shared memory."""
+    """How one factor reaches shared memory."""
 
     binding: int
+    side: int  # 0 if it gives the tile's rows, and 1 if it gives columns
+    product: int  # 1 in the second half of the summed form's main loop, and otherwise 0
+    offset: int  # where its lines start, in bytes from the start of an atom
     dtype: DType
     repacked: bool  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
     k_major: bool
@@ -109,6 +126,11 @@ class HopperTiling(Tiling):
         return self.config.tile[not self.is_turned]
 
     @property
+    def width(self) -> int:
+        """The columns of the output that a tile covers. A pair's products take half each."""
+        return self.columns // self.problem.accumulators
+
+    @property
     def depth(self) -> int:
         return self.config.tile[2]
 
@@ -120,6 +142,10 @@ class HopperTiling(Tiling):
     def _operands(self) -> Signature[Matrix]:
         return _largest(self.problem, self.orientation)
 
+    def operands(self, matrices: Signature[Matrix]) -> dict[int, Matrix]:
+        """A call's operands as the kernel sees them, by their bindings."""
+        return {x.binding: x for x in self.orientation.operands(_joined(self.problem, matrices))}
+
     @property
     def slice_granule(self) -> int:
         return self.depth
@@ -128,9 +154,17 @@ class HopperTiling(Tiling):
         """TMA cannot stop inside a step, so a slice is whole steps even if that makes fewer."""
         return Slices.in_multiples(max(k, 1), self.config.split_k, self.depth)
 
+    @property
+    def products(self) -> int:
+        """How many times the main loop runs over its slice of K."""
+        return 1 + self.problem.is_summed
+
+    def product_steps(self, extents: Extents) -> Any:
+        return ceil_div(self.slices_in(extents).length, self.depth)
+
     def k_steps(self, extents: Extents) -> Any:
         """How many steps a tile's main loop has, unless it is in the tail."""
-        return ceil_div(self.slices_in(extents).length, self.depth)
+        return self.product_steps(extents) * self.products
 
     @property
     def splits_tail(self) -> bool:
@@ -139,7 +173,7 @@ class HopperTiling(Tiling):
     def tile_count(self, call: Extents) -> int:
         """How many tiles a call has, on the host."""
         down, across = self.orientation.pair(max(call.m, 1), max(call.n, 1))
-        return int(ceil_div(down, self.rows) * ceil_div(across, self.columns) * max(call.batch, 1))
+        return int(ceil_div(down, self.rows) * ceil_div(across, self.width) * max(call.batch, 1))
 
     def tail_slices(self, call: Extents) -> int:
         """How many slices the scheduler cuts each tile of the last wave into."""
@@ -212,37 +246,49 @@ class HopperTiling(Tiling):
         return self._types[0].is_fp8
 
     @cached_property
-    def feeds(self) -> tuple[Feed, Feed]:
-        """The feeds of the rows' factor and of the columns' factor."""
-        return (
-            self._feed(self._operands.a, self._types[0], self.rows),
-            self._feed(self._operands.b, self._types[1], self.columns),
-        )
+    def feeds(self) -> list[Feed]:
+        """The rows' factor comes first, then the columns', and then any second factors."""
+        operands = self._operands
+        rows = self._feed(operands.a, 0, self.rows, 0)
+        is_halved = operands.b1 and not self.problem.is_summed
+        lines = self.width if is_halved else self.columns
+        feeds = [rows, columns := self._feed(operands.b, 1, lines, rows.atom_bytes)]
+        if operands.a1 and operands.b1:
+            seconds = zip(feeds, (operands.a1, operands.b1), strict=True)
+            return feeds + [replace(x, binding=y.binding, product=1) for x, y in seconds]
+        if operands.b1:
+            end = columns.offset + columns.atom_bytes
+            feeds.append(replace(columns, binding=operands.b1.binding, offset=end))
+        return feeds
 
-    def _feed(self, factor: Matrix, dtype: DType, lines: int) -> Feed:
-        # wgmma transposes only 16-bit types.
-        readable = factor.is_k_major or dtype.bits == 16
-        is_aligned = factor.binding in _aligned(self.problem)[0]
-        if self.problem.groups and "m" in factor.axes and not factor.is_k_major:
+    def _feed(self, factor: Matrix, side: int, lines: int, offset: int) -> Feed:
+        problem, dtype, height = self.problem, self._types[side], self.atom_depth
+        is_grouped = problem.groups and side == 0
+        is_half = side == 1 and lines < self.columns  # the other half must follow it with no gap
+        # wgmma transposes only 16-bit types, and they are loaded in squares.
+        readable = factor.is_k_major or (dtype.bits == 16 and not (is_half and lines % height))
+        is_aligned = factor.binding in _aligned(problem)[0]
+        if is_grouped and not factor.is_k_major:
             is_aligned = False  # a group may start at any row, but a box must start on 16 bytes
         repacked = not (factor.dtype is dtype and readable and is_aligned)
-        k_major = repacked or factor.is_k_major
-        height = self.atom_depth
-        if k_major:  # lines past the operand's end only make results that are thrown away
-            lines = height = min(lines, round_up(max(factor.shape[1], 1), 8))
-        else:  # it is loaded in squares
-            lines = round_up(lines, self.atom_depth)
-        if k_major and "m" in factor.axes and self.problem.groups:  # as do those past a group's
-            height = min(lines, WGMMA_ROWS)
-            lines = round_up(lines, height)
-        box = (height, self.atom_depth)
-        is_ragged = not self.problem.is_multiple(factor.axes[0], lines)
-        has_edge = k_major and is_ragged and not self.problem.groups
-        return Feed(factor.binding, dtype, repacked, k_major, lines, box, has_edge)
+        if k_major := repacked or factor.is_k_major:
+            # Lines past the operand's end, or past a group's, only make results that are unused.
+            lines = lines if is_half else min(lines, round_up(max(factor.shape[1], 1), 8))
+            height = min(lines, WGMMA_ROWS) if is_grouped else lines
+        lines, box = round_up(lines, height), (height, self.atom_depth)
+        granule = lines // 2 if side == 1 and problem.is_interleaved else lines
+        is_ragged = not problem.is_multiple(factor.axes[0], granule)
+        has_edge = k_major and is_ragged and not problem.groups
+        return Feed(factor.binding, side, 0, offset, dtype, repacked, k_major, lines, box, has_edge)
 
     @cached_property
+    def atom_bytes(self) -> int:
+        """The bytes of a stage for each atom of K."""
+        return sum(feed.atom_bytes for feed in self.feeds if not feed.product)
+
+    @property
     def stage_bytes(self) -> int:
-        return self.atoms * sum(feed.atom_bytes for feed in self.feeds)
+        return self.atoms * self.atom_bytes
 
     @property
     def head_steps(self) -> int:
@@ -290,12 +336,12 @@ class HopperTiling(Tiling):
     @cached_property
     def chunk_columns(self) -> int:
         widths = [x.bits for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
-        return 64 if self.columns % 64 < 32 and max(widths, default=16) <= 16 else 32
+        return 64 if self.width % 64 < 32 and max(widths, default=16) <= 16 else 32
 
     @property
     def chunks(self) -> int:
         """Columns that do not fill a chunk go straight between registers and global memory."""
-        return self.row_blocks * (self.columns // self.chunk_columns)
+        return self.row_blocks * (self.width // self.chunk_columns)
 
     def box_bytes(self, dtype: DType) -> int:
         """The bytes of one chunk of an operand."""
@@ -322,15 +368,15 @@ class HopperTiling(Tiling):
 
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:
-        """Each warp reduces its own rows of a tile, with shuffles, which move only 32 bits."""
+        """Each warp reduces its own rows of a tile, with shuffles."""
         down, across = self.orientation.axes
         return {
             x.binding: self.orientation.pair(
                 WARP_ROWS if down in x.reduction.letters else 1,
-                self.columns if across in x.reduction.letters else 1,
+                self.width if across in x.reduction.letters else 1,
             )
             for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce_early and self.problem.real_type is F32
+            if x.reduction and self.may_reduce(x)
         }
 
     # Shared memory holds slack for alignment, the stages, the slots, and then the barriers.
@@ -346,8 +392,8 @@ class HopperTiling(Tiling):
     @cached_property
     def _overreach(self) -> int:
         """The bytes past the last stage that wgmma reads where fewer lines are loaded."""
-        a, b = self.feeds
-        return max(self.rows - a.lines - b.lines, self.columns - b.lines, 0) * ATOM_BYTES
+        ends = self.rows * ATOM_BYTES, self.feeds[1].offset + self.columns * ATOM_BYTES
+        return max(*ends, self.atom_bytes) - self.atom_bytes
 
     @property
     def _room(self) -> int:

@@ -77,7 +77,8 @@ def test_gfx942_gets_the_pipeline_that_suits_the_shape():
 
 def test_hopper_splits_only_what_cannot_fill_the_chip():
     assert first_choice(fused(3840, 4096, 4096), "sm_90").split_k == 1
-    assert first_choice(fused(128, 128, 32768), "sm_90").split_k > 1
+    deep = first_choice(fused(128, 128, 32768), "sm_90")
+    assert max(deep.split_k, deep.tail_split or 1) >= 8
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -36,7 +36,7 @@ class ThreadBlock:
         # The producer starts loading once the barriers are initialised, and A and B have maps.
         self.ready_to_load = ptx.NamedBarrier(1, tiling.threads)
 
-        matrices = {x.binding: x for x in tiling.orientation.operands(frame.matrices)}
+        matrices = tiling.operands(frame.matrices)
         self.side_maps = {x: self._side_map(matrices[x], i) for i, x in enumerate(tiling.mapped)}
         self.feed_maps = [self._feed_map(matrices, i) for i in range(len(tiling.feeds))]
 

@@ -1,13 +1,19 @@
 """Takes a consumer warp's accumulators through the epilogue, a chunk of columns at a time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.fragments import PIECE_COLUMNS, HeldVector, load_piece, store_piece
+from epigemm.mlir.nvidia.fragments import (
+    PIECE_COLUMNS,
+    HeldVector,
+    even_and_odd_columns,
+    load_piece,
+    store_piece,
+)
 from epigemm.mlir.nvidia.hopper.reduction import WarpReduction
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
@@ -50,7 +56,7 @@ class TileEpilogue:
         ds = [warp.operands[d.binding] for d in warp.driver.ds]
         tops = range(0, tiling.row_blocks * WGMMA_ROWS, WGMMA_ROWS)
         self.held = {
-            d.matrix.binding: HeldVector(d, self._corner, tops, tiling.columns, warp.lane)
+            d.matrix.binding: HeldVector(d, self._corner, tops, tiling.width, warp.lane)
             for d in [d for d in ds if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
         }
         staging.fetch_by_warp(self.chunk_position)
@@ -60,7 +66,7 @@ class TileEpilogue:
 
     def store(self, acc: Sequence[Value], tiles_done: Index) -> None:
         tiling, run = self._tiling, self.warp.driver.run
-        registers = (acc[i : i + 8] for i in range(0, len(acc), 8))
+        registers = self._pieces(acc)
         for chunk in range(tiling.chunks):
             block, first = self._place_of(chunk)
             end = first + tiling.chunk_columns
@@ -68,8 +74,20 @@ class TileEpilogue:
             columns = range(first, end, PIECE_COLUMNS)
             run([_Fragment(self, block, x, next(registers), (chunk, x - first)) for x in columns])
             self.staging.end(chunk, self.chunk_position, self.group_end)
-            if 0 < tiling.columns - end < tiling.chunk_columns:
+            if 0 < tiling.width - end < tiling.chunk_columns:
                 run([_Fragment(self, block, end, next(registers), None)])
+
+    def _pieces(self, acc: Sequence[Value]) -> Iterator[list[Sequence[Value]]]:
+        """Lists each piece's registers, for each product. They go across a block, and then down."""
+        tiling, count = self._tiling, self._tiling.width // PIECE_COLUMNS
+        pieces = [acc[i : i + 8] for i in range(0, len(acc), 8)]
+        for first in range(0, len(pieces), tiling.columns // PIECE_COLUMNS):
+            row = pieces[first : first + tiling.columns // PIECE_COLUMNS]
+            for number in range(count):
+                if tiling.problem.is_interleaved:
+                    yield even_and_odd_columns(row[2 * number], row[2 * number + 1], self.warp.lane)
+                else:
+                    yield row[number::count]
 
     def _place_of(self, chunk: int) -> tuple[int, int]:
         """A chunk's block of rows, and its first column in the tile."""
@@ -91,7 +109,7 @@ class _Fragment(Piece):
     tile: TileEpilogue
     block: int
     column: int
-    registers: Sequence[Value]
+    registers: Sequence[Sequence[Value]]  # of each product
     slot: tuple[int, int] | None  # its chunk and its column there, if it is in a chunk
 
     @property
@@ -99,7 +117,10 @@ class _Fragment(Piece):
         return self.tile.position(self.block, self.column)
 
     def accumulator(self) -> Value:
-        return pack(self.registers)
+        return pack(self.registers[0])
+
+    def second_accumulator(self) -> Value:
+        return pack(self.registers[1])
 
     def load(self, d: Matrix) -> Value:
         tile, warp = self.tile, self.tile.warp
@@ -118,4 +139,4 @@ class _Fragment(Piece):
             store_piece(own_rows, self.position, warp.lane, value)
 
     def reduce(self, terms: Matrix, value: Value) -> None:
-        self.tile.warp.reductions[terms.binding].take(self.position, value)
+        self.tile.warp.reductions[terms.binding].take(self.position, value, self.tile.group_end)

@@ -11,7 +11,8 @@ from epigemm.mlir.dsl.values import Value, as_value, constant, maximum, minimum
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.scheduler import Place, Scheduler, Tile
-from epigemm.spec.tiling.hopper import ATOM_BYTES
+from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
+from epigemm.spec.tiling.hopper import ATOM_BYTES, Feed
 
 _COPY_BYTES = 16
 _COPIES_PER_LINE = ATOM_BYTES // _COPY_BYTES
@@ -28,8 +29,11 @@ class HeadStart:
         tiling, k = block.tiling, block.frame.extents.k
         self._tiling, self._ring, self._maps, self._tile = tiling, block.ring, block.feed_maps, tile
         self._landed, self._threads = block.head_barriers, 32 * tiling.consumer_warps
-        whole_steps = (as_value(k) - tile.at.first_k) // tiling.depth  # TMA pads the last for free
+        # TMA takes over before a step that K cuts short, since it pads with zeros for free.
+        whole_steps = maximum(as_value(k) - tile.at.first_k, 0) // tiling.depth
         self.steps = minimum(minimum(tile.k_steps, whole_steps), tiling.head_steps)
+        if tiling.is_split:  # a slice of the summed form goes on to other factors
+            self.steps = minimum(self.steps, as_value(tiling.product_steps(block.frame.extents)))
 
     def initialise(self) -> None:
         for step in range(self._tiling.head_steps):
@@ -39,8 +43,9 @@ class HeadStart:
         """Every consumer thread calls this. The first step's copies need not wait for barriers."""
         for step in loop(0, maximum(self.steps, 1)):
             with when(step < self.steps):
-                for feed in range(len(self._maps)):
-                    self._copy(feed, step, thread)
+                for feed, source in zip(self._tiling.feeds, self._maps, strict=True):
+                    if not feed.product:
+                        self._copy(feed, source, step, thread)
             with when(step == 0):
                 initialise_barriers()
             self._landed[step].arrive_after_copies()
@@ -51,13 +56,12 @@ class HeadStart:
             self._landed[step].wait(0)
             ptx.publish_to_tma()  # wgmma reads shared memory as TMA does
 
-    def _copy(self, number: int, step: Value, thread: Value) -> None:
+    def _copy(self, feed: Feed, source: TensorMap, step: Value, thread: Value) -> None:
         """Lays a feed's step out as TMA would. Lines outside the matrix keep what they hold."""
-        tiling, at, feed = self._tiling, self._tile.at, self._tiling.feeds[number]
-        dtype, side, source = feed.dtype, tiling.atom_depth, self._maps[number]
+        tiling, at, dtype, side = self._tiling, self._tile.at, feed.dtype, self._tiling.atom_depth
         own_line, unit = thread // _COPIES_PER_LINE, thread % _COPIES_PER_LINE
         swizzled = own_line * ATOM_BYTES + (unit ^ own_line % 8) * _COPY_BYTES
-        first, k = (at.top, at.left)[number], at.first_k + step * tiling.depth
+        first, k = self._tile.first_line(feed, tiling.problem), at.first_k + step * tiling.depth
         row, column = (first, k) if feed.k_major else (k, first)
         row, column = row + own_line, column + unit * dtype.count_in(_COPY_BYTES)
         (_, height, width), strides = source.matrix.shape, source.matrix.strides
@@ -72,7 +76,7 @@ class HeadStart:
                 down, across, skipped = line, atom * side, line
                 if not feed.k_major:
                     down, across = atom * side + line % side, (skipped := line - line % side)
-                place = self._ring.offset(number, atom) + line * ATOM_BYTES
+                place = self._ring.offset(feed, atom) + line * ATOM_BYTES
                 address = own + dtype.bytes_for(down * strides[1] + across)
                 destination = self._ring.stage(step) + swizzled + place
                 ptx.copy_async_if(lines_left > skipped, destination, address)

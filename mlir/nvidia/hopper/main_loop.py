@@ -31,7 +31,7 @@ class MainLoop:
     ) -> None:
         self.tiling, self.ring, self._first_row, self._lane = tiling, ring, first_row, lane
         self._head = head
-        a, b = tiling.feeds
+        a, b = tiling.feeds[:2]
         self._wgmma = ptx.Wgmma(tiling.columns, (a.dtype, b.dtype), (a.k_major, b.k_major))
 
     def multiply(
@@ -104,11 +104,9 @@ class MainLoop:
     def _descriptors(self, stage: Value, atom: int, part: int, block: int) -> list[Value]:
         """wgmma's descriptors of A and B. Each has an address and two strides, all in 16 bytes."""
         descriptors = []
-        for operand, feed in enumerate(self.tiling.feeds):
+        for operand, feed in enumerate(self.tiling.feeds[:2]):
             start = stage + self._first_row * ATOM_BYTES if operand == 0 else stage
-            offset = (
-                self.ring.offset(operand, atom) + (operand == 0) * block * WGMMA_ROWS * ATOM_BYTES
-            )
+            offset = self.ring.offset(feed, atom) + (operand == 0) * block * WGMMA_ROWS * ATOM_BYTES
             # K runs along a line, or else across the lines of a square of one atom by one atom.
             offset += part * (WGMMA_BYTES if feed.k_major else WGMMA_BYTES // 2 * ATOM_BYTES)
             next_square = 16 if feed.k_major else self.tiling.atom_depth * ATOM_BYTES

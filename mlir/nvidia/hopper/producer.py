@@ -1,6 +1,5 @@
 """The producer warpgroup: it builds the tensor maps, and then one of its threads loads A and B."""
 
-import itertools
 from collections.abc import Sequence
 
 from epigemm.mlir.dsl.control import Branch, when
@@ -16,10 +15,8 @@ from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES
 
 
 def produce(block: ThreadBlock) -> None:
-    tiling = block.tiling
     block.resize_registers(is_producer=True)
-    spare = map(block.map_address, itertools.count(len(block.side_maps) + len(block.feed_maps)))
-    loader = Loader(tiling, block.ring, block.feed_maps, spare)
+    loader = Loader(block)
     _build_maps(block, [*loader.whole_maps(), *loader.edge_maps()], warps=4)
     role = Branch(block.warp == 0)
     with role.taken():

@@ -9,67 +9,78 @@ from epigemm.mlir.nvidia.fragments import (
     ACROSS_BITS,
     DOWN_BITS,
     ELEMENT_OFFSETS,
-    PIECE_COLUMNS,
     first_column,
     first_row,
 )
 from epigemm.mlir.parts.reduction_state import Reducing
+from epigemm.spec.dtypes import F32
 from epigemm.spec.epilogue.reductions import State
 from epigemm.spec.tiling.hopper import HopperTiling
 
+_GATHERED = 16  # the terms of a row that share one maximum, for logsumexp
 
-class _ScalarMath(Math):
-    maximum = staticmethod(ptx.maximum)
+
+class _ScalarMath(ptx.HardwareMath):
+    maximum, minimum = staticmethod(ptx.maximum), staticmethod(ptx.minimum)
 
 
 class WarpReduction:
     """Takes the pieces of one tile, from left to right in each block of rows."""
 
     def __init__(self, frame: Frame, tiling: HopperTiling, terms: BoundMatrix, lane: Value) -> None:
-        self._reducing = Reducing(frame.problem, terms.matrix, _ScalarMath)
-        self._terms, self._lane, self._pieces = terms, lane, tiling.columns // PIECE_COLUMNS
-        self._extents = tiling.orientation.pair(frame.extents.m, frame.extents.n)
+        math = _ScalarMath if frame.problem.real_type is F32 else Math
+        self._reducing = Reducing(frame.problem, terms.matrix, math)
+        self._terms, self._lane, self._width = terms, lane, tiling.width
+        self._extents, self._orientation = frame.extents, tiling.orientation
         self._block = tiling.orientation.pair(*tiling.reduced_blocks[terms.matrix.binding])
-        self._taken, self._row_totals = 0, list[State]()
+        self._taken: tuple[list[State], list[State]] = [], []  # of this lane's two rows
 
-    def take(self, corner: Position, piece: Value) -> None:
-        combine, (upper, lower) = self._reducing.combine, self._rows_of(corner, piece)
+    def take(self, corner: Position, piece: Value, bottom: Value | None) -> None:
+        """Rows from `bottom` on are another group's."""
+        reducing, (upper, lower) = self._reducing, self._rows_of(corner, piece)
         if self._block[1] == 1:
-            self._store_columns(corner, list(map(combine, upper, lower)))
+            self._store_columns(corner, list(map(reducing.combine, upper, lower)))
             return
-        rows = [upper + lower] if self._block[0] > 1 else [upper, lower]
-        totals = [self._reducing.tree(row) for row in rows]
-        self._row_totals = list(map(combine, self._row_totals, totals)) or totals
-        self._taken += 1
-        if self._taken % self._pieces == 0:
-            self._store_rows(corner, self._row_totals)
-            self._row_totals = []
+        upper, lower = self._taken = self._taken[0] + upper, self._taken[1] + lower
+        if len(upper) == self._width // 4:
+            totals = [
+                reducing.tree(
+                    [reducing.gather(row[i : i + _GATHERED]) for i in range(0, len(row), _GATHERED)]
+                )
+                for row in ([upper + lower] if self._block[0] > 1 else [upper, lower])
+            ]
+            self._store_rows(corner, totals, bottom)
+            self._taken = [], []
 
     def _rows_of(self, corner: Position, piece: Value) -> tuple[list[State], list[State]]:
         """The states of this lane's two rows of four. Those outside the result are empty."""
-        first = corner[1] + first_row(self._lane), corner[2] + first_column(self._lane)
+        reducing, extents, pair = self._reducing, self._extents, self._orientation.pair
+        top, left = corner[1] + first_row(self._lane), corner[2] + first_column(self._lane)
         rows: tuple[list[State], list[State]] = [], []
-        for offset, value in zip(ELEMENT_OFFSETS, piece.elements(), strict=True):
-            state = self._reducing.start(value)
-            for start, step, extent, size in zip(
-                first, offset, self._extents, self._block, strict=True
+        for (down, across), value in zip(ELEMENT_OFFSETS, piece.elements(), strict=True):
+            at = top + down, left + across
+            state = reducing.start(value, reducing.index(extents, corner[0], *pair(*at)))
+            for place, extent, size in zip(
+                at, pair(extents.m, extents.n), self._block, strict=True
             ):
                 if size > 1 and multiple_of(extent) % size:
-                    state = self._reducing.masked(state, start + step < as_value(extent))
-            rows[offset[0] // 8].append(state)
+                    state = reducing.masked(state, place < as_value(extent))
+            rows[down // 8].append(state)
         return rows
 
     def _exchanged(self, kept: State, sent: State, bit: int) -> State:
         """Combines `kept` with what is sent by the lane whose number differs in `bit`."""
         return self._reducing.combine(kept, tuple(ptx.from_lane(x, self._lane ^ bit) for x in sent))
 
-    def _store_rows(self, corner: Position, totals: list[State]) -> None:
+    def _store_rows(self, corner: Position, totals: list[State], bottom: Value | None) -> None:
         bits = ACROSS_BITS + DOWN_BITS * (self._block[0] > 1)
         for number, total in enumerate(totals):
             for bit in bits:
                 total = self._exchanged(total, total, bit)
             row = corner[1] + first_row(self._lane) + 8 * number
-            self._store(total, (corner[0], row, corner[2]), self._lane & sum(bits) == 0)
+            is_chosen = self._lane & sum(bits) == 0
+            is_chosen = is_chosen if bottom is None else is_chosen & (row < bottom)
+            self._store(total, (corner[0], row, corner[2]), is_chosen)
 
     def _store_columns(self, corner: Position, totals: list[State]) -> None:
         """Two lanes each finish half of what they both hold, which takes 4 shuffles and not 12."""
@@ -89,7 +100,7 @@ class WarpReduction:
         _, height, width = map(as_value, self._terms.matrix.shape)
         is_inside = is_chosen & (row < height) & (column < width)
         places = self._reducing.places(self._terms, (at[0], row, column))
-        for value, place in zip(total, places, strict=True):
+        for value, place in zip(self._reducing.as_stored(total), places, strict=True):
             ptx.store_if(is_inside, self._terms.pointer(*place), value)
 
 

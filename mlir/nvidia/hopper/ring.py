@@ -6,7 +6,7 @@ Steps of K are numbered through all of a block's tiles, and step n uses stage n 
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Index, Value, as_value
 from epigemm.mlir.nvidia.ptx import Barrier
-from epigemm.spec.tiling.hopper import HopperTiling
+from epigemm.spec.tiling.hopper import Feed, HopperTiling
 
 
 class Ring:
@@ -26,10 +26,9 @@ class Ring:
         for stage in range(self._stages):
             self._empty[stage].initialise(4 * self.tiling.warpgroups_per_tile)
 
-    def offset(self, feed: int, atom: int) -> int:
-        """Where in a stage one atom of K starts, for the first feed (0) or the second (1)."""
-        a, b = self.tiling.feeds
-        return atom * (a.atom_bytes + b.atom_bytes) + feed * a.atom_bytes
+    def offset(self, feed: Feed, atom: int) -> int:
+        """Where in a stage a feed's lines for one atom of K start."""
+        return atom * self.tiling.atom_bytes + feed.offset
 
     def stage(self, number: Value) -> Value:
         return self._memory + number * self.tiling.stage_bytes

@@ -11,8 +11,9 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
 from epigemm.spec.limits import ceil_div
+from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
-from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
+from epigemm.spec.tiling.hopper import WGMMA_ROWS, Feed, HopperTiling
 
 _BAND_HEIGHT = 9  # in tiles, at most
 
@@ -36,11 +37,16 @@ class Tile:
     at: TilePosition
     first_step: Value  # of its main loop, counted through all of the block's tiles
     k_steps: Index
-    uses_once: tuple[bool | Value, bool | Value]  # for each feed: no other tile reads its data
+    uses_once: tuple[bool | Value, bool | Value]  # for each side: no other tile reads its data
     group_end: Value | None = None  # the row that must not be passed, where TMA would not stop
     is_owner: bool | Value = True  # whether it runs the epilogue, or only helps another block
+    skipped: Index = 0  # the steps before its first, which other blocks take
     helpers: Value | None = None  # how many earlier blocks have sums for an owner
     helper_step: Index = 1  # how far apart the numbers of those blocks are
+
+    def first_line(self, feed: Feed, problem: Problem) -> Value:
+        """Where the tile starts among the lines of a feed's matrix."""
+        return self.at.left * (1 + problem.is_interleaved) if feed.side else self.at.top
 
     def live_blocks(self, first_row: Index, most: int) -> Index:
         """How many of `most` blocks of 64 rows, from `first_row` on, start inside the group."""
@@ -63,7 +69,7 @@ class Scheduler:
         # Every dimension fits in an i32, in which a division costs a fraction of an i64's.
         narrow = {x: y.to("i32") for x, y in extents._asdict().items() if isinstance(y, Value)}
         self.tiling, self._extents = tiling, (extents := extents.with_values(narrow))
-        self._tiles = TileGrid(tiling, (tiling.rows, tiling.columns), tiling.orientation)
+        self._tiles = TileGrid(tiling, (tiling.rows, tiling.width), tiling.orientation)
         self._down, self._across = self._tiles.shape(extents)
         self._k_steps = tiling.k_steps(extents)
         self._items = tiles = self._tiles.count(extents)
@@ -114,7 +120,7 @@ class Scheduler:
                 found[:] = self._whole + own, *ends, helpers
         # The bands cut the output's shorter side.
         height, width = self.tiling.orientation.pair(self._extents.m, self._extents.n)
-        is_tall = as_value(height) > width
+        is_tall = as_value(height) > width * self.tiling.problem.accumulators
         short, long = (where(is_tall, *x) for x in permutations((self._across, self._down)))
         cell = self._in_bands(found[0], short, long)
         row, column = (where(is_tall, *x) for x in permutations((cell.column, cell.row)))
@@ -131,6 +137,7 @@ class Scheduler:
             at=replace(at, first_k=place.start * self.tiling.depth),
             k_steps=place.stop - place.start,
             is_owner=place.stop == self._k_steps,
+            skipped=place.start,
             helpers=place.helpers,
             helper_step=self._tail,
         )

@@ -36,12 +36,9 @@ def regions(tiling: HopperTiling) -> list[Region]:
 
 def repackings(tiling: HopperTiling, extents: Extents) -> dict[str, Repacking]:
     """The factors that must be repacked, by the names of their regions."""
-    operands = tiling.orientation.operands(tiling.problem.matrices(extents))
-    return {
-        f"repacked_{factor.name}": Repacking(factor, feed.dtype)
-        for factor, feed in zip((operands.a, operands.b), tiling.feeds, strict=True)
-        if feed.repacked
-    }
+    operands = tiling.operands(tiling.problem.matrices(extents))
+    repacked = (Repacking(operands[x.binding], x.dtype) for x in tiling.feeds if x.repacked)
+    return {f"repacked_{x.source.name}": x for x in repacked}
 
 
 def address(frame: Frame, region: str) -> Value:
