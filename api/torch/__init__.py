@@ -1,4 +1,4 @@
-"""The PyTorch binding: `gemm` as a differentiable operator, and a layer built on it."""
+"""The PyTorch binding: `gemm` as a differentiable operator, and a layer and a loss built on it."""
 
 from epigemm.spec.errors import UnavailableError
 
@@ -9,10 +9,12 @@ except ImportError as error:
         f"eg.torch needs PyTorch ({error}); install it with pip install torch"
     ) from error
 
+from epigemm.torch import _transforms as _transforms  # it registers the rules of torch.func
+from epigemm.torch._cross_entropy import linear_cross_entropy
 from epigemm.torch._function import gemm
 from epigemm.torch._linear import Linear
 from epigemm.torch._wrappers import check_new_child
 
 torch.nn.modules.module.register_module_module_registration_hook(check_new_child)
 
-__all__ = ["Linear", "gemm"]
+__all__ = ["Linear", "gemm", "linear_cross_entropy"]

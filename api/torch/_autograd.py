@@ -5,7 +5,7 @@ plain eager mode nothing needs them, and a call is an `autograd.Function` around
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from torch.utils._device import DeviceContext
 
 from epigemm.runtime.call import Call
 from epigemm.spec.errors import UsageError
-from epigemm.torch._backward import Node, backward
-from epigemm.torch._operator import definition
+from epigemm.torch._backward import Pass, backward, kept_outputs
+from epigemm.torch._operator import Factors, definition
 from epigemm.torch._pre_activation import SAVES
 from epigemm.torch._replay import replayed
 
@@ -54,53 +54,75 @@ def _refuse_tangents(operands: Sequence[Any]) -> None:
         raise UsageError("eg.torch.gemm has no forward-mode derivative; use backward() or grad()")
 
 
-class EpigemmGemm(torch.autograd.Function):  # type: ignore[misc]
-    """Takes a `Call` with its epilogue's text and its addresses, and then A, B and the Ds."""
+class Saving(NamedTuple):
+    """What a call's signature decides about its node in the autograd graph."""
+
+    epilogue: str
+    factor_count: int
+    kept: tuple[int, ...]  # the outputs that the backward pass reads
+    hidden: int  # how many of the last outputs the caller does not get
 
     @staticmethod
-    def forward(ctx: Any, launch: tuple[Call, str, list[int]], *operands: Tensor) -> Any:
-        call, epilogue, addresses = launch
+    def of(epilogue: str, factor_count: int, d_count: int) -> "Saving":
+        accumulators = 2 if factor_count == 3 else 1
+        kept = kept_outputs(epilogue, d_count, accumulators)
+        return Saving(epilogue, factor_count, kept, accumulators * epilogue.endswith(SAVES))
+
+
+class EpigemmGemm(torch.autograd.Function):  # type: ignore[misc]
+    """Takes a `Call` with its `Saving` and its addresses, and then the factors and the Ds."""
+
+    @staticmethod
+    def forward(ctx: Any, launch: tuple[Call, Saving, list[int]], *operands: Tensor) -> Any:
+        call, saving, addresses = launch
         results = call.run(operands, addresses)
-        return results[:-1] if _save(ctx, epilogue, operands, results) else results
+        save(ctx, saving, operands, results if type(results) is tuple else (results,))
+        return results[: -saving.hidden] if saving.hidden else results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        return None, *_gradients(ctx, ctx.needs_input_grad[1:], grads)
+        return None, *gradients(ctx, ctx.needs_input_grad[1:], grads)
 
 
 # `Function.apply` itself only looks for functorch's transforms, which `is_unobserved` rules out.
 apply_gemm = super(torch.autograd.Function, EpigemmGemm).apply
 
 
-def _save(ctx: Any, epilogue: str, operands: Sequence[Tensor], results: Any) -> bool:
-    """Saves what the backward pass needs, and says whether that includes the last result."""
-    saves, a = epilogue.endswith(SAVES), operands[0]
-    ctx.save_for_backward(*operands, results[-1] if saves else None)
+def save(ctx: Any, saving: Saving, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
+    ctx.save_for_backward(*operands, *[results[index] for index in saving.kept])
     ctx.set_materialize_grads(False)  # an output that the loss ignores then costs nothing
-    ctx.epilogue, ctx.residual = epilogue, None
-    for index in range(2, len(operands)):
+    a, residual = operands[0], None
+    for index in range(saving.factor_count, len(operands)):
         if operands[index] is a:
-            ctx.residual = index - 2
-    return saves
+            residual = index - saving.factor_count
+    ctx.signature = saving, residual
 
 
-def _gradients(ctx: Any, needs: tuple[bool, ...], grads: Sequence[Any]) -> Sequence[Any]:
-    node, tensors = Node(ctx.epilogue, needs, ctx.residual), (*ctx.saved_tensors, *grads)
+def gradients(ctx: Any, needs: tuple[bool, ...], grads: Sequence[Any]) -> Sequence[Any]:
+    """The gradients of the operands that were saved, given those of the caller's results."""
+    saving, residual = ctx.signature
+    call = Pass(saving.epilogue, needs, saving.factor_count, residual)
+    tensors = *ctx.saved_tensors, *grads
     if is_unobserved(tensors) and not torch.is_grad_enabled():
-        return replayed(backward, node, tensors)
-    return backward(node, tensors)
+        return replayed(backward, call, tensors)
+    return backward(call, tensors)
+
+
+def without_hidden(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
+    return grads[: len(grads) - ctx.signature[0].hidden]
 
 
 def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-    a, b, ds, epilogue, *_ = inputs
-    _save(ctx, epilogue, (a, b, *ds), output)
+    a, b, ds, epilogue, _, _, b1, a1 = inputs
+    factors = Factors.of(a, b, b1, a1).tensors
+    save(ctx, Saving.of(epilogue, len(factors), len(ds)), (*factors, *ds), output)
 
 
 def _operator_backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
-    needs_a, needs_b, needs_ds = ctx.needs_input_grad[:3]
-    grads = grads[:-1] if ctx.epilogue.endswith(SAVES) else grads
-    of_a, of_b, *of_ds = _gradients(ctx, (needs_a, needs_b, *(needs_ds or ())), grads)
-    return of_a, of_b, of_ds, None, None, None
+    needs_a, needs_b, needs_ds, _, _, _, *needs_more = ctx.needs_input_grad
+    needs = needs_a, needs_b, *needs_more, *(needs_ds or ())
+    of_a, of_b, *others = gradients(ctx, needs, without_hidden(ctx, grads))
+    return of_a, of_b, others[len(needs_more) :], None, None, None, *others[: len(needs_more)]
 
 
 definition.register_autograd(_operator_backward, setup_context=_set_up_operator)

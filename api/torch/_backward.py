@@ -2,7 +2,7 @@
 
 One kernel gives the gradients of `acc` and the Ds, element by element, and sums those of broadcast
 Ds. If they depend on `acc`, it reads the saved pre-activation, or else computes the product again.
-Further products take the gradient of `acc` to A and B.
+Further products take the gradient of `acc` to A and B. For a pair, read "each accumulator".
 """
 
 from collections.abc import Sequence
@@ -17,30 +17,32 @@ from epigemm.spec.dtypes import accumulator_type, dtype_of
 from epigemm.spec.epilogue import tracer
 from epigemm.spec.epilogue.derivative import gradients
 from epigemm.spec.epilogue.expressions import as_epilogue
-from epigemm.spec.epilogue.graph import Epilogue, Kind, input_index, input_name
-from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, lift
+from epigemm.spec.epilogue.graph import Epilogue, Kind, Node
+from epigemm.spec.epilogue.tracer import Traced, graph_of, inputs_of, lift
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import MAX_DS, MAX_OUTPUTS
-from epigemm.torch._operator import operator, result_of
-from epigemm.torch._pre_activation import SAVES, gradients_from_saved, without_saved_output
+from epigemm.torch._operator import Factors, operator, result_of
+from epigemm.torch._options import compacted
+from epigemm.torch._pre_activation import SAVES, gradients_from_saved, without_saved_outputs
 from epigemm.torch._products import sum_to, through_product, wide_type
-from epigemm.torch._scaling import SCALED, keeps_magnitude, rounded_type
+from epigemm.torch._scaling import keeps_magnitude, rounded_type, scaled
 
 _AMAX = "amax"
 
 
-class Node(NamedTuple):
+class Pass(NamedTuple):
     """What a backward pass depends on, beside its tensors."""
 
     epilogue: str
-    needs: tuple[bool, ...]  # whether each of A, B and the Ds needs a gradient
+    needs: tuple[bool, ...]  # whether each of the factors and the Ds needs a gradient
+    factor_count: int
     residual: int | None  # a D that is the same tensor as A, as in x + x @ w
 
 
 class _Wanted(NamedTuple):
     """An output of the elementwise kernel in the backward pass."""
 
-    of: int  # whose gradient it is: 0 for acc, and i + 1 for D number i
+    of: int  # whose gradient it is, among the accumulators and then the Ds
     dtype: Any
     reduction: str = ""  # the letters of the axes to sum over, or _AMAX
     is_partial: bool = False  # whether `sum_to` will finish it, and so takes it in any type
@@ -53,71 +55,84 @@ class _Wanted(NamedTuple):
         return tracer.reduce("sum", terms, self.reduction) if self.reduction else terms
 
 
-def backward(node: Node, tensors: Sequence[Any]) -> Sequence[Any]:
-    """The gradients of A, B and the Ds.
+@lru_cache(maxsize=256)
+def kept_outputs(epilogue: str, d_count: int, accumulators: int) -> tuple[int, ...]:
+    """The outputs that the backward pass reads: each logsumexp, and then any pre-activations."""
+    graph = as_epilogue(epilogue, d_count, accumulators)
+    kept = [i for i, x in enumerate(graph.reductions) if x and x.op == "logsumexp"]
+    saved = range(len(graph.results))[-accumulators:] if epilogue.endswith(SAVES) else ()
+    return *kept, *saved
 
-    `tensors` are those operands, the pre-activation or None, and the gradient of each result.
+
+def backward(call: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
+    """The gradients of the factors and the Ds.
+
+    `tensors` are those operands, the kept outputs, and the gradients of the caller's results.
     """
-    epilogue, (needs_a, needs_b, *needs_ds), residual = node
-    a, b, *ds, saved = tensors[: len(node.needs) + 1]
+    epilogue, needs, count, residual = call
+    factors, own_ds = Factors.of(*tensors[:count]), tensors[count : len(needs)]
+    (a, b, _), accumulators = factors, factors.accumulators
+    graph = as_epilogue(epilogue, len(own_ds), accumulators)
+    end = len(needs) + len(kept_outputs(epilogue, len(own_ds), accumulators))
+    kept, saved = tensors[len(needs) : end], list[Tensor]()
     if epilogue.endswith(SAVES):
-        epilogue = without_saved_output(epilogue, len(ds))
-    if torch.is_grad_enabled():  # a second derivative must reach A and B through the product
-        saved = None
-    grads = tensors[len(node.needs) + 1 :]
-    grads = [g if g is not None and g.is_floating_point() else None for g in grads]
-    epilogue, grads = _before_reductions(a, b, ds, epilogue, grads)
+        graph = without_saved_outputs(graph)
+        if not torch.is_grad_enabled():  # a second derivative must pass through the product
+            saved += kept[-accumulators:]
+    grads = [g if g is not None and g.is_floating_point() else None for g in tensors[end:]]
+    graph, ds, grads = _before_reductions(factors, own_ds, graph, kept, grads)
     given = [g for g in grads if g is not None]
     if not given:
-        return [None] * len(node.needs)
+        return [None] * len(needs)
     (shape, axes), wide = result_of(a, b), wide_type(a, b, *ds, *given)
 
-    wanted = _wanted_of_acc(a, b, len(ds), epilogue, grads) if needs_a or needs_b else []
-    for index, (d, needed) in enumerate(zip(ds, needs_ds, strict=True), 1):
+    wanted = _wanted_of_products(a, b, graph, grads) if any(needs[:count]) else []
+    for index, (d, needed) in enumerate(zip(own_ds, needs[count:], strict=True), accumulators):
         if needed and d.numel() == given[0].numel():
             wanted.append(_Wanted(index, d.dtype))
         elif needed:
             # A kernel with no product would write out the terms of a fused sum, in the wide type.
-            may_share = saved is not None and _Wanted(0, d.dtype) in wanted
+            may_share = bool(saved) and _Wanted(0, d.dtype) in wanted
             wanted.append(_Wanted(index, wide, _fused_sum(d, axes), True, may_share))
-    found: list[Any] = [None] * (1 + len(ds))
-    amax = None
-    computed = _per_element(a, b, ds, saved, epilogue, grads, wanted)
+    found: list[Any] = [None] * (accumulators + len(own_ds))
+    amaxes = []
+    computed = _per_element(factors, ds, saved, graph, grads, wanted)
     for output, x in zip(wanted, computed, strict=True):
-        if output.reduction == _AMAX:
-            amax = x
+        if x is not None and output.reduction == _AMAX:
+            amaxes.append(x)
         elif x is not None:
             is_whole = x.ndim == len(shape)
             found[output.of] = x if is_whole else x.reshape(_kept(shape, axes, output.reduction))
-    of_acc, *of_ds = found
-    if amax is not None:
-        [of_acc] = operator(*_without_k(a, b), [of_acc, amax], SCALED, str(torch.float16), "")
+    gs, of_ds = found[:accumulators], found[accumulators:]
+    if amaxes:
+        sides = [*(g for g in gs if g is not None), *amaxes]
+        narrow = iter(operator(*factors.without_k(), sides, scaled(len(amaxes)), "f16", ""))
+        gs = [None if g is None else next(narrow) for g in gs]
 
-    of_ds = [None if x is None else sum_to(x, d) for x, d in zip(of_ds, ds, strict=True)]
+    of_ds = [None if x is None else sum_to(x, d) for x, d in zip(of_ds, own_ds, strict=True)]
     addend = None
-    if residual is not None and needs_a and b.ndim == 2:  # this spares autograd a pass to add them
+    if residual is not None and needs[0] and b.ndim == 2:  # this spares autograd a pass to add them
         addend, of_ds[residual] = of_ds[residual], None
-    return *through_product(a, b, of_acc, amax, needs_a, needs_b, addend), *of_ds
+    return *through_product(factors, gs, amaxes, needs[:count], addend), *of_ds
 
 
-def _wanted_of_acc(
-    a: Tensor, b: Tensor, d_count: int, epilogue: str, grads: Sequence[Any]
+def _wanted_of_products(
+    a: Tensor, b: Tensor, graph: Epilogue, grads: Sequence[Any]
 ) -> list[_Wanted]:
-    """The outputs for the gradient of `acc`.
+    """The outputs for the gradient of each accumulator.
 
     It is rounded to the operands' type, as in PyTorch, unless it might leave f16's range. Then it
     is kept in f32, and its greatest magnitude is found so that it can be scaled.
     """
-    narrow = rounded_type(a.dtype, b.dtype)
+    narrow, each = rounded_type(a.dtype, b.dtype), range(graph.accumulators)
     used = tuple(index for index, g in enumerate(grads) if g is not None)
     if narrow != torch.float16 or (
-        all(grads[index].dtype == narrow for index in used)
-        and keeps_magnitude(as_epilogue(epilogue, d_count), used)
+        all(grads[index].dtype == narrow for index in used) and keeps_magnitude(graph, used)
     ):
-        return [_Wanted(0, narrow)]
-    if torch.is_grad_enabled():  # the gradient of a scaled value would leave f16's range in turn
-        return [_Wanted(0, torch.float32)]
-    return [_Wanted(0, torch.float32), _Wanted(0, torch.float32, _AMAX)]
+        return [_Wanted(index, narrow) for index in each]
+    # With a second derivative, the gradient of a scaled value would leave f16's range in turn.
+    reductions = [""] if torch.is_grad_enabled() else ["", _AMAX]
+    return [_Wanted(index, torch.float32, x) for x in reductions for index in each]
 
 
 def _fused_sum(d: Tensor, axes: str) -> str:
@@ -135,81 +150,96 @@ def _kept(shape: Sequence[Any], axes: str, letters: str) -> list[Any]:
 
 
 def _before_reductions(
-    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, grads: Sequence[Any]
-) -> tuple[str, Sequence[Any]]:
-    """The epilogue without its reductions, and the gradients of the values that they reduce."""
-    graph = as_epilogue(epilogue, len(ds))
+    factors: Factors, ds: Sequence[Tensor], graph: Epilogue, kept: Sequence[Tensor],
+    grads: Sequence[Any],
+) -> tuple[Epilogue, Sequence[Tensor], list[Any]]:  # fmt: skip
+    """An epilogue with no reduction, its Ds and its results' gradients, which have the same effect.
+
+    `logsumexp(x)` has the slopes of the sum of `exp(x - d)`, where the new D is its own value.
+    """
     if not graph.reductions:
-        return epilogue, grads
-    shape, axes = result_of(a, b)
-    graph, spread = graph.over(axes), list(grads)
+        return graph, ds, list(grads)
+    shape, axes = result_of(factors.a, factors.b)
+    graph, spread, totals = graph.over(axes), list(grads), iter(kept)
+    nodes, results, more_ds = list(graph.nodes), list(graph.results), list(ds)
     for index, (reduction, g) in enumerate(zip(graph.reductions, grads, strict=True)):
+        total = next(totals) if reduction and reduction.op == "logsumexp" else None
         if reduction is None or g is None:
             continue
-        if reduction.op not in ("sum", "max"):
-            raise UsageError(f"the reduction {reduction.op} has no gradient; detach its result")
-        kept = _kept(shape, axes, reduction.letters)
-        spread[index] = g.reshape(kept).expand(shape)
-        if reduction.op == "max":
-            both = Epilogue(graph.nodes, (graph.results[index],) * 2, True, (None, reduction))
-            spread[index] = _to_maxima(a, b, ds, both, g.reshape(kept))
-    return str(replace(graph, reductions=())), spread
+        g = g.reshape(_kept(shape, axes, reduction.letters))
+        spread[index] = g.expand(shape)
+        if total is not None:
+            nodes.append(Node("input", (), f"d{len(more_ds)}"))
+            nodes.append(Node("subtract", (results[index], len(nodes) - 1)))
+            nodes.append(Node("exp", (len(nodes) - 1,)))
+            results[index] = len(nodes) - 1
+            more_ds.append(total.reshape(g.shape))
+        elif reduction.reducer.selects_a_term:
+            both = replace(graph, results=(results[index],) * 2, reductions=(None, reduction))
+            spread[index] = _to_extremes(factors, ds, both, g)
+    return (
+        replace(graph, nodes=tuple(nodes), results=tuple(results), reductions=()),
+        more_ds,
+        spread,
+    )
 
 
-def _to_maxima(a: Tensor, b: Tensor, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
-    """The gradient of a maximum's terms. Ties share `g`, as in torch.amax.
+def _to_extremes(factors: Factors, ds: Sequence[Tensor], both: Epilogue, g: Tensor) -> Tensor:
+    """The gradient of the terms of a maximum or minimum. Ties share `g`, as in torch.amax.
 
-    One kernel gives both the terms and their maxima, so that they compare exactly.
+    One kernel gives both the terms and their extremes, so that they compare exactly.
     """
-    wide, axis = wide_type(a, b, *ds, g), both.reductions[1].axis  # type: ignore[union-attr]
+    (a, b, more), axis = factors, both.reductions[1].axis  # type: ignore[union-attr]
+    wide, empty = wide_type(a, b, *ds, g), factors.without_k()
     with torch.no_grad():
-        x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "")
+        x, top = operator(a, b, ds, str(both), f"{wide} {wide}", "", *more)
         sides = [x, top.reshape(g.shape)]
-        [ties] = operator(*_without_k(a, b), sides, f"sum(d0 == d1, axis={axis!r})", "", "")
+        [ties] = operator(*empty, sides, f"sum(d0 == d1, axis={axis!r})", "", "")
     sides += [g, ties.reshape(g.shape)]
-    return operator(*_without_k(a, b), sides, "where(d0 == d1, d2 / d3, 0.0)", str(wide), "")[0]
+    return operator(*empty, sides, "where(d0 == d1, d2 / d3, 0.0)", str(wide), "")[0]
 
 
 def _per_element(
-    a: Tensor, b: Tensor, ds: Sequence[Tensor], saved: Tensor | None, epilogue: str,
+    factors: Factors, ds: Sequence[Tensor], saved: Sequence[Tensor], graph: Epilogue,
     grads: Sequence[Any], wanted: Sequence[_Wanted],
 ) -> list[Any]:  # fmt: skip
     """Computes each wanted gradient, or None where it is zero.
 
     A gradient that equals a result's gradient is returned as it came, and is not summed.
     """
-    acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
-    kinds = tuple(Kind.of(t) for t in (acc_type, *(dtype_of(d.dtype) for d in ds)))
-    seeds = tuple(None if g is None else len(kinds) + i for i, g in enumerate(grads))
-    plan = _plan(epilogue, kinds, seeds, tuple(wanted), saved is not None)
+    acc_type = accumulator_type(dtype_of(factors.a.dtype), dtype_of(factors.b.dtype))
+    types = *[acc_type] * graph.accumulators, *(dtype_of(d.dtype) for d in ds)
+    kinds = tuple(map(Kind.of, types))
+    seeds = tuple(None if g is None else len(ds) + i for i, g in enumerate(grads))
+    plan = _plan(graph, kinds, seeds, tuple(wanted), bool(saved))
     if all(len(step.reads) <= MAX_DS for step in plan.steps):
-        return _follow(plan, a, b, [*ds, *grads, saved])
+        return _follow(plan, factors, [*ds, *grads, *saved])
 
     # The Ds and the gradients exceed MAX_DS, so find each result's slopes and then weigh them.
-    wide = wide_type(a, b, *ds)
+    wide = wide_type(*factors.tensors, *ds)
     whole = tuple(_Wanted(x.of, wide) for x in wanted)
     terms: list[list[Tensor]] = [[] for _ in wanted]
     for index, g in enumerate(grads):
         if g is not None:
             unit = tuple(_ONE if i == index else None for i in range(len(grads)))
-            slopes = _follow(_plan(epilogue, kinds, unit, whole), a, b, ds)
+            slopes = _follow(_plan(graph, kinds, unit, whole), factors, ds)
             for pairs, slope in zip(terms, slopes, strict=True):
                 pairs += [] if slope is None else [slope, g]
-    return [_weighed(a, b, x, y) if x else None for x, y in zip(terms, wanted, strict=True)]
+    return [_weighed(factors, x, y) if x else None for x, y in zip(terms, wanted, strict=True)]
 
 
-def _weighed(a: Tensor, b: Tensor, pairs: Sequence[Tensor], wanted: _Wanted) -> Tensor:
-    first, *rest = (_input(i) * _input(i + 1) for i in range(1, len(pairs), 2))
+def _weighed(factors: Factors, pairs: Sequence[Tensor], wanted: _Wanted) -> Tensor:
+    first, *rest = (_d(i) * _d(i + 1) for i in range(0, len(pairs), 2))
     text = str(graph_of(wanted.taken_of(sum(rest, first))))
-    return operator(*_without_k(a, b), pairs, text, str(wanted.dtype), "")[0]
+    return operator(*factors.without_k(), pairs, text, str(wanted.dtype), "")[0]
 
 
 class _Step(NamedTuple):
-    """One kernel. `reads` indexes its Ds among the Ds, the gradients and the pre-activation."""
+    """One kernel. `reads` indexes its Ds among the Ds, the gradients and the pre-activations."""
 
     epilogue: str
     reads: tuple[int, ...]
-    uses_acc: bool
+    uses_product: bool
     types: tuple[Any, ...]  # the outputs' types, where None means the type of the step's only D
 
 
@@ -219,20 +249,21 @@ class _Plan(NamedTuple):
     d_count: int
 
 
-_ONE = -1  # as a seed: the number 1, in place of an input
+_ONE = -1  # as a seed: the number 1, in place of a D
 
 
 @lru_cache(maxsize=256)
 def _plan(
-    epilogue: str, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
+    graph: Epilogue, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
     wanted: tuple[_Wanted, ...], is_saved: bool = False,
 ) -> _Plan:  # fmt: skip
     """Splits the gradients among kernels. Equal ones, as of acc and a residual, are shared."""
-    graph = as_epilogue(epilogue, len(kinds) - 1)
-    values = [None if i is None else lift(1.0) if i == _ONE else _input(i) for i in seeds]
-    inputs = list(zip(INPUTS, kinds, strict=False))
+    accumulators, d_count = graph.accumulators, len(kinds) - graph.accumulators
+    values = [None if i is None else lift(1.0) if i == _ONE else _d(i) for i in seeds]
+    inputs = list(zip(inputs_of(d_count, accumulators), kinds, strict=True))
     if is_saved:
-        found = gradients_from_saved(graph, inputs, values, _input(len(kinds) + len(seeds)))
+        saved = [_d(d_count + len(seeds) + index) for index in range(accumulators)]
+        found = gradients_from_saved(graph, inputs, values, saved)
     else:
         found = gradients(graph, inputs, values)
     outputs: dict[Any, Traced] = {}
@@ -244,7 +275,7 @@ def _plan(
                 continue
             if output.is_partial and any(value is seed for seed in values):
                 dtype = None  # it is in memory already, and a product with ones sums it
-            elif output.may_share and value is found[0]:
+            elif output.may_share and any(value is x for x in found[:accumulators]):
                 dtype = wanted[0].dtype
             else:
                 value, dtype = output.taken_of(value), output.dtype
@@ -256,7 +287,7 @@ def _plan(
             if is_copy or not bundles or len(bundles[-1]) == MAX_OUTPUTS or _is_leaf(bundles[-1]):
                 bundles.append([])
             bundles[-1].append((value, dtype))
-        return _Plan(tuple(map(_step, bundles)), tuple(places), len(kinds) - 1)
+        return _Plan(tuple(map(_step, bundles)), tuple(places), d_count)
     except UsageError as error:
         raise UsageError(f"the epilogue is too long to differentiate: derived, {error}") from None
 
@@ -265,22 +296,18 @@ def _is_leaf(bundle: Sequence[tuple[Traced, Any]]) -> bool:
     return not bundle[0][0].operands
 
 
-def _input(index: int) -> Traced:
-    return Traced("input", (), input_name(index))
+def _d(index: int) -> Traced:
+    return Traced("input", (), f"d{index}")
 
 
 def _step(bundle: Sequence[tuple[Traced, Any]]) -> _Step:
     """The kernel for these outputs. It takes only the Ds that it reads, so they are renumbered."""
-    graph = graph_of([value for value, _ in bundle])
-    names = [x.literal for x in graph.nodes if x.op == "input" and x.literal != "acc"]
-    renamed = {name: input_name(index) for index, name in enumerate(names, 1)}
-    nodes = tuple(x._replace(literal=renamed.get(x.literal, x.literal)) for x in graph.nodes)
-    text = str(replace(graph, nodes=nodes, returns_tuple=False))
-    reads = tuple(input_index(name) - 1 for name in names)
-    return _Step(text, reads, graph.uses("acc"), tuple(dtype for _, dtype in bundle))
+    graph, reads = compacted(graph_of([value for value, _ in bundle]))
+    text = str(replace(graph, returns_tuple=False))
+    return _Step(text, reads, graph.uses_product, tuple(dtype for _, dtype in bundle))
 
 
-def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any]:
+def _follow(plan: _Plan, factors: Factors, sides: Sequence[Any]) -> list[Any]:
     outputs: list[Tensor] = []
     for step in plan.steps:
         ds = [sides[index] for index in step.reads]
@@ -288,11 +315,6 @@ def _follow(plan: _Plan, a: Tensor, b: Tensor, sides: Sequence[Any]) -> list[Any
         if is_copy and step.types[0] in (None, ds[0].dtype):
             outputs.append(ds[0])  # a result's gradient, as it came
         else:
-            operands = (a, b) if step.uses_acc else _without_k(a, b)
-            outputs += operator(*operands, ds, step.epilogue, " ".join(map(str, step.types)), "")
+            a, b, more = factors if step.uses_product else Factors(*factors.without_k())
+            outputs += operator(a, b, ds, step.epilogue, " ".join(map(str, step.types)), "", *more)
     return [None if place is None else outputs[place] for place in plan.places]
-
-
-def _without_k(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """A and B cut to K = 0, with which the operator runs as a purely elementwise kernel."""
-    return a.detach().narrow(-1, 0, 0), b.detach().narrow(-min(b.ndim, 2), 0, 0)

@@ -9,20 +9,25 @@ from torch import Tensor
 
 from epigemm import _gemm
 from epigemm.runtime.caller import warn_caller
-from epigemm.runtime.kernel import with_outs
+from epigemm.runtime.kernel import INPUT_NAMES
 from epigemm.spec.arrays.arguments import scalar_array, scalar_type
 from epigemm.spec.arrays.views import fingerprints
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.flags import with_logical_flags
+from epigemm.spec.epilogue.graph import ACCUMULATORS
 from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
-from epigemm.torch._autograd import apply_gemm, is_unobserved
+from epigemm.spec.pairs import factor_count, regrouped
+from epigemm.torch._absent import without_absent
+from epigemm.torch._autograd import Saving, apply_gemm, is_unobserved
 from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
 from epigemm.torch._pre_activation import with_saved_output
+from epigemm.torch._sharding import all_reduced, is_linear, is_split_along_k
+from epigemm.torch._slices import as_parts_of_one
 
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
@@ -33,8 +38,8 @@ _recorded_calls = _gemm.new_memo()
 
 def gemm(
     a: Tensor,
-    b: Tensor,
-    *ds: Tensor | float,
+    b: Tensor | tuple[Tensor, Tensor],
+    *ds: Tensor | float | None,
     epilogue: EpilogueLike = None,
     out_dtype: Any = None,
     split_k: int | None = None,
@@ -42,65 +47,107 @@ def gemm(
 ) -> Any:
     """`eg.gemm` as a PyTorch operator, with gradients for `a`, `b` and each tensor among the Ds.
 
+    A D may be None, as a layer's bias may be, and then drops out of the epilogue.
     Under autocast `a` and `b` are converted as for `torch.matmul`. The Ds keep their types.
     """
-    if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
-        name, value = ("b", b) if isinstance(a, Tensor) else ("a", a)
-        raise UsageTypeError(f"{name} is {brief(value)}; give a torch.Tensor, or call eg.gemm")
+    factors = [a, b] if isinstance(a, Tensor) and isinstance(b, Tensor) else _checked_pair(a, b)
+    count = len(factors)
+    for d in ds:
+        if d is None:
+            epilogue, ds = without_absent(epilogue, ds, count - 1)
+            break
     kind = "cuda" if a.is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        a = a.to(dtype) if a.dtype in _AUTOCAST_TYPES else a
-        b = b.to(dtype) if b.dtype in _AUTOCAST_TYPES else b
-        if out_dtype is None and a.dtype == dtype:
-            _check_residuals(a, b, ds)
-    operands, options = [a, b, *ds], (epilogue, out_dtype, split_k, config, None)
+        factors = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in factors]
+        if out_dtype is None and factors[0].dtype == dtype:
+            _check_residuals(factors[0], factors[1], ds)
+    operands, options = [*factors, *ds], (epilogue, out_dtype, split_k, config, None)
     is_direct = is_unobserved(operands)
-    if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(a, b, *ds)):
-        return _gemm.run(operands, None, options)
+    if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)):
+        return _gemm.run(operands if count == 2 else regrouped(operands, count), None, options)
     for index, d in enumerate(ds):
         if not isinstance(d, Tensor):
-            operands[2 + index] = _scalar(d, f"d{index}", a, b)
+            operands[count + index] = _scalar(d, f"d{index}", factors[0], factors[1])
     if is_direct:
-        return _recorded(operands, options)
+        return _recorded(operands, count, options)
     flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
-    texts, count, is_tuple = _as_text(operands, options, flags)
-    results = operator(a, b, operands[2:], *texts)
-    return tuple(results[:count]) if is_tuple else results[0]
+    if is_split_along_k(factors) and not is_linear(
+        spelled(epilogue, len(ds), count - 1)[0], len(ds), count - 1
+    ):
+        return _after_all_reduce(factors, [*ds], options)
+    texts, result_count, is_tuple = _as_text(operands, count, options, flags)
+    results = operator(*factors[:2], operands[count:], *texts, *factors[2:])
+    return tuple(results[:result_count]) if is_tuple else results[0]
 
 
-def _recorded(operands: list[Any], options: _gemm.Options) -> Any:
-    """A call in plain eager mode that autograd records. Each signature is worked out only once."""
+def _checked_pair(a: Any, b: Any) -> list[Tensor]:
+    """A and the two Bs. Any other operands that reach this are refused."""
+    is_pair = type(b) is tuple and factor_count(None, b) == 3
+    named = {"a": a, "b[0]": b[0], "b[1]": b[1]} if is_pair else {"a": a, "b": b}
+    for name, x in named.items():
+        if not isinstance(x, Tensor):
+            advice = "a tuple for a pair" if name == "b" and type(x) is list else "call eg.gemm"
+            raise UsageTypeError(f"{name} is {brief(x)}; give a torch.Tensor, or {advice}")
+    return [a, *as_parts_of_one(*b)]
+
+
+def _recorded(operands: list[Any], count: int, options: _gemm.Options) -> Any:
+    """A call in plain eager mode that autograd records. Each signature is worked out only once.
+
+    The first `count` operands are the factors.
+    """
     epilogue, out_dtype, split_k, config, _ = options
-    if type(epilogue) is not str or len(operands) > 2 + MAX_DS:  # which refuses so many
-        epilogue = as_epilogue(epilogue, len(operands) - 2)
+    d_count = len(operands) - count
+    if type(epilogue) is not str or d_count > MAX_DS:  # which refuses so many
+        epilogue = as_epilogue(epilogue, d_count, count - 1)
     given = (out_dtype is None and split_k is None and config is None) or repr(options[1:])
-    needs = [x.requires_grad for x in operands]
-    key, addresses = fingerprints([epilogue, given, *needs], *with_outs(operands, None))
+    how = [epilogue, count, given, *[x.requires_grad for x in operands]]
+    key, addresses = fingerprints(how, operands, INPUT_NAMES[count])
     if (found := _recorded_calls.get(key)) is None:
-        texts, _, is_tuple = _as_text(operands, (epilogue, *options[1:]))
-        call = _gemm.bound(operands, call_options(*texts))
-        found = _recorded_calls.keep(key, (call, texts[0], is_tuple))
-    call, text, is_tuple = found
-    results = apply_gemm((call, text, addresses), *operands)
+        texts, _, is_tuple = _as_text(operands, count, (epilogue, *options[1:]))
+        call = _gemm.bound(regrouped(operands, count), call_options(*texts))
+        found = _recorded_calls.keep(key, (call, Saving.of(texts[0], count, d_count), is_tuple))
+    call, saving, is_tuple = found
+    results = apply_gemm((call, saving, addresses), *operands)
     return results if is_tuple or type(results) is not tuple else results[0]
 
 
 def _as_text(
-    operands: Sequence[Any], options: _gemm.Options, flags: tuple[str, ...] = ()
+    operands: Sequence[Any], count: int, options: _gemm.Options, flags: tuple[str, ...] = ()
 ) -> tuple[tuple[str, str, str], int, bool]:
     """The operator's three texts, how many results the caller gets, and whether as a tuple."""
-    (a, b, *ds), (epilogue, out_dtype, split_k, config, _) = operands, options
-    text, count, is_tuple = spelled(epilogue, len(ds))
+    (a, b), d_count = operands[:2], len(operands) - count
+    epilogue, out_dtype, split_k, config, _ = options
+    text, result_count, is_tuple = spelled(epilogue, d_count, count - 1)
     if flags:
-        text = _with_flags(text, len(ds), flags, a.dtype, b.dtype)
-    out_dtypes, config_text = options_text(out_dtype, count, split_k, config)
+        text = _with_flags(text, d_count, count - 1, flags, a.dtype, b.dtype)
+    out_dtypes, config_text = options_text(out_dtype, result_count, split_k, config)
     # A given config was chosen for the caller's own outputs, and may not have room for another.
     # An exported or traced graph is most often for inference, whatever the grad mode is now.
     may_save = not (config_text or _is_exporting() or torch.jit.is_tracing())
     if may_save and torch.is_grad_enabled():
-        text, out_dtypes = with_saved_output(text, out_dtypes, operands)
-    return (text, out_dtypes, config_text), count, is_tuple
+        text, out_dtypes = with_saved_output(text, out_dtypes, operands, count - 1)
+    return (text, out_dtypes, config_text), result_count, is_tuple
+
+
+def _after_all_reduce(factors: Sequence[Tensor], ds: list[Any], options: _gemm.Options) -> Any:
+    """A row-parallel layer: the ranks add their products, and each then runs the epilogue.
+
+    DTensor would otherwise gather A and B, as that is the one way to run the operator in one piece.
+    """
+    (a, *bs), (epilogue, out_dtype, split_k, config, _) = factors, options
+    text = spelled(epilogue, len(ds), len(bs))[0]
+    names = ACCUMULATORS[len(bs)]
+    text = "".join([f"{x} = d{len(ds) + i}; " for i, x in enumerate(names)]) + text
+    wide = _scalar_type(False, a.dtype, bs[0].dtype)
+    sums = [all_reduced(gemm(a, b, out_dtype=wide, split_k=split_k, config=config)) for b in bs]
+    left, right = a.new_empty(*a.shape[:-1], 0), bs[0].new_empty(_without_k(bs[0].shape))
+    return gemm(left, right, *ds, *sums, epilogue=text, out_dtype=out_dtype)
+
+
+def _without_k(shape: Sequence[int]) -> list[int]:
+    return [*shape[:-2], 0, shape[-1]] if len(shape) > 1 else [0]
 
 
 def _check_residuals(a: Tensor, b: Tensor, ds: Sequence[Any]) -> None:
@@ -140,10 +187,12 @@ def _scalar_type(is_float: bool, a: Any, b: Any) -> Any:
     return torch_type(scalar_type(0.0 if is_float else 0, accumulator))
 
 
-def _with_flags(text: str, d_count: int, flags: tuple[str, ...], a: Any, b: Any) -> str:
+def _with_flags(
+    text: str, d_count: int, accumulators: int, flags: tuple[str, ...], a: Any, b: Any
+) -> str:
     """The operator gets `True` as the number 1, so its epilogue must say that `~` is logical."""
     are_integers = accumulator_type(dtype_of(a), dtype_of(b)).is_integer
-    return str(with_logical_flags(as_epilogue(text, d_count), flags, are_integers))
+    return str(with_logical_flags(as_epilogue(text, d_count, accumulators), flags, are_integers))
 
 
 for _function in (_scalar_type, _warn_of_narrowing, _with_flags):

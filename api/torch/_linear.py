@@ -11,6 +11,7 @@ from epigemm.spec.arrays.views import fingerprints
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
+from epigemm.torch._absent import without_absent
 from epigemm.torch._autograd import is_unobserved
 from epigemm.torch._function import gemm
 from epigemm.torch._options import after_bias
@@ -40,10 +41,14 @@ class Linear(nn.Linear):  # type: ignore[misc]
         super().__init__(in_features, out_features, bias, device, dtype)
         self.epilogue, self.out_dtype = epilogue, out_dtype
 
-    def forward(self, input: Tensor, *ds: Tensor | float) -> Any:
+    def forward(self, input: Tensor, *ds: Tensor | float | None) -> Any:
         if isinstance(input, Tensor) and input.is_nested and not ds:
             return self._of_nested(input)
         epilogue: EpilogueLike = self.epilogue
+        for d in ds:
+            if d is None:
+                epilogue, ds = without_absent(epilogue, ds, 1)
+                break
         weight, bias = self.weight, self.bias
         sides = ds if bias is None else (*ds, bias)
         if _is_plain_inference(operands := [input, weight, *sides]):

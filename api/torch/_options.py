@@ -5,7 +5,7 @@ What Dynamo cannot follow is done by functions of constants, which it calls whil
 """
 
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +17,7 @@ from epigemm.spec.config import Config, as_config, given_fields
 from epigemm.spec.dtypes import type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.epilogue.tracer import INPUTS, Traced, bare_name, graph_of, lift
+from epigemm.spec.epilogue.tracer import Traced, bare_name, graph_of, inputs_of, lift
 from epigemm.spec.errors import UsageError
 
 Spelled = tuple[str, int, bool]  # an epilogue's text, its results, and whether they are a tuple
@@ -25,10 +25,10 @@ _Row = tuple[str, tuple[int, ...], str]
 _CONFIG_FIELDS = tuple(field.name for field in fields(Config))
 
 
-def spelled(epilogue: EpilogueLike, d_count: int) -> Spelled:
+def spelled(epilogue: EpilogueLike, d_count: int, accumulators: int = 1) -> Spelled:
     if not (callable(epilogue) and torch.compiler.is_dynamo_compiling()):
-        return _spell(epilogue, d_count)
-    returned = epilogue(*INPUTS[: d_count + 1])
+        return _spell(epilogue, d_count, accumulators)
+    returned = epilogue(*inputs_of(d_count, accumulators))
     is_tuple = isinstance(returned, (tuple, list))
     seen: list[Traced] = []
     rows: list[_Row] = []
@@ -47,6 +47,14 @@ def after_bias(epilogue: EpilogueLike, d_count: int) -> str:
 @lru_cache(maxsize=256)
 def _after_bias(epilogue: str | Epilogue, d_count: int) -> str:
     return f"acc = acc + d{d_count}; {as_epilogue(epilogue, d_count)}"
+
+
+def compacted(graph: Epilogue) -> tuple[Epilogue, tuple[int, ...]]:
+    """The graph with only the Ds that it reads, renumbered, and their former numbers."""
+    names = [x.literal for x in graph.nodes if x.op == "input" and x.literal.startswith("d")]
+    renamed = {name: f"d{index}" for index, name in enumerate(names)}
+    nodes = tuple(x._replace(literal=renamed.get(x.literal, x.literal)) for x in graph.nodes)
+    return replace(graph, nodes=nodes), tuple(int(name[1:]) for name in names)
 
 
 def options_text(out_dtype: Any, count: int, split_k: Any, config: Any) -> tuple[str, str]:
@@ -72,8 +80,8 @@ def _described(graph: Epilogue) -> Spelled:
     return str(graph), len(graph.results), graph.returns_tuple
 
 
-def _spell(epilogue: EpilogueLike, d_count: int) -> Spelled:
-    return _described(as_epilogue(epilogue, d_count))
+def _spell(epilogue: EpilogueLike, d_count: int, accumulators: int) -> Spelled:
+    return _described(as_epilogue(epilogue, d_count, accumulators))
 
 
 def _spell_rows(rows: tuple[_Row, ...], results: tuple[int, ...], is_tuple: bool) -> Spelled:

@@ -5,53 +5,74 @@ operands where they lie, since a kernel takes K at run time.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from epigemm.torch._operator import operator
-from epigemm.torch._scaling import UNSCALED
+from epigemm.torch._operator import Factors, operator
+from epigemm.torch._scaling import unscaled
+
+_Terms = Sequence[tuple[Tensor, Tensor]]  # one or two products, which are added
 
 
 def through_product(
-    a: Tensor, b: Tensor, g: Any, amax: Tensor | None, needs_a: bool, needs_b: bool,
+    factors: Factors, gs: Sequence[Any], amaxes: Sequence[Tensor], needs: Sequence[bool],
     residual: Tensor | None = None,
-) -> tuple[Any, Any]:  # fmt: skip
-    """The gradients of A and B from `g`, that of `acc`. With `amax`, `g` was scaled to fit f16.
+) -> list[Any]:  # fmt: skip
+    """The gradient of each factor, from that of each accumulator. None stands for zero.
 
-    `residual` is another gradient of A, which the product's epilogue adds. B must then be a matrix.
+    With `amaxes`, those were scaled to fit f16. `residual` is another gradient of A, which the
+    product's epilogue adds. B must then be a matrix.
     """
-    if g is None:
-        return residual, None
-    right, g = (b, g) if b.ndim > 1 else (b[:, None], g[..., None])
-    left, g = (a, g) if a.ndim > 1 else (a[None], g[..., None, :])
-    if right.ndim == 2:  # the batch is more rows, and B's gradient sums over them all
-        left, g = left.flatten(0, -2), g.flatten(0, -2)
-    addend = None if residual is None else residual.reshape(left.shape)
-    of_a = _product_like(left, g, right.mT, amax, addend).reshape(a.shape) if needs_a else None
-    of_b = _product_like(right, left.mT, g, amax).reshape(b.shape) if needs_b else None
-    return of_a, of_b
+    a, b, more = factors
+    if len(more) == 2:  # each product of a summed form has the same gradient
+        first = through_product(Factors(a, b), gs, amaxes, needs[:2], residual)
+        second = through_product(Factors(more[1], more[0]), gs, amaxes, needs[:1:-1])
+        return [*first, *second[::-1]]
+
+    def as_matrices(g: Tensor) -> Tensor:
+        g = g if b.ndim > 1 else g[..., None]
+        g = g if a.ndim > 1 else g[..., None, :]
+        return g if b.ndim > 2 else g.flatten(0, -2)  # the batch is more rows, which B's sums over
+
+    left = a if a.ndim > 1 else a[None]
+    left = left if b.ndim > 2 else left.flatten(0, -2)
+    rights = [x if b.ndim > 1 else x[:, None] for x in (b, *more)]
+    gs = [None if g is None else as_matrices(g) for g in gs]
+    found: list[Any] = [residual, *[None] * len(rights)]
+    terms = [(g, right.mT) for g, right in zip(gs, rights, strict=True) if g is not None]
+    if needs[0] and terms:
+        addend = None if residual is None else residual.reshape(left.shape)
+        found[0] = _product_like(left, terms, amaxes, addend).reshape(a.shape)
+    for index, (g, right) in enumerate(zip(gs, rights, strict=True), 1):
+        if needs[index] and g is not None:
+            found[index] = _product_like(right, [(left.mT, g)], amaxes).reshape(b.shape)
+    return found
 
 
 def _product_like(
-    like: Tensor, x: Tensor, y: Tensor, amax: Tensor | None, addend: Tensor | None = None
+    like: Tensor, terms: _Terms, amaxes: Sequence[Tensor], addend: Tensor | None = None
 ) -> Tensor:
-    """`x @ y` with the shape, type and layout of `like`, so that a weight's gradient is packed."""
+    """The product with the shape, type and layout of `like`, so a weight's gradient is packed."""
     if like.stride(-2) == 1 and like.stride(-1) != 1:
-        return _product_like(like.mT, y.mT, x.mT, amax, None if addend is None else addend.mT).mT
+        turned = [(y.mT, x.mT) for x, y in terms]
+        return _product_like(like.mT, turned, amaxes, None if addend is None else addend.mT).mT
+    x, y = terms[0]
     if torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]) == like.shape[:-2]:
-        return _product(x, y, like.dtype, amax, addend)
-    return sum_to(_product(x, y, wide_type(like, x, y), amax), like)
+        return _product(terms, like.dtype, amaxes, addend)
+    return sum_to(_product(terms, wide_type(like, x, y), amaxes), like)
 
 
 def _product(
-    x: Tensor, y: Tensor, dtype: Any, amax: Tensor | None = None, addend: Tensor | None = None
+    terms: _Terms, dtype: Any, amaxes: Sequence[Tensor] = (), addend: Tensor | None = None
 ) -> Tensor:
-    ds, epilogue = ([], "acc") if amax is None else ([amax], UNSCALED)
+    ds, epilogue = [*amaxes], unscaled(len(amaxes))
     if addend is not None:
         ds, epilogue = [*ds, addend], f"{epilogue} + d{len(ds)}"
-    return operator(x, y, ds, epilogue, str(dtype), "")[0]
+    second = terms[1][::-1] if len(terms) > 1 else ()
+    return operator(*terms[0], ds, epilogue, str(dtype), "", *second)[0]
 
 
 def wide_type(*tensors: Tensor) -> Any:
@@ -76,4 +97,4 @@ def sum_to(x: Tensor, like: Tensor) -> Tensor:
     else:
         rows = x.permute(*summed, *kept).reshape(count, like.numel())
         factors = x.new_ones(1, count), rows
-    return _product(*factors, like.dtype).reshape(like.shape)
+    return _product([factors], like.dtype).reshape(like.shape)

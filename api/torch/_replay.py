@@ -17,7 +17,8 @@ from epigemm import _gemm
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.views import View, locate
 from epigemm.spec.dtypes import dtype_of
-from epigemm.torch._operator import call_options, operator
+from epigemm.spec.pairs import factor_count, flattened, regrouped
+from epigemm.torch._operator import Factors, call_options, operator
 
 Tensors = Sequence[Any]  # each is a tensor or None
 Pass = Callable[[Any, Tensors], Tensors]
@@ -71,9 +72,11 @@ class _Alias(NamedTuple):
 class _Launch:
     """A call of the operator. It needs its operands' addresses, and seldom the views themselves."""
 
-    def __init__(self, operands: Sequence[_Alias], options: _gemm.Options) -> None:
-        self._operands, self._bases = operands, [x.base for x in operands]
-        self.views, self.options = [x.view for x in operands], options
+    def __init__(self, inputs: Sequence[Any], options: _gemm.Options) -> None:
+        """`inputs` are aliases, grouped as `eg.gemm` takes its operands."""
+        self._operands = operands = flattened(inputs)
+        self._bases, self.options = [x.base for x in operands], options
+        self.views = regrouped([x.view for x in operands], factor_count(*inputs[:2]))
 
     def bind(self) -> None:
         self._call = _gemm.bound(self.views, self.options)
@@ -139,8 +142,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     ) -> Any:
         results = function(*arguments, **keywords or {})
         if function is operator:
-            a, b, ds, *texts = arguments
-            self.steps.append(_Launch([*map(self.alias, (a, b, *ds))], call_options(*texts)))
+            a, b, ds, *texts = arguments[:6]
+            factors = Factors.of(*map(self.alias, (a, b, *arguments[6:])))
+            inputs = [*factors.as_given(), *map(self.alias, ds)]
+            self.steps.append(_Launch(inputs, call_options(*texts)))
         elif isinstance(results, Tensor) and self._base_of(results) is None:
             rest = {name: x for name, x in (keywords or {}).items() if name != "device"}
             self.steps.append(_TorchStep(function, self.alias(arguments[0]), arguments[1:], rest))

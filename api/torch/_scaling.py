@@ -11,14 +11,9 @@ from typing import Any
 import torch
 
 from epigemm.spec.dtypes import F32, default_output_type, dtype_of
-from epigemm.spec.epilogue.graph import Epilogue, Node
+from epigemm.spec.epilogue.graph import ACCUMULATORS, Epilogue, Node
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.torch._operator import torch_type
-
-# These epilogues read the greatest finite magnitude of the gradient, and bring it just under 2**15.
-_EXPONENT = "frexp_exponent(maximum({}, 1e-30))"
-SCALED = f"d0 * ldexp(1.0, 15 - {_EXPONENT.format('d1')})"
-UNSCALED = f"acc * ldexp(1.0, {_EXPONENT.format('d0')} - 15)"
 
 _LEAST_GAIN = 1 / 8
 # The slope of each of these is at most about 1.
@@ -26,6 +21,28 @@ _GENTLE = (
     "cast", "where", "maximum", "minimum", "fmax", "fmin", "negative", "positive", "absolute",
     "relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh", "softplus", "hardswish", "erf",
 )  # fmt: skip
+
+
+def scaled(count: int) -> str:
+    """An epilogue of so many gradients and their greatest finite magnitudes, in that order.
+
+    It brings the greatest of all just under 2**15. A pair shares the factor, so that one
+    accumulator can sum both products for A's gradient.
+    """
+    factor = f"ldexp(1.0, 15 - {_exponent(count, count)})"
+    return ", ".join(f"d{index} * {factor}" for index in range(count))
+
+
+def unscaled(count: int) -> str:
+    """The epilogue that undoes `scaled`, given the same magnitudes as its first Ds."""
+    return f"acc * ldexp(1.0, {_exponent(0, count)} - 15)" if count else "acc"
+
+
+def _exponent(first: int, count: int) -> str:
+    greatest = "1e-30"
+    for index in range(first, first + count):
+        greatest = f"maximum(d{index}, {greatest})"
+    return f"frexp_exponent({greatest})"
 
 
 def rounded_type(a: Any, b: Any) -> Any:
@@ -37,17 +54,20 @@ def rounded_type(a: Any, b: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def keeps_magnitude(graph: Epilogue, results: tuple[int, ...]) -> bool:
-    """Whether the gradient of `acc` is sure to be about as large as those of these results."""
-    gains: list[float] = []
-    for node in graph.nodes:
-        gains.append(_gain(graph, node, [gains[index] for index in node.operands]))
-    return _LEAST_GAIN <= sum(gains[graph.results[index]] for index in results) <= 1
+    """Whether each accumulator's gradient is sure to be about as large as these results'."""
+    for name in ACCUMULATORS[graph.accumulators]:
+        gains: list[float] = []
+        for node in graph.nodes:
+            gains.append(_gain(graph, name, node, [gains[index] for index in node.operands]))
+        if not _LEAST_GAIN <= sum(gains[graph.results[index]] for index in results) <= 1:
+            return False
+    return True
 
 
-def _gain(graph: Epilogue, node: Node, gains: list[float]) -> float:
-    """Roughly the node's greatest slope with respect to `acc`, given those of its operands."""
+def _gain(graph: Epilogue, name: str, node: Node, gains: list[float]) -> float:
+    """Roughly the node's greatest slope with respect to an input, given those of its operands."""
     if node.op == "input":
-        return float(node.literal == "acc")
+        return float(node.literal == name)
     if not any(gains) or (node.op in OPS and OPS[node.op].predicate):
         return 0
     if node.op in _GENTLE:

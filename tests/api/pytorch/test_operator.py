@@ -176,7 +176,7 @@ def test_export_and_tracing_save_no_pre_activation():
         (lambda x, w: eg.torch.gemm(x.detach().numpy(), w), "a is array.*call eg.gemm"),
         (lambda x, w: eg.torch.gemm(x, w[:3]), r"b has shape \(3, 8\)"),
         (lambda x, w: eg.torch.gemm(x, w, w[0, :3], epilogue="Add"), "d0 has shape"),
-        (lambda x, w: eg.torch.gemm(x, w, None, epilogue="Add"), "d0 is None"),
+        (lambda x, w: eg.torch.gemm(x, w, None, epilogue="d0 - acc"), "d0 is None"),
         (lambda x, w: eg.torch.gemm(x, w, F.relu), "give it as epilogue="),
         (lambda x, w: eg.torch.gemm(x, w, out_dtype=["f32", "f32"]), "out_dtype has 2"),
         (lambda x, w: eg.torch.gemm(x, w, config="fast"), "give an eg.Config"),
