@@ -14,7 +14,6 @@ import argparse
 import itertools
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from functools import partial
@@ -24,12 +23,11 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # each case has a p
 import torch
 import torch._inductor.config
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity
+from wall_clock import host_seconds, milliseconds, profiled, report_kernels, wait
 
 import epigemm as eg
 
 PEERS = ("eager", "torch.compile")
-HOST_SAMPLES = 5
 
 # A choice of launch that was timed while other processes shared the GPU must not be kept.
 torch._inductor.config.autotune_local_cache = False
@@ -45,47 +43,16 @@ def plain(x, proj, gain, gate, up, down):
 def fused(x, proj, gain, gate, up, down):
     x = eg.torch.gemm(x, proj.T, x, epilogue="acc + d0")
     n = F.rms_norm(x, gain.shape, gain, 1e-6)
-    hidden = eg.torch.gemm(n, gate.T, eg.torch.gemm(n, up.T), epilogue="silu(acc) * d0")
+    hidden = eg.torch.gemm(n, (gate.T, up.T), epilogue="silu(acc0) * acc1")
     return eg.torch.gemm(hidden, down.T, x, epilogue="acc + d0")
 
 
-class Mlp(torch.autograd.Function):
-    """The MLP with its backward pass written out, to fuse what autograd keeps in separate nodes.
-
-    SwiGLU's derivative becomes the epilogue of the product before it, and the sum of the two
-    gradients of `n` that of the second product.
-    """
-
-    SLOPES = "s = sigmoid(d0); acc * d1 * (s * (1 + d0 * (1 - s))), acc * (d0 * s)"
-
-    @staticmethod
-    def forward(ctx, x, n, gate, up, down):
-        gemm = eg.torch.gemm
-        u = gemm(n, up.T)
-        hidden, g = gemm(n, gate.T, u, epilogue="silu(acc) * d0, acc")
-        ctx.save_for_backward(n, g, u, hidden, gate, up, down)
-        return gemm(hidden, down.T, x, epilogue="acc + d0")
-
-    @staticmethod
-    def backward(ctx, of_y):
-        gemm, (n, g, u, hidden, gate, up, down) = eg.torch.gemm, ctx.saved_tensors
-        of_g, of_u = gemm(of_y, down, g, u, epilogue=Mlp.SLOPES)
-        of_n = gemm(of_g, gate, gemm(of_u, up), epilogue="acc + d0")
-        return of_y, of_n, gemm(of_g.T, n), gemm(of_u.T, n), gemm(of_y.T, hidden)
-
-
-def with_own_backward(x, proj, gain, gate, up, down):
-    x = eg.torch.gemm(x, proj.T, x, epilogue="acc + d0")
-    return Mlp.apply(x, F.rms_norm(x, gain.shape, gain, 1e-6), gate, up, down)
-
-
-def contenders(options, which_pass):
+def contenders(options):
     layers = {"eager": plain}
     if options.compile:
         layers["torch.compile"] = torch.compile(plain, fullgraph=True, dynamic=False)
+        layers["backend"] = torch.compile(plain, fullgraph=True, dynamic=False, backend="epigemm")
     layers["epigemm"] = fused
-    if options.own_backward and which_pass == "training":
-        layers["own backward"] = with_own_backward
     return layers
 
 
@@ -123,20 +90,15 @@ def step(layer, which_pass, weights, x, seed):
     return [x.detach(), *torch.autograd.grad(x, leaves, seed)] if x.requires_grad else [x]
 
 
-def wait(options):
-    if options.device == "cuda":
-        torch.cuda.synchronize()
-
-
 def fill_caches(options, name, which_pass, tokens):
     """Runs one layer once, which leaves its kernels in the compiler's cache on disk."""
-    layer = contenders(options, which_pass)[name]
+    layer = contenders(options)[name]
     step(layer, which_pass, make_weights(options, 1), *make_inputs(options, tokens))
     wait(options)
 
 
 def compile_side_by_side(options, cases):
-    jobs = [(options, name, *case) for case in cases for name in contenders(options, case[0])]
+    jobs = [(options, name, *case) for case in cases for name in contenders(options)]
     jobs = sorted((job for job in jobs if job[1] != "eager"), key=lambda job: job[2] == "forward")
     with multiprocessing.get_context("spawn").Pool(min(options.jobs, len(jobs))) as pool:
         for job, result in [(job, pool.apply_async(fill_caches, job)) for job in jobs]:
@@ -164,60 +126,12 @@ def check(steps, which_pass, weights, x, seed):
     return float((errors["epigemm"] / errors["eager"]).max())
 
 
-def seconds(run, options, repeats=1, host_only=False):
-    wait(options)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        run()
-    if not host_only:
-        wait(options)
-    return (time.perf_counter() - start) / repeats
-
-
-def milliseconds(steps, options):
-    """Each median. The contenders take turns in a rotating order, so all meet the same clocks."""
-    names, times = list(steps), {name: [] for name in steps}
-    repeats = max(round(options.turn / 1e3 / max(seconds(x, options) for x in steps.values())), 2)
-    for number in range(options.rounds):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            times[name].append(seconds(steps[name], options, repeats))
-    return {name: statistics.median(samples) * 1e3 for name, samples in times.items()}
-
-
-def profiled(run, options):
-    """The name and the microseconds of each kernel of one step. On a CPU, of each op."""
-    on_gpu = options.device == "cuda"
-    activity = ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU
-    with torch.profiler.profile(activities=[activity]) as profile:
-        seconds(run, options)
-    events = [x for x in profile.events() if x.device_type.name == options.device.upper()]
-    events.sort(key=lambda event: event.time_range.start)
-    return [(event.name, event.time_range.elapsed_us()) for event in events]
-
-
 def report_host(steps, options, tokens):
-    """One step on an idle GPU never fills the launch queue, so the host does not wait."""
     print(f"\nThe host in a step of training on {tokens} tokens")
-    times = {
-        name: statistics.median(seconds(run, options, host_only=True) for _ in range(HOST_SAMPLES))
-        for name, run in steps.items()
-    }
+    times = {name: host_seconds(run, options) for name, run in steps.items()}
     for name, run in steps.items():  # last, since the profiler slows all later launches
         count, total = max(len(profiled(run, options)), 1), times[name] * 1e6
         print(f"{name:<15}{total:8.0f} us{count:6} kernels{total / count:7.1f} us for each")
-
-
-def report_kernels(steps, options):
-    """Our kernels share names, so each contender also lists those of one layer in launch order."""
-    for name, run in steps.items():
-        kernels, totals = profiled(run, options), {}
-        for kernel, duration in kernels:
-            totals.setdefault(kernel, []).append(duration)
-        print(f"\n{name}: {len(kernels)} kernels, {sum(x for _, x in kernels):.0f} us")
-        for kernel, durations in sorted(totals.items(), key=lambda x: -sum(x[1]))[:14]:
-            print(f"{sum(durations):9.0f} us{len(durations):5} x  {kernel[:70]}")
-        last = kernels[-max(len(kernels) // options.layers, 1) :]
-        print("  the last, in order:", *(f"{duration:.0f}" for _, duration in last[-30:]))
 
 
 def parse():
@@ -230,7 +144,6 @@ def parse():
     add("--turn", type=float, default=50, help="how long a contender runs in each round, in ms")
     add("--device", choices=["cuda", "cpu"], default="cuda")
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="time torch.compile")
-    add("--own-backward", action="store_true", help="also time an MLP with its own backward pass")
     add("--profile", metavar="PASS:TOKENS", help="print the kernels of this case at the end")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="processes that compile")
     options = parser.parse_args()
@@ -254,11 +167,11 @@ def main():
         print(f"compiled in {time.perf_counter() - start:.0f} s")
     torch.manual_seed(0)
     weights, all_steps = make_weights(options, options.layers), {}
-    names = list(contenders(options, "training"))
+    names = list(contenders(options))
     print(f"\n{'ms':<9}{'tokens':>7}", *(f"{x:>14}" for x in names), "  score  error / eager's")
     for which_pass, tokens in cases:
         arguments = which_pass, weights, *make_inputs(options, tokens)
-        layers = contenders(options, which_pass)
+        layers = contenders(options)
         steps = {name: partial(step, layer, *arguments) for name, layer in layers.items()}
         all_steps[which_pass, tokens], error = steps, check(steps, *arguments)
         times = milliseconds(steps, options)
@@ -266,7 +179,7 @@ def main():
         cells = (f"{times[name]:14.2f}" if name in times else " " * 14 for name in names)
         print(f"{which_pass:<9}{tokens:>7}", *cells, f"{score:7.3f}{error:7.2f}")
     if "training" in options.passes:
-        tokens = statistics.median_high(options.tokens)
+        tokens = min(options.tokens)
         report_host(all_steps["training", tokens], options, tokens)
     if options.profile:
         report_kernels(all_steps[options.profile], options)

@@ -40,10 +40,10 @@ def test_the_benchmark_runs_on_a_small_block():
 @pytest.mark.slow
 def test_the_stack_of_layers_runs_at_small_sizes():
     sizes = "--tokens=16 --layers=2 --width=256 --hidden=256 --rounds=1 --turn=1 --device=cpu"
-    options = "--no-compile --own-backward --jobs=1 --profile=training:16"
+    options = "--no-compile --jobs=1 --profile=training:16"
     done = python(ROOT / "benchmarks/layer_stack.py", *sizes.split(), *options.split())
     assert done.returncode == 0, done.stderr
-    assert re.search(r"^training +16( +[\d.]+){5}$", done.stdout, re.M)
+    assert re.search(r"^training +16( +[\d.]+){4}$", done.stdout, re.M)
 
 
 def test_the_manuals_examples_work():

@@ -1,0 +1,223 @@
+"""Estimates the time that a fusion saves, against the vendor's product and Inductor's kernels.
+
+Our own kernel's time is the cost model's. Inductor's kernels run at the speed of memory, and the
+vendor's library at the roofline. A graph of small products is bound by the host, and then what
+counts is the cost of the launches.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from epigemm.compiler import menu
+from epigemm.compiler.choice import best_tiling
+from epigemm.compiler.families import family_of
+from epigemm.compiler.search.loop import record_of
+from epigemm.spec.arrays.arguments import Arguments
+from epigemm.spec.arrays.views import View, packed_strides
+from epigemm.spec.config import Config
+from epigemm.spec.dtypes import DType, dtype_of
+from epigemm.spec.epilogue.expressions import as_epilogue
+from epigemm.spec.epilogue.op_table import OPS
+from epigemm.spec.pairs import accumulator_count, regrouped
+from epigemm.spec.targets.amd import AmdGpu
+from epigemm.spec.targets.hardware import Gpu, Target
+from epigemm.torch._inductor import nodes
+from epigemm.torch._inductor.fusions import Fusion
+from epigemm.torch._inductor.nodes import hint, tensor_of
+from epigemm.torch._inductor.products import Product, places_of_a
+from epigemm.torch._inductor.regions import Placed
+
+_LIBRARY_EFFICIENCY = 0.8  # of the peak, in a large product
+_INDUCTOR_EFFICIENCY = 0.85  # of the memory's bandwidth
+_EXPOSED_TRAFFIC = 0.6  # the share of an epilogue's loads and stores that no main loop hides
+_LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from none
+_WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
+_NVIDIA_F32_SHARE, _NVIDIA_TF32_SHARE = 1 / 15, 1 / 2  # of the peak for 16 bits
+
+
+class _HostSeconds(NamedTuple):
+    """What the host spends on a launch from the generated code, with its output's allocation."""
+
+    ours: float
+    further: float  # for each of our kernels after the first
+    library: float
+    library_with_bias: float
+    inductor: float
+
+
+_GPU_HOST = _HostSeconds(9e-6, 4e-6, 16e-6, 24e-6, 9e-6)
+_CPU_HOST = _HostSeconds(40e-6, 0.0, 5e-6, 5e-6, 2e-6)
+_HOST_SECONDS_PER_PRODUCT = 35e-6  # in a transformer, with its share of the other kernels
+
+
+class _Spared(NamedTuple):
+    """The work of Inductor's that a fusion does away with. Either number may be negative."""
+
+    byte_count: int
+    launches: int
+
+
+class Estimator:
+    """Weighs the fusions of one graph on one device."""
+
+    def __init__(
+        self, target: Target, units: int, products: Iterable[Product], replays: bool
+    ) -> None:
+        """With `replays` the graph runs as a CUDA graph, so the host has no part in its time."""
+        self._target, self._units = target, units
+        self._host = _GPU_HOST if isinstance(target, Gpu) else _CPU_HOST
+        self._host_weight = self._device_weight = 1.0  # a CPU does both kinds of work in turn
+        if isinstance(target, Gpu):
+            seconds = [self._roofline(product) for product in products]
+            busy = sum(seconds) / (_HOST_SECONDS_PER_PRODUCT * max(len(seconds), 1))
+            self._host_weight = 0.0 if replays else 1 / (1 + (1.5 * busy) ** 4)
+            self._device_weight = 1 - self._host_weight
+
+    def promise(self, fusion: Fusion) -> float:
+        """A quick stand-in for `gain`, which ranks the cuts of one region."""
+        moved = sum(nodes.byte_count(x.node) for x in (*fusion.sides, *fusion.outputs))
+        ours = _EXPOSED_TRAFFIC * moved / self._target.rates.bandwidth
+        return self._saving(fusion, ours + self._wide_functions(fusion))
+
+    def gain(self, fusion: Fusion) -> float:
+        """The seconds that a fusion saves, less a margin for the error of this estimate."""
+        library = sum(self._library(product) for product in fusion.region.products)
+        ours = self._predicted(*_described(fusion)) + self._wide_functions(fusion)
+        return self._saving(fusion, ours - library * (1 - _LEAST_GAIN))
+
+    def _saving(self, fusion: Fusion, longer: float) -> float:
+        """The net gain, if our kernel takes so much longer than the library's products."""
+        rates, host, spared = self._target.rates, self._host, _spared_by(fusion)
+        on_device = spared.byte_count / (_INDUCTOR_EFFICIENCY * rates.bandwidth) - longer
+        on_host = spared.launches * host.inductor - host.ours
+        for product in fusion.region.products:
+            on_host += host.library_with_bias if product.sides else host.library
+        reductions = sum(x is not None for x in fusion.epilogue.reductions)
+        on_host -= reductions * (host.further + host.inductor)  # to finish each, and to cast it
+        if isinstance(self._target, Gpu):
+            on_device += (spared.launches - 2 * reductions) * rates.launch
+        return self._device_weight * on_device + self._host_weight * on_host
+
+    def _library(self, product: Product) -> float:
+        """The vendor's time. It is no slower than our bare product, and seldom at the roofline."""
+        factors = _view(tensor_of(product.a)), _view(tensor_of(product.b))
+        ours = self._predicted("acc", factors, (), (tensor_of(product.node).dtype,))
+        if not isinstance(self._target, Gpu):
+            return ours
+        return min(
+            ours, max(self._roofline(product), min(0.9 * ours, 1.2 * self._roofline(product)))
+        )
+
+    def _roofline(self, product: Product) -> float:
+        a, rates = tensor_of(product.a), self._target.rates
+        flop = 2 * math.prod(map(hint, (*tensor_of(product.node).shape, a.shape[-1])))
+        compute = flop / (_LIBRARY_EFFICIENCY * _peak(self._target, dtype_of(a.dtype)))
+        memory = sum(map(nodes.byte_count, (product.a, product.b, product.node))) / rates.bandwidth
+        return rates.launch + float((compute**4 + memory**4) ** (1 / 4))
+
+    def _predicted(self, *call: Any) -> float:
+        return _predicted(self._target, self._units, *call)
+
+    def _wide_functions(self, fusion: Fusion) -> float:
+        """What the cost model leaves out: it takes every function to be computed in f32."""
+        types = zip(fusion.output_types, fusion.outputs, strict=True)
+        whole = [dtype for dtype, output in types if all(output.spans)] or fusion.output_types
+        if max(dtype.itemsize for dtype in whole) < 4:
+            return 0.0
+        count = sum(x.op in OPS and OPS[x.op].approximate for x in fusion.epilogue.nodes)
+        operations = count * _WIDE_FUNCTION_OPERATIONS * math.prod(map(hint, fusion.frame))
+        return operations / (self._units * self._target.rates.unit_operations)
+
+
+def _peak(target: Any, dtype: DType) -> float:
+    if isinstance(target, AmdGpu):
+        return target.peak_flops(dtype)
+    if dtype.bits <= 16:
+        return float(target.matrix_flops * 16 / dtype.bits)
+    has_tf32 = dtype.bits == 32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return float(target.matrix_flops * (_NVIDIA_TF32_SHARE if has_tf32 else _NVIDIA_F32_SHARE))
+
+
+def _spared_by(fusion: Fusion) -> _Spared:
+    """Compares Inductor's work with and without the fusion, taking the steps to be one kernel."""
+    if not fusion.steps:
+        return _Spared(0, 0)
+    region, inside = fusion.region, set(fusion.steps)
+    products = [product.node for product in region.products]
+    read = [x for x in products if inside.intersection(nodes.readers(x))]
+    byte_count, kernel_stays = sum(map(nodes.byte_count, read)), False
+    launches = 0
+    for node, _, spans in fusion.outputs:
+        if not all(spans):
+            launches += 2 * (not spans[-2])  # Inductor takes two kernels of its own to sum columns
+            continue
+        others = [x for x in _readers_past_casts(node, inside) if x not in inside]
+        generated = [x for x in others if nodes.is_generated(x)]
+        if node not in products and (len(generated) < len(others) or len(generated) > 1):
+            byte_count += nodes.byte_count(node)  # Inductor would have written it too
+        if generated and (node in read or node not in products):
+            byte_count, kernel_stays = byte_count - nodes.byte_count(node), True
+    own = {side for product in region.products for side in product.sides}
+    for node in {side.node for side in fusion.sides} - own:
+        base = nodes.base_of(node)
+        if nodes.is_generated(base) and (products[0] < base or not nodes.is_stored(node)):
+            # The steps' kernel would have computed it, as it does a dropout's mask.
+            byte_count -= 0 if nodes.is_stored(node) else nodes.byte_count(node)
+            launches -= 1
+        else:
+            later = (x for x in nodes.readers(node) if products[0] < x and x not in inside)
+            is_read_anyway = kernel_stays and any(map(nodes.is_generated, later))
+            byte_count += 0 if is_read_anyway else nodes.byte_count(node)
+    return _Spared(byte_count, launches + (not kernel_stays))
+
+
+def _readers_past_casts(node: Node, inside: set[Node]) -> list[Node]:
+    """A node's readers, and those of its wider copies, which will read the node instead."""
+    found = nodes.readers(node)
+    wider = (x for x in found if x in inside and nodes.is_cast(x))
+    wider = (x for x in wider if tensor_of(x).itemsize > tensor_of(node).itemsize)
+    return [*found, *(y for x in wider for y in _readers_past_casts(x, inside))]
+
+
+def _described(fusion: Fusion) -> tuple[Any, ...]:
+    """What `_predicted` takes. Outputs and broadcast Ds are packed, or will be made so."""
+    frame = tuple(map(hint, fusion.frame))
+    factors = [_view(tensor_of(x)) for x in fusion.region.group.factors]
+    for index in places_of_a(len(factors)):
+        if len((a := factors[index]).shape) < len(frame):
+            strides = frame[1] * a.strides[0], *a.strides
+            factors[index] = a._replace(shape=(*frame[:2], a.shape[1]), strides=strides)
+    sides = tuple(_side_view(side, frame) for side in fusion.sides)
+    return str(fusion.epilogue), tuple(factors), sides, tuple(fusion.output_types)
+
+
+def _view(tensor: Any) -> View:
+    shape, strides = tuple(map(hint, tensor.shape)), tuple(map(hint, tensor.stride()))
+    return View("torch", "cpu", dtype_of(tensor.dtype), shape, strides)
+
+
+def _side_view(side: Placed, frame: Sequence[int]) -> View:
+    shape = tuple(n if spans else 1 for n, spans in zip(frame, side.spans, strict=True))
+    return View("torch", "cpu", dtype_of(tensor_of(side.node).dtype), shape, packed_strides(shape))
+
+
+@lru_cache(maxsize=1024)
+def _predicted(
+    target: Target, units: int, text: str, factors: Sequence[View], ds: Sequence[View],
+    types: Sequence[Any],
+) -> float:  # fmt: skip
+    """The cost model's time for the kernel that the menu gives this call."""
+    a, b = regrouped(factors, len(factors))
+    graph = as_epilogue(text, len(ds), accumulator_count(a, b))
+    arguments = Arguments(a, b, ds, None, graph.reductions).without_batch()
+    problem = arguments.problem(graph, types).on(target)
+    entry = menu.entry_for(problem, target, Config(), units)
+    tiling = best_tiling(entry.problem, target, entry.config)
+    call = problem.largest._replace(units=units, split=entry.split or tiling.typical.split)
+    record = record_of(family_of(target), tiling.config.pipeline, target)
+    return record.prediction(tiling, call).total

@@ -1,0 +1,71 @@
+"""Cuts a region after some of its steps, which gives one call of epigemm."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.epilogue.tracer import graph_of
+from epigemm.spec.errors import UsageError
+from epigemm.torch._inductor import nodes
+from epigemm.torch._inductor.nodes import Inexpressible, Shape, tensor_of
+from epigemm.torch._inductor.regions import Placed, Region
+from epigemm.torch._options import compacted
+
+_MOST_SIDES_AND_OUTPUTS = 12  # with more, a GPU's call first copies some Ds
+
+
+@dataclass(frozen=True)
+class Fusion:
+    region: Region
+    steps: Sequence[Node]
+    epilogue: Epilogue
+    sides: Sequence[Placed]
+    outputs: Sequence[Placed]
+
+    @property
+    def frame(self) -> Shape:
+        return self.region.frame
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [*self.region.group.factors, *(side.node for side in self.sides)]
+
+    @property
+    def output_types(self) -> list[Any]:
+        """The types that the kernel writes. A reduction is at least f32, and is cast afterwards."""
+        types = [tensor_of(output.node).dtype for output in self.outputs]
+        return [
+            torch.promote_types(dtype, torch.float32) if self.epilogue.reduction(index) else dtype
+            for index, dtype in enumerate(types)
+        ]
+
+
+def fusions_of(region: Region) -> Iterator[Fusion]:
+    """Each call that takes the products and the region's first steps, from none to all."""
+    for count in range(len(region.steps) + 1):
+        with suppress(Inexpressible, UsageError):  # the second is for too many outputs or ops
+            yield _cut(region, region.steps[:count])
+
+
+def _cut(region: Region, steps: Sequence[Node]) -> Fusion:
+    if region.group.total and region.group.total not in steps:
+        raise Inexpressible("it lacks the sum of its products")
+    inside = [*(product.node for product in region.products), *steps]
+    needed = (x for x in inside if not set(nodes.readers(x)) <= set(inside))
+    stored = list(dict.fromkeys(map(region.source_of, needed)))
+    for node in stored:
+        if node in region.spaces and not region.spaces[node].is_layout_of(tensor_of(node)):
+            raise Inexpressible(f"{node} has other strides than the product")
+    graph, reads = compacted(
+        graph_of([region.values[x] for x in stored], region.group.accumulators)
+    )
+    if len(reads) + len(stored) > _MOST_SIDES_AND_OUTPUTS:
+        raise Inexpressible("it has too many operands")
+    epilogue = replace(graph, returns_tuple=len(stored) > 1)
+    sides = [region.sides[index] for index in reads]
+    return Fusion(region, steps, epilogue, sides, [*map(region.placed, stored)])
