@@ -41,7 +41,7 @@ def entry_for(call: Problem, target: Target, given: Config, units: int) -> Entry
     if 0 in (call.m, call.n, call.batch):
         return Entry(call, given)  # it launches nothing, so it is quick to compile
     sizes = call.largest._replace(units=units)
-    return entry_in(_size_class(call, target), target, given, sizes) or Entry(call, given)
+    return entry_in(_size_class(call, target, given), target, given, sizes) or Entry(call, given)
 
 
 def entry_in(size_class: Problem, target: Target, given: Config, call: Extents) -> Entry | None:
@@ -57,7 +57,7 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
         return list(dict.fromkeys(entry._replace(split=None) for entry in chosen))
     family = family_of(target)
     edges = [1, *(edge + past for edge in family.class_edges for past in (0, 1)), 4095, 4096]
-    classes = dict.fromkeys(_size_class(x, target) for x in _calls(problem, edges))
+    classes = dict.fromkeys(_size_class(x, target, given) for x in _calls(problem, edges))
     return [
         Entry(size_class, tiling.config.stored)
         for size_class in classes
@@ -65,8 +65,9 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
     ]
 
 
-def _size_class(call: Problem, target: Target) -> Problem:
-    return family_of(target).size_class(call, target) if call.multiplies else opened(call)
+def _size_class(call: Problem, target: Target, given: Config) -> Problem:
+    family = family_of(target).under(given)
+    return family.size_class(call, target) if call.multiplies else opened(call)
 
 
 def _bucket(m: int) -> int:
@@ -120,7 +121,9 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
         pairs = ((getattr(config, name), getattr(given, name)) for name in _SHAPE_FIELDS)
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
-    stock = family_of(target).stock(size_class, target) if size_class.multiplies else ()
+    stock = (
+        family_of(target).under(given).stock(size_class, target) if size_class.multiplies else ()
+    )
     configs = filter(agrees, stock)
     is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
     unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from epigemm.mlir.amd import pairs as amd_pairs
 from epigemm.mlir.amd import pipelines as amd
+from epigemm.mlir.amd.scheduled import kernel as amd_scheduled
 from epigemm.mlir.cpu import data_tiled
 from epigemm.mlir.cpu import linalg as cpu_linalg
 from epigemm.mlir.linalg.amendments import amend
@@ -17,15 +17,16 @@ from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import kernel as hopper
 from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
-from epigemm.spec.operand import Pair
 from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import CpuTiling
 from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling, TileAndFuseTiling
 
 _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
-    AmdTiling: lambda x: (amd_pairs.plan if isinstance(x.problem.b, Pair) else amd.plan)(x),
+    AmdTiling: amd.plan,
+    ScheduledTiling: amd_scheduled.plan,
     HopperTiling: hopper.plan,
     NvidiaLinalgTiling: nvidia_linalg.plan,
     CpuTiling: data_tiled.plan,

@@ -15,6 +15,8 @@ class Pipeline(StrEnum):
     COMPUTE_V4 = "compute_v4"
     MEMORY = "memory"
     PINGPONG = "pingpong"
+    SCHEDULED = "scheduled"
+    DECODE = "decode"
     WGMMA = "wgmma"
     WGMMA_PINGPONG = "wgmma_pingpong"
     DATA_TILED = "data_tiled"
@@ -27,7 +29,10 @@ class Pipeline(StrEnum):
 
         The pipelines that we schedule do. IREE is free to keep its accumulator in the output.
         """
-        return self in (Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG)
+        return self in (
+            Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG, Pipeline.SCHEDULED,
+            Pipeline.DECODE,
+        )  # fmt: skip
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,8 +44,9 @@ class Config:
     `tile` is a workgroup's (M, N, K) in elements, `waves` its (M, N) grid of waves, and
     `instruction` the (M, N, K) of the matrix instruction. Each may also be text, as "128x128x64".
 
-    `split_k` cuts K into at most that many slices, which a second kernel adds. On Hopper,
-    `tail_split` cuts only the tiles of a last wave that would leave SMs idle, within one launch.
+    `split_k` cuts K into at most that many slices, which a second kernel adds; AMD's `decode`
+    adds them itself. On Hopper, `tail_split` cuts only the tiles of a last wave that would leave
+    SMs idle, within one launch.
     """
 
     pipeline: Pipeline | str | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from epigemm.compiler.amd import listing, scratch, size_classes
+from epigemm.compiler.amd import listing, scheduled, scheduled_classes, scratch, size_classes
 from epigemm.compiler.amd.pipelines import RECORDS
 from epigemm.compiler.search.record import Family, PipelineRecord
 from epigemm.runtime.store.artifact import Resources
@@ -10,30 +10,49 @@ from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
 
 _MOST_CANDIDATES = 32
 
 
 class AmdFamily(Family):
-    records, listing_suffix, class_edges = RECORDS, ".rocmasm", size_classes.EDGES
+    records = (*RECORDS, scheduled.SCHEDULED, scheduled.DECODE)
+    listing_suffix, class_edges = ".rocmasm", (*scheduled_classes.EDGES, *size_classes.EDGES)
+
+    def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
+        self._given = given
+
+    def under(self, given: Config) -> Family:
+        return AmdFamily(given)
 
     def defaults(self, target: AmdGpu, given: Config) -> list[PipelineRecord]:
-        """A number of stages implies a pipeline."""
+        """A number of stages implies a pipeline. `decode` takes any, so it is never implied."""
         offered = super().defaults(target, given)
-        return [x for x in RECORDS if x in offered and given.stages in x.stages] or offered
+        implied = [x for x in (*RECORDS, scheduled.SCHEDULED) if given.stages in x.stages]
+        return [x for x in implied if x in offered] or offered
 
-    def ranked(self, seconds: dict[AmdTiling, float]) -> list[Tiling]:
-        """Each tile's best config comes before any second best, so the tuner meets them all."""
+    def ranked(self, seconds: dict[AmdTiling | ScheduledTiling, float]) -> list[Tiling]:
+        """Each tile's best config comes before any second best, so the tuner meets them all.
+
+        The model's rates are estimates, so they choose the first only among the pipelines that the
+        problem gets by default.
+        """
         ranked = sorted(seconds, key=lambda tiling: (scratch.risk(tiling), seconds[tiling]))
+        wanted = scheduled.default_for(ranked[0].problem)
+        first = [x for x in ranked if x.config.pipeline is wanted and not scratch.risk(x)]
+        first = first or [x for x in ranked if isinstance(x, AmdTiling)]
         best: dict[object, Tiling] = {}
         for tiling in ranked:
             best.setdefault(
                 (tiling.config.tile, tiling.config.waves, tiling.config.pipeline), tiling
             )
-        return list(dict.fromkeys([*best.values(), *ranked]))[:_MOST_CANDIDATES]
+        # The best of each pipeline follow, or one pipeline's tiles could crowd out all the others.
+        leaders = {x.config.pipeline: x for x in reversed(ranked)}.values()
+        order = [*first[:1], *(x for x in ranked if x in leaders), *best.values(), *ranked]
+        return list(dict.fromkeys(order))[:_MOST_CANDIDATES]
 
-    def fallbacks(self, ranked: Sequence[AmdTiling]) -> list[Config]:
+    def fallbacks(self, ranked: Sequence[AmdTiling | ScheduledTiling]) -> list[Config]:
         """The best with ever fewer accumulators, then plain loops. All sum in the same order."""
         lighter = [ranked[0]]
         for tiling in ranked:
@@ -49,9 +68,13 @@ class AmdFamily(Family):
         ]
 
     def size_class(self, call: Problem, target: AmdGpu) -> Problem:
+        if scheduled_classes.pipeline_for(call, target, self._given):
+            return scheduled_classes.size_class(call, target, self._given)
         return size_classes.size_class(call, target)
 
     def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
+        if pipeline := scheduled_classes.pipeline_for(size_class, target, self._given):
+            return scheduled_classes.stock(size_class, target, pipeline)
         return size_classes.stock(size_class, target)
 
     def resources(self, listings: Sequence[str], target: AmdGpu) -> Resources:

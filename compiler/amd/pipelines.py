@@ -7,7 +7,7 @@ from itertools import product
 from epigemm.compiler.amd import limits, listing, scratch
 from epigemm.compiler.search.checks import either, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
-from epigemm.compiler.search.features import MIXED_TYPES, USUAL_FEATURES
+from epigemm.compiler.search.features import MIXED_TYPES, STEPS, USUAL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
@@ -107,6 +107,8 @@ class AmdRecord(PipelineRecord):
 
 
 class _Prefetching(AmdRecord):
+    features = USUAL_FEATURES | {STEPS}
+
     def check(self, tiling: AmdTiling) -> None:
         super().check(tiling)
         limits.check_prefetch(tiling)

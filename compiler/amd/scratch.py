@@ -5,9 +5,11 @@ The numbers are fitted to the listings of IREE 3.14. A wrong guess costs only an
 
 import math
 
-from epigemm.spec.dtypes import I32
+from epigemm.spec.dtypes import F64, I32
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.amd_scheduled import D_REGISTERS, RUN, ScheduledTiling
+from epigemm.spec.tiling.base import Tiling
 
 # IREE turns an epilogue over more accumulators than this into a loop over an array. Unless the
 # body is short enough for LLVM to unroll that loop, the array is scratch.
@@ -19,8 +21,11 @@ _VECTOR_REGISTERS = 256  # CDNA's other 256 serve only the matrix instructions
 _ADDRESS_REGISTERS = 32
 
 
-def risk(tiling: AmdTiling) -> float:
+def risk(tiling: AmdTiling | ScheduledTiling) -> float:
     """Zero if no scratch is expected. Otherwise it grows with what the kernel lacks."""
+    if isinstance(tiling, ScheduledTiling):
+        pressure = _scheduled_registers(tiling) / _VECTOR_REGISTERS
+        return pressure if pressure > 1 else 0
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
         loop_registers(tiling) / available,
@@ -28,6 +33,24 @@ def risk(tiling: AmdTiling) -> float:
         _lds_bytes(tiling) / tiling.target.shared_bytes,
     )
     return pressure if pressure > 1 else float(_indexes_an_array(tiling))
+
+
+def _scheduled_registers(tiling: ScheduledTiling) -> int:
+    """Our own main loops always fit. Their epilogue works on one run of columns at a time."""
+    if tiling.is_split:
+        return 0
+    problem, functions = tiling.problem, _functions(tiling)
+    ds = sum(RUN * max(d.dtype.bits, 32 * (d.layout == "C")) // 32 for d in tiling.operands.ds)
+    is_in_f64 = problem.real_type is F64 or any(OPS[name].cancels for name in functions)
+    is_in_f64 = is_in_f64 or bool(functions and problem.widest_output_bits >= 32)
+    working = RUN * (16 if is_in_f64 else 4 if functions else 2)
+    states = sum(  # a reduction down the rows keeps one for each of a lane's columns
+        len(x.reduction.reducer.identity) * tiling.wave_shape[1] // 4
+        for x in problem.signature.outputs
+        if x.reduction and not x.reduces(tiling.orientation.axes[1])
+    )
+    beside = max(ds, D_REGISTERS * bool(ds)) + working + states + _ADDRESS_REGISTERS
+    return int(tiling.accumulator_registers + beside)
 
 
 def loop_registers(tiling: AmdTiling) -> int:
@@ -75,7 +98,7 @@ def _lds_bytes(tiling: AmdTiling) -> int:
     return tiling.lds_bytes + (staged if is_staged else 0)
 
 
-def _functions(tiling: AmdTiling) -> list[str]:
+def _functions(tiling: Tiling) -> list[str]:
     nodes = tiling.problem.epilogue.nodes
     return [node.op for node in nodes if node.op in OPS and OPS[node.op].approximate]
 

@@ -1,4 +1,4 @@
-"""The menu on AMD GPUs: which calls share their kernels, and which configs those kernels have.
+"""The menu of the `linalg` pipelines: which calls share their kernels, and their configs.
 
 A class promises only what makes a kernel faster here. Wide loads need no alignment, but a kernel
 needs room to shift its last tile back, whole steps of K, and operands that a descriptor reaches.
@@ -18,14 +18,14 @@ from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
 
 _NARROW, _MIDDLING, _LARGE = 16, 64, 256  # the sides of the tiles, which the classes make room for
 _STEP_BYTES, _DEEP_BYTES = 128, 512  # of K: one usual step, and two of the decoding kernel's
-_DECODING_ROWS, _MOST_SLICES = 32, 32
+_DECODING_ROWS, MOST_SLICES = 32, 32
 
 # A descriptor reaches any tile's rows at this stride. But a factor that is not K-major has a row
 # for each element of K, so for it both K and the stride must be *near*: at most about 2**15.
-_LONGEST_STRIDE = 2**19
+LONGEST_STRIDE = 2**19
 _NEAR_K, _LOOP_EXCESS = 2**15 - 2**11, 2**10
 
-EDGES = (_NARROW - 1, _MIDDLING - 1, _LARGE - 1, _NEAR_K, _LONGEST_STRIDE)
+EDGES = (_NARROW - 1, _MIDDLING - 1, _LARGE - 1, _NEAR_K, LONGEST_STRIDE)
 
 
 def size_class(call: Problem, target: AmdGpu) -> Problem:
@@ -40,11 +40,11 @@ def size_class(call: Problem, target: AmdGpu) -> Problem:
     across_k = [x for x in factors if not x.is_k_major]
     overhanging = [x for x in across_k if (m if x.role is Role.A else n)[0] == 1]
     near = {x.binding: _near_stride(x, x in overhanging) for x in across_k}
-    is_near = sizes.k <= _NEAR_K and _has_strides_within(call, near)
+    is_near = sizes.k <= _NEAR_K and has_strides_within(call, near)
     is_near = is_near and bool(overhanging or len(across_k) == 2 or (across_k and m[0] == _LARGE))
-    longest = {x.binding: _LONGEST_STRIDE for x in call.signature}
+    longest = {x.binding: LONGEST_STRIDE for x in call.signature}
     longest |= near if is_near else dict.fromkeys(near, MAX_DIMENSION)
-    is_in_reach = max(sizes.n, sizes.k) <= _LONGEST_STRIDE and _has_strides_within(call, longest)
+    is_in_reach = max(sizes.n, sizes.k) <= LONGEST_STRIDE and has_strides_within(call, longest)
     if not is_in_reach or (overhanging and not is_near):
         load = dtype.count_in(LOAD_BYTES)  # a masked global load is wide only with this promise
         is_wide = sizes.k % load == 0 and len(across_k) < 2
@@ -58,7 +58,7 @@ def size_class(call: Problem, target: AmdGpu) -> Problem:
     is_decoding = m[-1] < _MIDDLING <= n[0]
     step = dtype.count_in(_DEEP_BYTES if is_deep and (is_decoding or is_direct) else _STEP_BYTES)
     k = multiples(
-        step if is_even and not overhangs_k else 1, 1, _NEAR_K if is_near else _LONGEST_STRIDE
+        step if is_even and not overhangs_k else 1, 1, _NEAR_K if is_near else LONGEST_STRIDE
     )
 
     def bounded(axis: str, values: range) -> range:
@@ -82,9 +82,9 @@ def _rows_and_columns(call: Problem, is_even: bool) -> tuple[range, range]:
     """The class's M and N. Each starts at the side of the largest tile that it can hold."""
     sizes = call.largest
     if min(sizes.m, sizes.n) >= _LARGE:
-        return multiples(1, _LARGE), multiples(1, _LARGE, _LONGEST_STRIDE)
+        return multiples(1, _LARGE), multiples(1, _LARGE, LONGEST_STRIDE)
     m = multiples(1, _MIDDLING) if sizes.m >= _MIDDLING else range(1, _MIDDLING)
-    n = multiples(1, _MIDDLING, _LONGEST_STRIDE)
+    n = multiples(1, _MIDDLING, LONGEST_STRIDE)
     if sizes.n < _MIDDLING:
         n = multiples(1 if sizes.n % _NARROW else _NARROW, most=_MIDDLING - 1)
     # Rare calls have one tile for every M, and a row-major A lets it hang over the edge.
@@ -103,7 +103,7 @@ def stock(size_class: Problem, target: AmdGpu) -> list[Config]:
     dtype, smallest, largest = size_class.product_type, size_class.smallest, size_class.largest
     depth, best = dtype.count_in(_STEP_BYTES), Config(split_k=1)
     if not target.instructions_for(dtype):
-        return [best, Config(tile=(32, 32, depth // 2), split_k=_MOST_SLICES)]
+        return [best, Config(tile=(32, 32, depth // 2), split_k=MOST_SLICES)]
 
     is_decoding = largest.m < _MIDDLING <= smallest.n
     rows = _DECODING_ROWS if is_decoding else _MIDDLING
@@ -111,12 +111,12 @@ def stock(size_class: Problem, target: AmdGpu) -> list[Config]:
     small = Config(tile=(rows, columns, depth), stages=2, split_k=1)
     if is_decoding and size_class.is_multiple("k", dtype.count_in(_DEEP_BYTES)):
         small = Config(pipeline=Pipeline.MEMORY, tile=(rows, columns, 2 * depth), split_k=1)
-    split = replace(small, split_k=_MOST_SLICES)
+    split = replace(small, split_k=MOST_SLICES)
 
     is_near = largest.k <= _NEAR_K or size_class.layouts[:2] == "RC"
     is_unmasked = size_class.is_multiple("k", depth) or (is_near and size_class.layouts[:2] == "CR")
     if smallest.m < _LARGE:
-        is_general = largest.n > _LONGEST_STRIDE
+        is_general = largest.n > LONGEST_STRIDE
         return [small, split] if is_general or (is_unmasked and columns > _NARROW) else [split]
     medium = replace(small, tile=(128, 128, depth))
     return [best, medium, small, split] if is_near and is_unmasked else [best, split]
@@ -126,7 +126,7 @@ def _matrices(problem: Problem) -> list[Parameter]:
     return [x for x in problem.signature if x.operand.axes == "mn"]
 
 
-def _has_strides_within(call: Problem, longest: dict[int, int]) -> bool:
+def has_strides_within(call: Problem, longest: dict[int, int]) -> bool:
     """`longest` has a bound for some of the operands, by their bindings."""
     matrices = (x for x in call.matrices(call.largest) if x.binding in longest)
     return all(max(x.strides[1:]) <= longest[x.binding] for x in matrices)

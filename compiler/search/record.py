@@ -91,6 +91,10 @@ class Family(ABC):
         plain = Config(pipeline=Pipeline.LINALG)
         return [*runners_up, plain, replace(plain, split_k=1)]
 
+    def under(self, given: Config) -> "Family":
+        """The family whose size classes and stock serve the calls that give this config."""
+        return self
+
     @abstractmethod
     def size_class(self, call: Problem, target: Any) -> Problem:
         """The open problem whose kernels serve this call, which has fixed sizes.

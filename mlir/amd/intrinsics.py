@@ -1,18 +1,40 @@
-"""The AMD instructions that the `linalg` form needs and IREE does not emit by itself."""
+"""The AMD instructions that IREE does not emit by itself."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from iree.compiler.dialects import amdgpu, llvm, rocdl
+from iree.compiler import ir
+from iree.compiler.dialects import amdgpu, arith, llvm, memref, rocdl
+from iree.compiler.dialects import math as math_dialect
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import bytes_of
-from epigemm.mlir.dsl.values import Index, Value, as_value, minimum
-from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
+from epigemm.mlir.dsl.memory import Pointer, address_of, bytes_of
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, pack, shaped_type
+from epigemm.mlir.numerics.elementary import Math
+from epigemm.spec.dtypes import DType
+from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
+
+GLOBAL, _LDS = 1, 3  # LLVM's address spaces
+
+
+class HardwareMath(Math):
+    """v_exp_f32 and v_rcp_f32 are good to one unit in the last place, and replace a series."""
+
+    def exp2(self, x: Value) -> Value:
+        return Value(math_dialect.exp2(x.ir))
+
+    def exp(self, x: Value) -> Value:
+        return self.exp2(x * math.log2(math.e))
+
+    def reciprocal(self, x: Value) -> Value:
+        return Value(arith.divf(x.like(1).ir, x.ir, fastmath=arith.FastMathFlags.afn))
 
 
 def in_a_scalar_register(value: Value) -> Value:
     """LLVM divides in vector registers. A descriptor left there puts each access in a loop."""
-    return Value(rocdl.readfirstlane(value.ir.type, value.ir))
+    return Value(rocdl.readfirstlane(value.ir.type, value.ir), multiple=value.multiple)
 
 
 def with_descriptor(buffer: Any, elements: Index) -> Any:
@@ -24,7 +46,101 @@ def with_descriptor(buffer: Any, elements: Index) -> Any:
     )
 
 
-def leave_unless(has_tile: Value) -> None:
+def leave_unless(has_work: Value) -> None:
     """Ends the wave. IREE would not prefetch in a loop that is under a branch."""
-    with when(~has_tile):
+    with when(~has_work):
         llvm.call_intrinsic(None, "llvm.amdgcn.endpgm", [], [], [])
+
+
+# Scheduling
+
+
+def pin() -> None:
+    """LLVM's scheduler moves no instruction across this point."""
+    llvm.call_intrinsic(None, "llvm.amdgcn.sched.barrier", [constant(0).ir], [], [])
+
+
+def barrier() -> None:
+    """A barrier that waits for no access to memory."""
+    pin()
+    rocdl.s_barrier()
+    pin()
+
+
+def lds_barrier() -> None:
+    """A barrier that first waits for this wave's LDS reads and writes, but for no global load."""
+    pin()
+    amdgpu.lds_barrier()
+    pin()
+
+
+@contextmanager
+def high_priority() -> Iterator[None]:
+    """In this block the wave's instructions are issued before those of its SIMD's other wave."""
+    rocdl.s_setprio(1)
+    pin()
+    yield
+    pin()
+    rocdl.s_setprio(0)
+
+
+def mark_direct_loads() -> None:
+    """Closes a batch of direct loads, for `await_direct_loads` to count."""
+    rocdl.asyncmark()
+
+
+def await_direct_loads(batches_left: int) -> None:
+    rocdl.wait_asyncmark(batches_left)
+
+
+# LDS, lanes and matrix instructions
+
+
+def allocate_lds(size: int) -> Pointer:
+    """A pointer to bytes."""
+    shared = ir.Type.parse(f"memref<{size}xi8, #gpu.address_space<workgroup>>")
+    start = address_of(memref.alloc(shared, [], [], alignment=LOAD_BYTES), "i32")
+    return Pointer.at(start, "i8", _LDS)
+
+
+def read_transposed(place: Pointer, element_bits: int) -> Value:
+    """Each 16 lanes read a matrix of 16 columns in runs of 8 bytes, and receive a column each."""
+    if element_bits == 8:
+        return Value(rocdl.ds_read_tr8_b64_(shaped_type("i32", 2), place.ir))
+    return Value(rocdl.ds_read_tr16_b64_(shaped_type("i16", 4), place.ir)).bitcast("i32")
+
+
+def permuted_bytes(high: Value, low: Value, selector: int) -> Value:
+    """Each byte of `selector` picks a byte: 0 to 3 are those of `low`, and 4 to 7 of `high`."""
+    operands = [high.ir, low.ir, constant(selector).ir]
+    return Value(llvm.call_intrinsic(low.ir.type, "llvm.amdgcn.perm", operands, [], []))
+
+
+def from_lane(value: Value, lane: Value) -> Value:
+    """The `value` that another lane holds."""
+    dwords = [
+        Value(rocdl.ds_bpermute(x.ir.type, (lane * 4).ir, x.ir))
+        for x in value.bitcast("i32").elements()
+    ]
+    return (pack(dwords) if dwords[1:] else dwords[0]).bitcast(value.type)
+
+
+def swap_quarters(first: Value, second: Value) -> tuple[Value, Value]:
+    """The odd quarters of the wave trade their `first` for the even quarters' `second`."""
+    pair, word = ir.Type.parse("!llvm.struct<(i32, i32)>"), shaped_type("i32", None)
+    both = rocdl.permlane16_swap(
+        pair, *(x.bitcast("i32").ir for x in (first, second)), False, False
+    )
+    x, y = (Value(llvm.extractvalue(word, both, [i])).bitcast(first.type) for i in (0, 1))
+    return x, y
+
+
+def mfma(first: Value, second: Value, sums: Value, dtype: DType) -> Value:
+    """A 16x16 matrix instruction, whose depth follows from the dwords that it is given.
+
+    Lane l gives line l % 16 of each operand. It receives the sums for that line of `second`, and
+    for the four lines of `first` from l // 16 * 4 on.
+    """
+    x, y = first.bitcast(dtype.mlir), second.bitcast(dtype.mlir)
+    assert x.lanes
+    return Value(amdgpu.mfma(16, 16, 4 * x.lanes, x.ir, y.ir, sums.ir))

@@ -1,18 +1,14 @@
 """Pins IREE's lowering for an AMD tiling: the matrix instruction, and how A and B reach LDS."""
 
-import math
 from functools import reduce
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith
-from iree.compiler.dialects import math as math_dialect
 
-from epigemm.mlir.amd.intrinsics import with_descriptor
-from epigemm.mlir.dsl.values import Index, Value, maximum
+from epigemm.mlir.amd.intrinsics import HardwareMath, with_descriptor
+from epigemm.mlir.dsl.values import Index, maximum
 from epigemm.mlir.linalg.tile_and_fuse import TileAndFuse
 from epigemm.mlir.linalg.window import Window
-from epigemm.mlir.numerics.elementary import Math
 from epigemm.spec.config import Pipeline
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.amd import LOAD_BYTES, AmdTiling
@@ -27,21 +23,8 @@ class Route(NamedTuple):
     swizzle: str | None = None
 
 
-class _HardwareMath(Math):
-    """v_exp_f32 and v_rcp_f32 are good to one unit in the last place, and replace a series."""
-
-    def exp2(self, x: Value) -> Value:
-        return Value(math_dialect.exp2(x.ir))
-
-    def exp(self, x: Value) -> Value:
-        return self.exp2(x * math.log2(math.e))
-
-    def reciprocal(self, x: Value) -> Value:
-        return Value(arith.divf(x.like(1).ir, x.ir, fastmath=arith.FastMathFlags.afn))
-
-
 class AmdLowering(TileAndFuse):
-    math = _HardwareMath
+    math = HardwareMath
 
     def __init__(self, tiling: AmdTiling) -> None:
         self.tiling, self._dtype = tiling, tiling.problem.product_type

@@ -1,4 +1,4 @@
-"""The AMD pipelines: the `linalg` form under a pinned lowering config.
+"""The AMD pipelines that IREE schedules: the `linalg` form under a pinned lowering config.
 
 compute_v3   loads the next tile into registers while it multiplies this one
 compute_v4   loads it straight into a second LDS buffer
@@ -9,6 +9,7 @@ linalg       the plain loop: load, wait, multiply
 
 from functools import partial
 
+from epigemm.mlir.amd import pairs
 from epigemm.mlir.amd.lowering import AmdLowering, PingPongLowering
 from epigemm.mlir.amd.tiles import multiply_tile
 from epigemm.mlir.linalg import tiles, whole_problem
@@ -18,6 +19,8 @@ from epigemm.spec.tiling.amd import AmdTiling
 
 
 def plan(tiling: AmdTiling) -> Plan:
+    if len(tiling.problem.signature.products) > 1:
+        return pairs.plan(tiling)
     is_pingpong = tiling.config.pipeline is Pipeline.PINGPONG
     lowering = (PingPongLowering if is_pingpong else AmdLowering)(tiling)
     tile = tiling.tile["m"], tiling.tile["n"]

@@ -6,47 +6,30 @@ through buffer descriptors that start at its tile and end where the matrix does.
 buffer instructions for tensors past 4 GiB, and lets us choose the order of the tiles.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
 from iree.compiler.dialects import iree_codegen
 
-from epigemm.mlir.amd.intrinsics import in_a_scalar_register, leave_unless
+from epigemm.mlir.amd.intrinsics import in_a_scalar_register
 from epigemm.mlir.amd.lowering import AmdLowering
+from epigemm.mlir.amd.placement import narrow_sizes, place
 from epigemm.mlir.dsl.values import Index, Value, minimum
 from epigemm.mlir.linalg.builder import Tensor
 from epigemm.mlir.linalg.tiles import TileBuilder, cut_extents, depth_of
 from epigemm.mlir.linalg.window import Window
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.parts import groups
-from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
+from epigemm.mlir.parts.tile_order import TileGrid, TilePosition
 from epigemm.spec.config import Pipeline
-from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.limits import round_up
 from epigemm.spec.signature import Extents, Role
-from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import AmdTiling
-
-
-def tile_of(workgroup: Any, count: Any, down: Any, across: Any, target: AmdGpu) -> Cell:
-    """Finds a workgroup's tile among `count`. It takes numbers as well as a kernel's values.
-
-    The hardware deals workgroups to the chiplets in turn. Each chiplet is given a run of
-    consecutive tiles instead, in bands so high that the tiles which share its L2 form a square.
-    """
-    chiplets = target.chiplets
-    chiplet, turn = workgroup % chiplets, workgroup // chiplets
-    number = chiplet * (count // chiplets) + minimum(chiplet, count % chiplets) + turn
-    return in_bands(math.isqrt(target.compute_units // chiplets))(number, down, across)
 
 
 def multiply_tile(lowering: AmdLowering, frame: Frame, grid: TileGrid) -> None:
     tiling, tile = lowering.tiling, lowering.tiling.tile
-    # Finding the tile takes several divisions, which are far shorter in 32 bits.
-    sizes = frame.extents.with_values(
-        {name: frame.extents.named(name).to("i32") for name in frame.bindings.constants}
-    )
+    sizes = narrow_sizes(frame)
     at = _find_tile(tiling, frame, grid, sizes)
     extents: dict[str, Index] = {"m": tile["m"], "n": tile["n"]}
     if not tiling.has_whole_tiles:
@@ -63,14 +46,7 @@ def multiply_tile(lowering: AmdLowering, frame: Frame, grid: TileGrid) -> None:
 
 
 def _find_tile(tiling: AmdTiling, frame: Frame, grid: TileGrid, sizes: Extents) -> TilePosition:
-    tile, is_grouped = tiling.tile, frame.problem.groups
-    down = groups.tiles_down(frame, tile["m"]) if is_grouped else ceil_div(sizes.m, tile["m"])
-    across = ceil_div(sizes.n, tile["n"])
-    count = down * (across * grid.products(sizes))
-    if is_grouped:  # the grid allows for the worst sizes of the groups
-        leave_unless(frame.workgroup() < count)
-    cell = tile_of(frame.workgroup(), count, down, across, tiling.target)
-    at = grid.locate(frame, cell, lambda x: x) if is_grouped else grid.position(cell, sizes)
+    tile, at = tiling.tile, place(frame, grid, sizes, tiling.target).at
     if "m" in tiling.shifted:
         at = replace(at, top=minimum(at.top, sizes.m - tile["m"]))
     if "n" in tiling.shifted:

@@ -12,8 +12,8 @@ from epigemm.spec.tiling.slices import Slices
 
 DESCRIPTOR_BYTES = 2**31 - 1  # how far a buffer instruction's offset reaches
 LOAD_BYTES = 16  # the widest load
-_DWORD = 4
-_INVARIANT_GRANULE = 128
+DWORD = 4
+INVARIANT_GRANULE = 128
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class AmdTiling(TileAndFuseTiling):
     @property
     def slice_granule(self) -> int:
         # The tile changes with M, so under batch_invariant the slices must not depend on it.
-        return _INVARIANT_GRANULE if self.config.batch_invariant else self.loop_granule
+        return INVARIANT_GRANULE if self.config.batch_invariant else self.loop_granule
 
     @property
     def has_nominal_loop(self) -> bool:
@@ -226,7 +226,7 @@ class AmdTiling(TileAndFuseTiling):
 
     def _ends_within_a_dword(self, operand: Matrix) -> bool:
         """Whether a contiguous row or column may not be a multiple of 4 bytes."""
-        axis, per_dword = _inner_axis(operand), max(operand.dtype.count_in(_DWORD), 1)
+        axis, per_dword = _inner_axis(operand), max(operand.dtype.count_in(DWORD), 1)
         return axis is not None and not self.is_multiple(axis, per_dword)
 
     # The way into LDS

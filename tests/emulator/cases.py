@@ -4,9 +4,9 @@ import pytest
 
 # Written out, so that a pipeline cannot vanish from a target without a test noticing.
 PIPELINES = {
-    "gfx90a": ["compute_v3", "memory", "pingpong", "linalg"],
-    "gfx942": ["compute_v3", "memory", "pingpong", "linalg"],
-    "gfx950": ["compute_v3", "compute_v4", "memory", "pingpong", "linalg"],
+    "gfx90a": ["compute_v3", "memory", "pingpong", "linalg", "scheduled", "decode"],
+    "gfx942": ["compute_v3", "memory", "pingpong", "linalg", "scheduled", "decode"],
+    "gfx950": ["compute_v3", "compute_v4", "memory", "pingpong", "linalg", "scheduled", "decode"],
     "gfx1100": ["compute_v3", "memory", "linalg"],
     "gfx1201": ["compute_v3", "memory", "linalg"],
 }

@@ -13,7 +13,7 @@ from tests.emulator.cases import PIPELINES, every_pipeline
 
 pytest.importorskip("iree.compiler", reason="a GPU machine may have only a library")
 from epigemm.mlir.amd.lowering import AmdLowering
-from epigemm.mlir.amd.tiles import tile_of
+from epigemm.mlir.amd.placement import tile_of
 
 LARGE = eg.Problem(3840, 4096, 4096)
 
@@ -24,7 +24,9 @@ def choices(problem, target, **given):
 
 def test_a_missing_pipeline_is_refused_with_the_nearest(target):
     assert sorted(pipelines_of(target_named(target))) == sorted(PIPELINES[target])
-    for pipeline in {"compute_v4", "pingpong", "wgmma"} - set(PIPELINES[target]):
+    for pipeline in {"compute_v4", "pingpong", "scheduled", "decode", "wgmma"} - set(
+        PIPELINES[target]
+    ):
         message = f"{target} has no pipeline {pipeline}; the nearest is compute_v3"
         with pytest.raises(ValueError, match=message):
             choices(LARGE, target, pipeline=pipeline)
@@ -90,6 +92,13 @@ def test_each_field_is_settable_alone(given):
             {"pipeline": "compute_v3", "tile": (96, 96, 48), "waves": (2, 2)},
             "A has 9216 bytes.*a multiple of 4096",
         ),
+        ("gfx942", LARGE, {"pipeline": "scheduled", "waves": (2, 2)}, "needs 8 waves"),
+        ("gfx942", LARGE, {"pipeline": "scheduled", "tile": (128, 128, 32)}, "whose K is 64"),
+        ("gfx950", LARGE, {"pipeline": "scheduled", "instruction": (16, 16, 16)}, "=16x16x32"),
+        ("gfx942", LARGE, {"pipeline": "scheduled", "tile": (256, 384, 64)}, "128 accumulators"),
+        ("gfx942", LARGE, {"pipeline": "decode", "tile": (32, 80, 64)}, "multiple of 16x64x64"),
+        ("gfx942", replace(LARGE, a="f32"), {"pipeline": "decode"}, "of type f16 or bf16"),
+        ("gfx942", eg.Problem(None, None, None), {"pipeline": "scheduled"}, "spans under 2 GiB"),
         ("gfx942", eg.Problem(64, 64, 999, b="i8"), {"pipeline": "memory"}, "nearest is linalg"),
     ],
 )
@@ -127,9 +136,16 @@ def test_the_first_choices_on_gfx942():
     def first(*shape):
         return choices(eg.Problem(*shape), "gfx942")[0]
 
-    assert (first(3840, 4096, 4096).pipeline, first(3840, 4096, 4096).split_k) == ("pingpong", 1)
-    assert first(16, 4096, 4096).pipeline == "memory"
+    assert (first(3840, 4096, 4096).pipeline, first(3840, 4096, 4096).split_k) == ("scheduled", 1)
+    assert first(16, 4096, 4096).pipeline == "decode"
+    assert first(48, 4096, 4096).pipeline == "memory"
     assert first(128, 128, 32768).split_k > 1
+
+
+def test_the_tuner_meets_the_other_pipelines_early():
+    large, decoding = (choices(eg.Problem(m, 4096, 4096), "gfx942")[:5] for m in (4096, 16))
+    assert {"scheduled", "pingpong", "compute_v3"} <= {x.pipeline for x in large}
+    assert {"decode", "memory"} <= {x.pipeline for x in decoding}
 
 
 def test_batch_invariant_choices_sum_in_one_order(target):

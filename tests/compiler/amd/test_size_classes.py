@@ -9,6 +9,8 @@ from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.menu import entry_for
 from epigemm.spec.targets import target_named
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
+from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
+from tests.emulator.cases import on
 
 SIZES = [1, 16, 17, 63, 64, 255, 256, 320, 4096, 4104, 30720, 30721, 50257, 2**17, 2**19 + 1]
 
@@ -21,9 +23,9 @@ def call(m, n, k, layouts="RCR", dtype="f16", gap=0):
     return eg.Problem(m, n, k, a=a, b=b, e=e)
 
 
-def chosen(problem, target="gfx942", units=None):
+def chosen(problem, target="gfx942", units=None, **given):
     gpu = target_named(target)
-    entry = entry_for(problem, gpu, eg.Config(), units or gpu.compute_units)
+    entry = entry_for(problem, gpu, eg.Config(**given), units or gpu.compute_units)
     return best_tiling(entry.problem, gpu, entry.config), entry.split
 
 
@@ -35,6 +37,8 @@ def test_a_calls_kernel_covers_it_and_its_descriptors_reach_their_tiles(target):
         problem = call(*sizes, layouts, pick(["f16", "f16", "i8"]), gap)
         tiling, _ = chosen(problem, target)
         assert tiling.problem.covers(problem) and {*"mnk"} <= tiling.problem.open_ranges.keys()
+        if isinstance(tiling, ScheduledTiling):
+            continue  # it is refused unless they do
         extents = tiling.tile | {"k": problem.k}
         for x in problem.matrices(problem.largest):
             span = sum(
@@ -48,8 +52,8 @@ def test_a_calls_kernel_covers_it_and_its_descriptors_reach_their_tiles(target):
 @pytest.mark.parametrize(
     ("target", "problem", "pipeline", "tile"),
     [
-        ("gfx942", call(8, 4096, 4096), "memory", (32, 64)),
-        ("gfx942", call(8, 576, 576), "compute_v3", (32, 64)),
+        ("gfx942", call(48, 4096, 4096), "memory", (32, 64)),
+        ("gfx942", call(48, 576, 576), "compute_v3", (32, 64)),
         ("gfx942", call(200, 4096, 4096), "compute_v3", (64, 64)),
         ("gfx942", call(3840, 4096, 4096), "pingpong", (256, 256)),
         ("gfx942", call(3001, 50257, 768), "pingpong", (256, 256)),
@@ -59,10 +63,25 @@ def test_a_calls_kernel_covers_it_and_its_descriptors_reach_their_tiles(target):
     ],
     ids=str,
 )
-def test_usual_calls_get_kernels_without_masks(target, problem, pipeline, tile):
-    tiling, _ = chosen(problem, target)
+def test_usual_calls_get_linalg_kernels_without_masks(target, problem, pipeline, tile):
+    tiling, _ = chosen(problem, target, pipeline=pipeline if problem.m >= 256 else None)
     assert (tiling.config.pipeline, tiling.config.tile[:2]) == (pipeline, tile)
     assert not any(map(tiling.masks, tiling.factors))
+
+
+@on("gfx90a", "gfx942", "gfx950")
+@pytest.mark.parametrize("layouts", ["RCR", "RRR", "CRR", "CCC"])
+@pytest.mark.parametrize(("m", "pipeline"), [(3000, "scheduled"), (32, "decode")])
+def test_ragged_sizes_share_the_class_of_even_ones(target, layouts, m, pipeline):
+    sizes = [(m, 4096, 4096), (m - 2, 50258, 770), (m, 4104, 2**17)]
+    tilings = [chosen(call(*x, layouts), target)[0] for x in sizes]
+    assert {(x.problem, x.config.pipeline) for x in tilings} == {(tilings[0].problem, pipeline)}
+    assert all(x.loads_directly == (target == "gfx950" and m > 32) for x in tilings)
+
+
+def test_a_batch_invariant_call_of_whole_steps_has_no_masks():
+    tiling, _ = chosen(call(3001, 4096, 4096, "RRR"), "gfx950", batch_invariant=True)
+    assert tiling.config.pipeline == "scheduled" and tiling.loads_directly
 
 
 def test_the_split_follows_the_devices_compute_units():

@@ -1,0 +1,190 @@
+"""The records of the two CDNA pipelines that we schedule, and the problems that they are for."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from epigemm.compiler.search.checks import either, require, require_multiple, spelled
+from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES, MIXED_TYPES
+from epigemm.compiler.search.record import PipelineRecord
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
+from epigemm.spec.targets.amd import AmdGpu
+from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
+from epigemm.spec.tiling.amd_scheduled import FRAGMENT, STEP_BYTES, STRIP, WAVE, ScheduledTiling
+from epigemm.spec.tiling.base import GpuConfig, Tiling
+
+LARGE, DECODING_ROWS = 256, 32  # the least M and N of a large problem, and the most M of decoding
+DECODING_COLUMNS = 4 * STRIP
+MOST_DECODING_SLICES = 256
+
+# Rows and columns. With 224 rows, 4096 x 4096 has a tile for each of an MI300X's 304 CUs.
+_TILES = ((256, 256), (224, 256), (192, 256), (256, 192), (256, 128), (128, 256), (128, 128))
+_MOST_SLICES = 64
+_LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS takes half the time
+_BUSY_SHARE = 0.8  # of the CUs, that a decoding kernel should have work for
+
+
+def serves(problem: Problem, target: AmdGpu) -> bool:
+    """Whether these pipelines take the problem's types and features on this target."""
+    return SCHEDULED.exists_on(target) and not SCHEDULED.refusal(problem, target)
+
+
+def default_for(problem: Problem) -> Pipeline | None:
+    """The one of them that a problem gets unasked, if any. Groups count their mean rows."""
+    rows = ceil_div(problem.typical.m, problem.groups or 1)
+    if rows <= DECODING_ROWS:
+        return Pipeline.DECODE
+    return Pipeline.SCHEDULED if min(problem.typical[:2]) >= least_side(problem) else None
+
+
+def least_side(problem: Problem) -> int:
+    """The least M and N that get `scheduled`. Two products have no other prefetching pipeline."""
+    return 1 if len(problem.signature.products) > 1 else LARGE
+
+
+class _Record(PipelineRecord):
+    features = ALL_FEATURES - {MIXED_TYPES}
+    stages: Sequence[int]  # the tiles of K on their way or in use at once; the first is usual
+    waves: Sequence[int]
+    most_accumulators: int
+
+    def exists_on(self, target: AmdGpu) -> bool:
+        return target.wave_size == WAVE
+
+    def refusal(self, problem: Problem, target: AmdGpu) -> str | None:
+        types = dict.fromkeys(x.dtype for x in target.instructions if x.dtype.bits <= 16)
+        if problem.product_type not in types:
+            needed = f"{self.pipeline} needs A and B of type {either(types)}"
+            return f"{needed}; the nearest is {Pipeline.COMPUTE_V3}"
+        return super().refusal(problem, target)
+
+    def config(
+        self, problem: Problem, target: AmdGpu, tile: Sequence[int], waves: Sequence[int],
+        split: int,
+    ) -> Config:  # fmt: skip
+        return Config(
+            pipeline=self.pipeline, tile=(*tile[:2], problem.product_type.count_in(STEP_BYTES)),
+            waves=tuple(waves), instruction=_instruction(problem, target), stages=self.stages[0],
+            split_k=split,
+        )  # fmt: skip
+
+    def checked(self, problem: Problem, config: Config, target: AmdGpu) -> ScheduledTiling:
+        tiling = ScheduledTiling(problem, GpuConfig.of(config), target)
+
+        def need(condition: bool, what: str) -> None:
+            advice = f"{self.pipeline} needs {what}; the nearest is {Pipeline.COMPUTE_V3}"
+            require(condition, config, advice)
+
+        depth, best = problem.product_type.count_in(STEP_BYTES), _instruction(problem, target)
+        need(config.instruction == best, f"instruction={spelled(best)}")
+        need(config.stages in self.stages, f"{either(sorted(self.stages))} stages")
+        need(tiling.waves in self.waves, f"{either(self.waves)} waves")
+        need(tiling.depth == depth, f"a tile whose K is {depth}")
+        down, across = tiling.wave_grid
+        strips = across * len(tiling.factors[1:])
+        granules = tiling.orientation.pair(FRAGMENT * down, STRIP * strips)
+        require_multiple(tiling.config, tiling.config.tile, (*granules, depth))
+        is_in_order = not (problem.is_summed and config.batch_invariant)
+        require(is_in_order, config, f"only {Pipeline.LINALG} sums two products batch-invariantly")
+        most = self.most_accumulators
+        need(tiling.accumulator_registers <= most, f"at most {most} accumulators a lane")
+        require(
+            tiling.lds_bytes <= target.shared_bytes,
+            config,
+            f"it needs {tiling.lds_bytes} bytes of LDS, and {target} has {target.shared_bytes}",
+        )
+        reached = (x for x in tiling.operands if x.binding not in tiling.reduced_blocks)
+        are_in_reach = all(tiling.span_bytes(x) <= DESCRIPTOR_BYTES for x in reached)
+        need(are_in_reach, "strides with which each operand's tile spans under 2 GiB")
+        return tiling
+
+    def schedule(self, tiling: ScheduledTiling, call: Extents) -> Schedule:
+        problem, target, (m, n, k) = tiling.problem, tiling.target, tiling.config.tile
+        slices = tiling.slices_in(call)
+        per_unit = ceil_div(tile_count(problem, (m, n), call) * slices.number, call.units)
+        by_registers = 1 if tiling.accumulator_registers > 32 else 2
+        resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, by_registers)
+        reuse = 1 / sum(waves / x for waves, x in zip(tiling.config.waves, (m, n), strict=True))
+        speed = min(tiling.waves / 4, 1) * reuse / (reuse + _LDS_BOUND_REUSE)
+        loaded = problem.product_type.bytes_for(min(m, max(call.m, 1)) + n)
+        return Schedule(
+            tile=(m, n),
+            depth=round_up(slices.length if tiling.is_split else call.k, k),
+            slices=slices.number if tiling.is_split else 1,
+            flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
+            loaded=loaded,
+            in_flight=loaded * k * resident * (tiling.config.stages - 1),
+            tail_slices=slices.number if tiling.adds_slices else 1,
+            overlaps=resident > 1,
+        )
+
+
+class _Scheduled(_Record):
+    pipeline, stages, waves, most_accumulators = Pipeline.SCHEDULED, (2,), (8,), 128
+
+    def proposals(self, problem: Problem, target: AmdGpu, given: Config) -> Iterator[Config]:
+        is_transposed = (
+            problem.layouts[2] == "C" and not problem.groups and problem.accumulators == 1
+        )
+        # A tile that is half empty is worth trying only if there is no smaller one.
+        sizes = problem.typical.m, problem.typical.n * problem.accumulators
+        most_m, most_n = (max(2 * x - 1, _TILES[-1][0]) for x in sizes)
+        oriented = (x[::-1] if is_transposed else x for x in _TILES)
+        usual = [(m, n) for m, n in oriented if m <= most_m and n <= most_n]
+        for tile in [given.tile] if given.tile else usual:
+            depth = problem.product_type.count_in(STEP_BYTES)
+            most = min(filling_split(problem, tile, target.compute_units, 3 * depth), _MOST_SLICES)
+            for waves in (2, 4), (4, 2):
+                for split in sorted({1, max(most // 2, 1), most}):
+                    yield self.config(problem, target, tile, waves, split)
+
+    def checked(self, problem: Problem, config: Config, target: AmdGpu) -> ScheduledTiling:
+        tiling = super().checked(problem, config, target)
+        is_wide = all(x.wave_lines >= STRIP for x in tiling.factors)
+        require(is_wide, config, f"{self.pipeline} needs {STRIP} rows and columns for each wave")
+        return tiling
+
+
+class _Decode(_Record):
+    pipeline, stages, waves, most_accumulators = Pipeline.DECODE, (4, 2, 3, 5, 6), (2, 4, 8), 32
+
+    def proposals(self, problem: Problem, target: AmdGpu, given: Config) -> Iterator[Config]:
+        rows = ceil_div(problem.typical.m, problem.groups or 1)
+        if rows > DECODING_ROWS and not given.pipeline:
+            return
+        tile = given.tile or (FRAGMENT if rows <= FRAGMENT else DECODING_ROWS, DECODING_COLUMNS)
+        strip = STRIP * (1 if problem.is_interleaved else problem.accumulators)
+        waves = 1, 2 if tile[1] % (4 * strip) else 4
+        call = problem.typical._replace(units=target.compute_units)
+        depth = problem.product_type.count_in(STEP_BYTES)
+        split = _filling_slices(tile_count(problem, tile), depth, call)
+        yield self.config(problem, target, tile, waves, split)
+
+    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
+        assert isinstance(tiling, ScheduledTiling)
+        tiles = tile_count(tiling.problem, tiling.config.tile, call)
+        return [min(_filling_slices(tiles, tiling.depth, call), tiling.choices["split"])]
+
+
+SCHEDULED, DECODE = _Scheduled(), _Decode()
+PIPELINES = Pipeline.SCHEDULED, Pipeline.DECODE
+
+
+def _instruction(problem: Problem, target: AmdGpu) -> tuple[int, ...]:
+    """The deepest 16x16 one. The 32x32 ones draw more power, which lowers the clock."""
+    return max(x.shape for x in target.instructions_for(problem.product_type) if x.shape[0] == 16)
+
+
+def _filling_slices(tiles: int, depth: int, call: Extents) -> int:
+    """The fewest slices that give most CUs a workgroup, unless they would have under four steps.
+
+    Streaming is bound by the bytes in flight on each CU, which the cost model is too coarse to see.
+    """
+    steps = max(ceil_div(call.k, depth), 1)
+    wanted = min(math.ceil(_BUSY_SHARE * call.units / tiles), MOST_DECODING_SLICES)
+    longest = (steps - 1) // (wanted - 1) if wanted > 1 else steps
+    even = ceil_div(steps, ceil_div(steps, max(longest, 4)))
+    return min(ceil_div(steps, even), MOST_DECODING_SLICES)

@@ -1,0 +1,91 @@
+"""The menu's size classes for `scheduled` and `decode`.
+
+These pipelines take any M, N and K in one main loop, so a class promises little more than strides
+that a descriptor reaches.
+"""
+
+from dataclasses import replace
+
+from epigemm.compiler.amd import scheduled, scratch
+from epigemm.compiler.amd.scheduled import DECODING_COLUMNS, DECODING_ROWS, LARGE, least_side
+from epigemm.compiler.amd.size_classes import LONGEST_STRIDE, MOST_SLICES, has_strides_within
+from epigemm.compiler.search.size_classes import opened
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.operand import Operand
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Parameter
+from epigemm.spec.sizes import multiples
+from epigemm.spec.targets.amd import AmdGpu
+from epigemm.spec.tiling.amd import DWORD
+from epigemm.spec.tiling.amd_scheduled import STEP_BYTES, ScheduledTiling
+from epigemm.spec.tiling.base import GpuConfig
+
+EDGES = (DWORD - 1, DECODING_ROWS)
+
+
+def pipeline_for(problem: Problem, target: AmdGpu, given: Config) -> Pipeline | None:
+    """Which of the two has the kernels of a call or a size class, if either does."""
+    sizes = problem.largest
+    is_near = has_strides_within(problem, {x.binding: LONGEST_STRIDE for x in problem.signature})
+    if not (scheduled.serves(problem, target) and is_near and sizes.n <= LONGEST_STRIDE):
+        return None
+    if given.batch_invariant and problem.is_summed:
+        return None
+    if given.pipeline:
+        return Pipeline(given.pipeline) if given.pipeline in scheduled.PIPELINES else None
+    if given.tile or given.waves or given.instruction or given.stages:
+        return None  # they may be those of any pipeline
+    if sizes.m <= DECODING_ROWS * (problem.groups or 1):
+        return Pipeline.DECODE
+    return Pipeline.SCHEDULED if min(problem.smallest[:2]) >= least_side(problem) else None
+
+
+def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
+    sizes, dtype, matrices = call.largest, call.product_type, call.matrices(call.largest)
+    factors, per_dword = (matrices.a, matrices.b), dtype.count_in(DWORD)
+    is_decode = pipeline_for(call, target, given) is Pipeline.DECODE
+    least = dict.fromkeys("mn", 1 if given.pipeline or is_decode else least_side(call)) | {"k": 1}
+    most = {"n": LONGEST_STRIDE}
+    for whole in (x for x in call.signature if x.operand.axes == "mn"):
+        line = LONGEST_STRIDE // whole.operand.step  # a stride must step over it
+        most[whole.inner_axis] = min(line, most.get(whole.inner_axis, line))
+    if is_decode and sizes.m <= (rows := DECODING_ROWS * (call.groups or 1)):
+        most["m"] = rows
+
+    # A main loop that keeps K's order needs masks without these promises.
+    steps = dict.fromkeys("mnk", 1)
+    for x in factors:
+        axis = x.axes[x.layout == "R"]
+        step = dtype.count_in(STEP_BYTES) if axis == "k" else per_dword
+        if given.batch_invariant and sizes.named(axis) % step == 0:
+            steps[axis] = step
+        if axis == "n" and dtype.bits == 8 and sizes.n >= DWORD:
+            least[axis] = max(least[axis], DWORD)
+
+    strides = (x.strides[i] for x in factors for i in (0, 1 if x.layout == "R" else 2))
+    is_aligned = all(stride % per_dword == 0 for stride in strides)
+    is_direct = target.direct_loads and is_aligned and not is_decode
+    general = opened(call, alignment=1)
+
+    def operand(x: Parameter) -> Operand:
+        if x.operand.axes != "mn":
+            return x.operand
+        granule = per_dword if is_direct and "k" in x.role.axes else 1
+        batch_stride = x.operand.batch_stride and multiples(granule)
+        stride = multiples(granule, most=LONGEST_STRIDE)
+        return replace(x.operand, stride=stride, batch_stride=batch_stride)
+
+    ranges = {x: multiples(steps[x], least[x], most.get(x, general.ranges[x][-1])) for x in "mnk"}
+    return general.with_operands(operand, **ranges)
+
+
+def stock(size_class: Problem, target: AmdGpu, pipeline: Pipeline) -> list[Config]:
+    depth = size_class.product_type.count_in(STEP_BYTES)
+    if pipeline is Pipeline.DECODE:  # fewer rows would not stream the weights any faster
+        tile = DECODING_ROWS, DECODING_COLUMNS, depth
+        return [Config(pipeline=pipeline, tile=tile, split_k=scheduled.MOST_DECODING_SLICES)]
+    best = Config(pipeline=pipeline, split_k=1)
+    largest, small = (replace(best, tile=(side, side, depth)) for side in (LARGE, LARGE // 2))
+    square = scheduled.SCHEDULED.config(size_class, target, (LARGE, LARGE), (2, 4), 1)
+    spills = scratch.risk(ScheduledTiling(size_class, GpuConfig.of(square), target))
+    return [best, *[largest] * (not spills), small, replace(small, split_k=MOST_SLICES)]

@@ -1,0 +1,76 @@
+"""A wave's part of the product: its accumulators, and the matrix instructions of one step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, product
+from typing import NamedTuple
+
+from epigemm.mlir.amd.intrinsics import mfma
+from epigemm.mlir.amd.scheduled.loader import Loader
+from epigemm.mlir.dsl.values import Index, Value, shuffle
+from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
+from epigemm.spec.tiling.amd_scheduled import FRAGMENT, ScheduledTiling
+
+
+class Fragment(NamedTuple):
+    """Sixteen of a wave's lines, in one half of a step, or in both if an instruction takes both."""
+
+    loader: Loader
+    number: int
+    halves: tuple[int, ...]
+
+
+class Task(NamedTuple):
+    """One fragment of rows times one of columns."""
+
+    rows: Fragment
+    columns: Fragment
+    accumulator: int
+
+
+class WaveProduct:
+    """The accumulators go along each row of fragments, with a pair's second B after its first."""
+
+    def __init__(self, tiling: ScheduledTiling, loaders: Sequence[Loader]) -> None:
+        self._tiling, self.loaders = tiling, loaders
+        rows, columns = (
+            [
+                (x, number)
+                for x in loaders
+                if x.layout.axis == axis
+                for number in range(x.layout.factor.wave_lines // FRAGMENT)
+            ]
+            for axis in (0, 1)
+        )
+        parts = [(0, 1)] if tiling.operand_bytes > LOAD_BYTES else [(0,), (1,)]
+        self.tasks = [
+            Task(Fragment(*row, halves), Fragment(*column, halves), accumulator)
+            for halves in parts
+            for accumulator, (row, column) in enumerate(product(rows, columns))
+        ]
+
+    @staticmethod
+    def fragments_of(tasks: Sequence[Task]) -> list[Fragment]:
+        """The fragments that these tasks need, in the order of their first use."""
+        return list(dict.fromkeys(x for task in tasks for x in (task.columns, task.rows)))
+
+    def read(self, step: Index, fragments: Sequence[Fragment]) -> dict[Fragment, list[Value]]:
+        """Reads each fragment from LDS, as the operands of its matrix instructions."""
+        return {x: list(self._operands(step, x)) for x in fragments}
+
+    def _operands(self, step: Index, fragment: Fragment) -> Iterator[Value]:
+        halves = [fragment.loader.read(step, fragment.number, half) for half in fragment.halves]
+        width = self._tiling.operand_bytes // DWORD
+        for first in range(0, 4 * len(halves), width):
+            yield shuffle(halves[0], halves[-1], range(first, first + width))
+
+    def multiply(
+        self, tasks: Sequence[Task], operands: Mapping[Fragment, Sequence[Value]], sums: list[Value]
+    ) -> None:
+        """The columns are an instruction's first operand, so that a lane's sums lie in one row.
+
+        Two instructions that add to one accumulator are kept apart, or the second would stall.
+        """
+        dtype = self._tiling.problem.product_type
+        for half in (list(x) for _, x in groupby(tasks, lambda task: task.rows.halves)):
+            for part, (rows, columns, at) in product(range(len(operands[half[0].rows])), half):
+                sums[at] = mfma(operands[columns][part], operands[rows][part], sums[at], dtype)

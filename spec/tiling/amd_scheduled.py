@@ -1,0 +1,291 @@
+"""What a config implies for the two CDNA pipelines that we schedule, `scheduled` and `decode`.
+
+Their kernels are written for rows and columns, where the outputs are contiguous along a row. A
+*factor* is A or B seen as [lines, K]: the first has a line for each row, and the second has one
+for each column. A pair of Bs gives the columns two factors, or if it is interleaved, one with two
+lines for each column.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from epigemm.spec.config import Pipeline
+from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.signature import Extents, Matrix, Signature
+from epigemm.spec.targets.amd import AmdGpu
+from epigemm.spec.tiling.amd import DWORD, INVARIANT_GRANULE, LOAD_BYTES
+from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.tiling.intermediates import all_partial_sums, product_operands
+from epigemm.spec.tiling.orientation import Orientation
+from epigemm.spec.tiling.slices import Slices
+
+WAVE = 64
+STEP_BYTES = 128  # of each line, in one step of the main loop: a whole cache line
+FRAGMENT = 16  # the lines of one operand of a matrix instruction
+STRIP = 2 * FRAGMENT  # columns, of which each lane ends up with `RUN` adjacent ones
+RUN = 8
+BLOCK_BYTES = WAVE * LOAD_BYTES  # what one load of a wave moves
+D_REGISTERS = 48  # that the epilogue fills with Ds ahead of their use
+
+
+@dataclass(frozen=True)
+class FactorTile:
+    """One step's part of a factor, and the way in which it lies in LDS."""
+
+    matrix: Matrix  # of the largest call
+    axis: int  # 0 if its lines are the tile's rows, and 1 if they are its columns
+    lines: int
+    wave_lines: int  # those that one wave multiplies
+    lines_per_column: int  # 2 for an interleaved pair, and otherwise 1
+    threads: int
+    target: AmdGpu
+
+    @property
+    def element_bytes(self) -> int:
+        return self.matrix.dtype.bits // 8
+
+    @property
+    def is_read_transposed(self) -> bool:
+        """Whether it keeps its layout in LDS, in panels of 128 bytes, for reads to transpose."""
+        has_panels = self.lines * self.element_bytes % STEP_BYTES == 0
+        return not self.matrix.is_k_major and self.target.transposing_reads and has_panels
+
+    @property
+    def is_written_transposed(self) -> bool:
+        """Whether it is transposed in registers, on its way to LDS."""
+        return not self.matrix.is_k_major and not self.is_read_transposed
+
+    @property
+    def stored_lines(self) -> int:
+        """Every thread loads equally often, and a transposition takes 64 bytes of lines."""
+        least = 64 // self.element_bytes if self.is_written_transposed else 1
+        return round_up(self.lines, max(self.threads * LOAD_BYTES // STEP_BYTES, least))
+
+    @property
+    def padding(self) -> int:
+        """The bytes after each block. A transposing read takes this many from each block."""
+        return FRAGMENT * self.element_bytes if self.is_read_transposed else 0
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.stored_lines * STEP_BYTES // BLOCK_BYTES * (BLOCK_BYTES + self.padding)
+
+
+@dataclass(frozen=True)
+class ScheduledTiling(Tiling):
+    config: GpuConfig
+    target: AmdGpu
+
+    # The tile
+
+    @cached_property
+    def orientation(self) -> Orientation:
+        """The kernel computes the transpose of a column-major E. Groups and pairs never do."""
+        stored = [x.operand.layout for x in self.problem.signature.outputs if not x.reduction]
+        is_plain = not self.problem.groups and self.problem.accumulators == 1
+        may_transpose = is_plain and not (self.is_split or self.is_decode)
+        return Orientation(may_transpose and stored[:1] == ["C"])
+
+    @property
+    def is_decode(self) -> bool:
+        return self.config.pipeline is Pipeline.DECODE
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of E that a tile covers. A config's N counts both of a pair."""
+        m, n, _ = self.config.tile
+        return self.orientation.pair(m, n // self.problem.accumulators)
+
+    @property
+    def wave_grid(self) -> tuple[int, int]:
+        """The waves down and across the tile."""
+        return self.orientation.pair(*self.config.waves)
+
+    @property
+    def wave_shape(self) -> tuple[int, int]:
+        (rows, columns), (down, across) = self.shape, self.wave_grid
+        return rows // down, columns // across
+
+    @property
+    def depth(self) -> int:
+        return self.config.tile[2]
+
+    @property
+    def waves(self) -> int:
+        return self.config.waves[0] * self.config.waves[1]
+
+    @property
+    def threads(self) -> int:
+        return self.waves * WAVE
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.config.tile[0] * self.config.tile[1] // self.threads
+
+    @property
+    def turns(self) -> int:
+        """The turns of a wave in one step. A small tile has too few instructions for four."""
+        return 4 if self.accumulator_registers > 64 else 2
+
+    @property
+    def operand_bytes(self) -> int:
+        """The bytes of a fragment that a lane gives to one matrix instruction."""
+        return int(self.problem.product_type.bytes_for(self.config.instruction[2])) // 4
+
+    @cached_property
+    def operands(self) -> Signature[Matrix]:
+        """What the kernel reads and writes in the largest call, as rows and columns."""
+        problem, extents = self.problem, self.problem.largest
+        whole = product_operands(problem, extents, self.reduced_blocks)
+        if self.is_split:
+            whole = replace(whole, ds=(), outputs=tuple(all_partial_sums(problem, extents, 1)))
+        return self.orientation.operands(whole)
+
+    @cached_property
+    def factors(self) -> tuple[FactorTile, ...]:
+        """The rows' factor, and then the one or two of the columns."""
+
+        def factor(matrix: Matrix, axis: int) -> FactorTile:
+            step = 2 if axis and self.problem.is_interleaved else 1
+            lines = self.shape[axis] * step, self.wave_shape[axis] * step
+            return FactorTile(matrix, axis, *lines, step, self.threads, self.target)
+
+        rows, *columns = self.factors_in(self.operands)
+        return factor(rows, 0), *(factor(x, 1) for x in columns)
+
+    def factors_in(self, operands: Signature[Matrix]) -> list[Matrix]:
+        """The matrices of `factors` among oriented operands. A sum of two has its first's."""
+        if self.problem.is_interleaved:
+            return [operands.a, operands.b.transposed().interleaved().transposed()]
+        return list(operands.factors[: 1 + self.problem.accumulators])
+
+    @property
+    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+        """Each wave reduces its own part of a tile."""
+        extents = dict(zip(self.orientation.axes, self.wave_shape, strict=True))
+
+        def block(letters: str) -> tuple[int, int]:
+            return extents["m"] if "m" in letters else 1, extents["n"] if "n" in letters else 1
+
+        return {
+            x.binding: block(x.reduction.letters)
+            for x in self.problem.signature.outputs
+            if x.reduction and self.may_reduce(x)
+        }
+
+    # The way into LDS
+
+    @cached_property
+    def loads_directly(self) -> bool:
+        """Whether the main loop's loads bypass the registers. Those must start on a dword."""
+        promised = self.problem.matrices(self.problem.granules)
+        steps = (
+            step
+            for x in (promised.a, promised.b)
+            for step in (x.strides[0], x.strides[1 if x.layout == "R" else 2])
+        )
+        per_dword = self.problem.product_type.count_in(DWORD)
+        return (
+            self.target.direct_loads
+            and not self.is_decode
+            and all(step % per_dword == 0 for step in (*steps, self.slice_multiple))
+            and not any(x.is_written_transposed or self.trims_every_step(x) for x in self.factors)
+        )
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(x.lds_bytes for x in self.factors)
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.buffer_bytes * (2 if self.loads_directly else 1)
+
+    def span_bytes(self, matrix: Matrix) -> int:
+        """How far from a descriptor's start the accesses to one of `operands` may reach."""
+        lines = (x.stored_lines for x in self.factors[:2])
+        extents = dict(zip(self.orientation.axes, lines, strict=True)) | {"k": self.depth}
+        steps = zip(matrix.axes, matrix.strides[1:], strict=True)
+        return int(matrix.dtype.bytes_for(sum(extents[axis] * step for axis, step in steps)))
+
+    # The steps of K
+
+    @cached_property
+    def keeps_order(self) -> bool:
+        """Whether the steps, and the elements within each, come in the order of K.
+
+        Otherwise the last step is taken first. It is the only one that can be short, or can touch
+        the last dword of a factor, so the main loop then needs no mask. But `batch_invariant` needs
+        the bits that the other pipelines give, and the last dword of an 8-bit factor with under
+        four lines may hold several rows of K.
+        """
+        smallest = self.problem.smallest
+        return self.config.batch_invariant or any(
+            x.element_bytes == 1 and smallest.named(x.matrix.axes[0]) < DWORD
+            for x in self.factors
+            if not x.matrix.is_k_major
+        )
+
+    def needs_trimming(self, factor: FactorTile) -> bool:
+        """Whether a descriptor alone may not give the last step its data, and zeros after that."""
+        if factor.matrix.is_k_major:
+            return not self.has_whole_steps
+        per_dword = DWORD // (factor.element_bytes * factor.lines_per_column)
+        return not self.problem.is_multiple(factor.matrix.axes[0], per_dword)
+
+    def trims_every_step(self, factor: FactorTile) -> bool:
+        return self.keeps_order and self.needs_trimming(factor)
+
+    @property
+    def has_whole_steps(self) -> bool:
+        return self.has_slices_of(self.depth)
+
+    def has_slices_of(self, granule: int) -> bool:
+        """Whether the length of every slice is a multiple of `granule`."""
+        return self.problem.is_multiple("k", granule) and self.slice_multiple % granule == 0
+
+    @property
+    def slice_multiple(self) -> int:
+        """Every slice starts at a multiple of this."""
+        is_fixed = self.has_slices and not self.has_open_k
+        return int(self.slices.length) if is_fixed else self.slice_granule
+
+    @property
+    def slice_granule(self) -> int:
+        return INVARIANT_GRANULE if self.config.batch_invariant else self.depth
+
+    def cut(self, k: int) -> Slices:
+        if self.config.split_k == 1 or not k:
+            return Slices.of(k, 1)
+        if self.config.batch_invariant:  # in the same places as the other pipelines
+            return Slices.of(k, self.config.split_k, self.slice_granule, 16)
+        return Slices.in_multiples(k, self.config.split_k, self.slice_granule)
+
+    @property
+    def has_slices(self) -> bool:
+        if self.has_open_k:
+            return self.config.split_k > 1 and self._may_split
+        return bool(self.slices.number > 1)
+
+    @property
+    def adds_slices(self) -> bool:
+        """Whether the kernel adds the slices itself, and so leaves no partial sums."""
+        return self.has_slices and self.is_decode
+
+    @cached_property
+    def is_split(self) -> bool:
+        return self.has_slices and not self.adds_slices
+
+    @property
+    def choices(self) -> dict[str, int]:
+        return {"split": self.config.split_k} if self.has_open_k and self.has_slices else {}
+
+    def slices_in(self, extents: Extents) -> Slices:
+        if self.has_open_k and self.has_slices:
+            return Slices.in_multiples(extents.k, extents.split, self.slice_granule)
+        return super().slices_in(extents)
+
+    def most_tiles(self, extents: Extents) -> int:
+        """Bounds the tiles of a call, with only the arithmetic that a region's size may use."""
+        (rows, columns), groups = self.orientation.pair(*self.shape), self.problem.groups or 1
+        down = (extents.m + groups * (rows - 1)) // rows
+        return down * ceil_div(extents.n, columns) * extents.batch  # type: ignore[no-any-return]
