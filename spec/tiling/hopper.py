@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
-from epigemm.spec.dtypes import I8, U8, DType
+from epigemm.spec.dtypes import U8, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix, Signature
@@ -37,7 +37,7 @@ _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
 def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     """The types in which wgmma multiplies A and B, or None if it would lose precision."""
     a, b = problem.signature.a.dtype, problem.signature.b.dtype
-    if (a.is_fp8 and b.is_fp8) or {a, b} <= {I8, U8}:
+    if (a.is_fp8 and b.is_fp8) or a is b is U8:
         return a, b
     return (product, product) if (product := problem.product_type).bits <= 16 else None
 

@@ -41,8 +41,7 @@ def test_slices_of_the_summed_form(device, pipeline, split, tile):
     check(a, b, draw((200,)), epilogue="acc - d0", config=config, device=device, exact=True)
 
 
-@pytest.mark.parametrize("types", [("u8", "u8"), ("u8", "i8"), ("i8", "u8")])
-def test_unsigned_bytes_run_on_wgmma(device, types):
+def test_unsigned_bytes_run_on_wgmma(device):
     draw = Operands()
-    a, b = draw((100, 272), types[0]), draw((272, 96), types[1], "C")
+    a, b = draw((100, 272), "u8"), draw((272, 96), "u8", "C")
     check(a, b, config=eg.Config(pipeline="wgmma"), device=device, exact=True)

@@ -47,6 +47,7 @@ def ptxas(needs, tmp_path):
         ("bf16", "bf16", "k16.f32.bf16.bf16"),
         ("fp8", "bf8", "k32.f32.e4m3.e5m2"),
         ("i8", "i8", "k32.s32.s8.s8"),
+        ("u8", "u8", "k32.s32.u8.u8"),
     ],
 )
 @pytest.mark.one_in(3)
