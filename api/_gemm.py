@@ -157,7 +157,9 @@ def _identified(
     how: Hashable, inputs: list[Any], out: Any, offsets: Any
 ) -> tuple[Key, Sequence[Any], list[int]]:
     """A call's full key, its flat arrays and their addresses. Numbers become arrays."""
-    count, flat = factor_count(inputs[0], inputs[1]), flattened(inputs)
+    count, flat = 2, [*inputs]
+    if type(inputs[1]) is tuple:
+        count, flat = factor_count(inputs[0], inputs[1]), flattened(inputs)
     if len(inputs) - 2 > MAX_DS:
         as_epilogue(None, len(inputs) - 2)  # which refuses so many
     for index, d in enumerate(inputs[2:]):

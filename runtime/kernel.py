@@ -89,7 +89,10 @@ class Kernel:
                 taken = "offsets=" if self._groups else "no offsets"
                 raise UsageTypeError(f"this kernel takes {taken}")
             inputs.append(as_offsets(offsets, a))
-        arrays, names = with_outs(inputs, out, self._factors)
+        arrays: Sequence[Any] = inputs
+        names: Sequence[str] = INPUT_NAMES[self._factors]
+        if out is not None:
+            arrays, names = with_outs(inputs, out, self._factors)
         key, addresses = fingerprints([], arrays, names)
         if (call := self._calls.get(key)) is None:
             call = self._calls.keep(key, self._new_call(inputs, out))

@@ -27,6 +27,7 @@ from epigemm.spec.targets.hardware import Target
 Source = Callable[[Frame, Run], Sequence[Value]]
 
 _BLOCK = 64
+_STORING_BLOCK = 8  # its rows wait for one another's stores, so it must be short
 _LARGE_OUTPUT = 2**17
 
 
@@ -42,15 +43,21 @@ class PlainEpilogue:
 
     def reduce(
         self, bindings: Sequence[int], runs: Callable[[list[Value]], Iterator[Run]], to: Run,
-        lanes: int | None,
+        lanes: int | None, stores_rest: bool = False,
     ) -> None:  # fmt: skip
-        """Reduces `runs`, a loop that carries its argument, and stores the states at `to`."""
+        """Reduces `runs`, a loop that carries its argument, and stores the states at `to`.
+
+        With `stores_rest`, it also stores the other outputs as it goes.
+        """
         frame, operands = self._frame, self._operands
         totals = RunningStates(
             {x: Reducing(frame.problem, operands[x].matrix) for x in bindings}, lanes
         )
         for run in runs(totals.carry):
-            terms = self._driver.evaluate(self._piece(run))
+            terms = self._driver.evaluate(piece := self._piece(run))
+            for output in self._driver.outputs if stores_rest else ():
+                if output.binding not in bindings:
+                    piece.store(output, terms[output.binding])
             for binding, reducing in totals.reductions.items():
                 state = reducing.start_run(frame.extents, terms[binding], run.position)
                 totals.add(binding, state, run.mask)
@@ -100,38 +107,47 @@ def finish(problem: Problem, target: Target, source: Source, **arithmetic: Any) 
         epilogue = PlainEpilogue(frame, EpilogueDriver(frame, **arithmetic), source)
         epilogue.store(in_its_group(frame, run))
 
-    # A small output needs every thread that it can get, and a large one needs wide accesses.
+    return over_outputs("finish", target, body, gpu_lanes=_gpu_lanes(problem, source))
+
+
+def _gpu_lanes(problem: Problem, source: Source) -> int:
+    """A small output needs every thread that it can get, and a large one needs wide accesses."""
     is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
     matrices = [
         x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"
     ]
     is_narrow = source is zeros and all(x.dtype.bits <= 16 for x in matrices)
     widths = (8, 4) if is_narrow else (4,)
-    lanes = next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
-    return over_outputs("finish", target, body, gpu_lanes=lanes)
+    return next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
 
 
 def plan(problem: Problem, target: Target, source: Source, **arithmetic: Any) -> Plan:
     """Kernels for the whole epilogue. The reductions go first, as an output may replace a D."""
-    blocks = {
-        x.binding: (1, _BLOCK) if "n" in x.reduction.letters else (_BLOCK, 1)
-        for x in problem.signature.outputs
-        if x.reduction and (not problem.groups or x.reduction.letters == "n")
-    }
+    outputs = problem.signature.outputs
+    reduced = [x for x in outputs if x.reduction and not (problem.groups and x.reduces("m"))]
+    has_rest = len(reduced) < len(outputs)
+    # A bias's gradient beside that of the product needs only one pass.
+    is_one_pass = has_rest and bool(reduced) and not any(x.reduces("n") for x in reduced)
+    down = _STORING_BLOCK if is_one_pass else _BLOCK
+    blocks = {x.binding: (1, _BLOCK) if x.reduces("n") else (down, 1) for x in reduced}
     dispatches = [
-        _reducing([x for x in blocks if blocks[x] == block], block, target, source, arithmetic)
+        _reducing(problem, target, source, arithmetic, blocks, block, stores_rest=is_one_pass)
         for block in dict.fromkeys(blocks.values())
     ]
-    if len(blocks) < len(problem.outputs):
+    if has_rest and not is_one_pass:
         dispatches.append(finish(problem, target, source, **arithmetic))
     return Plan(dispatches, reduced_blocks=blocks)
 
 
 def _reducing(
-    bindings: list[int], block: tuple[int, int], target: Target, source: Source,
-    arithmetic: dict[str, Any],
+    problem: Problem, target: Target, source: Source, arithmetic: dict[str, Any],
+    blocks: dict[int, tuple[int, int]], block: tuple[int, int], stores_rest: bool,
 ) -> Dispatch:  # fmt: skip
-    """A row's states take its columns in turn, so that neighbours read neighbouring elements."""
+    """The kernel for the reductions that have this block.
+
+    A row's states take its columns in turn, so that neighbours read neighbouring elements.
+    """
+    bindings = [x for x in blocks if blocks[x] == block]
     is_along_rows = block[0] == 1
 
     def shape(extents: Extents) -> tuple[Any, Any, Any]:
@@ -146,13 +162,15 @@ def _reducing(
                 for at in loop(column, n, shape(frame.extents)[2], carry=carry):
                     yield run_at((batch_or_group, row, at), to.lanes, n)
             else:
-                for at in loop(row * _BLOCK, minimum((row + 1) * _BLOCK, m), carry=carry):
+                for at in loop(row * block[0], minimum((row + 1) * block[0], m), carry=carry):
                     yield to._replace(position=(batch, at, column))
 
         epilogue = PlainEpilogue(frame, EpilogueDriver(frame, **arithmetic), source)
-        epilogue.reduce(bindings, runs, to, to.lanes)
+        epilogue.reduce(bindings, runs, to, to.lanes, stores_rest)
 
-    return over_matrix("reduce_rows" if is_along_rows else "reduce_columns", target, shape, body)
+    if is_along_rows:
+        return over_matrix("reduce_rows", target, shape, body)
+    return over_matrix("reduce_columns", target, shape, body, _gpu_lanes(problem, source))
 
 
 def in_its_group(frame: Frame, run: Run) -> Run:

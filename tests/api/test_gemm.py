@@ -39,7 +39,7 @@ BYTES = make((4, 4), "i8")
         ((A, B), {"out": E, "out_dtype": "f16"}, "out is f32 but out_dtype is f16"),
         ((A, B), {"out": E, "epilogue": "acc, -acc"}, "returns 2 value(s), but out has 1"),
         ((A, B), {"out_dtype": ("f16", "f16")}, "out_dtype has 2"),
-        ((A, B), {"out_dtype": "u8"}, "out_dtype is 'u8'"),
+        ((A, B), {"out_dtype": "u16"}, "out_dtype is 'u16'"),
         ((A, B), {"split_k": 0}, "split_k is 0"),
         ((A, B), {"device": "tpu"}, "use hip, cuda or cpu"),
         ((A, B), {"config": eg.Config(pipeline="compute_v3")}, "has no pipeline compute_v3"),

@@ -1,5 +1,7 @@
 """Two products in one kernel: a pair of Bs, the summed form, and operands with a step."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -63,6 +65,28 @@ def test_the_addresses_decide_what_two_stepped_bs_are(device):
     even, odd = w[:, 0::2], w[:, 1::2]
     for b in (even, odd), (odd, even), (even, other[:, 1::2]), (odd, odd):
         check(a, b, bias, epilogue=LOPSIDED, device=device, exact=True)
+
+
+def test_warm_calls_on_tensors_still_look_at_the_addresses(device):
+    torch = pytest.importorskip("torch")
+    if device != "cpu" and not torch.cuda.is_available():
+        pytest.skip(f"needs PyTorch with a {device} GPU")
+    draw, place = Operands(exact=True), "cpu" if device == "cpu" else "cuda"
+    arrays = draw((70, 136)), draw((136, 176)), draw((136, 176)), draw((88,))
+    a, w, other, bias = (torch.from_numpy(x).to(place) for x in arrays)
+    even, odd = w[:, 0::2], w[:, 1::2]
+    for b in 3 * [(even, odd), (odd, even), (even, other[:, 1::2]), w.chunk(2, dim=1)]:
+        check(a, b, bias, epilogue=LOPSIDED, exact=True)
+
+
+def test_warming_a_pair_leaves_nothing_to_compile(compiles):
+    draw, epilogue = Operands(exact=True), LOPSIDED
+    a, b, bias = draw((70, 136)), pair_of(draw, "columns", 136, 83), draw((83,))
+    problem = eg.Problem.like(a, b, bias, epilogue=epilogue)
+    eg.warm(replace(problem, m=range(65, 200)), "cpu")
+    compiles.clear()
+    check(a, b, bias, epilogue=epilogue, exact=True)
+    assert not compiles
 
 
 def test_a_second_b_that_lies_otherwise_is_copied():

@@ -73,10 +73,16 @@ def test_a_greedy_token(device, rows, layout):
     check(a, b, epilogue=lambda acc: np.argmax(acc, axis=-1), device=device, exact=True)
 
 
-def test_a_problem_with_no_product_reduces_in_blocks(device):
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        "2 * d0, sum(d0, axis=0), argmin(d0, axis=0)",
+        pytest.param("2 * d0, sum(d0, axis=0), argmax(d0, axis=1), min(d0)", marks=slow),
+    ],
+)
+def test_a_problem_with_no_product_reduces_in_blocks(device, epilogue):
     draw = Operands(exact=True)
-    a, b, d = draw((150, 0)), draw((0, 2100)), draw((150, 2100))
-    epilogue = "2 * d0, sum(d0, axis=0), argmax(d0, axis=1), min(d0)"
+    a, b, d = draw((150, 0)), draw((0, 1064)), draw((150, 1064))
     check(a, b, d, epilogue=epilogue, device=device, exact=True)
 
 
