@@ -63,6 +63,7 @@ def _plan(tiling: Tiling) -> Plan:
         blocks = plan.reduced_blocks or tiling.reduced_blocks
         plan = replace(plan, reduced_blocks=blocks, choices=choices)
         plan = split_k.with_split_k(plan, tiling) if tiling.is_split else plan
-    if problem.groups and not plan.clears_tail:
+    has_rows_to_clear = problem.groups and len(plan.reduced_blocks) < len(problem.outputs)
+    if has_rows_to_clear and not plan.clears_tail:
         plan = replace(plan, dispatches=[*plan.dispatches, groups.clear_tail_dispatch(target)])
     return with_reductions(plan, problem, target)
