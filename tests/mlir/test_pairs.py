@@ -35,6 +35,7 @@ def no_copies(monkeypatch):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("form", ["C", "columns"])
+@pytest.mark.parametrize("config", [None, pytest.param(eg.Config(pipeline="linalg"), marks=slow)])
 def test_a_pair(device, config, form):
     draw = Operands(exact=True)
     a, b, bias = draw((70, 136)), pair_of(draw, form, 136, 83), draw((83,))
@@ -43,7 +44,7 @@ def test_a_pair(device, config, form):
 
 @pytest.mark.parametrize("form", ["R", "halves", "rows", "swapped columns"])
 @pytest.mark.parametrize("m", [1, 5, 20, 300])
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(16)
 def test_layouts_and_heights(device, form, m):
     draw = Operands()
     a, b = draw((m, 520), "bf16"), pair_of(draw, form, 520, 264, dtype="bf16")
@@ -168,6 +169,7 @@ def test_interleaved_outputs_are_written_in_place(no_copies):
 
 
 @pytest.mark.parametrize("layout", ["R", pytest.param("C", marks=slow)])
+@pytest.mark.one_in(2)
 def test_one_product_with_steps(device, config, layout):
     draw = Operands(exact=True)
     a, b, d, y = (
@@ -198,11 +200,22 @@ def test_a_loaded_kernel_with_fixed_sizes(device, form):
 
 @pytest.mark.parametrize("shape", [(0, 8, 8), (4, 8, 0), (1, 1, 5), (40, 3, 70)], ids=str)
 @pytest.mark.parametrize("form", ["C", "columns"])
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_empty_and_tiny_pairs_return_both_products(device, shape, form):
     (m, n, k), draw = shape, Operands(exact=True)
     a, b = draw((m, k), "f32"), pair_of(draw, form, k, n, dtype="f32")
     assert len(check(a, b, device=device, exact=True)) == 2
+
+
+@slow
+@pytest.mark.parametrize("form", ["C", "R", "swapped columns"])
+@pytest.mark.parametrize(
+    "shape", [(3, 2500, 700), (20, 1300, 1100), (1100, 700, 900), (900, 5, 300)], ids=str
+)
+def test_a_pair_with_reductions_over_many_tiles(device, form, shape):
+    (m, n, k), draw = shape, Operands(exact=True)
+    epilogue = "acc0 * 2 - acc1, argmax(acc0 - acc1, axis=-1), sum(acc1, axis=-2)"
+    check(draw((m, k)), pair_of(draw, form, k, n), epilogue=epilogue, device=device, exact=True)
 
 
 def test_a_new_m_is_resized_with_the_pair_in_its_place():

@@ -111,3 +111,22 @@ def test_rounds_go_on_until_the_best_turns_are_confirmed(monkeypatch):
     monkeypatch.setattr(cpu, "_turn", lambda name: turns[name].pop(0))
     assert cpu._interleaved({x: x for x in turns}) == {OURS: 5, "lucky": 4, "hopeless": 17}
     assert all(left == [1] for left in turns.values())
+
+
+@pytest.mark.parametrize("step", [1, 2])
+def test_the_peers_compute_a_pair_from_one_matrix(step):
+    torch = pytest.importorskip("torch")
+    from epigemm._bench import contenders, numpy_peer, torch_peers
+
+    pair = (eg.Operand("f32", step=step),) * 2
+    problem = eg.Problem(5, 6, 7, a="f32", b=pair, epilogue="silu(acc0) * acc1")
+    shapes = [x.shape[1:] for x in contenders.input_matrices(problem)]
+    a, joined = (torch.randn(shape, generator=torch.manual_seed(0)) for shape in shapes)
+    wanted = eg.reference(a, contenders.parts(problem, joined), epilogue=problem.epilogue)
+    for [got] in (
+        torch_peers.reference(problem, a, joined),
+        torch_peers.eager(problem, [a])(a, joined),
+        numpy_peer.numpy(problem, [])(a.numpy(), joined.numpy()),
+    ):
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    assert torch.equal(torch_peers.bare(problem, [a])(a, joined), a @ joined)

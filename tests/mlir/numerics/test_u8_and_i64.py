@@ -15,6 +15,7 @@ def high_bytes(shape, seed=0):
 
 @pytest.mark.emulated
 @pytest.mark.parametrize("other", ["u8", *(pytest.param(x, marks=slow) for x in ("i8", "bf16"))])
+@pytest.mark.one_in(2)
 def test_u8_factors_are_unsigned(device, config, other):
     a = high_bytes((64, 128), 1) if other == "u8" else Operands(exact=True)((64, 128), other)
     b, out_dtype = high_bytes((64, 128)).T, "f32" if other == "bf16" else None

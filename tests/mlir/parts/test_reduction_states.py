@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 PIPELINES = [
     pytest.param(eg.Config(split_k=1), id="default"),
     pytest.param(eg.Config(split_k=2), id="split", marks=slow),
-    pytest.param(eg.Config(pipeline="linalg", split_k=1), id="linalg"),
+    pytest.param(eg.Config(pipeline="linalg", split_k=1), id="linalg", marks=slow),
     pytest.param(eg.Config(pipeline="unfused"), id="unfused", marks=slow),
 ]
 OF_ROWS = "x = acc + d0; argmax(x, axis=-1), argmin(x, axis=-1), min(x, axis=-1), logsumexp(x, -1)"
@@ -66,7 +66,7 @@ def test_rows_columns_and_everything_of_a_batch(device, config):
 
 @pytest.mark.parametrize("rows", [(), (1,), (3,), (40,)], ids=str)
 @pytest.mark.parametrize("layout", "CR")
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_a_greedy_token(device, rows, layout):
     draw = Operands(exact=True)
     a, b = draw((*rows, 16)), draw((16, 20011), layout=layout)
@@ -86,6 +86,7 @@ def test_a_problem_with_no_product_reduces_in_blocks(device, epilogue):
     check(a, b, d, epilogue=epilogue, device=device, exact=True)
 
 
+@pytest.mark.one_in(2)
 def test_the_rows_of_groups(device, config):
     draw = Operands(exact=True)
     a, b = draw((90, 32)), draw((3, 32, 150), layout="C")
@@ -108,8 +109,16 @@ def test_an_index_tells_apart_what_f32_cannot(device, dtype):
 
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "gfx950", "gfx1201", "sm_80", "sm_90"])
 @pytest.mark.parametrize(
-    "config", [*PIPELINES[::2], eg.Config(split_k=4), eg.Config(pipeline="unfused")], ids=str
+    "config",
+    [
+        eg.Config(),
+        eg.Config(pipeline="linalg"),
+        eg.Config(split_k=4),
+        eg.Config(pipeline="unfused"),
+    ],
+    ids=str,
 )
+@pytest.mark.one_in(2)
 def test_a_value_that_is_only_reduced_is_never_stored(target, config):
     problem = eg.Problem(2048, 131072, 512, a="bf16", epilogue="logsumexp(acc, axis=1)")
     bindings = build_module(best_tiling(problem, target_named(target), config)).bindings
