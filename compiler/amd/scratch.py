@@ -40,7 +40,7 @@ def _scheduled_registers(tiling: ScheduledTiling) -> int:
     if tiling.is_split:
         return 0
     problem, functions = tiling.problem, _functions(tiling)
-    ds = sum(RUN * max(d.dtype.bits, 32 * (d.layout == "C")) // 32 for d in tiling.operands.ds)
+    ds = sum(RUN * max(d.dtype.bits, 32 * (d.step > 1)) // 32 for d in tiling.operands.ds)
     is_in_f64 = problem.real_type is F64 or any(OPS[name].cancels for name in functions)
     is_in_f64 = is_in_f64 or bool(functions and problem.widest_output_bits >= 32)
     working = RUN * (16 if is_in_f64 else 4 if functions else 2)

@@ -103,6 +103,14 @@ def allocate_lds(size: int) -> Pointer:
     return Pointer.at(start, "i8", _LDS)
 
 
+@contextmanager
+def share_within_wave() -> Iterator[None]:
+    """For writes to LDS that other lanes of the wave read. The fences bind only the compiler."""
+    llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope="wavefront")
+    yield
+    llvm.fence(llvm.AtomicOrdering.acq_rel, syncscope="wavefront")
+
+
 def read_transposed(place: Pointer, element_bits: int) -> Value:
     """Each 16 lanes read a matrix of 16 columns in runs of 8 bytes, and receive a column each."""
     if element_bits == 8:

@@ -198,7 +198,15 @@ class ScheduledTiling(Tiling):
 
     @property
     def lds_bytes(self) -> int:
-        return self.buffer_bytes * (2 if self.loads_directly else 1)
+        main_loop = self.buffer_bytes * (2 if self.loads_directly else 1)
+        return max(main_loop, self.waves * self.turning_bytes)
+
+    @property
+    def turning_bytes(self) -> int:
+        """The LDS in which each wave transposes a D or an output, once the main loop is done."""
+        sides = (x for x in (*self.operands.ds, *self.operands.outputs) if x.layout == "C")
+        elements = (STRIP + STRIP // RUN) * FRAGMENT
+        return int(max((x.dtype.bytes_for(elements) for x in sides), default=0))
 
     def span_bytes(self, matrix: Matrix) -> int:
         """How far from a descriptor's start the accesses to one of `operands` may reach."""

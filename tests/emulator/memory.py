@@ -29,7 +29,8 @@ class GlobalMemory:
         self.allocations = allocations  # start address -> bytes
         self.coherence = coherence
         self._library = native.library()
-        rows = [(start, data.size, data.ctypes.data) for start, data in allocations.items()]
+        # A kernel that reads no argument has an empty segment of them.
+        rows = [(at, x.size, x.ctypes.data) for at, x in allocations.items() if x.size]
         self._table = (native.Allocation * len(rows))(*rows)
         self.last = native.Global(ctypes.addressof(self._table), len(rows))
         self._at = ctypes.addressof(self.last)

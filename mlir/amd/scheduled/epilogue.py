@@ -11,8 +11,9 @@ from functools import cached_property
 from epigemm.mlir.amd.intrinsics import HardwareMath, pin
 from epigemm.mlir.amd.scheduled.lds import Layout
 from epigemm.mlir.amd.scheduled.reduction import WaveReduction
-from epigemm.mlir.amd.scheduled.sides import Request, Side
+from epigemm.mlir.amd.scheduled.sides import Request, Run, Side, TurnedSide
 from epigemm.mlir.amd.scheduled.tile import Tile
+from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Value, shuffle
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
 from epigemm.spec.signature import Matrix
@@ -22,19 +23,28 @@ _REGISTERS_HELD = 16  # by the Ds that vary along one axis at most, which are lo
 
 
 class WaveEpilogue:
-    """`columns` is the layout of the columns' factor, which decides where a lane's sums lie."""
+    """`columns` is the layout of the columns' factor, which decides where a lane's sums lie.
 
-    def __init__(self, tile: Tile, columns: Layout) -> None:
+    `lds` must be free: no wave may still read it, and no load may still land in it.
+    """
+
+    def __init__(self, tile: Tile, columns: Layout, lds: Pointer) -> None:
         self.tile, self.columns, tiling = tile, columns, tile.tiling
         self.driver = EpilogueDriver(tile.frame, tiling, tiling.orientation, HardwareMath)
         operands = self.driver.bind()
         self.reductions = {x: WaveReduction(tile, operands.pop(x)) for x in tiling.reduced_blocks}
         lines = columns.factor.lines_per_column  # an interleaved pair halves the runs and strips
-        self.sides = {binding: Side(tile, x, RUN // lines) for binding, x in operands.items()}
+        run = Run(tile.line, columns.run_start // lines, RUN // lines)
+        own_lds = lds + tile.wave * tiling.turning_bytes
+        self.sides: dict[int, Side | TurnedSide] = {
+            binding: TurnedSide(tile, x, run, own_lds)
+            if TurnedSide.suits(x)
+            else Side(tile, x, run)
+            for binding, x in operands.items()
+        }
         self.strip_columns = STRIP // lines
         self.shape = tiling.wave_shape[0] // FRAGMENT, tiling.wave_shape[1] // self.strip_columns
-        self.first_row = tile.wave_corner[0] + tile.line
-        self.first_column = tile.wave_corner[1] + columns.run_start // lines
+        self.first = tile.wave_corner[0] + run.row, tile.wave_corner[1] + run.column  # of this lane
         self._held: dict[int, dict[tuple[int, int], Request]] = {}
         self._ahead = self._share_registers()
 
@@ -54,7 +64,7 @@ class WaveEpilogue:
     def run(self, sums: Sequence[Value]) -> None:
         (fragments, strips), across = self.shape, len(sums) // self.shape[0]
         pieces = [
-            _Run(self, fragment, strip, sums[fragment * across : (fragment + 1) * across])
+            _Piece(self, fragment, strip, sums[fragment * across : (fragment + 1) * across])
             for fragment in range(fragments)
             for strip in range(strips)
         ]
@@ -67,7 +77,7 @@ class WaveEpilogue:
             for later in pieces[number + self._ahead :][:1]:
                 self._request_ds(later)
 
-    def _request_ds(self, piece: "_Run") -> None:
+    def _request_ds(self, piece: "_Piece") -> None:
         for d in self.driver.ds:
             side, requests = self.sides[d.binding], self._held.get(d.binding, {})
             key = piece.fragment * side.varies[0], piece.strip * side.varies[1]
@@ -78,7 +88,7 @@ class WaveEpilogue:
 
 
 @dataclass
-class _Run(Piece):
+class _Piece(Piece):
     """A lane's adjacent columns of one strip, in its row of one fragment."""
 
     wave: WaveEpilogue
@@ -88,9 +98,8 @@ class _Run(Piece):
     ds: dict[int, Request] = field(default_factory=dict)
 
     @property
-    def start(self) -> tuple[Value, Value]:
-        row = self.wave.first_row + self.fragment * FRAGMENT
-        return row, self.wave.first_column + self.strip * self.wave.strip_columns
+    def start(self) -> tuple[int, int]:
+        return self.fragment * FRAGMENT, self.strip * self.wave.strip_columns
 
     def accumulator(self) -> Value:
         return self._accumulators[0]
@@ -116,4 +125,7 @@ class _Run(Piece):
         ends = [
             x == n - 1 for x, n in zip((self.fragment, self.strip), self.wave.shape, strict=True)
         ]
-        self.wave.reductions[terms.binding].take(self.start, self.strip, ends, value)
+        (row, column), (top, left) = self.wave.first, self.start
+        self.wave.reductions[terms.binding].take(
+            (row + top, column + left), self.strip, ends, value
+        )

@@ -41,7 +41,7 @@ def _workgroup(frame: Frame, tiling: ScheduledTiling) -> None:
         sums[:] = main_loop.multiply(tile, WaveProduct(tiling, loaders), sums)
     if slices:
         slices.add_slices(sums)
-    WaveEpilogue(tile, layouts[-1]).run(sums)
+    WaveEpilogue(tile, layouts[-1], lds).run(sums)
 
 
 def _products(

@@ -49,8 +49,9 @@ def multiply(tile: Tile, product: WaveProduct, sums: list[Value]) -> list[Value]
         state[:] = [*sums, *in_flight]
     with when(tile.wave < _GROUP_WAVES):
         intrinsics.barrier()
-    if tiling.loads_directly:  # no load may land after the workgroup has given up its LDS
+    if tiling.loads_directly:  # the loads past K still write zeros, and LDS has other uses now
         intrinsics.await_direct_loads(0)
+        intrinsics.barrier()
     return state[:count]
 
 

@@ -24,15 +24,15 @@ DEEPEST = {"gfx90a": "16x16x16", "gfx942": "16x16x16", "gfx950": "16x16x32"}
 
 
 def operands(m, n, k, layouts, dtype="f16"):
-    """Every line starts on 16 bytes, and has NaN after it."""
+    """Every line starts on 16 bytes, and has NaN after it. A fourth layout is the second D's."""
     make = Operands()
 
     def placed(build, shape, dtype, layout):
         return build(shape, dtype, layout, 16 - shape[layout == "R"] % 16)
 
     a, b = placed(make, (m, k), dtype, layouts[0]), placed(make, (k, n), dtype, layouts[1])
-    d0, d1, out = (placed(x, (m, n), "f16", layouts[2]) for x in (make, make, poisoned))
-    return (a, b, d0, d1), out
+    d0, d1 = (placed(make, (m, n), "f16", layout) for layout in (layouts[2], layouts[-1]))
+    return (a, b, d0, d1), placed(poisoned, (m, n), "f16", layouts[2])
 
 
 def like(m, n, k, layouts, epilogue=LONG, dtype="f16"):
@@ -166,6 +166,16 @@ def test_every_tile_and_type_is_wide_and_free_of_conflicts(emulator, target, lay
     artifact, launch = run_with(emulator, target, config, layouts, "acc * d0 * d1", dtype)
     assert_wide_and_free_of_conflicts(artifact, launch)
     assert_wide_epilogue(launch)
+
+
+@on("gfx942", "gfx950")
+@pytest.mark.parametrize("layouts", ["RCRC", "RRCR"])
+@pytest.mark.one_in(4)
+def test_a_d_of_the_other_layout_is_wide_too(emulator, target, layouts):
+    config = eg.Config(pipeline="scheduled", tile=(256, 256, 64), split_k=1)
+    artifact, launch = run_with(emulator, target, config, layouts)
+    assert artifact.problem.ds[1].layout != artifact.problem.e.layout
+    assert_every_target(target, artifact, launch, layouts)
 
 
 @pytest.mark.parametrize(("target", "shape"), [("gfx942", "16x16x32"), ("gfx950", "16x16x128")])
