@@ -39,9 +39,9 @@ ROOT = Path(__file__).parents[1]
 
 AMD_PIPELINES = ["compute_v3", "memory", "linalg", "unfused"]
 PIPELINES = {
-    "gfx90a": [*AMD_PIPELINES, "pingpong"],
-    "gfx942": [*AMD_PIPELINES, "pingpong"],
-    "gfx950": [*AMD_PIPELINES, "pingpong", "compute_v4"],
+    "gfx90a": [*AMD_PIPELINES, "scheduled", "decode", "pingpong"],
+    "gfx942": [*AMD_PIPELINES, "scheduled", "decode", "pingpong"],
+    "gfx950": [*AMD_PIPELINES, "scheduled", "decode", "pingpong", "compute_v4"],
     "gfx1100": AMD_PIPELINES,
     "gfx1201": AMD_PIPELINES,
     "sm_80": ["linalg", "unfused"],

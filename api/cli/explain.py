@@ -10,6 +10,7 @@ from epigemm.cli.flags import Flags
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler import toolchain
 from epigemm.compiler.choice import best_tiling, candidates, fallback_reason, prediction
+from epigemm.compiler.families import family_of
 from epigemm.compiler.menu import Entry, entry_for
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store.artifact import Artifact
@@ -110,6 +111,9 @@ def _lines(request: Request, chosen: Request, artifact: Artifact | None) -> Iter
         call = built.launched(built.problem.packed(**dimensions), target.rates.units)
         workspace = built.bindings.workspace_bytes(call)
         yield f"Resources:  {' '.join(used)} workspace_bytes={workspace}"
+        if mix := family_of(target).instruction_mix(artifact.assembly):
+            counts = ", ".join(f"{count} {kind}" for kind, count in mix.items())
+            yield f"Main loop:  {counts} (one wave, one iteration)"
     else:
         yield "Resources:  unknown, since there is no compiler and no library has the kernel"
     if config.pipeline is Pipeline.UNFUSED:

@@ -1,12 +1,17 @@
 """AMD GPUs: how their pipelines' configs are ranked, and what to try when one takes scratch."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from itertools import filterfalse
+from typing import Any
 
 from epigemm.compiler.amd import listing, scheduled, scheduled_classes, scratch, size_classes
 from epigemm.compiler.amd.pipelines import RECORDS
+from epigemm.compiler.search.loop import search
 from epigemm.compiler.search.record import Family, PipelineRecord
 from epigemm.runtime.store.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import AmdTiling
@@ -73,9 +78,23 @@ class AmdFamily(Family):
         return size_classes.size_class(call, target)
 
     def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
+        """The menu has no second attempt, so it leaves out the configs that may take scratch."""
         if pipeline := scheduled_classes.pipeline_for(size_class, target, self._given):
-            return scheduled_classes.stock(size_class, target, pipeline)
-        return size_classes.stock(size_class, target)
+            configs = scheduled_classes.stock(size_class, pipeline)
+        else:
+            configs = size_classes.stock(size_class, target)
+
+        def may_spill(config: Config) -> bool:
+            with suppress(UsageError):
+                best: Any = search(self, size_class, target, config).ranked[0]
+                return bool(scratch.risk(best))
+            return False
+
+        is_shaped = self._given.tile or self._given.waves or self._given.instruction
+        return configs if is_shaped else [*filterfalse(may_spill, configs)] or configs
+
+    def instruction_mix(self, assembly: str) -> dict[str, int]:
+        return listing.instruction_mix(listing.kernels_in(assembly))
 
     def resources(self, listings: Sequence[str], target: AmdGpu) -> Resources:
         return listing.resources(listing.kernels_in("\n".join(listings)), target)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +19,19 @@ MATRIX_INSTRUCTION = re.compile(r"v_(?:mfma|wmma)_\w+")
 _JUMP = re.compile(r"s_c?branch")
 _STORE = re.compile(r"(?:buffer|global)_store")
 _FMA = re.compile(r"v_(?:pk_|dual_)?fmac?_f(?:32|64)|v_mad_\w+64_[iu]32|v_mul_lo_u32")
+# An instruction is of the first kind whose pattern it matches.
+_KINDS = {
+    "matrix": MATRIX_INSTRUCTION.pattern,
+    "direct loads": r"buffer_load.* lds\b|global_load_lds",
+    "loads": "(buffer|global)_load",
+    "scratch": "scratch_",
+    "LDS reads": "ds_(read|load)",
+    "LDS writes": "ds_(write|store)",
+    "barriers": r"s_barrier(_wait)?\b",
+    "waits": "s_wait|s_nop|s_delay",
+    "VALU": "v_",
+    "SALU": "s_(?!setprio|barrier|clause)",
+}
 
 
 @dataclass(frozen=True)
@@ -63,6 +77,20 @@ def kernels_in(assembly: str) -> list[Listing]:
     return listings
 
 
+def product_kernel(listings: Sequence[Listing]) -> Listing | None:
+    return next((x for x in listings if x.name in ("gemm", "gemm_slices")), None)
+
+
+def instruction_mix(listings: Sequence[Listing]) -> dict[str, int]:
+    """Counts one wave's instructions in one iteration of the main loop."""
+    kernel = product_kernel(listings)
+    counts = Counter(
+        next((kind for kind, pattern in _KINDS.items() if re.match(pattern, line)), None)
+        for line in (kernel.main_loop if kernel else [])
+    )
+    return {kind: counts[kind] for kind in _KINDS if counts[kind]}
+
+
 def resources(listings: Sequence[Listing], target: AmdGpu) -> Resources:
     def most(key: str) -> int:
         return max((listing.number(key) for listing in listings), default=0)
@@ -87,8 +115,7 @@ def resources(listings: Sequence[Listing], target: AmdGpu) -> Resources:
 
 def discrepancy(tiling: AmdTiling, listings: Sequence[Listing]) -> str | None:
     """IREE drops a pin, a prefetch or a direct load that it cannot manage, and says nothing."""
-    listing = next((x for x in listings if x.name in ("gemm", "gemm_slices")), None)
-    if listing is None:
+    if (listing := product_kernel(listings)) is None:
         return None  # there is no product to compute
     config = tiling.config
 

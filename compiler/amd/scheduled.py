@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from epigemm.compiler.search.checks import either, require, require_multiple, spelled
-from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
+from epigemm.compiler.search.cost_model import Prediction, Schedule, filling_split, tile_count
 from epigemm.compiler.search.features import ALL_FEATURES, MIXED_TYPES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
@@ -112,12 +113,11 @@ class _Record(PipelineRecord):
         loaded = problem.product_type.bytes_for(min(m, max(call.m, 1)) + n)
         return Schedule(
             tile=(m, n),
-            depth=round_up(slices.length if tiling.is_split else call.k, k),
-            slices=slices.number if tiling.is_split else 1,
+            depth=round_up(slices.length, k),
+            slices=slices.number,
             flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
             loaded=loaded,
             in_flight=loaded * k * resident * (tiling.config.stages - 1),
-            tail_slices=slices.number if tiling.adds_slices else 1,
             overlaps=resident > 1,
         )
 
@@ -162,6 +162,12 @@ class _Decode(_Record):
         depth = problem.product_type.count_in(STEP_BYTES)
         split = _filling_slices(tile_count(problem, tile), depth, call)
         yield self.config(problem, target, tile, waves, split)
+
+    def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
+        """The model charges a second kernel for adding slices. This one waits for an atomic."""
+        usual, rates = super().prediction(tiling, call), tiling.target.rates
+        saved = rates.launch - 2 * rates.latency if usual.other_kernels else 0
+        return replace(usual, total=usual.total - saved, other_kernels=usual.other_kernels - saved)
 
     def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
         assert isinstance(tiling, ScheduledTiling)

@@ -6,7 +6,7 @@ that a descriptor reaches.
 
 from dataclasses import replace
 
-from epigemm.compiler.amd import scheduled, scratch
+from epigemm.compiler.amd import scheduled
 from epigemm.compiler.amd.scheduled import DECODING_COLUMNS, DECODING_ROWS, LARGE, least_side
 from epigemm.compiler.amd.size_classes import LONGEST_STRIDE, MOST_SLICES, has_strides_within
 from epigemm.compiler.search.size_classes import opened
@@ -17,8 +17,7 @@ from epigemm.spec.signature import Parameter
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import DWORD
-from epigemm.spec.tiling.amd_scheduled import STEP_BYTES, ScheduledTiling
-from epigemm.spec.tiling.base import GpuConfig
+from epigemm.spec.tiling.amd_scheduled import STEP_BYTES
 
 EDGES = (DWORD - 1, DECODING_ROWS)
 
@@ -79,13 +78,11 @@ def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
     return general.with_operands(operand, **ranges)
 
 
-def stock(size_class: Problem, target: AmdGpu, pipeline: Pipeline) -> list[Config]:
+def stock(size_class: Problem, pipeline: Pipeline) -> list[Config]:
     depth = size_class.product_type.count_in(STEP_BYTES)
     if pipeline is Pipeline.DECODE:  # fewer rows would not stream the weights any faster
         tile = DECODING_ROWS, DECODING_COLUMNS, depth
         return [Config(pipeline=pipeline, tile=tile, split_k=scheduled.MOST_DECODING_SLICES)]
     best = Config(pipeline=pipeline, split_k=1)
     largest, small = (replace(best, tile=(side, side, depth)) for side in (LARGE, LARGE // 2))
-    square = scheduled.SCHEDULED.config(size_class, target, (LARGE, LARGE), (2, 4), 1)
-    spills = scratch.risk(ScheduledTiling(size_class, GpuConfig.of(square), target))
-    return [best, *[largest] * (not spills), small, replace(small, split_k=MOST_SLICES)]
+    return [best, largest, small, replace(small, split_k=MOST_SLICES)]

@@ -18,6 +18,7 @@ from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
 
 _NARROW, _MIDDLING, _LARGE = 16, 64, 256  # the sides of the tiles, which the classes make room for
 _STEP_BYTES, _DEEP_BYTES = 128, 512  # of K: one usual step, and two of the decoding kernel's
+_LANE_COLUMNS = 4  # that a lane stores at once, after a matrix instruction or a split
 _DECODING_ROWS, MOST_SLICES = 32, 32
 
 # A descriptor reaches any tile's rows at this stride. But a factor that is not K-major has a row
@@ -86,7 +87,8 @@ def _rows_and_columns(call: Problem, is_even: bool) -> tuple[range, range]:
     m = multiples(1, _MIDDLING) if sizes.m >= _MIDDLING else range(1, _MIDDLING)
     n = multiples(1, _MIDDLING, LONGEST_STRIDE)
     if sizes.n < _MIDDLING:
-        n = multiples(1 if sizes.n % _NARROW else _NARROW, most=_MIDDLING - 1)
+        is_wide = sizes.n >= _NARROW and sizes.n % _LANE_COLUMNS == 0
+        n = multiples(_LANE_COLUMNS, _NARROW, _MIDDLING - 1) if is_wide else range(1, _MIDDLING)
     # Rare calls have one tile for every M, and a row-major A lets it hang over the edge.
     is_rare = sizes.n < _MIDDLING or not is_even
     return multiples(1) if is_rare and call.a.layout == "R" else m, n

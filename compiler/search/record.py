@@ -117,6 +117,10 @@ class Family(ABC):
     def resources(self, listings: Sequence[str], target: Any) -> Resources:
         """What the assembly of a module's kernels uses."""
 
+    def instruction_mix(self, assembly: str) -> dict[str, int]:
+        """The main loop's instructions by their kinds, if the family can read them."""
+        return {}
+
     def launches(self, listings: Sequence[str], lowered: str) -> tuple[Launch, ...]:
         """What a runtime needs to launch the kernels itself, and cannot read in the assembly."""
         return ()

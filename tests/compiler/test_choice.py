@@ -17,7 +17,6 @@ from epigemm.spec.targets.rates import Rates
 from tests.helpers import Operands, check
 
 TARGETS = [*(gpu.name for gpu in GPUS), "cpu:x86-64-v3", "cpu:x86-64-v4+avx512bf16", "cpu:aarch64"]
-COMPUTE_PIPELINES = ("compute_v3", "compute_v4", "pingpong")
 RATES = Rates(
     units=10, bandwidth=1e12, cache_bandwidth=1e15, unit_bandwidth=1e15, unit_operations=1e15,
     latency=0, launch=0,
@@ -70,8 +69,8 @@ def test_the_model_counts_the_epilogue_and_the_reduction():
 
 
 def test_gfx942_gets_the_pipeline_that_suits_the_shape():
-    assert first_choice(fused(3840, 4096, 4096), "gfx942").pipeline in COMPUTE_PIPELINES
-    assert first_choice(fused(16, 4096, 4096), "gfx942").pipeline == "memory"
+    assert first_choice(fused(3840, 4096, 4096), "gfx942").pipeline == "scheduled"
+    assert first_choice(fused(16, 4096, 4096), "gfx942").pipeline == "decode"
     assert first_choice(fused(128, 128, 32768), "gfx942").split_k > 1
 
 

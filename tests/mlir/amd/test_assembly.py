@@ -106,7 +106,7 @@ def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
 def test_the_epilogue_has_wide_accesses_and_no_branch(target, name):
     kernel = product_kernel(eg.compile((SUITE | OTHERS)[name], target=target))
     assert min(access_widths(kernel.lines, "load") + access_widths(kernel.lines, "store")) >= 8
-    last = max(i for i, line in enumerate(kernel.lines) if MATRIX_INSTRUCTION.match(line))
+    last = max(i for i, x in enumerate(kernel.lines) if re.match("v_mfma|v_wmma|s_barrier", x))
     assert not any("branch" in line or "exec" in line for line in kernel.lines[last:])
 
 
@@ -119,7 +119,8 @@ def test_tensors_past_4_gib_keep_buffer_instructions():
 @pytest.mark.parametrize(("target", "read"), [("gfx942", "b64"), ("gfx950", "b64_tr_b16")])
 @pytest.mark.one_in(2)
 def test_a_row_major_b_is_not_read_from_lds_element_by_element(target, read):
-    loop = product_kernel(eg.compile(OTHERS["row_major"], target=target)).main_loop
+    config = eg.Config(pipeline="compute_v3")
+    loop = product_kernel(eg.compile(OTHERS["row_major"], target=target, config=config)).main_loop
     reads = {line.split()[0] for line in loop if line.startswith("ds_read")}
     assert f"ds_read_{read}" in reads and "ds_read_u16" not in reads
 
@@ -129,7 +130,8 @@ def test_a_row_major_b_is_not_read_from_lds_element_by_element(target, read):
 @pytest.mark.one_in(2)
 def test_a_weight_gradient_prefetches_with_wide_accesses(target, dtype, tokens):
     problem = eg.Problem(4096, 4096, tokens, a=eg.Operand(dtype, "C"), b=eg.Operand(dtype, "R"))
-    artifact = eg.compile(problem, target=target)
+    config = eg.Config(pipeline="compute_v4" if target == "gfx950" else "compute_v3")
+    artifact = eg.compile(problem, target=target, config=config)
     kernel = product_kernel(artifact)
     assert artifact.config.stages > 1 and artifact.resources.scratch_bytes == 0
     assert set(access_widths(kernel.lines, "load")) == {16}
@@ -222,10 +224,17 @@ def test_cks_own_set_ups(target, pipeline, tile, waves, instruction):
 def test_resources_are_those_of_the_listing():
     artifact = eg.compile(CK_DEFAULT, target="gfx942")
     resources = artifact.resources
-    assert artifact.config.pipeline == "pingpong"
+    assert artifact.config.pipeline == "scheduled"
     assert (resources.dispatches, resources.instruction) == (1, "v_mfma_f32_16x16x16_f16")
     assert re.search(rf"\.vgpr_count: +{resources.registers}\n", artifact.assembly)
     assert (resources.shared_bytes, resources.scratch_bytes, resources.occupancy) == (65536, 0, 2)
+
+
+def test_explain_shows_the_main_loop_and_the_resources():
+    done = python("-m", "epigemm", "explain", "-target=gfx950")
+    lines = dict(line.split(":", 1) for line in done.stdout.splitlines() if ":" in line)
+    assert "64 matrix, 8 direct loads, 24 LDS reads, 8 barriers, " in lines["Main loop"]
+    assert re.search(r"registers=\d+ shared_bytes=131072 .* occupancy=2", lines["Resources"])
 
 
 # The command line, and the whole operator on gfx942.

@@ -10,7 +10,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.cli.shapes_file import read_shapes
-from epigemm.compiler.menu import entry_for
+from epigemm.compiler.menu import entry_for, stock_of
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets import target_named
 from tests.emulator.cases import on, slow_unless
@@ -55,7 +55,9 @@ def test_a_large_kernel_has_the_main_loop_of_the_fixed_one(target, dtype, layout
     kernel, own = product_kernel(of_menu), product_kernel(fixed)
     assert kernel.main_loop and shape_of(kernel.main_loop) == shape_of(own.main_loop)
     assert len(kernel.main_loop) <= 1.1 * len(own.main_loop)
-    assert access_widths(kernel.lines, "store") == access_widths(own.lines, "store")
+    # The menu's kernel also has a branch to narrow stores, for the last few columns of a ragged N.
+    wide = [x for x in access_widths(kernel.lines, "store") if x > 2]
+    assert wide == access_widths(own.lines, "store")
 
 
 def test_a_kernel_with_no_bounds_keeps_wide_loads_and_its_prefetch():
@@ -103,3 +105,46 @@ def test_the_library_passes_cks_case_without_the_compiler(
     inputs = [make(x.shape[1:], x.dtype, x.layout) for x in (a, b)]
     out = poisoned(e.shape[1:], e.dtype, e.layout)
     check(*inputs, out=out, config=COVERED[row].config, device="hip")
+
+
+RDNA = ["gfx1100", "gfx1101", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"]
+LONG_AND_SHORT = {"long": "gelu(acc + d0) * d1", "short": "acc * d0 * d1"}
+
+
+@on(*RDNA)
+@pytest.mark.parametrize("epilogue", LONG_AND_SHORT.values(), ids=LONG_AND_SHORT)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "layouts"),
+    [
+        ((4096, 4096, 4096), "f16", "RCR"),
+        ((4099, 4099, 4104), "bf16", "RRR"),
+        ((4096, 4096, 3001), "bf16", "CRR"),
+        ((4096, 4096, 4096), "i8", "RCC"),
+        ((4096, 4096, 4099), "i8", "RRR"),
+        ((16, 4096, 4096), "f16", "RCR"),
+    ],
+    ids=str,
+)
+@pytest.mark.one_in(42)
+def test_no_default_kernel_of_rdna_takes_scratch(target, epilogue, shape, dtype, layouts):
+    a, b, e = map(eg.Operand, (dtype, dtype, "f16"), layouts)
+    problem = eg.Problem(*shape, a=a, b=b, ds=[e, e], e=e, epilogue=epilogue)
+    gpu = target_named(target)
+    size_class = entry_for(problem, gpu, eg.Config(), gpu.compute_units).problem
+    kernels = [(size_class, x.config.stored) for x in stock_of(size_class, gpu, eg.Config())]
+    for own, config in [(problem, None), *kernels]:
+        artifact = eg.compile(own, target=target, config=config)
+        assert artifact.resources.scratch_bytes == 0, artifact
+
+
+@on("gfx942", "gfx1201")
+@pytest.mark.parametrize(("m", "n"), [(4096, 4099), (128, 4099), (8192, 200), (8192, 40)])
+@pytest.mark.parametrize("is_open", [False, True], ids=["fixed", "open"])
+@pytest.mark.one_in(8)
+def test_the_linalg_pipelines_have_a_wide_epilogue_on_a_ragged_n(target, m, n, is_open):
+    problem = eg.Problem(m, n, 4096, ds=["f16"], epilogue="acc * d0")
+    gpu, config = target_named(target), eg.Config(pipeline="compute_v3", split_k=1)
+    if is_open:
+        problem, config, _ = entry_for(problem, gpu, config, gpu.compute_units)
+    lines = product_kernel(eg.compile(problem, target=target, config=config)).lines
+    assert min(access_widths(lines, "load") + access_widths(lines, "store")) >= 8
