@@ -89,7 +89,7 @@ apply_gemm = super(torch.autograd.Function, EpigemmGemm).apply
 
 
 def save(ctx: Any, saving: Saving, operands: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-    ctx.save_for_backward(*operands, *[results[index] for index in saving.kept])
+    ctx.save_for_backward(*operands, *map(results.__getitem__, saving.kept))
     ctx.set_materialize_grads(False)  # an output that the loss ignores then costs nothing
     a, residual = operands[0], None
     for index in range(saving.factor_count, len(operands)):

@@ -23,6 +23,7 @@ from epigemm.spec.limits import MAX_DS
 from epigemm.spec.pairs import factor_count, regrouped
 from epigemm.torch._absent import without_absent
 from epigemm.torch._autograd import Saving, apply_gemm, is_unobserved
+from epigemm.torch._guards import GuardedMemo
 from epigemm.torch._operator import call_options, operator, torch_type
 from epigemm.torch._options import options_text, spelled
 from epigemm.torch._pre_activation import with_saved_output
@@ -33,7 +34,7 @@ _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
-_recorded_calls = _gemm.new_memo()
+_recorded_calls, _address = GuardedMemo(), Tensor.data_ptr
 
 
 def gemm(
@@ -84,12 +85,12 @@ def gemm(
 def _checked_pair(a: Any, b: Any) -> list[Tensor]:
     """A and the two Bs. Any other operands that reach this are refused."""
     is_pair = type(b) is tuple and factor_count(None, b) == 3
+    if is_pair and isinstance(a, Tensor) and isinstance(b[0], Tensor) and isinstance(b[1], Tensor):
+        return [a, *as_parts_of_one(*b)]
     named = {"a": a, "b[0]": b[0], "b[1]": b[1]} if is_pair else {"a": a, "b": b}
-    for name, x in named.items():
-        if not isinstance(x, Tensor):
-            advice = "a tuple for a pair" if name == "b" and type(x) is list else "call eg.gemm"
-            raise UsageTypeError(f"{name} is {brief(x)}; give a torch.Tensor, or {advice}")
-    return [a, *as_parts_of_one(*b)]
+    name, x = next((name, x) for name, x in named.items() if not isinstance(x, Tensor))
+    advice = "a tuple for a pair" if name == "b" and type(x) is list else "call eg.gemm"
+    raise UsageTypeError(f"{name} is {brief(x)}; give a torch.Tensor, or {advice}")
 
 
 def _recorded(operands: list[Any], count: int, options: _gemm.Options) -> Any:
@@ -102,12 +103,16 @@ def _recorded(operands: list[Any], count: int, options: _gemm.Options) -> Any:
     if type(epilogue) is not str or d_count > MAX_DS:  # which refuses so many
         epilogue = as_epilogue(epilogue, d_count, count - 1)
     given = (out_dtype is None and split_k is None and config is None) or repr(options[1:])
-    how = [epilogue, count, given, *[x.requires_grad for x in operands]]
-    key, addresses = fingerprints(how, operands, INPUT_NAMES[count])
-    if (found := _recorded_calls.get(key)) is None:
+    key = epilogue, count, given
+    found = _recorded_calls.get(key, operands)
+    addresses = [*map(_address, operands)] if found else [0]
+    if 0 in addresses:  # this refuses a tensor that has no memory, unless it is empty
+        addresses = fingerprints([], operands, INPUT_NAMES[count])[1]
+    if found is None:
         texts, _, is_tuple = _as_text(operands, count, (epilogue, *options[1:]))
         call = _gemm.bound(regrouped(operands, count), call_options(*texts))
-        found = _recorded_calls.keep(key, (call, Saving.of(texts[0], count, d_count), is_tuple))
+        saving = Saving.of(texts[0], count, d_count)
+        found = _recorded_calls.keep(key, operands, (call, saving, is_tuple))
     call, saving, is_tuple = found
     results = apply_gemm((call, saving, addresses), *operands)
     return results if is_tuple or type(results) is not tuple else results[0]

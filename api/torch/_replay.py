@@ -7,6 +7,7 @@ what it launches and on which views, and each later pass of that signature repea
 
 import threading
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,29 +19,26 @@ from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.views import View, locate
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.pairs import factor_count, flattened, regrouped
+from epigemm.torch._guards import GuardedMemo
 from epigemm.torch._operator import Factors, call_options, operator
 
 Tensors = Sequence[Any]  # each is a tensor or None
 Pass = Callable[[Any, Tensors], Tensors]
 
-_recordings = _gemm.new_memo()
+_recordings = GuardedMemo()
 _recording_lock = threading.Lock()  # entering a dispatch mode sets flags that all threads share
 
 
 def replayed(function: Pass, options: Any, inputs: Tensors) -> Tensors:
     """`function(options, inputs)`, which must depend on no tensor's values or address."""
-    key, addresses = [function, options], []
-    for x in inputs:
-        if x is None:
-            key.append(None)
-            addresses.append(0)
-        elif address := _address(x):
-            key += x.dtype, x.shape, x.stride(), x.device, x.is_neg()
-            addresses.append(address)
-        else:
-            return function(options, inputs)
-    if (recording := _recordings.get(frozen := tuple(key))) is None:
-        recording = _recordings.keep(frozen, _record(function, options, inputs))
+    try:
+        addresses = [-1 if x is None else x.data_ptr() for x in inputs]
+    except RuntimeError:  # one is sparse, or is batched by vmap
+        addresses = [0]
+    if 0 in addresses:
+        return function(options, inputs)
+    if (recording := _recordings.get(key := (function, options), inputs)) is None:
+        recording = _recordings.keep(key, inputs, _record(function, options, inputs))
     steps, results = recording
     bases = [*inputs]
     for step in steps:
@@ -48,13 +46,6 @@ def replayed(function: Pass, options: Any, inputs: Tensors) -> Tensors:
             bases.append(output)
             addresses.append(output.data_ptr())
     return [x and x.of(bases) for x in results]
-
-
-def _address(x: Tensor) -> int:
-    try:
-        return x.data_ptr()  # type: ignore[no-any-return]
-    except RuntimeError:  # it is sparse, or is batched by vmap
-        return 0
 
 
 class _Alias(NamedTuple):
@@ -75,14 +66,14 @@ class _Launch:
     def __init__(self, inputs: Sequence[Any], options: _gemm.Options) -> None:
         """`inputs` are aliases, grouped as `eg.gemm` takes its operands."""
         self._operands = operands = flattened(inputs)
-        self._bases, self.options = [x.base for x in operands], options
+        self._own_addresses, self.options = itemgetter(*(x.base for x in operands)), options
         self.views = regrouped([x.view for x in operands], factor_count(*inputs[:2]))
 
     def bind(self) -> None:
         self._call = _gemm.bound(self.views, self.options)
 
     def run(self, bases: Tensors, addresses: Sequence[int]) -> Tensors:
-        own = [addresses[index] for index in self._bases]
+        own = self._own_addresses(addresses)
         return self._call.launch(own) or as_sequence(
             self._call.run([x.of(bases) for x in self._operands], own)
         )

@@ -19,7 +19,7 @@ from epigemm.compiler.families import family_of
 from epigemm.compiler.search.loop import record_of
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import View, packed_strides
-from epigemm.spec.config import Config
+from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import DType, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
@@ -36,6 +36,7 @@ _LIBRARY_EFFICIENCY = 0.8  # of the peak, in a large product
 _INDUCTOR_EFFICIENCY = 0.85  # of the memory's bandwidth
 _EXPOSED_TRAFFIC = 0.6  # the share of an epilogue's loads and stores that no main loop hides
 _LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from none
+_FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most often too hopeful
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
 _NVIDIA_F32_SHARE, _NVIDIA_TF32_SHARE = 1 / 15, 1 / 2  # of the peak for 16 bits
 
@@ -101,7 +102,9 @@ class Estimator:
         on_host -= reductions * (host.further + host.inductor)  # to finish each, and to cast it
         if isinstance(self._target, Gpu):
             on_device += (spared.launches - 2 * reductions) * rates.launch
-        return self._device_weight * on_device + self._host_weight * on_host
+        # However idle the device seems, no loss there may exceed the host's gain.
+        weighed = self._device_weight * on_device + self._host_weight * on_host
+        return min(weighed, on_device + on_host) if on_device < 0 else weighed
 
     def _library(self, product: Product) -> float:
         """The vendor's time. It is no slower than our bare product, and seldom at the roofline."""
@@ -220,4 +223,5 @@ def _predicted(
     tiling = best_tiling(entry.problem, target, entry.config)
     call = problem.largest._replace(units=units, split=entry.split or tiling.typical.split)
     record = record_of(family_of(target), tiling.config.pipeline, target)
-    return record.prediction(tiling, call).total
+    is_fallback = tiling.config.pipeline is Pipeline.LINALG
+    return record.prediction(tiling, call).total * (_FALLBACK_MARGIN if is_fallback else 1)

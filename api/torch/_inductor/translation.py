@@ -85,18 +85,29 @@ def _cheapened(x: Traced) -> Traced:
 
     An exact division, `erf` and `tanh` each cost several times what `sigmoid` or `erfc` does.
     """
-    if x.op == "divide" and (y := _one_plus(x.operands[1], "exp")) is not None:
-        return x.operands[0] * lift(apply("sigmoid", y.operands[0] if y.op == "negative" else -y))
+    is_quotient = x.op in ("divide", "reciprocal")
+    if is_quotient and (y := _one_plus(x.operands[-1], "exp")) is not None:
+        gate = lift(apply("sigmoid", y.operands[0] if y.op == "negative" else -y))
+        return gate if x.op == "reciprocal" or _is_one(x.operands[0]) else x.operands[0] * gate
+    if x.op == "multiply" and _is_one(x.operands[1]) and x.operands[0].op == "sigmoid":
+        return x.operands[0]
     if (y := _one_plus(x, "erf")) is not None:
-        return lift(apply("erfc", -y))
+        return lift(apply("erfc", _times(y, -1)))
     if (y := _one_plus(x, "tanh")) is not None:
-        return lift(apply("sigmoid", y * 2.0) * 2.0)
+        return lift(apply("sigmoid", _times(y, 2)) * 2.0)
     if x.op == "subtract" and _is_one(x.operands[0]) and x.operands[1].op == "multiply":
         left, right = x.operands[1].operands
         if left is right and left.op == "tanh":
-            gate = apply("sigmoid", left.operands[0] * 2.0)
+            gate = apply("sigmoid", _times(left.operands[0], 2))
             return lift(gate * (1.0 - gate) * 4.0)
     return x
+
+
+def _times(x: Traced, factor: int) -> Traced:
+    """`x * factor`, with no further multiplication if `x` ends in one by a constant."""
+    if x.op == "multiply" and x.operands[1].op == "constant":
+        return x.operands[0] * (float(x.operands[1].literal) * factor)
+    return x * float(factor)
 
 
 def _one_plus(x: Traced, op: str) -> Traced | None:
