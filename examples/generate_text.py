@@ -28,9 +28,8 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
         return tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
 
     original = answer()
-    for layer in model.model.layers:  # they are alike, so they share their compiled graphs
-        # Without the option, the backend takes only the products that it expects to speed up.
-        layer.mlp.compile(backend="epigemm", dynamic=True, options={"epigemm.fuse": "always"})
+    # Without the option, the backend takes only the products that it expects to speed up.
+    model.compile(backend="epigemm", options={"epigemm.fuse": "always"})
     print(compiled := answer())
     if compiled != original:
         sys.exit(f"eager mode says: {original}")

@@ -1,7 +1,7 @@
 """A memo that recognises tensors by the checks that `torch.compile` guards its graphs with.
 
-Such a check compares a tensor's class, type, device, shape, strides, pending negation and need for a
-gradient, several times faster than Python can read them.
+Such a check compares a tensor's class, type, device, shape, strides, pending negation and need for
+a gradient, several times faster than Python can read them.
 """
 
 import operator

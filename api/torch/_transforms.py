@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.pyfunctorch import TransformType, retrieve_current_functorch_interpreter
+from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
 
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.signature import of_output
@@ -85,6 +87,13 @@ def _under_transform(
     a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str,
     b1: Tensor | None = None, a1: Tensor | None = None,
 ) -> list[Tensor]:  # fmt: skip
+    transform = retrieve_current_functorch_interpreter()
+    if transform.key() == TransformType.Functionalize:  # which takes no Function, and has no work
+        api = FunctorchFunctionalizeAPI(transform)
+        arguments = api.unwrap_tensors((a, b, ds, epilogue, out_dtypes, config, b1, a1))
+        with api.redispatch_to_next():
+            results = operator(*arguments)
+        return list(api.wrap_tensors(results))
     factors = Factors.of(a, b, b1, a1).tensors
     return list(_Transformed.apply((epilogue, out_dtypes, config), len(factors), *factors, *ds))
 

@@ -38,6 +38,7 @@ _EXPOSED_TRAFFIC = 0.6  # the share of an epilogue's loads and stores that no ma
 _LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from none
 _FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most often too hopeful
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
+_AMX_SPEEDUP = 4  # oneDNN has kernels for those matrix units, and we have none
 _NVIDIA_F32_SHARE, _NVIDIA_TF32_SHARE = 1 / 15, 1 / 2  # of the peak for 16 bits
 
 
@@ -111,7 +112,8 @@ class Estimator:
         factors = _view(tensor_of(product.a)), _view(tensor_of(product.b))
         ours = self._predicted("acc", factors, (), (tensor_of(product.node).dtype,))
         if not isinstance(self._target, Gpu):
-            return ours
+            has_amx = factors[0].dtype.bits <= 16 and torch.cpu._is_amx_tile_supported()
+            return ours / (_AMX_SPEEDUP if has_amx else 1)
         return min(
             ours, max(self._roofline(product), min(0.9 * ours, 1.2 * self._roofline(product)))
         )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from typing import Any
 
+from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.utils import convert_shape_to_inductor
@@ -22,6 +23,8 @@ def lowering_of(fusion: Fusion) -> Callable[..., Any]:
     outputs = [(tensor_of(node), *place) for node, *place in fusion.outputs]
 
     def epigemm_gemm(*operands: Any) -> list[Any]:
+        if isinstance(operands[0], Tensor):  # Inductor runs a subgraph on fakes, for its shapes
+            return [x.new_empty_strided(x.shape, x.stride()) for x, _, _ in outputs]
         frame = convert_shape_to_inductor(fusion.frame)
         inputs = list(operands[:count])
         for index in places_of_a(count):

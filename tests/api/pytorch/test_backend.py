@@ -174,6 +174,17 @@ def test_random_ops_keep_their_order(log):
 
 
 @slow
+def test_products_in_the_branches_of_a_cond(log):
+    def function(x, w):
+        return torch.cond(x.sum() > 0, lambda: (x @ w).relu(), lambda: (x @ w) * 2)
+
+    x, w = tensors(X, W)
+    for each in (x.abs(), -x.abs()):
+        assert_same(function, each, w, generates=True, dynamic=True)
+    assert sorted(log.fused()) == ["acc * 2", "relu(acc)"]
+
+
+@slow
 def test_a_scaled_product(log):
     def function(x, w, of_x, of_w, bias):
         return torch._scaled_mm(x, w.T, of_x, of_w, bias, out_dtype=torch.bfloat16).relu()

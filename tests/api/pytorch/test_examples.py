@@ -30,6 +30,23 @@ def test_a_pretrained_model_keeps_its_logits():
 
 
 @pytest.mark.slow
+def test_a_pretrained_model_generates_the_same_text():
+    """It downloads the model."""
+    pytest.importorskip("transformers", reason="needs transformers")
+    done = python(ROOT / "examples/generate_text.py")
+    assert done.returncode == 0, done.stderr
+    assert "the text matches" in done.stdout
+
+
+@pytest.mark.slow
+def test_the_loss_runs_at_small_sizes():
+    sizes = "--tokens=40 --width=16 --classes=600 --rounds=1 --turn=1 --no-compile --device=cpu"
+    done = python(ROOT / "benchmarks/cross_entropy.py", *sizes.split())
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"^epigemm +\d", done.stdout, re.M)
+
+
+@pytest.mark.slow
 def test_the_benchmark_runs_on_a_small_block():
     sizes = "--tokens=32 --width=16 --hidden=64 --rounds=1 --no-compile --device=cpu"
     done = python(ROOT / "benchmarks/mlp_block.py", *sizes.split())

@@ -33,6 +33,7 @@ def gradient(function):
 
 TRANSFORMS = {
     "grad": gradient,
+    "functionalize": torch.func.functionalize,
     "jacrev": torch.func.jacrev,
     "for each sample": lambda f: torch.vmap(gradient(f), (0, None, None)),
     "second": lambda f: torch.func.grad(lambda *xs: gradient(f)(*xs)[1].square().sum()),
