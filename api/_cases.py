@@ -75,6 +75,7 @@ class Case:
             stages=field("stages", read_number),
             split_k=field("kbatch", partial(read_number, low=1, high=MAX_SPLIT_K)),
             tail_split=field("tail_split", partial(read_number, low=1, high=MAX_TAIL_SPLIT)),
+            tf32=bool(field("tf32", partial(read_number, high=1))),
         )
         return Case(problem, config, fields.get("name", ""))
 

@@ -137,8 +137,19 @@ def compile_pool(stack: ExitStack) -> Executor:
 
 
 def library_matches(request: Request, usual: Entry | None = None) -> list[Item]:
-    accepts, found = partial(_keeps_invariance, request, usual), library.matches(request)
+    found = library.matches(request)
+    if found and request.config.batch_invariant and _has_only_linalg(request.target):
+        request = replace(request, config=replace(request.config, pipeline=Pipeline.LINALG))
+        usual = None
+    accepts = partial(_keeps_invariance, request, usual)
     return [(path, x) for path, x in found if accepts(x.target, x.problem, x.config)]
+
+
+def _has_only_linalg(target: Target) -> bool:
+    """Whether no other pipeline can serve a batch-invariant call, as in an old sm_80 library."""
+    built = (x for _, x in library.contents() if x.target.runs_on(target))
+    pipelines = {x.config.pipeline for x in built if x.config.batch_invariant}
+    return pipelines == {Pipeline.LINALG} and not toolchain.version()
 
 
 def _keeps_invariance(

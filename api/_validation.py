@@ -134,6 +134,7 @@ def validate(
     known_product: Array | Sequence[Array] | None = None,
     progress: Callable[[int], None] = lambda _: None,
     target: Target | None = None,
+    tf32: bool = False,
 ) -> Verdict:
     """Checks `outputs` against the float64 epilogue of the product, a block of rows at a time.
 
@@ -161,7 +162,7 @@ def validate(
                 accs, doubt = [x[stored, rows] for x in as_list(known_product)], 2
             errors = [
                 np.broadcast_to(
-                    doubt * accumulator_error(problem, lines, b, acc, target), acc.shape
+                    doubt * accumulator_error(problem, lines, b, acc, target, tf32), acc.shape
                 )
                 for b, acc in zip(columns, accs, strict=True)
             ]
@@ -175,13 +176,16 @@ def validate(
 
 
 def validate_rows(
-    problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], rows: Array, target: Target
-) -> Verdict:
+    problem: Problem, inputs: Sequence[Array], outputs: Sequence[Array], rows: Array,
+    target: Target, tf32: bool = False,
+) -> Verdict:  # fmt: skip
     """Validates only these rows. With groups or reductions it has to validate every row."""
     if problem.groups or any(problem.epilogue.reductions):
-        return validate(problem, inputs, outputs, target=target)
+        return validate(problem, inputs, outputs, target=target, tf32=tf32)
     sampled = sampled_rows(problem, inputs, rows)
-    return validate(problem, sampled, [output[:, rows] for output in outputs], target=target)
+    return validate(
+        problem, sampled, [output[:, rows] for output in outputs], target=target, tf32=tf32
+    )
 
 
 def sampled_rows(problem: Problem, inputs: Sequence[Array], rows: Array) -> list[Array]:

@@ -15,6 +15,7 @@ from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import kernel as hopper
+from epigemm.mlir.nvidia.mma import kernel as mma
 from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
 from epigemm.spec.tiling.amd import AmdTiling
@@ -23,11 +24,13 @@ from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import CpuTiling
 from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling, TileAndFuseTiling
+from epigemm.spec.tiling.mma import MmaTiling
 
 _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
     AmdTiling: amd.plan,
     ScheduledTiling: amd_scheduled.plan,
     HopperTiling: hopper.plan,
+    MmaTiling: mma.plan,
     NvidiaLinalgTiling: nvidia_linalg.plan,
     CpuTiling: data_tiled.plan,
     CpuLinalgTiling: cpu_linalg.plan,

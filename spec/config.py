@@ -19,6 +19,7 @@ class Pipeline(StrEnum):
     DECODE = "decode"
     WGMMA = "wgmma"
     WGMMA_PINGPONG = "wgmma_pingpong"
+    MMA = "mma"
     DATA_TILED = "data_tiled"
     LINALG = "linalg"
     UNFUSED = "unfused"
@@ -31,7 +32,7 @@ class Pipeline(StrEnum):
         """
         return self in (
             Pipeline.DATA_TILED, Pipeline.WGMMA, Pipeline.WGMMA_PINGPONG, Pipeline.SCHEDULED,
-            Pipeline.DECODE,
+            Pipeline.DECODE, Pipeline.MMA,
         )  # fmt: skip
 
 
@@ -47,6 +48,8 @@ class Config:
     `split_k` cuts K into at most that many slices, which a second kernel adds; AMD's `decode`
     adds them itself. On Hopper, `tail_split` cuts only the tiles of a last wave that would leave
     SMs idle, within one launch.
+
+    `tf32` lets NVIDIA's tensor cores multiply f32 factors, rounded to 11 significant bits.
     """
 
     pipeline: Pipeline | str | None = None
@@ -57,6 +60,7 @@ class Config:
     split_k: int | None = None
     batch_invariant: bool = False
     tail_split: int | None = None
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         def normalise(name: str, read: Any, *arguments: int) -> None:
@@ -70,8 +74,9 @@ class Config:
         normalise("stages", whole_number, 1, 64)
         normalise("split_k", whole_number, 1, MAX_SPLIT_K)
         normalise("tail_split", whole_number, 1, MAX_TAIL_SPLIT)
-        if not isinstance(self.batch_invariant, bool):
-            raise UsageTypeError(f"batch_invariant is {brief(self.batch_invariant)}; give a bool")
+        for name in ("batch_invariant", "tf32"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise UsageTypeError(f"{name} is {brief(value)}; give a bool")
 
     def __str__(self) -> str:
         def spell(value: Any) -> str:
@@ -89,6 +94,8 @@ def satisfies(config: Config, wanted: Config) -> bool:
     """Whether `config` has every field that `wanted` gives."""
     if config.pipeline is Pipeline.UNFUSED and wanted.pipeline is None:
         return False  # it exists to check the others, and is far too slow to stand in for them
+    if config.tf32 and not wanted.tf32:
+        return False  # it is less accurate than the caller expects
     if wanted.batch_invariant and (config.split_k or 1) != (wanted.split_k or 1):
         return False  # the kernels for other values of M would sum K in another order
     return given_fields(wanted).items() <= ({"tail_split": 1} | given_fields(config)).items()

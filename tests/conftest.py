@@ -13,7 +13,7 @@ import epigemm as eg
 from epigemm import _gemm
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import generator_identity
-from epigemm.runtime.devices import open_device
+from epigemm.runtime.devices import discovery, open_device
 from epigemm.spec.targets import target_named
 from tests import emulated_device, prebuild
 from tests.emulator import build_library, c_compiler
@@ -28,6 +28,11 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--rocm", action="store_true", help="run the hip tests on a real AMD GPU")
+    parser.addoption(
+        "--cuda-target",
+        metavar="TARGET",
+        help="run the cuda tests as if the GPU were this earlier one, such as sm_89 on an H100",
+    )
     parser.addoption(
         "--prebuild",
         metavar="TARGET",
@@ -84,6 +89,8 @@ def shared_cache(request, tmp_path_factory):
         patch.setenv("EPIGEMM_TUNINGS", str(root / "tunings"))
         for name in ("EPIGEMM_DEVICE", "EPIGEMM_MISSES", "EPIGEMM_LOG", "EPIGEMM_CACHE_SIZE"):
             patch.delenv(name, raising=False)
+        if name := request.config.getoption("cuda_target"):
+            patch.setattr(discovery, "gpu_for", lambda *_: target_named(name))
         if target := request.config.getoption("prebuild"):
             prebuild.install(patch, target_named(target), Path(request.config.getoption("library")))
         yield

@@ -68,7 +68,7 @@ def assert_gaps_untouched(view):
     assert (np.isnan(whole) | (whole == 99)).all(), "a gap of the output was written"
 
 
-def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
+def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None, tf32=False):
     """`result` is the rounded reference: exactly, or within the bound that K and the types give.
 
     `device` is where it was computed, if not where `a` is. The bound replaces an exact check
@@ -93,7 +93,9 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
     ds = [scalar_array(d, scalar_type(d, wide), "d") if is_number(d) else d for d in ds]
     a, bs = arguments.as_matrix(Role.A, a), [arguments.as_matrix(Role.B, b) for b in bs]
     acc = [product(a, b) for b in bs]
-    error = [accumulator_error(problem, a, b, x, target) for b, x in zip(bs, acc, strict=True)]
+    error = [
+        accumulator_error(problem, a, b, x, target, tf32) for b, x in zip(bs, acc, strict=True)
+    ]
     allowed = allowed_values(problem, acc, error, [arguments.as_matrix(Role.D, d) for d in ds])
     for index, (got, wanted) in enumerate(zip(results, expected, strict=True)):
         shape = allowed[index].low.shape if problem.epilogue.reduction(index) else acc[0].shape
@@ -107,7 +109,8 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None):
 def check(a, b, *ds, epilogue=None, exact=False, **options):
     """Runs `eg.gemm`, compares it with the reference, and returns its result."""
     result = eg.gemm(a, b, *ds, epilogue=epilogue, **options)
-    assert_right(result, a, b, *ds, epilogue=epilogue, exact=exact, device=options.get("device"))
+    how = {"device": options.get("device"), "tf32": (options.get("config") or eg.Config()).tf32}
+    assert_right(result, a, b, *ds, epilogue=epilogue, exact=exact, **how)
     return result
 
 

@@ -18,7 +18,7 @@ _UNTILED = [*_PROBLEMS, "spec/arrays", "spec/checking"]
 _SPEC = [*_UNTILED, "spec/tiling"]
 _MLIR = [*_SPEC, "iree/compiler"]
 _SHARED = ["mlir/dsl", "mlir/numerics", "mlir/module", "mlir/parts", "mlir/linalg"]
-_MAIN_LOOPS = ["mlir/amd", "mlir/nvidia", "mlir/nvidia/hopper", "mlir/cpu"]
+_MAIN_LOOPS = ["mlir/amd", "mlir/nvidia", "mlir/nvidia/hopper", "mlir/nvidia/mma", "mlir/cpu"]
 _SEARCH = [*_SPEC, "runtime/store/artifact", "compiler/search"]
 _FAMILIES = ["compiler/amd", "compiler/nvidia", "compiler/cpu"]
 _STORE = [*_UNTILED, "runtime/store", "runtime/store/artifact"]
@@ -45,6 +45,7 @@ MAY_IMPORT = {
     "mlir/cpu": [*_MLIR, *_SHARED],
     "mlir/nvidia": [*_MLIR, *_SHARED],
     "mlir/nvidia/hopper": [*_MLIR, *_SHARED, "mlir/nvidia"],
+    "mlir/nvidia/mma": [*_MLIR, *_SHARED, "mlir/nvidia"],
     "mlir": [*_MLIR, *_SHARED, *_MAIN_LOOPS],
     "compiler/search": _SEARCH,
     "compiler/amd": _SEARCH,

@@ -8,5 +8,6 @@ SUITES = {
     "serving": Path(__file__).with_name("serving.csv"),
     "wgrad": Path(__file__).with_name("wgrad.csv"),
     "gated": Path(__file__).with_name("gated.csv"),
+    "wide": Path(__file__).with_name("wide.csv"),
 }
 SUITE = SUITES["fixed"]

@@ -76,7 +76,9 @@ class Ours:
         given = [a[:, rows], *(x[:, :, columns] for x in parts(problem, b)), *map(sampled, ds)]
         results = [sampled(x.reshape(call.batch, call.m, call.n)) for x in outputs]
         given, results = ([to_numpy(x, "a sample") for x in each] for each in (given, results))
-        verdict = validate(problem, given, results, target=self.device.target)
+        verdict = validate(
+            problem, given, results, target=self.device.target, tf32=case.config.tf32
+        )
         if not verdict.passed:
             raise Error(f"{case.name}: our result is wrong; in the sample, {verdict.first_wrong}")
 

@@ -1,5 +1,6 @@
 """Runs the Triton kernel at the best of several tilings."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -35,6 +36,8 @@ _LARGE = ((128, 256, 128, 8, 3), (128, 256, 128, 8, 4), (256, 128, 128, 8, 4),
 _SMALL = ((64, 64, 128, 4, 4), (64, 128, 128, 4, 4), (128, 64, 128, 4, 4), (64, 32, 512, 4, 4),
           (32, 32, 512, 4, 4), (16, 32, 512, 4, 4), (16, 32, 512, 2, 6), (16, 16, 512, 2, 6),
           (16, 16, 1024, 4, 4))  # fmt: skip
+# These suit mma.sync, and GPUs with less shared memory.
+_SHALLOW = ((128, 256, 64, 8, 4), (128, 128, 64, 4, 4))
 # AMD's GPUs have no TMA, and most have 64 KiB of LDS. Two stages there keep one tile in it.
 _AMD_LARGE = ((256, 256, 128, 8, 2), (256, 128, 128, 8, 2), (128, 256, 128, 8, 2),
               (128, 128, 128, 4, 2), (128, 128, 256, 8, 2), (64, 128, 128, 4, 2))  # fmt: skip
@@ -65,12 +68,20 @@ def triton(
     return min(working, key=seconds)
 
 
+def _has_tma() -> bool:
+    """DISABLE_MMA_V3=1 holds Triton to mma.sync. We then hold it to Ampere's copies as well."""
+    is_held = os.environ.get("DISABLE_MMA_V3", "").lower() in ("1", "on", "true")
+    return not (torch.version.hip or is_held) and torch.cuda.get_device_capability()[0] >= 9
+
+
 def _tilings(problem: Problem) -> Iterator[_Tiling]:
     elements: int = problem.typical.m * problem.typical.n
     large, small = (_AMD_LARGE, _AMD_SMALL) if torch.version.hip else (_LARGE, _SMALL)
-    for shape in large * (elements >= 2**19) + small * (elements <= 2**22):
+    shallow = _SHALLOW * (not torch.version.hip and not _has_tma())
+    shapes = (large + shallow) * (elements >= 2**19) + small * (elements <= 2**22)
+    for shape in shapes:
         for blocks_per_sm in (0, 1, 2) if elements > 2**22 else (0,):
-            for sides_by_tma in (False,) if torch.version.hip else (False, True):
+            for sides_by_tma in (False, True) if _has_tma() else (False,):
                 yield _Tiling(*shape, blocks_per_sm, sides_by_tma)
 
 
@@ -102,7 +113,7 @@ def _run(
 
     def described(tensor: Any, box: list[int], wanted: bool = True) -> Any:
         is_aligned = tensor.shape[-1] * tensor.element_size() % 16 == 0
-        by_tma = wanted and is_aligned and not torch.version.hip
+        by_tma = wanted and is_aligned and _has_tma()
         return TensorDescriptor.from_tensor(tensor, box) if by_tma else tensor
 
     tile = [tiling.rows, tiling.columns]

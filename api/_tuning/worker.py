@@ -119,7 +119,7 @@ class _Judge:
             )
         resident = self._resident
         resident.launch(1)
-        if fault := self._fault(resident.outputs()):
+        if fault := self._fault(resident.outputs(), artifact.config.tf32):
             return fault
         first = resident.seconds_per_launch(1)
         most = _MOST_CPU_LAUNCHES if self._device.name == "cpu" else _MOST_GPU_LAUNCHES
@@ -133,13 +133,13 @@ class _Judge:
             time.sleep(min(3 * seconds * count, _TIMED_SECONDS))
         return seconds
 
-    def _fault(self, outputs: list[Any]) -> str | None:
+    def _fault(self, outputs: list[Any], tf32: bool) -> str | None:
         """What is wrong, if anything. A sample of rows must match float64, and all be written."""
         rows = [output[:, self._rows] if output.shape[1] > 1 else output for output in outputs]
         bits = b"".join(x.tobytes() for x in rows)
         if bits not in self._verified:  # most candidates give the same bits
             target = self._device.target
-            verdict = validate_rows(self._problem, self._inputs, outputs, self._rows, target)
+            verdict = validate_rows(self._problem, self._inputs, outputs, self._rows, target, tf32)
             if not verdict.passed:
                 return f"{IS_WRONG} in {verdict.wrong} of the elements checked"
             self._verified.add(bits)

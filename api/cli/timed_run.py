@@ -82,7 +82,9 @@ class TimedRun:
         if options.v:
             with progress("Validating", call.typical.batch * call.typical.m) as advance:
                 outputs = resident.outputs()
-                verdict = validate(call, inputs, outputs, product, advance, device.target)
+                verdict = validate(
+                    call, inputs, outputs, product, advance, device.target, artifact.config.tf32
+                )
             if verdict.passed and problem.open_ranges and not from_menu:
                 verdict = _first_failure(artifact, device, problem) or verdict
         return TimedRun(
@@ -133,7 +135,9 @@ def _first_failure(artifact: Artifact, device: Device, problem: Problem) -> Verd
     for call in sample_calls(problem):
         resident = ResidentProblem(artifact, device, inputs := random_inputs(call), call)
         resident.launch(1)
-        verdict = validate(call, inputs, resident.outputs(), target=device.target)
+        verdict = validate(
+            call, inputs, resident.outputs(), target=device.target, tf32=artifact.config.tf32
+        )
         if not verdict.passed:
             return replace(verdict, first_wrong=f"in {call}, {verdict.first_wrong}")
     return None

@@ -3,25 +3,32 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from epigemm.compiler.nvidia import hopper, linalg
+from epigemm.compiler.nvidia import hopper, linalg, mma
 from epigemm.compiler.search.record import Family
 from epigemm.compiler.search.size_classes import opened
 from epigemm.runtime.store.artifact import Launch, Resources
-from epigemm.spec.config import Config
+from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.nvidia import NvidiaGpu
 
 
 class NvidiaFamily(Family):
-    records = (hopper.Wgmma(), hopper.WgmmaPingPong(), linalg.Linalg())
+    records = (hopper.Wgmma(), hopper.WgmmaPingPong(), mma.Mma(), linalg.Linalg())
     listing_suffix, reads_launches = ".ptx", True
 
+    def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
+        self._given = given
+
+    def under(self, given: Config) -> Family:
+        return NvidiaFamily(given)
+
     def size_class(self, call: Problem, target: NvidiaGpu) -> Problem:
-        return opened(call) if hopper.serves(call, target) else linalg.size_class(call)
+        return opened(call)
 
     def stock(self, size_class: Problem, target: NvidiaGpu) -> Iterable[Config]:
-        is_hopper = hopper.serves(size_class, target)
-        return hopper.stock(size_class) if is_hopper else linalg.stock(size_class)
+        if hopper.serves(size_class, target) and self._given.pipeline is not Pipeline.MMA:
+            return hopper.stock(size_class)
+        return mma.stock(size_class, target, self._given.tf32)
 
     def resources(self, listings: Sequence[str], target: NvidiaGpu) -> Resources:
         """Registers and spills are for the driver's assembler to decide, so they are not known."""

@@ -1,22 +1,21 @@
-"""The record of the `linalg` pipeline on NVIDIA GPUs. It serves whatever Hopper's do not."""
+"""The record of the `linalg` pipeline on NVIDIA GPUs. It is the fallback, and checks the others."""
 
 from collections.abc import Iterator
 
 from epigemm.compiler.search.checks import check_tile_and_fuse, require
 from epigemm.compiler.search.cost_model import Schedule, filling_split
 from epigemm.compiler.search.record import PipelineRecord
-from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
-from epigemm.spec.targets.nvidia import SM_80, NvidiaGpu
+from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.linalg import NvidiaLinalgTiling
 
 # The share of the peak matrix rate that it reaches, with mma.sync and with plain FMAs.
 _MMA_SYNC_SPEED, _FMA_SPEED = 0.3, 0.03
-_LEAST_SLICE, _MOST_SLICES = 512, 32
+_LEAST_SLICE = 512
 _MMA_SYNC_TILES, _FMA_TILES = ((128, 128, 64), (64, 64, 64)), ((64, 64, 16), (32, 32, 16))
 
 
@@ -65,15 +64,3 @@ class Linalg(PipelineRecord):
         flops = tiling.target.matrix_flops / tiling.target.compute_units * speed
         loaded, padded = dtype.bytes_for(rows + columns), round_up(slices.length, depth)
         return Schedule((rows, columns), padded, slices.number, flops, loaded, loaded * depth)
-
-
-def size_class(call: Problem) -> Problem:
-    return opened(call)
-
-
-def stock(size_class: Problem) -> list[Config]:
-    """The tiles have one depth, so under `batch_invariant` they cut K in the same places."""
-    has_mma_sync = SM_80.instructions_for(SM_80.linalg_operand_type(size_class.product_type))
-    large, small = _MMA_SYNC_TILES if has_mma_sync else _FMA_TILES
-    choices = [(large, 1), (small, 1), (small, _MOST_SLICES)]
-    return [Config(pipeline=Pipeline.LINALG, tile=tile, split_k=most) for tile, most in choices]

@@ -10,6 +10,7 @@ from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import BoundMatrix, Position, is_known
 from epigemm.mlir.dsl.values import Value, as_value, minimum, multiple_of, pack, where
 from epigemm.mlir.nvidia import ptx
+from epigemm.spec.problem import Problem
 
 PIECE_COLUMNS = 16
 # Where a lane's pairs and elements lie, down and across from its first, in the order of registers.
@@ -47,6 +48,18 @@ def even_and_odd_columns(
         [z for x in (left, right) for i in (parity, parity + 2) for z in adjacent(x[i], x[i + 4])]
         for parity in (0, 1)
     ]
+
+
+def by_product(
+    row: Sequence[Sequence[Value]], problem: Problem, lane: Value
+) -> Iterator[Sequence[Sequence[Value]]]:
+    """Turns a row of the accumulator's pieces into each piece of the output, for each product."""
+    count = len(row) // problem.accumulators
+    for number in range(count):
+        if problem.is_interleaved:
+            yield even_and_odd_columns(row[2 * number], row[2 * number + 1], lane)
+        else:
+            yield row[number::count]
 
 
 def clamped_load(d: BoundMatrix, at: Position, count: int = 1) -> Value:

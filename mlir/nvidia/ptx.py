@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from iree.compiler import ir
 from iree.compiler.dialects import llvm
@@ -13,10 +13,13 @@ from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack, scalar_type, unify
 from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.numerics.elementary import Math
-from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, I8, U8, DType
+from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, F32, F64, I8, U8, DType
 
-_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "f32": "f"}
-_TYPE_NAMES = {F16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8"}
+_REGISTER_CLASSES = {"i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
+_TYPE_NAMES = {
+    F16: "f16", BF16: "bf16", E4M3: "e4m3", E5M2: "e5m2", I8: "s8", U8: "u8", F32: "tf32",
+    F64: "f64",
+}  # fmt: skip
 
 
 def asm(
@@ -149,13 +152,71 @@ def await_value(address: Value, value: Value) -> None:
     asm("{{ .reg .pred p; .reg .b64 seen; " + f"{poll} {repeat}" + " }}", address, value)
 
 
-# Bulk copies and matrix moves
+# Copies and matrix moves
+
+
+class Place(NamedTuple):
+    """An address, with a constant part that the instruction holds. Many can share one register."""
+
+    base: Value
+    offset: int = 0
 
 
 def copy_async_if(condition: Value, destination: Value, source: Value) -> None:
     """Starts copying 16 bytes from global to shared memory."""
     copy = "setp.ne.b32 p, {0}, 0; @p cp.async.cg.shared.global [{1}], [{2}], 16;"
     asm("{{ .reg .pred p; " + copy + " }}", condition.to("i32"), destination, source)
+
+
+def copy_async(
+    destination: Place, source: Place, byte_count: int, wanted: tuple[Value, int],
+    real_bytes: Value | None = None,
+) -> None:  # fmt: skip
+    """Starts a copy to shared memory. Unless `wanted[0] > wanted[1]`, it only writes zeros.
+
+    Given `real_bytes`, it reads no more than that, and fills the rest with zeros.
+    """
+    level = "cg" if byte_count == 16 else "ca"  # a narrower copy must pass through L1
+    places = f"[{{0}}+{destination.offset}], [{{1}}+{source.offset}]"
+    copy = f"cp.async.{level}.shared.global.L2::128B {places}, {byte_count}"
+    text = f"{copy}, p;" if real_bytes is None else f"selp.b32 n, 0, {{3}}, p; {copy}, n;"
+    text = f".reg .pred p; .reg .b32 n; setp.le.s32 p, {{2}}, {wanted[1]}; {text}"
+    size = [] if real_bytes is None else [real_bytes]
+    asm("{{ " + text + " }}", destination.base, source.base, wanted[0], *size)
+
+
+def commit_copies() -> None:
+    asm("cp.async.commit_group;")
+
+
+def await_copies(pending: int) -> None:
+    """Waits until all but the last `pending` of this thread's groups have landed."""
+    asm(f"cp.async.wait_group {pending};")
+
+
+def prefetch_to_l2(pointer: Pointer) -> None:
+    asm("prefetch.global.L2 [{0}];", pointer.address())
+
+
+def moved(address: Value, stride: Index, times: int) -> Value:
+    """`address + stride * times`, for a stride of up to 32 bits, in one instruction."""
+    if isinstance(stride, int) or not times:
+        return address + stride * times if times else address
+    text = f"mad.wide.u32 {{out}}, {{0}}, {times}, {{1}};"
+    return asm(text, stride.to("i32"), address, results=["i64"], pure=True)[0]
+
+
+def load_shared(place: Place, name: str, count: int = 1) -> list[Value]:
+    """Loads consecutive elements of 32 or 64 bits. LLVM keeps these loads in their order."""
+    shape, results = (f".v{count}", "{{{out}}}") if count > 1 else ("", "{out}")
+    text = f"ld.shared{shape}.b{name[1:]} {results}, [{{0}}+{place.offset}];"
+    return asm(text, place.base, results=[name] * count)
+
+
+def store_words_if(condition: Value, address: Value, words: Sequence[Value]) -> None:
+    """A predicated store of four words to global memory."""
+    store = "setp.ne.b32 p, {0}, 0; @p st.global.v4.b32 [{1}], {{{2}, {3}, {4}, {5}}};"
+    asm("{{ .reg .pred p; " + store + " }}", condition.to("i32"), address, *words)
 
 
 def store_if(condition: Value, pointer: Pointer, value: Value) -> None:
@@ -175,15 +236,48 @@ def await_stores(pending: int) -> None:
     asm(f"cp.async.bulk.wait_group.read {pending};")
 
 
-def load_matrices(address: Value, transposed: bool = False) -> list[Value]:
+def load_matrices(address: Value, transposed: bool = False, offset: int = 0) -> list[Value]:
     """Loads four 8x8 matrices of 16-bit elements. Each lane gives the address of one row."""
     name = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
-    return asm(name + " {{{out}}}, [{0}];", address, results=["i32"] * 4)
+    return asm(name + " {{{out}}}, " + f"[{{0}}+{offset}];", address, results=["i32"] * 4)
 
 
 def store_matrices(address: Value, words: Sequence[Value], transposed: bool = False) -> None:
     name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
     asm(name + " [{0}], {{{1}, {2}, {3}, {4}}};", address, *words)
+
+
+# mma.sync
+
+
+@dataclass(frozen=True)
+class Mma:
+    """A warp's matrix instruction. It takes f32 as TF32."""
+
+    shape: tuple[int, ...]
+    types: tuple[DType, DType]
+
+    def __call__(self, acc: Sequence[Value], a: Sequence[Value], b: Sequence[Value]) -> list[Value]:
+        """Returns `acc + a @ b`."""
+        (m, n, k), total = self.shape, acc[0].type.replace("i", "s")
+        names = ".".join([total, *(_TYPE_NAMES[x] for x in self.types), total])
+        numbers = (f"{{{number}}}" for number in range(len(a) + len(b)))
+        factors = ("{{" + ", ".join(next(numbers) for _ in x) + "}}" for x in (a, b))
+        operands = ", ".join(["{{{out}}}", *factors, "{{{out}}}"])
+        text = f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{names} {operands};"
+        return asm(text, *a, *b, updates=acc)
+
+
+def to_f16_pairs(word: Value, dtype: DType) -> list[Value]:
+    """Widens four fp8 values."""
+    convert = f"cvt.rn.f16x2.{_TYPE_NAMES[dtype]}x2 {{out}}, {{0}};"
+    halves = word.bitcast("i16").elements()
+    return [asm(convert, half, results=["i32"], pure=True)[0] for half in halves]
+
+
+def to_tf32(word: Value) -> Value:
+    """Rounds the bits of an f32 to nearest. The tensor cores would only cut them off."""
+    return asm("cvt.rna.tf32.f32 {out}, {0};", word.bitcast("f32"), results=["i32"], pure=True)[0]
 
 
 # wgmma

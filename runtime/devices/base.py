@@ -26,7 +26,7 @@ class Device(ABC):
     @property
     def identity(self) -> str:
         """The key under which tunings are stored. Devices that share it are equally fast."""
-        return f"{self.target}, {self.product}"
+        return f"{self.target.tunings_name}, {self.product}"
 
     def queue(self, flop: float = float("inf")) -> Queue:
         """The queue for a call with this much work."""

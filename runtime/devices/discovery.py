@@ -13,7 +13,7 @@ from epigemm.runtime.devices import hip_library
 from epigemm.spec.errors import UnavailableError, UsageError
 from epigemm.spec.targets import GPUS, target_named
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.targets.nvidia import SM_80, SM_90
+from epigemm.spec.targets.nvidia import gpu_for
 
 
 class NoSuchDeviceError(UnavailableError):
@@ -143,9 +143,9 @@ def _has_no_target(driver_name: str, architecture: str) -> str:
 def _target(driver_name: str, index: int, report: str) -> Target:
     capability = re.search(r"gpu-compute-capability: (\d+)\.(\d+)", report)
     if driver_name == "cuda" and capability:
-        major, architecture = int(capability[1]), f"sm_{capability[1]}{capability[2]}"
-        if major >= 8:
-            return SM_90 if major == 9 else SM_80
+        architecture = f"sm_{capability[1]}{capability[2]}"
+        if found := gpu_for(int(capability[1]), int(capability[2])):
+            return found
     else:
         named = re.search(r"gpu-arch-name: (\w+)", report)
         architecture = named[1] if named else "of an unknown kind"

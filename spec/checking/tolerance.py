@@ -42,11 +42,13 @@ _TOOTH_OF = {
 
 
 def accumulator_error(
-    problem: Problem, a: Array, b: Array, acc: Array, target: Target | None = None
-) -> Array:
+    problem: Problem, a: Array, b: Array, acc: Array, target: Target | None = None,
+    tf32: bool = False,
+) -> Array:  # fmt: skip
     """How far the accumulator may lie from the exact `acc`, on `target` if that is known.
 
     Rounding errors grow as sqrt(K). Matrix instructions truncate, a bias that grows as K.
+    `tf32` is that field of the kernel's config.
     """
     if problem.accumulator_type.is_integer:
         return np.zeros(())
@@ -60,6 +62,11 @@ def accumulator_error(
         if k and known.short_sum_error:
             error += known.short_sum_error * (norms / root_k + np.abs(acc))
         error *= known.bias_factor
+        if tf32 and target and target.tf32_error and problem.product_type is F32:
+            # A subnormal factor is rounded at the same place as the least normal one.
+            tiny = float(F32.info.smallest_normal)
+            x, y = (np.abs(np.asarray(z, np.float64)) + tiny for z in (a, b))
+            error += target.tf32_error * (x @ y)
         if known.flushes_subnormals:
             a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
             error += a_lost * b_norms + a_norms * b_lost

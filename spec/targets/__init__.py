@@ -4,9 +4,9 @@ from epigemm.spec.errors import not_one_of
 from epigemm.spec.targets.amd import AMD_GPUS
 from epigemm.spec.targets.cpu import CPU_LEVELS, cpu_named
 from epigemm.spec.targets.hardware import Gpu, Target
-from epigemm.spec.targets.nvidia import SM_80, SM_90
+from epigemm.spec.targets.nvidia import NVIDIA_GPUS
 
-GPUS: tuple[Gpu, ...] = (*AMD_GPUS, SM_80, SM_90)
+GPUS: tuple[Gpu, ...] = (*AMD_GPUS, *NVIDIA_GPUS)
 _GPU_BY_NAME = {name: gpu for gpu in GPUS for name in (gpu.name, *gpu.products)}
 
 

@@ -26,9 +26,15 @@ class Target:
     alignment: int = 16  # the bytes to which kernels need each operand's address aligned
     half_errors: MatrixErrors = MatrixErrors()  # for products in f16 and bf16
     fp8_errors: MatrixErrors | None = None  # for A and B in fp8, where they have their own
+    tf32_error: float = 0.0  # the relative error of each product of f32s under `Config.tf32`
     rates: Rates = field(compare=False)
 
     def __str__(self) -> str:
+        return self.name
+
+    @property
+    def tunings_name(self) -> str:
+        """Its name in the keys of stored tunings."""
         return self.name
 
     def runs_on(self, device: "Target") -> bool:

@@ -1,6 +1,6 @@
 """The NVIDIA GPUs: one row of facts each."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from epigemm.spec.dtypes import BF16, E4M3, E5M2, F16, DType
 from epigemm.spec.targets.hardware import Gpu, MatrixErrors, MatrixInstruction, Target
@@ -16,37 +16,90 @@ class NvidiaGpu(Gpu):
         MatrixInstruction("NV_MMA_SYNC_F32_16x8x16_BF16", BF16, (16, 8, 16)),
     )
     architecture: str  # as PTX names it
-    ptx: int  # the oldest version that assembles, because a driver refuses any newer than its own
+    # The oldest version that assembles, because a driver refuses any newer than its own.
+    ptx: int = field(compare=False)
     has_wgmma: bool = False
+    tf32_error: float = (1 + 2.0**-11) ** 2 - 1  # both factors are rounded to 11 bits
+    shared_bytes_per_sm: int = 100 * 1024
+    mma_share: float = 1.0  # of `matrix_flops`, that mma.sync can reach
+    f32_flops: float  # with plain FMAs
+    f64_flops: float  # on the tensor cores
+
+    @property
+    def capability(self) -> int:
+        return int(self.name.removeprefix("sm_"))
+
+    @property
+    def tunings_name(self) -> str:
+        """All but Hopper share one, as the key also has the product and stored keys are fixed."""
+        return self.name if self.has_wgmma else "sm_80"
+
+    def for_fp8_mma(self) -> "NvidiaGpu":
+        """Only the kernels that use fp8 in mma.sync ask for the newer driver that it needs."""
+        return replace(self, ptx=max(self.ptx, 84))
 
     def linalg_operand_type(self, product: DType) -> DType:
         """The type that `linalg` multiplies in. fp8 is widened to f16, which holds it exactly."""
         return F16 if product.is_fp8 else product
 
     def runs_on(self, device: Target) -> bool:
-        # PTX is forward compatible, except with the "a" suffix. sm_80 is the oldest that we take.
-        portable = not self.architecture.endswith("a")
-        return super().runs_on(device) or (portable and device.driver == self.driver)
+        # PTX is forward compatible, except with the "a" suffix.
+        is_later = isinstance(device, NvidiaGpu) and device.capability > self.capability
+        return super().runs_on(device) or (is_later and not self.architecture.endswith("a"))
 
+
+# The tensor cores sum fp8 products in about 14 bits. Our kernels move the sum to f32 at least every
+# 128 of them.
+_SHORT_SUMS = MatrixErrors(short_sum_error=2.0**-9)
 
 # The limits are in the CUDA C++ Programming Guide, "Compute Capabilities". sm_80 code also serves
-# sm_86 and sm_89, so it keeps to their 99 KiB of shared memory.
-# The H100's rates are fitted to measurements of its SXM model. The A100's are from its datasheet,
-# or scaled from those.
+# every later GPU, so it keeps to the 99 KiB of shared memory that the smallest have.
+# The H100's rates are fitted to measurements of its SXM model. The others are from the datasheets
+# of the first product in each row, or scaled from those.
 # fmt: off
 SM_80 = NvidiaGpu(
-    name="sm_80", products=("a100",), architecture="sm_80", ptx=70, fp8=(),
-    compute_units=108, shared_bytes=99 * 1024, matrix_flops=312e12,
+    name="sm_80", products=("a100",), architecture="sm_80", ptx=75, fp8=(),
+    compute_units=108, shared_bytes=99 * 1024, shared_bytes_per_sm=164 * 1024,
+    matrix_flops=312e12, f32_flops=19.5e12, f64_flops=19.5e12,
     rates=Rates(units=108, bandwidth=1.9e12, cache_bandwidth=4e12, unit_bandwidth=60e9,
                 unit_operations=60e9, latency=0.8e-6, launch=2.5e-6),
 )
+SM_86 = NvidiaGpu(
+    name="sm_86", products=("a10", "a40", "rtx3090"), architecture="sm_86", ptx=75, fp8=(),
+    compute_units=72, shared_bytes=99 * 1024,
+    matrix_flops=125e12, f32_flops=31e12, f64_flops=0.49e12,
+    rates=Rates(units=72, bandwidth=0.55e12, cache_bandwidth=2e12, unit_bandwidth=60e9,
+                unit_operations=110e9, latency=0.8e-6, launch=2.5e-6),
+)
+SM_89 = NvidiaGpu(
+    name="sm_89", products=("rtx4090", "l4", "l40s"), architecture="sm_89", ptx=78,
+    fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, compute_units=128, shared_bytes=99 * 1024,
+    matrix_flops=165e12, f32_flops=83e12, f64_flops=1.3e12,
+    rates=Rates(units=128, bandwidth=0.92e12, cache_bandwidth=5e12, unit_bandwidth=90e9,
+                unit_operations=160e9, latency=0.7e-6, launch=2e-6),
+)
 SM_90 = NvidiaGpu(
     name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=83,
-    fp8=(E4M3, E5M2), has_wgmma=True,
-    # wgmma sums fp8 products in about 14 bits. Our kernels move the sum to f32 every 128 of them.
-    fp8_errors=MatrixErrors(short_sum_error=2.0**-9),
-    compute_units=132, shared_bytes=227 * 1024, matrix_flops=989e12,
+    fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, has_wgmma=True,
+    compute_units=132, shared_bytes=227 * 1024, shared_bytes_per_sm=228 * 1024,
+    matrix_flops=989e12, mma_share=0.62, f32_flops=67e12, f64_flops=67e12,
     rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=16e12, unit_bandwidth=140e9,
                 unit_operations=130e9, latency=1e-6, launch=1.8e-6, boost=0.062),
 )
+SM_120 = NvidiaGpu(
+    name="sm_120", products=("rtx5090",), architecture="sm_120", ptx=87,
+    fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, compute_units=170, shared_bytes=99 * 1024,
+    matrix_flops=210e12, f32_flops=105e12, f64_flops=1.6e12,
+    rates=Rates(units=170, bandwidth=1.65e12, cache_bandwidth=7e12, unit_bandwidth=90e9,
+                unit_operations=155e9, latency=0.7e-6, launch=2e-6),
+)
 # fmt: on
+NVIDIA_GPUS = (SM_80, SM_86, SM_89, SM_90, SM_120)
+
+
+def gpu_for(major: int, minor: int) -> NvidiaGpu | None:
+    """The latest target whose code runs on a device of this compute capability."""
+    if major == 9:
+        return SM_90
+    earlier = [x for x in NVIDIA_GPUS if x.capability <= 10 * major + minor and not x.has_wgmma]
+    return earlier[-1] if earlier else None

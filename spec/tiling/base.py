@@ -25,6 +25,7 @@ class CompleteConfig:
     split_k: int
     batch_invariant: bool
     tail_split: int = 1
+    tf32: bool = False
 
     @classmethod
     def of(cls, config: Config) -> Self:

@@ -97,7 +97,7 @@ def test_every_candidate_is_valid_when_it_is_given_back(target, shape):
             ["pipeline=memory", "memory-bound", "registers=", "occupancy="],
         ),
         (["-target=h100"], ["pipeline=wgmma", "compute-bound", "shared_bytes="]),
-        (["-target=sm_90", "-prec=f32", "-m=64"], ["to linalg, since wgmma has no exact f32"]),
+        (["-target=sm_80", "-stages=1", "-m=64"], ["to linalg, since", "2 to 16 stages"]),
         (["-device=cpu", "-m=*", "-n=300"], ["pipeline=data_tiled", "chosen for M = 4096"]),
     ],
 )

@@ -81,7 +81,7 @@ def test_the_suite_assembles_without_spills_or_serialised_wgmma(name, ptxas):
 
 EVERY_PIPELINE = [
     *(("sm_90", pipeline) for pipeline in (*PIPELINES, "linalg", "unfused")),
-    *(("sm_80", pipeline) for pipeline in ("linalg", "unfused")),
+    *(("sm_80", pipeline) for pipeline in ("mma", "linalg", "unfused")),
 ]
 # Between them, these two need every kind of kernel that runs before or after the product.
 UNALIGNED_AND_REDUCED = eg.Problem(
@@ -106,7 +106,7 @@ def test_every_pipeline_assembles_with_its_repack_split_and_reduction(target, pi
     config = eg.Config(pipeline=pipeline, split_k=1 if pipeline == "unfused" else 2)
     artifact = eg.compile(UNALIGNED_AND_REDUCED, target=target, config=config)
     names = assert_assembles(artifact, ptxas)
-    assert ("repack" in names) == (pipeline in PIPELINES)
+    assert ("repack" in names) == (pipeline in (*PIPELINES, "mma"))
     assert all(any(x.startswith(kind) for x in names) for kind in ("finish", "sum", "max"))
 
 
@@ -128,7 +128,7 @@ def test_every_type_assembles_as_an_input_and_as_an_output(target, dtype, ptxas)
 
 
 @pytest.mark.parametrize(
-    ("target", "version", "previous"), [("sm_80", "7.0", "6.5"), ("sm_90", "8.3", "8.2")]
+    ("target", "version", "previous"), [("sm_80", "7.5", "7.4"), ("sm_90", "8.3", "8.2")]
 )
 def test_no_older_ptx_version_would_assemble(target, version, previous, ptxas):
     """A driver refuses PTX that is newer than itself, so this sets the driver that users need."""
@@ -174,15 +174,17 @@ def test_a_split_sums_in_a_second_kernel_which_alone_has_the_epilogue():
 
 def test_the_fallback_says_why(caplog):
     with caplog.at_level(logging.INFO, "epigemm"):
-        [config, *_] = candidates(eg.Problem(256, 256, 256, a="f32"), SM_90, eg.Config())
+        [config, *_] = candidates(eg.Problem(256, 256, 256, a="f32"), SM_90, eg.Config(stages=1))
     assert config.pipeline == "linalg"
-    assert "falls back to linalg, since wgmma has no exact f32 product" in caplog.text
+    assert "falls back to linalg, since" in caplog.text and "2 to 16 stages" in caplog.text
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_sm_80_has_pinned_tensor_core_tilings(dtype):
     problem = eg.Problem(1000, 1000, 1000, a=dtype)
-    artifact = eg.compile(problem, target="sm_80", config=eg.Config(tile=(64, 128, 32)))
+    artifact = eg.compile(
+        problem, target="sm_80", config=eg.Config(pipeline="linalg", tile=(64, 128, 32))
+    )
     assert artifact.resources.instruction.startswith("mma.sync.aligned.m16n8k16")
     # Each of the four warps has 32x64 of the tile: 2 x 8 instructions for each 16 of K.
     assert artifact.assembly.count("mma.sync") % (2 * 8 * 2) == 0

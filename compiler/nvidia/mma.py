@@ -1,0 +1,198 @@
+"""The record of the `mma` pipeline: the configs worth trying, their limits, and their costs."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from math import log2, prod
+from typing import Any, NamedTuple
+
+from epigemm.compiler.search.checks import either, require, require_multiple, spelled
+from epigemm.compiler.search.cost_model import Schedule, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES
+from epigemm.compiler.search.record import PipelineRecord
+from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.dtypes import F64
+from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
+from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.tiling.base import GpuConfig
+from epigemm.spec.tiling.mma import (
+    BANK_ROW_BYTES,
+    FMA_DEPTH,
+    FMA_PADDING,
+    PIECE,
+    RESERVED_BYTES,
+    MmaTiling,
+    instructions,
+)
+from epigemm.spec.tiling.nvidia import multiplied_types, orientation_of
+
+_LEAST_STAGES, _ENOUGH_STAGES, _MOST_STAGES = 2, 3, 16
+_WARPS = (1, 2, 4, 8, 16)
+_MOST_ACCUMULATORS = 160
+_MOST_SLICES = 128
+_LEAST_SLICE_BYTES = 256
+_LEAST_STEP_BYTES = 64
+
+
+class _Shape(NamedTuple):
+    """A tile, as the kernel's rows and columns. Its depth and stages shrink to fit the target."""
+
+    rows: int
+    columns: int
+    warps: tuple[int, int]
+    depth_bytes: int
+    stages: int
+    blocks: int = 1  # that an SM should have room for
+    splits: bool = False  # whether the menu also has it with split-K
+
+
+_TENSOR_CORE_SHAPES = (
+    _Shape(128, 256, (2, 4), 128, 3),
+    _Shape(128, 128, (2, 2), 128, 4, blocks=2),
+    _Shape(64, 128, (2, 2), 128, 3, blocks=2),
+    _Shape(64, 64, (2, 2), 128, 4, splits=True),
+    _Shape(32, 32, (2, 2), 256, 6, splits=True),
+    _Shape(16, 64, (1, 4), 256, 4, splits=True),
+)
+_F64_SHAPES = (
+    _Shape(128, 64, (2, 2), 128, 3, blocks=2),
+    _Shape(64, 64, (2, 2), 128, 3, splits=True),
+    _Shape(32, 32, (2, 2), 256, 4, splits=True),
+    _Shape(16, 64, (1, 4), 256, 4, splits=True),
+)
+_FMA_SHAPES = (
+    _Shape(128, 128, (2, 2), 32, 4, blocks=2),
+    _Shape(64, 64, (2, 2), 64, 4, splits=True),
+    _Shape(16, 128, (1, 4), 128, 4, splits=True),
+)
+
+
+class Mma(PipelineRecord):
+    pipeline, features = Pipeline.MMA, ALL_FEATURES
+
+    def is_last_resort(self, problem: Problem) -> bool:
+        """On Hopper it takes only what wgmma cannot. Elsewhere it comes first."""
+        return True
+
+    def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
+        depth = multiplied_types(problem)[0].bytes_for(problem.typical.k)
+        for shape in _shapes_for(problem, target, given):
+            config = _config(shape, problem, target, given)
+            tiles = tile_count(problem, config.tile or ())
+            for split_k in _splits(tiles, depth, target.compute_units, _MOST_SLICES):
+                yield replace(config, split_k=split_k)
+
+    def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> MmaTiling:
+        dtype, complete = multiplied_types(problem)[0], GpuConfig.of(config)
+        tiling = MmaTiling(problem, complete, target)
+        tiling = replace(tiling, target=target.for_fp8_mma()) if tiling.promotes else tiling
+        shapes = instructions(problem, target, config.tf32)
+        require(
+            complete.instruction in shapes or not (shapes or complete.instruction),
+            config,
+            f"for {dtype}, the matrix instruction of {target} is "
+            f"{either(map(spelled, shapes)) or 'none'}",
+        )
+        require(tiling.warps in _WARPS, config, f"it takes {either(_WARPS)} warps")
+        m, n = (PIECE * count for count in complete.waves)
+        depth = max(complete.instruction[2], 8) if shapes else FMA_DEPTH
+        require_multiple(complete, complete.tile, (m, n * problem.accumulators, depth))
+        require(
+            _LEAST_STAGES <= complete.stages <= _MOST_STAGES,
+            config,
+            f"it takes {_LEAST_STAGES} to {_MOST_STAGES} stages",
+        )
+        most = _MOST_ACCUMULATORS if tiling.warps <= 8 else 64
+        require(
+            tiling.accumulators <= most,
+            config,
+            f"each thread needs {tiling.accumulators} accumulators; the limit is {most}",
+        )
+        require(
+            tiling.shared_bytes <= target.shared_bytes,
+            config,
+            f"it needs {tiling.shared_bytes} bytes of shared memory, of {target.shared_bytes}",
+        )
+        return tiling
+
+    def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
+        tiles = tile_count(tiling.problem, tiling.config.tile, call)
+        depth = tiling.types[0].bytes_for(call.k)
+        return _splits(tiles, depth, call.units, tiling.config.split_k)
+
+    def schedule(self, tiling: MmaTiling, call: Extents) -> Schedule:
+        target, dtype, slices = tiling.target, tiling.types[0], tiling.slices_in(call)
+        tile = tiling.config.tile[0], tiling.config.tile[1]
+        blocks = tile_count(tiling.problem, tile, call) * slices.number
+        resident = min(tiling.resident_blocks, ceil_div(blocks, call.units))
+        peak = target.matrix_flops * target.mma_share * 16 / dtype.bits
+        peak = target.f32_flops if tiling.uses_fmas else target.f64_flops if dtype is F64 else peak
+        loaded = dtype.bytes_for(min(tile[0], call.m) + tile[1])
+        return Schedule(
+            tile,
+            round_up(slices.length, tiling.depth),
+            slices.number,
+            peak / target.compute_units * 0.85,
+            loaded,
+            resident * (tiling.config.stages - 1.5) * tiling.depth * loaded,
+            overlaps=resident > 1,
+        )
+
+
+def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:
+    """The numbers of slices that give each SM about half a block, one, or a few."""
+    most = max(min(depth_bytes // _LEAST_SLICE_BYTES, bound), 1)
+    return sorted({1, *(min(max(x * units // (2 * tiles), 1), most) for x in (1, 2, 4, 8))})
+
+
+def stock(size_class: Problem, target: NvidiaGpu, tf32: bool) -> Iterator[Config]:
+    given = Config(tf32=tf32)
+    for shape in _shapes_for(size_class, target, given):
+        config = _config(shape, size_class, target, given)
+        yield from (replace(config, split_k=x) for x in (1, _MOST_SLICES)[: 1 + shape.splits])
+
+
+def _shapes_for(problem: Problem, target: NvidiaGpu, given: Config) -> list[_Shape]:
+    """The tiles that agree with what is given, without those that are mostly padding."""
+    sides, dtype = orientation_of(problem).pair, multiplied_types(problem)[0]
+    granule = PIECE * problem.accumulators  # a warp has both products of a pair
+    if given.tile:
+        rows, columns = sides(*given.tile[:2])
+        registers = PIECE * granule * problem.accumulator_type.bits // 32**2
+        warps = _warps_for(rows // PIECE, columns // granule, registers)
+        depth, blocks = dtype.bytes_for(given.tile[2]), 1 if prod(warps) == 8 else 2
+        return [_Shape(rows, columns, warps, depth, 4, blocks)]
+    shapes: Iterable[_Shape] = _F64_SHAPES if dtype is F64 else _TENSOR_CORE_SHAPES
+    shapes = shapes if instructions(problem, target, given.tf32) else _FMA_SHAPES
+    shapes = [x._replace(columns=round_up(x.columns, granule * x.warps[1])) for x in shapes]
+    height, _ = sides(problem.largest.m, problem.largest.n)
+    return [x for x in shapes if given.waves or x.rows < 2 * max(height, PIECE)]
+
+
+def _warps_for(down: int, across: int, registers: int) -> tuple[int, int]:
+    """Four warps if the tile has the pieces and they the registers, with about square parts."""
+
+    def rank(warps: tuple[int, int]) -> tuple[bool, float, int]:
+        rows, columns = down // warps[0], across // warps[1]
+        is_crowded = rows * columns * registers > _MOST_ACCUMULATORS
+        return is_crowded, abs(log2(prod(warps)) - 2), rows + columns
+
+    grids = [(x, y) for x in _WARPS for y in _WARPS if x * y <= 8 and down % x == across % y == 0]
+    return min(grids, key=rank)
+
+
+def _config(shape: _Shape, problem: Problem, target: NvidiaGpu, given: Config) -> Config:
+    sides, dtype = orientation_of(problem).pair, multiplied_types(problem)[0]
+    shapes, depth = instructions(problem, target, given.tf32), shape.depth_bytes
+    lines = shape.rows + shape.columns + 2 * FMA_PADDING * (not shapes)
+    room = min(target.shared_bytes, target.shared_bytes_per_sm // shape.blocks - RESERVED_BYTES)
+    room = (room - BANK_ROW_BYTES) // lines
+    wanted = given.stages or _ENOUGH_STAGES
+    while room < depth * wanted and depth > _LEAST_STEP_BYTES and not given.tile:
+        depth //= 2
+    stages = max(min(room // depth, shape.stages), _LEAST_STAGES)
+    return Config(
+        pipeline=Pipeline.MMA, tile=(*sides(shape.rows, shape.columns), dtype.count_in(depth)),
+        waves=sides(*shape.warps), instruction=shapes[0] if shapes else None, stages=stages,
+    )  # fmt: skip

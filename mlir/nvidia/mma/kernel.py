@@ -1,0 +1,110 @@
+"""The main kernel, in which each thread block computes one tile."""
+
+from dataclasses import replace
+from functools import partial
+
+from iree.compiler import ir
+from iree.compiler.dialects import memref
+
+from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.memory import address_of
+from epigemm.mlir.dsl.values import Value, as_value, maximum, minimum, where
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.module.plan import Dispatch, Plan
+from epigemm.mlir.nvidia import repack
+from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
+from epigemm.mlir.nvidia.mma.loader import Loader
+from epigemm.mlir.nvidia.mma.main_loop import MainLoop
+from epigemm.mlir.nvidia.mma.products import WarpProduct
+from epigemm.mlir.parts import groups
+from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
+from epigemm.spec.limits import ceil_div
+from epigemm.spec.signature import Extents
+from epigemm.spec.tiling.mma import BANK_ROW_BYTES, MmaTiling
+
+_BAND_HEIGHT = 8  # in tiles
+# The Ds are asked for this many bytes of K before the end. Any sooner, and L2 may drop them.
+_D_LEAD_BYTES = 1024
+_ROOMY_ACCUMULATORS = 128  # with more, no register is free for a vector during the main loop
+
+
+def plan(tiling: MmaTiling) -> Plan:
+    def repackings(extents: Extents) -> list[repack.Repacking]:
+        return [repack.Repacking(*x) for x in tiling.to_repack(extents)]
+
+    gemm = Dispatch(
+        "gemm",
+        partial(_gemm, tiling),
+        lambda extents: [_tiles(tiling).count(extents)],
+        tiling.threads,
+        tiling.shared_bytes,
+        {"nvvm.minctasm": f"{tiling.resident_blocks} : i32"},
+    )
+    before = [repack.dispatch(repackings)] if tiling.repacked else []
+    regions = repack.regions(repackings, tiling.problem.largest)
+    return Plan([*before, gemm], regions, clears_tail=not tiling.is_split)
+
+
+def _tiles(tiling: MmaTiling) -> TileGrid:
+    return TileGrid(tiling, (tiling.rows, tiling.width), tiling.orientation)
+
+
+def _gemm(tiling: MmaTiling, frame: Frame) -> None:
+    # Every dimension fits in an i32, in which a division costs a fraction of an i64's.
+    narrow = {x: y.to("i32") for x, y in frame.extents._asdict().items() if isinstance(y, Value)}
+    extents = frame.extents.with_values(narrow)
+    shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
+    start = address_of(memref.alloc(shared, [], []), "i32")
+    memory = (start + (BANK_ROW_BYTES - 1)) & -BANK_ROW_BYTES
+    at = _locate(tiling, frame, extents)
+    with when(not tiling.problem.groups or at.top < at.bottom):
+        _compute(tiling, frame, extents, at, memory)
+    if tiling.problem.groups and not tiling.is_split:
+        teams = minimum(_tiles(tiling).count(extents), tiling.target.compute_units)
+        with when(frame.workgroup() < teams):
+            groups.clear_tail(frame, frame.workgroup(), teams, frame.thread(), tiling.threads)
+
+
+def _locate(tiling: MmaTiling, frame: Frame, extents: Extents) -> TilePosition:
+    """The GPU gives consecutive blocks to the SMs of one GPC, and merges their requests for a line
+    of L2. So consecutive blocks take the same lines of the larger factor.
+    """
+    tiles, problem = _tiles(tiling), tiling.problem
+    order = in_bands(_BAND_HEIGHT, problem.largest.batch == 1 and not tiling.is_split)
+    down, across = map(as_value, tiles.shape(extents))
+    if problem.groups:
+        cell = order(frame.workgroup(), down, across)
+        group, top, bottom = groups.rows_of_tile(frame, cell.row, tiling.rows)
+        return replace(tiles.position(cell, extents), batch=group, top=top, bottom=bottom)
+    is_tall = down * tiling.rows > across * tiling.columns
+    cell = order(frame.workgroup(), where(is_tall, across, down), where(is_tall, down, across))
+    row, column = where(is_tall, cell.column, cell.row), where(is_tall, cell.row, cell.column)
+    return tiles.position(Cell(cell.product, row, column), extents)
+
+
+def _compute(
+    tiling: MmaTiling, frame: Frame, extents: Extents, at: TilePosition, memory: Value
+) -> None:
+    number, lane = frame.thread() // 32, frame.thread() % 32
+    warp = number // tiling.warp_grid[1], number % tiling.warp_grid[1]
+    loader = Loader(frame, tiling, extents, at)
+    main_loop = MainLoop(tiling, loader, WarpProduct.of(tiling, warp, lane), memory)
+    main_loop.fill()
+
+    epilogue = WarpEpilogue(frame, tiling, at, warp, lane, memory + number * tiling.warp_bytes)
+    if is_roomy := tiling.accumulators <= _ROOMY_ACCUMULATORS:
+        epilogue.hold_vectors()
+    lead = ceil_div(_D_LEAD_BYTES, tiling.types[0].bytes_for(tiling.depth))
+    prefetch_step = maximum(loader.steps - lead, 0)
+
+    def prefetch_ds(step: Value) -> None:
+        if epilogue.full_ds:
+            with when(step == prefetch_step):
+                epilogue.prefetch_ds()
+
+    def request_ds() -> None:
+        epilogue.staging.request()
+        if not is_roomy:
+            epilogue.hold_vectors()
+
+    epilogue.store(main_loop.run(prefetch_ds, request_ds))

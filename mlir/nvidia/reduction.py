@@ -1,0 +1,111 @@
+"""Reduces a warp's part of a tile in its registers, so that only a few states reach memory."""
+
+from epigemm.mlir.dsl.memory import BoundMatrix, Position
+from epigemm.mlir.dsl.values import Value, as_value, multiple_of, where
+from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.numerics.elementary import Math
+from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.fragments import (
+    ACROSS_BITS,
+    DOWN_BITS,
+    ELEMENT_OFFSETS,
+    first_column,
+    first_row,
+)
+from epigemm.mlir.parts.reduction_state import Reducing
+from epigemm.spec.dtypes import F32
+from epigemm.spec.epilogue.reductions import State
+from epigemm.spec.tiling.hopper import HopperTiling
+from epigemm.spec.tiling.nvidia import NvidiaTiling
+
+_GATHERED = 16  # the terms of a row that share one maximum, for logsumexp
+
+
+class _ScalarMath(ptx.HardwareMath):
+    maximum, minimum = staticmethod(ptx.maximum), staticmethod(ptx.minimum)
+
+
+class WarpReduction:
+    """Takes the pieces of one tile, from left to right in each block of rows."""
+
+    def __init__(
+        self, frame: Frame, tiling: NvidiaTiling | HopperTiling, terms: BoundMatrix, lane: Value
+    ) -> None:
+        math = _ScalarMath if frame.problem.real_type is F32 else Math
+        self._reducing = Reducing(frame.problem, terms.matrix, math)
+        self._terms, self._lane = terms, lane
+        self._extents, self._orientation = frame.extents, tiling.orientation
+        self._block = tiling.orientation.pair(*tiling.reduced_blocks[terms.matrix.binding])
+        self._taken: tuple[list[State], list[State]] = [], []  # of this lane's two rows
+
+    def take(self, corner: Position, piece: Value, bottom: Value | None) -> None:
+        """Rows from `bottom` on are another group's."""
+        reducing, (upper, lower) = self._reducing, self._rows_of(corner, piece)
+        if self._block[1] == 1:
+            self._store_columns(corner, list(map(reducing.combine, upper, lower)))
+            return
+        upper, lower = self._taken = self._taken[0] + upper, self._taken[1] + lower
+        if len(upper) == self._block[1] // 4:
+            totals = [
+                reducing.tree(
+                    [reducing.gather(row[i : i + _GATHERED]) for i in range(0, len(row), _GATHERED)]
+                )
+                for row in ([upper + lower] if self._block[0] > 1 else [upper, lower])
+            ]
+            self._store_rows(corner, totals, bottom)
+            self._taken = [], []
+
+    def _rows_of(self, corner: Position, piece: Value) -> tuple[list[State], list[State]]:
+        """The states of this lane's two rows of four. Those outside the result are empty."""
+        reducing, extents, pair = self._reducing, self._extents, self._orientation.pair
+        top, left = corner[1] + first_row(self._lane), corner[2] + first_column(self._lane)
+        rows: tuple[list[State], list[State]] = [], []
+        for (down, across), value in zip(ELEMENT_OFFSETS, piece.elements(), strict=True):
+            at = top + down, left + across
+            state = reducing.start(value, reducing.index(extents, corner[0], *pair(*at)))
+            for place, extent, size in zip(
+                at, pair(extents.m, extents.n), self._block, strict=True
+            ):
+                if size > 1 and multiple_of(extent) % size:
+                    state = reducing.masked(state, place < as_value(extent))
+            rows[down // 8].append(state)
+        return rows
+
+    def _exchanged(self, kept: State, sent: State, bit: int) -> State:
+        """Combines `kept` with what is sent by the lane whose number differs in `bit`."""
+        return self._reducing.combine(kept, tuple(ptx.from_lane(x, self._lane ^ bit) for x in sent))
+
+    def _store_rows(self, corner: Position, totals: list[State], bottom: Value | None) -> None:
+        bits = ACROSS_BITS + DOWN_BITS * (self._block[0] > 1)
+        for number, total in enumerate(totals):
+            for bit in bits:
+                total = self._exchanged(total, total, bit)
+            row = corner[1] + first_row(self._lane) + 8 * number
+            is_chosen = self._lane & sum(bits) == 0
+            is_chosen = is_chosen if bottom is None else is_chosen & (row < bottom)
+            self._store(total, (corner[0], row, corner[2]), is_chosen)
+
+    def _store_columns(self, corner: Position, totals: list[State]) -> None:
+        """Two lanes each finish half of what they both hold, which takes 4 shuffles and not 12."""
+        lane = self._lane
+        for bit in (16, 8):
+            half, is_upper = len(totals) // 2, lane & bit != 0
+            totals = [
+                self._exchanged(_either(is_upper, y, x), _either(is_upper, x, y), bit)
+                for x, y in zip(totals[:half], totals[half:], strict=True)
+            ]
+        total = self._exchanged(totals[0], totals[0], 4)
+        column = corner[2] + first_column(lane) + lane // 8 % 2 + lane // 16 * 8
+        self._store(total, (corner[0], corner[1], column), lane & 4 == 0)
+
+    def _store(self, total: State, at: Position, is_chosen: Value) -> None:
+        row, column = at[1] // self._block[0], at[2] // self._block[1]
+        _, height, width = map(as_value, self._terms.matrix.shape)
+        is_inside = is_chosen & (row < height) & (column < width)
+        places = self._reducing.places(self._terms, (at[0], row, column))
+        for value, place in zip(self._reducing.as_stored(total), places, strict=True):
+            ptx.store_if(is_inside, self._terms.pointer(*place), value)
+
+
+def _either(condition: Value, if_true: State, if_false: State) -> State:
+    return tuple(where(condition, x, y) for x, y in zip(if_true, if_false, strict=True))

@@ -1,0 +1,212 @@
+"""What a config implies for the `mma` pipeline: each warp's share, and what lies in shared memory.
+
+A tile's *lines* are its rows of A and its columns of B. A warp holds its part of the tile in
+*pieces* of 16 by 16. A column-major output transposes the product.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from epigemm.spec.dtypes import F32, F64, DType
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
+from epigemm.spec.targets.nvidia import NvidiaGpu
+from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned, multiplied_types
+from epigemm.spec.tiling.slices import Slices
+
+PIECE = WARP_ROWS
+BANK_ROW_BYTES = 128  # shared memory's 32 banks
+FMA_PADDING = 4  # the elements that follow each k's lines, so that eight ks start in eight banks
+FMA_DEPTH = 8  # a warp copies that many ks of four lines at once
+RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
+
+_REGISTERS_PER_SM, _MOST_REGISTERS = 2**16, 255
+
+
+def instructions(problem: Problem, target: NvidiaGpu, tf32: bool) -> list[tuple[int, int, int]]:
+    """The shapes of mma.sync that multiply these factors, best first. With none, FMAs do it."""
+    dtype, _ = multiplied_types(problem)
+    if dtype is F64:
+        return [(16, 8, 8), (16, 8, 4), (16, 8, 16)] * (target.capability >= 90) + [(8, 8, 4)]
+    return [(16, 8, dtype.count_in(32))] if dtype.bits < 32 or (dtype is F32 and tf32) else []
+
+
+@dataclass(frozen=True)
+class Feed:
+    """How the lines of one factor reach a stage."""
+
+    bindings: tuple[int, ...]  # one for each product of the summed form
+    side: int  # 0 if it gives the tile's rows, and 1 if it gives columns
+    lines: int
+    offset: int  # in a stage, in bytes
+    dtype: DType
+    repacked: bool  # it cannot be copied or read as it lies, so a first kernel copies it
+    k_major: bool
+    has_whole_copies: bool  # no line of memory ends inside a copy
+
+
+@dataclass(frozen=True)
+class MmaTiling(NvidiaTiling):
+    # The tile
+
+    @property
+    def rows(self) -> int:
+        return self.orientation.pair(*self.config.tile[:2])[0]
+
+    @property
+    def columns(self) -> int:
+        return self.orientation.pair(*self.config.tile[:2])[1]
+
+    @property
+    def width(self) -> int:
+        """The columns of the output that a tile covers. A pair's products take half each."""
+        return self.columns // self.problem.accumulators
+
+    @property
+    def slice_granule(self) -> int:
+        """A step may stop anywhere, so the slices need not depend on the tile."""
+        return self.types[0].count_in(BANK_ROW_BYTES)
+
+    def cut(self, k: int) -> Slices:
+        return Slices.in_multiples(max(k, 1), self.config.split_k, self.slice_granule)
+
+    # The warps
+
+    @property
+    def warp_grid(self) -> tuple[int, int]:
+        """How many warps lie down the tile, and across it."""
+        return self.orientation.pair(*self.config.waves)
+
+    @property
+    def warps(self) -> int:
+        return self.config.waves[0] * self.config.waves[1]
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps
+
+    @property
+    def warp_rows(self) -> int:
+        return self.rows // self.warp_grid[0]
+
+    @property
+    def warp_columns(self) -> int:
+        return self.columns // self.warp_grid[1]
+
+    @property
+    def warp_width(self) -> int:
+        return self.warp_columns // self.problem.accumulators
+
+    @property
+    def accumulators(self) -> int:
+        """The registers in which each thread holds sums."""
+        return self.warp_rows * self.warp_columns * self.problem.accumulator_type.bits // 32**2
+
+    @property
+    def resident_blocks(self) -> int:
+        """How many blocks an SM can hold. ptxas is told this, and fits the registers to it."""
+        registers = min(max(2 * self.accumulators + 40, 128), _MOST_REGISTERS)
+        by_memory = self.target.shared_bytes_per_sm // (self.shared_bytes + RESERVED_BYTES)
+        return max(min(_REGISTERS_PER_SM // (registers * self.threads), by_memory), 1)
+
+    # The main loop
+
+    @cached_property
+    def types(self) -> tuple[DType, DType]:
+        return self.orientation.pair(*multiplied_types(self.problem))
+
+    @property
+    def uses_fmas(self) -> bool:
+        return not self.config.instruction
+
+    @property
+    def widens(self) -> bool:
+        """Whether fragments become f16 in registers. On Hopper only wgmma multiplies fp8."""
+        return self.types[0].is_fp8 and self.target.has_wgmma
+
+    @property
+    def promotes(self) -> bool:
+        """Whether each instruction's sum is added in f32. Those for fp8 keep about 14 bits."""
+        return self.types[0].is_fp8 and not self.widens
+
+    @cached_property
+    def feeds(self) -> list[Feed]:
+        """The rows' factor comes first. A pair that is not interleaved has a feed for each B."""
+        x = self._operands
+        if x.a1 and x.b1:
+            sources = [(0, self.rows, [x.a, x.a1]), (1, self.columns, [x.b, x.b1])]
+        elif x.b1:
+            sources = [(0, self.rows, [x.a]), (1, self.width, [x.b]), (1, self.width, [x.b1])]
+        else:
+            sources = [(0, self.rows, [x.a]), (1, self.columns, [x.b])]
+        feeds, offset = [], 0
+        for side, lines, factors in sources:
+            feeds.append(self._feed(factors, side, lines, offset))
+            offset += self._bytes_for(lines)
+        return feeds
+
+    def _feed(self, factors: Sequence[Matrix], side: int, lines: int, offset: int) -> Feed:
+        """For FMAs each element is copied by itself, so any alignment and layout will do."""
+        factor, dtype, found = factors[0], self.types[side], aligned(self.problem)
+        is_aligned = factor.binding in found.strides
+        if not factor.is_k_major:
+            # ldmatrix cannot transpose bytes, and a group may start at any row.
+            is_aligned &= dtype.bits > 8 and not (self.problem.groups and side == 0)
+        repacked = factor.dtype is not dtype or not (is_aligned or self.uses_fmas)
+        is_whole = repacked or self.uses_fmas or factor.binding in found.lines
+        bindings, k_major = tuple(x.binding for x in factors), repacked or factor.is_k_major
+        return Feed(bindings, side, lines, offset, dtype, repacked, k_major, is_whole)
+
+    @property
+    def repacked(self) -> list[tuple[int, DType]]:
+        return [(x, feed.dtype) for feed in self.feeds if feed.repacked for x in feed.bindings]
+
+    def _bytes_for(self, lines: int) -> int:
+        return int(self.types[0].bytes_for((lines + FMA_PADDING * self.uses_fmas) * self.depth))
+
+    @cached_property
+    def stage_bytes(self) -> int:
+        return sum(self._bytes_for(feed.lines) for feed in self.feeds)
+
+    @property
+    def shared_bytes(self) -> int:
+        """The stages, and slack to align them."""
+        return self.config.stages * self.stage_bytes + BANK_ROW_BYTES
+
+    # The epilogue. Each warp has a share of the stages' memory, in which a *slot* holds one row of
+    # its pieces of a D or an output.
+
+    @property
+    def warp_bytes(self) -> int:
+        share = self.config.stages * self.stage_bytes // self.warps
+        return share - share % BANK_ROW_BYTES
+
+    def slot_bytes(self, *sides: Matrix) -> int:
+        return sum(x.dtype.bytes_for(PIECE * self.warp_width) for x in sides)
+
+    @cached_property
+    def staged_outputs(self) -> list[Matrix]:
+        """The outputs that pass through a slot. Wider elements fill whole sectors without one."""
+        narrow = [x for x in self._operands.outputs if x.dtype.bits <= 16 and x.step == 1]
+        return self._staged(narrow, self.warp_bytes // 2)
+
+    @cached_property
+    def staged_ds(self) -> list[Matrix]:
+        strides = aligned(self.problem).strides
+        ds = [x for x in self._operands.ds if x.dtype.bits <= 32 and x.binding in strides]
+        return self._staged(ds, self.warp_bytes - self.slot_bytes(*self.staged_outputs))
+
+    def _staged(self, sides: Sequence[Matrix], room: int) -> list[Matrix]:
+        staged: list[Matrix] = []
+        for side in () if self.is_split else sides:
+            is_row_major = side.layout == "R" and 0 not in side.strides[1:]
+            if is_row_major and self.slot_bytes(*staged, side) <= room:
+                staged.append(side)
+        return staged
+
+    @property
+    def d_slots(self) -> int:
+        """How many slots each staged D has."""
+        room = self.warp_bytes - self.slot_bytes(*self.staged_outputs)
+        return min(room // max(self.slot_bytes(*self.staged_ds), 1), self.warp_rows // PIECE)
