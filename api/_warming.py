@@ -8,6 +8,7 @@ from dataclasses import replace
 from epigemm import _selection, _supply
 from epigemm.compiler.menu import menu
 from epigemm.runtime.devices import Device, GpuDevice
+from epigemm.runtime.devices.cpu import CpuDevice
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.devices.streams import reserve_workspace
 from epigemm.runtime.store.artifact import Artifact
@@ -216,4 +217,7 @@ def _prepare(artifacts: Iterable[Artifact], workspace_bytes: int, device: Device
     for artifact in artifacts:
         device.load(artifact)
         device.load(artifact, flop=0)  # the CPU has another queue for small calls
-    device.queue().workspace(workspace_bytes)
+    if isinstance(device, CpuDevice):
+        device.reserve_workspace(workspace_bytes)
+    else:
+        device.queue().workspace(workspace_bytes)

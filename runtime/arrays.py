@@ -18,6 +18,7 @@ from epigemm.spec.arrays.views import (
     byte_bounds,
     host_array,
     locate,
+    numpy_address,
     packed_strides,
     to_numpy,
 )
@@ -67,11 +68,14 @@ class _NumPy(ArrayLibrary):
             return np.empty(view.shape, view.dtype.numpy)
         return array_over(np.zeros(byte_bounds(view, 0)[1], np.uint8), view)
 
+    def maker(self, view: View) -> Callable[[], Any]:
+        is_packed = view.strides == packed_strides(view.shape)
+        return partial(np.empty, view.shape, view.dtype.numpy) if is_packed else super().maker(view)
+
     def copy(self, destination: Any, values: Any) -> None:
         destination[...] = values
 
-    def address(self, array: Any) -> int:
-        return int(array.ctypes.data)
+    address = staticmethod(numpy_address)
 
     def claim(self, out: Any) -> None:
         if not out.flags.writeable:
@@ -89,10 +93,6 @@ class _Torch(ArrayLibrary):
     def _types(self) -> dict[DType, Any]:
         return {x: getattr(self.torch, x.numpy.name, None) for x in D_TYPES}
 
-    @cached_property
-    def _cpu(self) -> Any:
-        return self.torch.device("cpu")
-
     def _device(self, name: str) -> str:
         return name.replace("hip", "cuda")  # PyTorch for ROCm keeps the name
 
@@ -102,9 +102,9 @@ class _Torch(ArrayLibrary):
     def maker(self, view: View) -> Callable[[], Any]:
         torch, shape, strides = self.torch, view.shape, view.strides
         dtype = self._types[view.dtype]
+        # Inductor's own allocators skip the dispatcher, but know only the current device.
         if view.device == "cpu":
-            return partial(torch.empty_strided, shape, strides, dtype=dtype, device=self._cpu)
-        # Inductor's own allocator skips the dispatcher, but knows only the current device.
+            return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
         quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
         index = int(view.device.partition(":")[2])
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from epigemm.runtime.arrays import LIBRARIES
 from epigemm.runtime.devices import Device, GpuDevice
+from epigemm.runtime.devices.cpu import CpuDevice
+from epigemm.runtime.devices.cpu_code import cpu_kernels
+from epigemm.runtime.devices.cpu_launcher import CpuLauncher
 from epigemm.runtime.devices.launches import gpu_kernels
 from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import TorchStream
@@ -82,9 +85,14 @@ class Call:
             (view.library == "torch" and view.device == device.name) or is_host_number(x.role, view)
             for x, view in operands
         )
-        self._stream: TorchStream | None = None
+        self._stream: TorchStream | CpuLauncher | None = None
         if is_all_torch and isinstance(device, GpuDevice) and gpu_kernels(artifact):
             self._stream = TorchStream(artifact, device, self._extents)
+            return
+        is_on_host = all(view.device == "cpu" for _, view in operands)
+        if is_on_host and isinstance(device, CpuDevice) and cpu_kernels(artifact):
+            is_for_torch = arguments.a.library == "torch"
+            self._stream = CpuLauncher(artifact, device, self._extents, is_for_torch)
             return
         device.check_launch(artifact, self._extents)
         self._flop, self._sizes = self._extents.work, [x.byte_span for x in matrices]
@@ -185,8 +193,7 @@ class Call:
         """This call with its interleaved pair in the other order, which the epilogue undoes."""
         other = copy(self)
         other._extents = self._extents._replace(swapped=1)
-        if self._stream and isinstance(self._device, GpuDevice):
-            other._stream = TorchStream(self.artifact, self._device, other._extents)
+        other._stream = self._stream and self._stream.for_extents(other._extents)
         return other
 
     @cached_property
@@ -248,8 +255,8 @@ class ResizedCall(Call):
             shape = (*rows, view.shape[-1])
             new = View(view.library, view.device, view.dtype, shape, strides)
             self._makers.append(earlier._library.maker(new))
-        if earlier._stream and isinstance(device, GpuDevice):
-            self._stream = TorchStream(artifact, device, extents)
+        if earlier._stream:
+            self._stream = earlier._stream.for_extents(extents)
             return
         device.check_launch(artifact, extents)
         more = extents.m - earlier._extents.m

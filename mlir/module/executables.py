@@ -43,12 +43,17 @@ def module_of(plan: Plan, problem: Problem, target: Target) -> Module:
 
 @contextmanager
 def _executable(dispatch: Dispatch, target: Target, bindings: BindingTable) -> Iterator[None]:
-    """The `with` block is the body of the executable's one function."""
-    executable = hal.ExecutableOp(dispatch.name, sym_visibility="private")
+    """The `with` block is the body of the executable's kernel."""
+    visibility = "public" if dispatch.routines else "private"  # or IREE drops what it never calls
+    executable = hal.ExecutableOp(dispatch.name, sym_visibility=visibility)
     with ir.InsertionPoint(executable.regions[0].blocks.append()):
         variant = hal.ExecutableVariantOp(VARIANT, executable_target(target))
         with ir.InsertionPoint(variant.regions[0].blocks.append()):
             _export(dispatch, bindings)
+            for ordinal, name in enumerate(dispatch.routines, 1):
+                hal.ExecutableExportOp(
+                    name, pipeline_layout(bindings), ordinal=index_attribute(ordinal)
+                )
             with ir.InsertionPoint(builtin.ModuleOp().body):
                 function = func.FuncOp(dispatch.name, ([], []))
                 for name, text in (_schedule(dispatch, target) | dispatch.attributes).items():
@@ -56,6 +61,7 @@ def _executable(dispatch: Dispatch, target: Target, bindings: BindingTable) -> I
                 with ir.InsertionPoint(function.add_entry_block()):
                     yield
                     func.ReturnOp([])
+                dispatch.define_routines()
             hal.ExecutableVariantEndOp()
         hal.ExecutableEndOp()
 

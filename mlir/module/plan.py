@@ -23,6 +23,8 @@ class Dispatch:
     threads: int = 1
     shared_bytes: int = 0
     attributes: dict[str, str] = field(default_factory=dict)  # of its function, as MLIR spells them
+    routines: Sequence[str] = ()  # further exports, which only our own runtime calls
+    define_routines: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)

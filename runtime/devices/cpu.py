@@ -11,19 +11,23 @@ from pathlib import Path
 import iree.runtime as rt
 
 from epigemm.runtime.devices.base import Device, lock, open_queues
+from epigemm.runtime.devices.cpu_code import cpu_kernels
 from epigemm.runtime.devices.scheduling import inheriting_affinity, without_preempting
+from epigemm.runtime.devices.team import Team, teams
+from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.limits import whole_number
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, host_cpu
 from epigemm.spec.targets.cpu_limits import cgroup_quotas, openmp_limits, usable_cpus
 
 _MOST_THREADS = 64  # IREE's limit for one executor
-_INLINE_FLOP = 8e6  # below this, waking the workers costs more than they save
+_INLINE_FLOP = 8e6  # below this, waking IREE's workers costs more than they save
 
 _chosen_threads: int | None = None
 
 
 class CpuDevice(Device):
-    """The host. Small calls run on the calling thread, and the others on IREE's workers."""
+    """The host. Kernels that carry a launcher run on a `Team`, and others on IREE's queues."""
 
     def __init__(self) -> None:
         self.name, self.target = "cpu", host_cpu()
@@ -32,6 +36,24 @@ class CpuDevice(Device):
     @property
     def product(self) -> str:  # type: ignore[override]
         return f"{_processor_name()}, {thread_count()} thread(s)"
+
+    def load(self, artifact: Artifact, flop: float = float("inf")) -> None:
+        """For a kernel with a launcher IREE only computes the grids, which needs no workers."""
+        super().load(artifact, 0 if cpu_kernels(artifact) else flop)
+
+    def grids(self, artifact: Artifact, extents: Extents) -> list[list[int]]:
+        return self.queue(0).grids(artifact, extents)
+
+    def team(self, is_shared: bool) -> Team:
+        with lock:
+            if is_shared not in teams:
+                teams[is_shared] = Team(thread_count() if is_shared else 1)
+            return teams[is_shared]
+
+    def reserve_workspace(self, size: int) -> None:
+        for team in map(self.team, (False, True)):
+            with team.lock:
+                team.reserve(size)
 
     def _queue_name(self, flop: float) -> str:
         is_inline = flop < _INLINE_FLOP or thread_count() == 1
@@ -69,6 +91,10 @@ def thread_count() -> int:
     return _chosen_threads or min(affinity, thread_limit())
 
 
+def has_chosen_threads() -> bool:
+    return _chosen_threads is not None
+
+
 def set_num_threads(n: int) -> None:
     """Sets how many threads CPU kernels use.
 
@@ -78,3 +104,5 @@ def set_num_threads(n: int) -> None:
     with lock:
         _chosen_threads = whole_number("n", n, 1, _MOST_THREADS)
         open_queues.pop("local-task", None)
+        if team := teams.pop(True, None):
+            team.close()

@@ -62,10 +62,14 @@ class TorchStream:
     def __init__(self, artifact: Artifact, device: GpuDevice, extents: Extents) -> None:
         self._driver, torch = device.driver, sys.modules["torch"]
         self._driver.check_shared_with(torch)
+        self._artifact, self._device = artifact, device
         self._launcher = Launcher(artifact, device, extents)
         self._current_stream = torch._C._cuda_getCurrentRawStream  # as Triton's launcher does
         self._is_capturing = torch._C._cuda_isCurrentStreamCapturing
         self._workspace_bytes = artifact.description.bindings.workspace_bytes(extents)
+
+    def for_extents(self, extents: Extents) -> "TorchStream":
+        return TorchStream(self._artifact, self._device, extents)
 
     def borrow(self, address: int, size: int) -> int:
         return address

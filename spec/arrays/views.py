@@ -1,5 +1,6 @@
 """Reads where and how an array lies in memory, whichever library made it."""
 
+import ctypes
 import math
 import sys
 from collections.abc import Hashable, Sequence
@@ -17,6 +18,7 @@ from epigemm.spec.errors import UsageError, UsageTypeError, brief
 _BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in D_TYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 _PLAIN_TENSORS: set[type] = set()  # PyTorch's Tensor and Parameter, once one has been seen
+_read_word, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class View(NamedTuple):
@@ -38,6 +40,11 @@ def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
         strides.append(step)
         step *= extent
     return tuple(reversed(strides))
+
+
+def numpy_address(array: NDArray[Any]) -> int:
+    """Reads the field that C's `PyArray_DATA` does, as `array.ctypes.data` takes a microsecond."""
+    return _read_word(id(array) + _OBJECT_HEADER).value
 
 
 def locate(array: Any, name: str) -> tuple[View, int]:
@@ -79,7 +86,7 @@ def fingerprints(
             except RuntimeError:
                 pass
         if kind is np.ndarray:
-            layout, address = (x.dtype, x.shape, x.strides), x.ctypes.data
+            layout, address = (x.dtype, x.shape, x.strides), numpy_address(x)
         else:
             layout, address = locate(x, names[len(addresses)])  # type: ignore[assignment]
         key += kind, layout

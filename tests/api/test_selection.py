@@ -169,10 +169,11 @@ def test_no_call_compiles_after_warming(device, cold_cache, compiles):
 
 def test_warming_sizes_the_workspace(cold_cache):
     eg.warm(LAYER, "cpu")
-    workspace = open_device("cpu").queue().workspace(0)
+    teams = [open_device("cpu").team(is_shared) for is_shared in (False, True)]
+    sizes = [x.workspace_bytes for x in teams]
     for m in (1, 31, 150, 299):
         check(*layer(m), epilogue="Add", exact=True)
-    assert open_device("cpu").queue().workspace(0) is workspace
+    assert [x.workspace_bytes for x in teams] == sizes
 
 
 def test_warming_needs_no_compiler_where_libraries_cover_the_problem(

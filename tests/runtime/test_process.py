@@ -87,9 +87,9 @@ def test_the_thread_count_may_change_at_any_time():
             eg.set_num_threads(count)
             assert (eg.gemm(a, a) == 256).all()
             names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-            print(sum(name.startswith("iree-worker") for name in names))
+            print(sum(name.startswith("epigemm-worker") for name in names))
     """)
-    assert printed.split() == ["2", "5", "0", "3"]
+    assert printed.split() == ["1", "4", "0", "2"], "the caller is one of the threads"
     with pytest.raises(ValueError, match="n is 0"):
         eg.set_num_threads(0)
 

@@ -11,6 +11,9 @@ Where a size is open, the register tile and the buffers are still compiled in. T
 depth of its blocks are computed at launch.
 """
 
+from functools import partial
+
+from epigemm.mlir.cpu import launcher
 from epigemm.mlir.cpu.data_tiled import blocks, dots, strips
 from epigemm.mlir.cpu.data_tiled.tile import Tile
 from epigemm.mlir.dsl.control import when
@@ -19,21 +22,19 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
 from epigemm.spec.signature import Extents
+from epigemm.spec.targets.cpu_launch import RESERVATION, ROUTINES
 from epigemm.spec.tiling.cpu import CpuTiling, Order
-
-# IREE's workers take this many workgroups at a time, which leaves cores idle at the end. So only
-# one of each such run has a tile.
-_RESERVATION = 8
 
 _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOTS: dots.compute}
 
 
 def plan(tiling: CpuTiling) -> Plan:
     def body(frame: Frame) -> None:
-        with when(frame.workgroup() % _RESERVATION == 0):
+        # A thread takes a run of workgroups, which would leave cores idle if each had a tile.
+        with when(frame.workgroup() % RESERVATION == 0):
             size = tiling.tile_in(frame.extents, minimum)
             grid = TileGrid(tiling, tiling.output_tile(size), tiling.orientation)
-            number = frame.workgroup().to("i64") // _RESERVATION
+            number = frame.workgroup().to("i64") // RESERVATION
             position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
             tile = Tile(frame, tiling, position, size)
             with when(tile.height > 0):
@@ -42,6 +43,7 @@ def plan(tiling: CpuTiling) -> Plan:
     def workgroups(extents: Extents) -> list[Index]:
         tile = tiling.output_tile(tiling.tile_in(extents, minimum))
         grid = TileGrid(tiling, tile, tiling.orientation)
-        return [grid.count(extents) * _RESERVATION]
+        return [grid.count(extents) * RESERVATION]
 
-    return Plan([Dispatch("gemm", body, workgroups)])
+    define = partial(launcher.define_routines, tiling.target)
+    return Plan([Dispatch("gemm", body, workgroups, routines=ROUTINES, define_routines=define)])

@@ -11,6 +11,7 @@ from epigemm.runtime import devices
 from epigemm.runtime.devices.queue import Queue
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.cpu import host_cpu
+from epigemm.spec.targets.cpu_launch import RESERVATION
 from epigemm.spec.tiling.cpu import Multiplier, Order
 from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, python
 
@@ -158,12 +159,10 @@ def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction,
 
 
 def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core():
-    from epigemm.mlir.cpu import data_tiled  # not above: a GPU machine may have no compiler
-
     artifact = eg.compile(DEFAULT, target="cpu")
     [[workgroups, _, _]] = devices.open_device("cpu").queue().grids(artifact, DEFAULT.largest)
     assert artifact.config.pipeline == "data_tiled"
-    assert workgroups // data_tiled._RESERVATION >= devices.thread_count()
+    assert workgroups // RESERVATION >= devices.thread_count()
     assert artifact.description.scratch.bytes_for(DEFAULT.largest) == 0, "acc reaches memory"
 
 
@@ -196,19 +195,19 @@ def test_the_thread_count_changes_no_bit(monkeypatch):
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduling policies")
-def test_the_caller_waits_without_displacing_a_worker_and_then_has_its_policy_back(monkeypatch):
+def test_the_caller_waits_without_displacing_irees_worker_and_has_its_policy_back(monkeypatch):
     monkeypatch.setattr(devices.cpu, "_chosen_threads", None)
     draw, policies, wait, before = Operands(), [], Queue._wait, os.sched_getscheduler(0)
     monkeypatch.setattr(
         Queue, "_wait", lambda queue: (policies.append(os.sched_getscheduler(0)), wait(queue))
     )
-    eg.gemm(draw((400, 300)), draw((300, 500)))
+    eg.gemm(draw((400, 300)), draw((300, 500)), config=eg.Config(pipeline="linalg"))
     assert policies == [os.SCHED_BATCH if before == os.SCHED_OTHER else before]
     assert os.sched_getscheduler(0) == before
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs affinity masks")
-@pytest.mark.parametrize(("setting", "workers"), [("", 0), ("eg.set_num_threads(3)", 3)])
+@pytest.mark.parametrize(("setting", "workers"), [("", 0), ("eg.set_num_threads(3)", 5)])
 @pytest.mark.one_in(2)
 def test_workers_follow_the_setting_and_stay_inside_the_affinity_mask(setting, workers):
     script = f"""
@@ -217,9 +216,10 @@ mask = {{max(os.sched_getaffinity(0))}}
 os.sched_setaffinity(0, mask)
 import numpy as np, epigemm as eg
 {setting}
-eg.gemm(np.ones((400, 300), "f2"), np.ones((300, 500), "f2"))
+a, b = np.ones((400, 300), "f2"), np.ones((300, 500), "f2")
+eg.gemm(a, b), eg.gemm(a, b, config=eg.Config(pipeline="linalg"))  # two workers, and IREE's three
 tasks = pathlib.Path("/proc/self/task").iterdir()
-tasks = [x for x in tasks if "iree-worker" in (x / "comm").read_text()]
+tasks = [x for x in tasks if "-worker" in (x / "comm").read_text()]
 print(len(tasks), all(os.sched_getaffinity(int(x.name)) == mask for x in tasks))
 """
     assert python("-c", script).stdout.split() == [str(workers), "True"]

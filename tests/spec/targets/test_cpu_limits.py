@@ -65,7 +65,7 @@ def test_one_thread_means_no_workers_until_set_num_threads_is_called():
         for _ in range(2):
             assert (eg.gemm(a, a) == 256).all()
             names = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
-            print(sum(name.startswith("iree-worker") for name in names))
+            print(sum(name.startswith("epigemm-worker") for name in names))
             eg.set_num_threads(3)
     """
-    assert run_script(script, env=os.environ | {"OMP_NUM_THREADS": "1"}).split() == ["0", "3"]
+    assert run_script(script, env=os.environ | {"OMP_NUM_THREADS": "1"}).split() == ["0", "2"]
