@@ -4,19 +4,19 @@ This is for rows that are not 16-byte aligned, for mixed types, and for 8-bit ty
 contiguous. One pass over such an operand costs less than narrow loads would at each use.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import BoundMatrix, is_known
 from epigemm.mlir.dsl.values import Index, Value, minimum, pack, where
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.module.plan import Dispatch
+from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.numerics.conversions import storage_type, widen
 from epigemm.spec.dtypes import F64, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.tiling.nvidia import NvidiaTiling
 from epigemm.spec.workspace import Region
 
 THREADS = 256
@@ -80,18 +80,15 @@ class Repacking:
             destination.store(run, batch, line, k)
 
 
-Repackings = Callable[[Extents], Sequence[Repacking]]  # those of a call with these sizes
+def with_repacking(plan: Plan, tiling: NvidiaTiling) -> Plan:
+    """Puts one kernel before the plan's, which repacks every factor that needs it."""
 
+    def repackings(extents: Extents) -> list[Repacking]:
+        operands = tiling.operands(tiling.problem.matrices(extents))
+        return [Repacking(operands[binding], dtype) for binding, dtype in tiling.repacked]
 
-def regions(repackings: Repackings, largest: Extents) -> list[Region]:
     def region(number: int, name: str) -> Region:
         return Region(name, lambda extents: repackings(extents)[number].byte_count, _LINE_ALIGNMENT)
-
-    return [region(number, x.region) for number, x in enumerate(repackings(largest))]
-
-
-def dispatch(repackings: Repackings) -> Dispatch:
-    """One kernel that does them all."""
 
     def body(frame: Frame) -> None:
         thread = frame.workgroup().to("i64") * THREADS + frame.thread()
@@ -99,7 +96,9 @@ def dispatch(repackings: Repackings) -> Dispatch:
             repacking.copy(frame.bind(repacking.source), frame.bind(repacking.destination), thread)
             thread -= repacking.thread_count
 
-    def grid(extents: Extents) -> Sequence[Index]:
+    def grid(extents: Extents) -> list[Index]:
         return [ceil_div(sum(x.thread_count for x in repackings(extents)), THREADS)]
 
-    return Dispatch("repack", body, grid, THREADS)
+    regions = [region(i, x.region) for i, x in enumerate(repackings(tiling.problem.largest))]
+    before = [Dispatch("repack", body, grid, THREADS)] if regions else []
+    return replace(plan, dispatches=[*before, *plan.dispatches], regions=[*plan.regions, *regions])

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from epigemm.spec.dtypes import I8, U8, DType
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents, Matrix, Signature
+from epigemm.spec.signature import Matrix, Signature
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig, Tiling
 from epigemm.spec.tiling.orientation import Orientation
@@ -106,10 +106,6 @@ class NvidiaTiling(Tiling):
     def operands(self, matrices: Signature[Matrix]) -> dict[int, Matrix]:
         """A call's operands as the kernel sees them, by their bindings."""
         return {x.binding: x for x in self.orientation.operands(_joined(self.problem, matrices))}
-
-    def to_repack(self, extents: Extents) -> list[tuple[Matrix, DType]]:
-        operands = self.operands(self.problem.matrices(extents))
-        return [(operands[binding], dtype) for binding, dtype in self.repacked]
 
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:

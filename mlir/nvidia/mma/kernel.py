@@ -11,11 +11,11 @@ from epigemm.mlir.dsl.memory import address_of
 from epigemm.mlir.dsl.values import Value, as_value, maximum, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
-from epigemm.mlir.nvidia import repack
 from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
 from epigemm.mlir.nvidia.mma.loader import Loader
 from epigemm.mlir.nvidia.mma.main_loop import MainLoop
 from epigemm.mlir.nvidia.mma.products import WarpProduct
+from epigemm.mlir.nvidia.repack import with_repacking
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
 from epigemm.spec.limits import ceil_div
@@ -29,9 +29,6 @@ _ROOMY_ACCUMULATORS = 128  # with more, no register is free for a vector during 
 
 
 def plan(tiling: MmaTiling) -> Plan:
-    def repackings(extents: Extents) -> list[repack.Repacking]:
-        return [repack.Repacking(*x) for x in tiling.to_repack(extents)]
-
     gemm = Dispatch(
         "gemm",
         partial(_gemm, tiling),
@@ -40,9 +37,7 @@ def plan(tiling: MmaTiling) -> Plan:
         tiling.shared_bytes,
         {"nvvm.minctasm": f"{tiling.resident_blocks} : i32"},
     )
-    before = [repack.dispatch(repackings)] if tiling.repacked else []
-    regions = repack.regions(repackings, tiling.problem.largest)
-    return Plan([*before, gemm], regions, clears_tail=not tiling.is_split)
+    return with_repacking(Plan([gemm], clears_tail=not tiling.is_split), tiling)
 
 
 def _tiles(tiling: MmaTiling) -> TileGrid:
