@@ -20,7 +20,7 @@ def lowering_of(fusion: Fusion) -> Callable[..., Any]:
     """A target for a node of the graph. Inductor calls it on its own IR for `fusion.inputs`."""
     text, count, types = str(fusion.epilogue), len(fusion.region.group.factors), fusion.output_types
     sides = [side[1:] for side in fusion.sides]
-    outputs = [(tensor_of(node), *place) for node, *place in fusion.outputs]
+    outputs = [(tensor_of(x.node), x.permutation, x.spans) for x in fusion.outputs]
 
     def epigemm_gemm(*operands: Any) -> list[Any]:
         if isinstance(operands[0], Tensor):  # Inductor runs a subgraph on fakes, for its shapes
