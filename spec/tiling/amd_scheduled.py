@@ -47,8 +47,7 @@ class FactorTile:
     @property
     def is_read_transposed(self) -> bool:
         """Whether it keeps its layout in LDS, in panels of 128 bytes, for reads to transpose."""
-        has_panels = self.lines * self.element_bytes % STEP_BYTES == 0
-        return not self.matrix.is_k_major and self.target.transposing_reads and has_panels
+        return not self.matrix.is_k_major and self.target.transposing_reads
 
     @property
     def is_written_transposed(self) -> bool:
@@ -57,8 +56,11 @@ class FactorTile:
 
     @property
     def stored_lines(self) -> int:
-        """Every thread loads equally often, and a transposition takes 64 bytes of lines."""
-        least = 64 // self.element_bytes if self.is_written_transposed else 1
+        """Every thread loads equally often. Registers transpose half a panel of lines at once."""
+        panel = STEP_BYTES // self.element_bytes
+        least = (
+            panel if self.is_read_transposed else panel // 2 if self.is_written_transposed else 1
+        )
         return round_up(self.lines, max(self.threads * LOAD_BYTES // STEP_BYTES, least))
 
     @property
@@ -189,7 +191,7 @@ class ScheduledTiling(Tiling):
             self.target.direct_loads
             and not self.is_decode
             and all(step % per_dword == 0 for step in (*steps, self.slice_multiple))
-            and not any(x.is_written_transposed or self.trims_every_step(x) for x in self.factors)
+            and not any(map(self.trims_every_step, self.factors))
         )
 
     @property
@@ -205,8 +207,7 @@ class ScheduledTiling(Tiling):
     def turning_bytes(self) -> int:
         """The LDS in which each wave transposes a D or an output, once the main loop is done."""
         sides = (x for x in (*self.operands.ds, *self.operands.outputs) if x.layout == "C")
-        elements = (STRIP + STRIP // RUN) * FRAGMENT
-        return int(max((x.dtype.bytes_for(elements) for x in sides), default=0))
+        return int(max((x.dtype.bytes_for(STRIP * FRAGMENT) for x in sides), default=0))
 
     def span_bytes(self, matrix: Matrix) -> int:
         """How far from a descriptor's start the accesses to one of `operands` may reach."""

@@ -110,8 +110,8 @@ class Side:
 class TurnedSide:
     """A matrix that is contiguous down the rows. Its pieces are transposed in the wave's own LDS.
 
-    There a piece lies column by column, with a gap after each run's columns. The gaps put the
-    quarters of the wave on different banks.
+    There a piece lies column by column. An XOR reorders each run's columns, which puts the quarters
+    of the wave on different banks.
     """
 
     varies = (True, True)
@@ -123,9 +123,10 @@ class TurnedSide:
         self.registers = self._side.registers
 
         def place(row: Value, column: Value) -> Pointer:
-            return lds.cast(bound.base.type) + ((column + column // RUN) * FRAGMENT + row)
+            return lds.cast(bound.base.type) + ((column ^ column // RUN) * FRAGMENT + row)
 
-        self._along, self._down = place(run.row, run.column), place(turned.column, turned.row)
+        self._along = [place(run.row, run.column + i) for i in range(run.length)]
+        self._down = place(turned.column, turned.row)
         self._alignment = min(run.length * bound.base.element_bytes, LOAD_BYTES)
 
     @staticmethod
@@ -140,14 +141,14 @@ class TurnedSide:
         def row() -> Value:
             with share_within_wave():
                 self._down.store(column(), align=self._alignment)
-            return pack([(self._along + i * FRAGMENT).load() for i in range(self._length)])
+            return pack([place.load() for place in self._along])
 
         return row
 
     def store(self, top: int, left: int, value: Value) -> None:
         with share_within_wave():
-            for i, element in enumerate(value.elements()):
-                (self._along + i * FRAGMENT).store(element)
+            for place, element in zip(self._along, value.elements(), strict=True):
+                place.store(element)
         self._side.store(left, top, self._down.load(self._length, align=self._alignment))
 
 
