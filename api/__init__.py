@@ -8,6 +8,7 @@ from epigemm import ops
 from epigemm._artifacts import build_library, compile, load, warm
 from epigemm._gemm import gemm
 from epigemm._grouped import grouped_gemm
+from epigemm._shapes import read_shapes
 from epigemm._tuning import tune
 from epigemm.runtime.devices import set_num_threads
 from epigemm.runtime.kernel import Kernel
@@ -35,6 +36,7 @@ __all__ = [
     "grouped_gemm",
     "load",
     "ops",
+    "read_shapes",
     "reference",
     "set_num_threads",
     "tune",

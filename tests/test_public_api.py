@@ -20,6 +20,7 @@ SIGNATURES = {
     "tune": "(problem, *, device=None, seconds=60, executor=None)",
     "build_library": "(problems, *, targets, folder, executor=None, menu=False)",
     "warm": "(problem, device=None)",
+    "read_shapes": "(path, *, format=None)",
     "set_num_threads": "(n)",
     "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0, step=1)",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import asdict
 from typing import Any
 
-from epigemm._bench.results import BARE, OURS, CaseResult, Run
+from epigemm._bench.results import BARE, OURS, CaseResult, Run, Totals
 
 _NO_VALUE = "-"
 _MOST_LISTED = 10
@@ -35,12 +35,13 @@ def table(run: Run) -> str:
     def times(case: CaseResult, field: str) -> list[str]:
         return [_number(getattr(case.timings.get(name), field, None)) for name in names]
 
-    rows = [["case", "floor", *names, "of floor", "score"]]
+    is_weighted = any((case.calls or 1) > 1 for case in run.cases)
+    rows = [["case", *["calls"] * is_weighted, "floor", *names, "of floor", "score"]]
     for case in run.cases:
         share = f"{case.floor_microseconds / case.timings[OURS].microseconds:.0%}"
         score = f"{case.score:.2f}" if case.score else _NO_VALUE
-        floor = _number(case.floor_microseconds)
-        rows.append([case.name, floor, *times(case, "microseconds"), share, score])
+        floor, calls = _number(case.floor_microseconds), [str(case.calls or 1)] * is_weighted
+        rows.append([case.name, *calls, floor, *times(case, "microseconds"), share, score])
     ceilings = ", ".join(
         f"{rate / 1e9:.0f} GB/s" if kind == "bytes" else f"{kind} {rate / 1e9:.0f} GFLOP/s"
         for kind, rate in run.ceilings.items()
@@ -49,7 +50,9 @@ def table(run: Run) -> str:
     lines += ["", "Time, in microseconds", *_aligned(rows)]
     if mean := run.geometric_mean:
         title = "Geometric mean of the scores (the fastest peer's time over ours)"
-        lines += ["", f"{title}: {mean:.2f}"]
+        lines += ["", f"{title}{', weighted by the calls' * is_weighted}: {mean:.2f}"]
+    if totals := run.totals:
+        lines += _savings(totals, sum(case.calls or 0 for case in run.cases))
     if ratios := [f"{x.name} {1 / y:.3f}" for x in run.cases if (y := x.score_against(BARE))]:
         lines += ["", f"Our time over that of the bare product: {_listed(ratios)}"]
     if any(case.timings[OURS].wall_microseconds for case in run.cases):
@@ -66,6 +69,28 @@ def table(run: Run) -> str:
     for sweep in dict.fromkeys(case.place.sweep for case in run.cases if case.place):
         lines += _sweep(sweep, [x for x in run.cases if x.place and x.place.sweep == sweep])
     return "\n".join(lines)
+
+
+def _savings(totals: Totals, all_calls: int) -> list[str]:
+    def saved(microseconds: float) -> str:
+        less = totals.peer_microseconds - microseconds
+        share = abs(less) / totals.peer_microseconds
+        return f"{_duration(abs(less))} ({share:.1%}) {'saved' if less >= 0 else 'lost'}"
+
+    counted = f"{totals.calls} of the " * (totals.calls < all_calls) or "the "
+    lines = [
+        f"Time of {counted}{all_calls} logged call(s): {_duration(totals.peer_microseconds)} with "
+        f"the fastest peers, and {_duration(totals.our_microseconds)} with epigemm, so "
+        f"{saved(totals.our_microseconds)}"
+    ]
+    if totals.best_microseconds < totals.our_microseconds:
+        lines.append(f"With epigemm only where it is faster: {saved(totals.best_microseconds)}")
+    return lines
+
+
+def _duration(microseconds: float) -> str:
+    unit, size = next(x for x in (("s", 1e6), ("ms", 1e3), ("us", 0)) if microseconds >= x[1])
+    return f"{_number(microseconds / (size or 1))} {unit}"
 
 
 def _sweep(title: str, cases: list[CaseResult]) -> list[str]:
@@ -89,6 +114,7 @@ def _sweep(title: str, cases: list[CaseResult]) -> list[str]:
 
 def to_json(run: Run) -> str:
     document: Any = {"version": 1, **asdict(run), "geometric_mean": run.geometric_mean}
+    document["totals"] = run.totals and asdict(run.totals)
     for entry, case in zip(document["cases"], run.cases, strict=True):
         entry |= {"fastest_peer": case.fastest_peer, "score": case.score}
     return json.dumps(document, indent=1) + "\n"

@@ -1,5 +1,6 @@
 """What a benchmark run found."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
 
@@ -34,6 +35,7 @@ class CaseResult:
     timings: dict[str, Timing] = field(default_factory=dict)
     left_out: dict[str, str] = field(default_factory=dict)  # contenders, and why
     place: Place | None = None
+    calls: int | None = None  # how often the user's file has it
 
     @property
     def fastest_peer(self) -> str | None:
@@ -51,6 +53,16 @@ class CaseResult:
         return self.timings[peer].microseconds / self.timings[OURS].microseconds
 
 
+@dataclass(frozen=True)
+class Totals:
+    """The time of all the calls in a user's file, as far as a peer has run them too."""
+
+    calls: int
+    peer_microseconds: float  # with each case's fastest peer
+    our_microseconds: float
+    best_microseconds: float  # with the faster of those two in each case
+
+
 @dataclass
 class Run:
     device: str
@@ -60,5 +72,18 @@ class Run:
 
     @property
     def geometric_mean(self) -> float | None:
-        scores = [case.score for case in self.cases if case.score]
-        return statistics.geometric_mean(scores) if scores else None
+        """The mean of the scores, in which a case counts once for each of its calls."""
+        logs = [(math.log(case.score), case.calls or 1) for case in self.cases if case.score]
+        return math.exp(statistics.fmean(*zip(*logs, strict=True))) if logs else None
+
+    @property
+    def totals(self) -> Totals | None:
+        times = [
+            (x.calls, *(x.calls * x.timings[y].microseconds for y in (x.fastest_peer, OURS)))
+            for x in self.cases
+            if x.calls and x.fastest_peer and x.score
+        ]
+        if not times:
+            return None
+        calls, theirs, ours = zip(*times, strict=True)
+        return Totals(sum(calls), sum(theirs), sum(ours), sum(map(min, theirs, ours)))

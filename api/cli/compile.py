@@ -8,10 +8,11 @@ from dataclasses import asdict
 from epigemm import _supply
 from epigemm._artifacts import menu_requests, request_for, write_library
 from epigemm._progress import progress
+from epigemm._shapes.fields import located
 from epigemm._validation import checker_request
-from epigemm.cli.cases import case_of, given_problem_fields, located
+from epigemm.cli.cases import case_of, given_problem_fields
 from epigemm.cli.flags import Flags, writable_file
-from epigemm.cli.shapes_file import read_problems, read_shapes
+from epigemm.cli.shapes_file import read_problems, shapes_flags, shapes_of, usable_on
 from epigemm.cli.shell import chosen_device
 from epigemm.runtime.store.files import user_path, write_atomically
 from epigemm.runtime.store.requests import Request
@@ -26,7 +27,7 @@ def main(arguments: Sequence[str]) -> int:
     flags.flag("o", "FILE.vmfb, or a library's folder", "output")
     meaning = "vmfb, or mlir or asm, which go to stdout without -o"
     flags.flag("emit", meaning, choices=["vmfb", "mlir", "asm"], default="vmfb")
-    flags.flag("shapes", "a CSV file of problems, in place of the flags below")
+    shapes_flags(flags)
     flags.flag("problems", "a log of misses, problems as JSON Lines, or a library to build again")
     flags.number("menu", "1 builds every kernel that eg.gemm would choose from (0)", 0, 1, 0)
     flags.number("v", "0 omits from a GPU library the kernel that run validates with (1)", 0, 2, 1)
@@ -58,15 +59,20 @@ def main(arguments: Sequence[str]) -> int:
 
 def _requests(options: argparse.Namespace) -> list[Request]:
     sources = [f"-{name}" for name in ("shapes", "problems") if getattr(options, name)]
-    sources += [f"-{name}" for name in given_problem_fields(options)][:1]
-    if len(sources) > 1:
+    given = [x for x in given_problem_fields(options) if not options.shapes or x in ("m", "n", "k")]
+    if len(sources := sources + [f"-{name}" for name in given[:1]]) > 1:
         raise UsageError(f"{' and '.join(sources)} each describe the problems; give one")
+    targets: list[Target] = [target_named(name) for name in options.target or []]
+    if shapes := shapes_of(options):
+        targets = list(dict.fromkeys(targets)) or [chosen_device(None).target]
+        usable = zip(targets, usable_on(targets, shapes, options.top), strict=True)
+        requests = [request_for(x.problem, y, x.config) for y, cases in usable for x in cases]
+        return list(dict.fromkeys(requests))
     if options.problems:
         wanted = read_problems(user_path(options.problems))
     else:
-        cases = read_shapes(user_path(options.shapes)) if options.shapes else [case_of(options)]
-        wanted = [(case.problem, case.config, None) for case in cases]
-    targets: list[Target] = [target_named(name) for name in options.target or []]
+        case = case_of(options)
+        wanted = [(case.problem, case.config, None)]
     default = [] if targets or all(x for *_, x in wanted) else [chosen_device(None).target]
     requests = []
     for problem, config, logged in wanted:

@@ -10,13 +10,14 @@ from epigemm._progress import progress
 from epigemm._tuning import MOST_CANDIDATES, Search
 from epigemm.cli.cases import case_of, given_problem_fields
 from epigemm.cli.flags import Flags
-from epigemm.cli.shapes_file import read_shapes
+from epigemm.cli.shapes_file import shapes_flags, shapes_of, usable_on
 from epigemm.cli.shell import chosen_device
 from epigemm.compiler.choice import candidates
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store import tunings
 from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UsageError
+from epigemm.spec.targets import target_named
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -28,10 +29,11 @@ def main(arguments: Sequence[str]) -> int:
     flags.flag("target", "with -o: only build the candidates, for this target")
     flags.flag("o", "a library folder for them, to tune where there is no compiler", "output")
     flags.flag("merge", "only add another machine's tunings file; may be repeated", action="append")
-    flags.flag("shapes", "a CSV file of problems, in place of the flags below")
+    shapes_flags(flags)
     flags.problem_flags()
     options = flags.read(arguments)
-    described = [*given_problem_fields(options)][:1]
+    given = given_problem_fields(options)
+    described = [name for name in given if not options.shapes or name in ("m", "n", "k")][:1]
     described += [name for name in ("shapes", "merge") if getattr(options, name)]
     if len(described) > 1:
         raise UsageError(f"-{described[0]} and -{described[1]} do not go together; give one")
@@ -41,10 +43,14 @@ def main(arguments: Sequence[str]) -> int:
         for others in [tunings.read(user_path(name)) for name in options.merge]:
             tunings.merge(others)
     else:
-        cases = read_shapes(user_path(options.shapes)) if options.shapes else [case_of(options)]
-        if options.o:
+        shapes = shapes_of(options)
+        cases = [] if shapes else [case_of(options)]
+        device = None if options.o else chosen_device(options.device)
+        if shapes:
+            target = device.target if device else target_named(options.target)
+            [cases] = usable_on([target], shapes, options.top)
+        if not device:
             return _build_candidates(cases, options)
-        device = chosen_device(options.device)
         for case in cases:
             _tune(case, device, options)
     print(f"The tunings are in {tunings.tunings_file()}")

@@ -7,7 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm._cases import Case
-from epigemm.cli.shapes_file import parse_shapes, read_shapes
+from epigemm.cli.shapes_file import read_shapes
 from epigemm.spec.limits import MAX_DIMENSION
 
 PLAIN = "name,m,n,k,ds,epilogue\nup,16,4096,1024,n:f32 mn,relu(acc + d0) + d1\ndown,*,8,8,,acc\n"
@@ -136,8 +136,8 @@ def test_what_cannot_be_read_is_named(read, content, message):
         read(content)
 
 
-def test_a_pair_follows_from_the_epilogue_or_from_its_columns():
+def test_a_pair_follows_from_the_epilogue_or_from_its_columns(read):
     text = "m,n,k,epilogue,step_b,step_ds\n8,8,8,acc0 * acc1 + d0,,2\n8,8,8,,2,\n"
-    two, woven = (case.problem for case in parse_shapes(text))
+    two, woven = (case.problem for case in read(text))
     assert (two.b, two.ds) == ((eg.Operand("f16", "C"),) * 2, (eg.Operand("f16", step=2),))
     assert (woven.b, str(woven.epilogue)) == ((eg.Operand("f16", step=2),) * 2, "silu(acc0) * acc1")
