@@ -29,7 +29,7 @@ SIGNATURES = {
     "Problem.to_json": "(self)",
     "Problem.from_json": "(text)",
     "Config": "(*, pipeline=None, tile=None, waves=None, instruction=None, stages=None, "
-    "split_k=None, batch_invariant=False, tail_split=None)",
+    "split_k=None, batch_invariant=False, tail_split=None, tf32=False)",
     "Artifact.save": "(self, path)",
     "Kernel.__call__": "(self, a, b, *ds, out=None, offsets=None)",
     **{
@@ -82,12 +82,13 @@ def test_attributes():
 
 def test_pipelines_commands_and_the_fields_of_a_problem():
     assert " ".join(eg.Pipeline) == (
-        "compute_v3 compute_v4 memory pingpong wgmma wgmma_pingpong data_tiled linalg unfused"
+        "compute_v3 compute_v4 memory pingpong scheduled decode wgmma wgmma_pingpong mma "
+        "data_tiled linalg unfused"
     )
     assert " ".join(COMMANDS) == "run compile explain tune bench devices doctor cache"
     assert " ".join(FIELDS) == (
         "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e "
         "batch_stride_a batch_stride_b batch_stride_ds batch_stride_e "
         "b_count step_b step_ds step_e kbatch batch groups dtype "
-        "b_dtype e_dtype ds epilogue pipeline tile waves instruction stages tail_split"
+        "b_dtype e_dtype ds epilogue pipeline tile waves instruction stages tail_split tf32"
     )

@@ -1,10 +1,11 @@
 """What the readers share: the entry that a line stands for, and other programs' spellings."""
 
+import dataclasses
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from epigemm._cases import Case
+from epigemm.spec.config import Config
 from epigemm.spec.dtypes import type_name
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.operand import Operand
@@ -12,7 +13,7 @@ from epigemm.spec.signature import Parameter
 
 Fields = Mapping[str, str]  # text by name, as in the columns of a shapes file
 
-_CONFIG_FIELDS = ("kbatch", "pipeline", "tile", "waves", "instruction", "stages", "tail_split")
+_CONFIG_FIELDS = ("kbatch", *(x.name for x in dataclasses.fields(Config)))
 _TYPES = {
     "h": "f16", "s": "f32", "d": "f64", "float": "f32", "tf32": "f32", "xf32": "f32", "f8": "fp8",
     "f8_fnuz": "f8e4m3fnuz", "bf8_fnuz": "f8e5m2fnuz",
@@ -40,10 +41,10 @@ def logged(
         raise UsageError("the product is empty")
 
     def operand(x: Parameter) -> Operand:
-        return replace(x.operand, shared=x.name in shared)
+        return dataclasses.replace(x.operand, shared=x.name in shared)
 
     if shared and problem.batch is not None:
-        case = replace(case, problem=problem.with_operands(operand))
+        case = dataclasses.replace(case, problem=problem.with_operands(operand))
     return Entry(case, defaults)
 
 

@@ -39,6 +39,7 @@ FIELDS = {
     "instruction": "the matrix instruction, as 32x32x8",
     "stages": "prefetch stages",
     "tail_split": "on Hopper, the most slices for each tile of the last wave",
+    "tf32": "1 lets NVIDIA's tensor cores multiply f32, rounded to 11 bits (0)",
 }
 
 

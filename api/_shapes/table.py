@@ -22,7 +22,8 @@ NO_HEADER = "it has no header with the columns m, n and k"
 _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it is refused
 _REQUIRED = ("m", "n", "k")
 _STRIDES = [name for name in FIELDS if "stride" in name or name.startswith("step_")]
-_NUMERIC = {*_REQUIRED, *_STRIDES, "b_count", "batch", "groups", "kbatch", "stages", "tail_split"}
+_COUNTS = ("b_count", "batch", "groups", "kbatch", "stages", "tail_split", "tf32")
+_NUMERIC = {*_REQUIRED, *_STRIDES, *_COUNTS}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )

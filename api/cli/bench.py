@@ -19,7 +19,7 @@ from epigemm._progress import note, progress
 from epigemm._shapes import Shapes
 from epigemm._shapes.fields import FIELDS
 from epigemm.cli.flags import Flags, writable_file
-from epigemm.cli.shapes_file import read_shapes, shapes_flags, shapes_of, usable_on
+from epigemm.cli.shapes_file import defaults_of, read_shapes, shapes_flags, shapes_of, usable_on
 from epigemm.cli.shell import chosen_device
 from epigemm.runtime.store.files import write_atomically
 from epigemm.spec.errors import Error, UnavailableError, UsageError, brief, not_one_of
@@ -28,7 +28,7 @@ from epigemm.spec.errors import Error, UnavailableError, UsageError, brief, not_
 def main(arguments: Sequence[str]) -> int:
     flags = Flags("epigemm bench", "Checks and times eg.gemm and the installed peers.")
     flags.device_flag()
-    flags.flag("suite", "fixed, gated, serving or wgrad, or several with commas (fixed)")
+    flags.flag("suite", f"{', '.join(SUITES)}, or several with commas (fixed)")
     shapes_flags(flags)
     flags.flag("cases", "only the rows with these names, separated by commas")
     for axis in "mnk":
@@ -38,14 +38,12 @@ def main(arguments: Sequence[str]) -> int:
     flags.flag("peers", "only these peers, separated by commas, or none")
     flags.flag("json", "a file for the full results")
     flags.flag("plot", "a .png, .svg or .pdf file for a plot of the scores")
-    flags.problem_flags(defaults := [name for name in FIELDS if name not in ("m", "n", "k")])
+    flags.problem_flags([name for name in FIELDS if name not in ("m", "n", "k")])
     options = flags.read(arguments)
     json_path = options.json and writable_file("json", options.json)
     plot_path = options.plot and _plot_file(options.plot)
     if options.shapes and options.suite:
         raise UsageError("-shapes takes the place of -suite; give one of them")
-    if not options.shapes and (given := [x for x in defaults if getattr(options, x) is not None]):
-        raise UsageError(f"-{given[0]} is a default for a file's rows; give it with -shapes=FILE")
     shapes = shapes_of(options)
     rows = [] if shapes else _suites(options)
 
@@ -119,7 +117,7 @@ def _is_fixed_suite(options: argparse.Namespace) -> bool:
 
 def _suites(options: argparse.Namespace) -> list[Case]:
     names = _chosen("-suite", options.suite or "fixed", list(SUITES))
-    rows = [row for name in names for row in read_shapes(SUITES[name])]
+    rows = [row for name in names for row in read_shapes(SUITES[name], defaults_of(options))]
     for row in rows:
         _check(options, None, row)
     return rows

@@ -9,6 +9,7 @@ from epigemm._artifacts import request_for
 from epigemm._cases import Case
 from epigemm._progress import note
 from epigemm._shapes import FORMATS, Shapes, table
+from epigemm._shapes.entries import Fields
 from epigemm._shapes.fields import located
 from epigemm.cli.cases import given_problem_fields
 from epigemm.cli.flags import Flags
@@ -29,14 +30,18 @@ def shapes_flags(flags: Flags) -> None:
 
 
 def shapes_of(options: argparse.Namespace) -> Shapes | None:
-    """The file that -shapes names. The problem flags, but for the sizes, are its defaults."""
+    """The file that -shapes names."""
     if not options.shapes:
         for name in ("format", "top"):
             if getattr(options, name):
                 raise UsageError(f"-{name} describes a file; give it with -shapes=FILE")
         return None
-    defaults = {x: y for x, y in given_problem_fields(options).items() if x not in ("m", "n", "k")}
-    return _shapes.read(user_path(options.shapes), options.format, defaults)
+    return _shapes.read(user_path(options.shapes), options.format, defaults_of(options))
+
+
+def defaults_of(options: argparse.Namespace) -> Fields:
+    """The problem flags but for the sizes, which every row has."""
+    return {x: y for x, y in given_problem_fields(options).items() if x not in ("m", "n", "k")}
 
 
 def usable_on(
@@ -63,8 +68,8 @@ def usable_on(
     return found
 
 
-def read_shapes(path: Path) -> list[Case]:
-    return list(_shapes.read(path).calls)
+def read_shapes(path: Path, defaults: Fields | None = None) -> list[Case]:
+    return list(_shapes.read(path, None, defaults).calls)
 
 
 def read_problems(path: Path) -> list[tuple[Problem, Config, Target | None]]:

@@ -85,9 +85,7 @@ def test_a_library_from_a_log_serves_the_logged_call(command, remove_compiler, m
     check(x, weight.T, bias, epilogue=lambda acc, bias: eg.ops.relu(acc + bias))
 
 
-@pytest.mark.parametrize(
-    "words", ["compile -format=aiter -o lib", "tune -top=3", "bench -prec=f32"]
-)
+@pytest.mark.parametrize("words", ["compile -format=aiter -o lib", "tune -top=3"])
 def test_a_flag_that_needs_a_file(command, words):
     code, _, err = command(words)
     assert code == 2 and "with -shapes=FILE" in err

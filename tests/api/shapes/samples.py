@@ -63,8 +63,8 @@ FILES = {
 }
 
 LINES = {
-    "GemmTunableOp_Half_NT,nt_96_24_64_ld_104_32_112": eg.Problem(
-        24, 96, 64, a=Operand("f16", "C", 32), b=Operand("f16", "R", 104), e=Operand("f16", "R", 112)
+    "GemmTunableOp_Half_NT,nt_96_24_64_ld_104_32_98": eg.Problem(
+        24, 96, 64, a=Operand("f16", "C", 32), b=Operand("f16", "R", 104), e=Operand("f16", "R", 98)
     ),
     "GemmStridedBatchedTunableOp_tf32_NN,nn_96_24_64_B_5_ld_96_64_96": eg.Problem(
         24, 96, 64, a="f32", b="f32", batch=5
@@ -111,8 +111,8 @@ LINES = {
     '"${bench}" -f gemm -r f64_r \\\n  -m 8 -n 5 \\\n  -k=4 2>&1 >> out-m.txt # -k 9': eg.Problem(
         5, 8, 4, a="f64", b="f64"
     ),
-    "{ \"rocblas_function\": 'rocblas_sgemm_batched', transA: 'N', \"transB\": \"T\", 'N': 5, M: 8, "
-    "K: 4, batch_count: 2 }": eg.Problem(5, 8, 4, a=Operand("f32", "C"), b="f32", batch=2),
+    "{ \"rocblas_function\": 'rocblas_sgemm_batched', transA: 'N', \"transB\": \"T\", 'N': 5, "
+    "M: 8, K: 4, batch_count: 2 }": eg.Problem(5, 8, 4, a=Operand("f32", "C"), b="f32", batch=2),
     "- { M: 96, N: 24, K: 64, transA: T, a_type: bf16_r, rocblas_function: gemm_ex }": PLAIN,
     "./bin/ckProfiler gemm 3 2 0 1 0 1 24 96 64 32 -1 100": eg.Problem(
         24, 96, 64, a=Operand("i8", "C", 32), b="i8", e=Operand("i8", stride=100)
@@ -121,7 +121,7 @@ LINES = {
     "M,N,K,q_dtype_w\n24, 96, 64,torch.int8": linear(
         24, 96, 64, "i8", ds=[ROWS, COLUMNS], e="bf16", epilogue="acc * d0 * d1"
     ),
-    "cu_num,B,M,N,K,kernelId,splitK,us,kernelName\n304,4,24,96,64,7,2,9.5,a8w8_batched_64x16": linear(
+    "cu_num,B,M,N,K,kernelId,splitK,us,kernelName\n304,4,24,96,64,7,2,9.5,a8w8_batched_64": linear(
         24, 96, 64, "i8", ds=[ROWS, COLUMNS], e="bf16", epilogue="acc * d0 * d1", batch=4
     ),
     "tag,vmfb_hash,M,N,K,dtype,tA,tB\nx,1f,24,96,64,f8E4M3FNUZ,T,N": eg.Problem(
