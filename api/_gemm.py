@@ -15,15 +15,16 @@ from epigemm.runtime.resizing import Chooser, Resizer
 from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments
-from epigemm.spec.arrays.views import element_type, fingerprints, locate
+from epigemm.spec.arrays.quantized import in_one_order, taken_apart
+from epigemm.spec.arrays.views import Encoded, element_type, fingerprints, locate
 from epigemm.spec.config import Config, as_config
-from epigemm.spec.dtypes import accumulator_type
+from epigemm.spec.dtypes import F32, DType, accumulator_type
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
-from epigemm.spec.pairs import Addends, accumulator_count, factor_count, flattened, regrouped
+from epigemm.spec.pairs import Addends, accumulator_count, factor_count, flattened
 
 # A call's epilogue, out_dtype, split_k, config and device.
 Options = tuple[EpilogueLike, Any, int | None, Config | None, Any]
@@ -56,7 +57,7 @@ def gemm(
     It runs where the arrays are, unless `device` says otherwise.
 
     `b` may be a tuple of two matrices of one shape and type. The epilogue then takes both
-    products, as `(acc0, acc1, d0, ...)`.
+    products, as `(acc0, acc1, d0, ...)`. `a` and `b` may each be an `eg.Quantized`.
     """
     inputs = [a, b, *ds]
     warn_of_dropped_gradients("eg.gemm", inputs, out)
@@ -79,15 +80,21 @@ def run(
     """
     how, options = _options_key(inputs, options, offsets is None)
     arrays = flattened(inputs) if type(inputs[1]) is tuple else inputs
-    arrays = arrays if offsets is None else [*arrays, offsets]
-    result = _shortcuts.run(how, arrays if out is None else [*arrays, *as_sequence(out)])
+    arrays, short = arrays if offsets is None else [*arrays, offsets], how
+    if isinstance(arrays[1], Encoded) or isinstance(arrays[0], Encoded):
+        count = len(arrays) - len(inputs) + 2 - (offsets is not None)
+        formats, arrays, is_reordered = taken_apart(arrays, count)
+        if is_reordered:
+            return run([*in_one_order(inputs[0], inputs[1]), *inputs[2:]], out, options, offsets)
+        short = how, formats
+    result = _shortcuts.run(short, arrays if out is None else [*arrays, *as_sequence(out)])
     if result is not None:
         return result
     key, placed, addresses = _identified(how, inputs, out, offsets)
     if (call := _calls.get(key)) is None:
         call = _new_call(key, _like(inputs, placed), out, options, offsets, later)
     else:
-        _shortcuts.add(how, placed, call)
+        _shortcuts.add(short, placed, call)
     return call.run(placed, addresses)
 
 
@@ -164,17 +171,24 @@ def _identified(
         as_epilogue(None, len(inputs) - 2)  # which refuses so many
     for index, d in enumerate(inputs[2:]):
         if not hasattr(d, "__dlpack__") and is_number(d):
-            acc = accumulator_type(element_type(flat[0], "a"), element_type(flat[1], "b"))
+            acc = accumulator_type(_value_type(flat[0], "a"), _value_type(flat[1], "b"))
             flat[count + index] = scalar_array(d, scalar_type(d, acc), f"d{index}")
     arrays: Sequence[Any] = flat if offsets is None else [*flat, offsets]
+    if isinstance(flat[1], Encoded) or isinstance(flat[0], Encoded):
+        formats, arrays, _ = taken_apart(arrays, count)
+        how = how, formats
     arrays, names = (arrays, INPUT_NAMES[count]) if out is None else with_outs(arrays, out, count)
     key, addresses = fingerprints([how], arrays, names)
     return key, arrays, addresses
 
 
+def _value_type(factor: Any, name: str) -> DType:
+    return F32 if isinstance(factor, Encoded) else element_type(factor, name)
+
+
 def _like(inputs: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-    """A, B and the Ds out of a call's flat arrays, with any pair as `inputs` has it."""
-    return regrouped(arrays, factor_count(inputs[0], inputs[1]))[: len(inputs)]
+    """A and B as `inputs` has them, and the Ds out of the call's flat arrays."""
+    return [*inputs[:2], *arrays[factor_count(inputs[0], inputs[1]) :]][: len(inputs)]
 
 
 def _new_call(

@@ -312,7 +312,12 @@ def _placed_like(problem: Problem, other: Problem, k: int) -> Problem:
 
     def operand(x: Parameter) -> Operand:
         like = theirs.get(x.role)
-        return Operand(x.operand.dtype, like.layout, shared=like.shared) if like else x.operand
+        if not like:
+            return x.operand
+        layout = x.operand.layout if x.operand.block else like.layout
+        return replace(
+            x.operand, layout=layout, stride=0, shared=like.shared, batch_stride=0, step=1
+        )
 
     return problem.with_operands(operand, k=k)
 

@@ -7,7 +7,14 @@ import numpy as np
 
 from epigemm.runtime.arrays import host_copy, host_view
 from epigemm.runtime.store.requests import Request
-from epigemm.spec.checking.reference import Array, apply_epilogue, as_list, host_factors, product
+from epigemm.spec.checking.reference import (
+    Array,
+    apply_epilogue,
+    as_list,
+    decoded_inputs,
+    host_factors,
+    product,
+)
 from epigemm.spec.checking.tolerance import (
     Interval,
     accumulator_error,
@@ -16,7 +23,7 @@ from epigemm.spec.checking.tolerance import (
     reduced,
 )
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.dtypes import BOOL
+from epigemm.spec.dtypes import BOOL, E8M0
 from epigemm.spec.epilogue.reductions import Reducer
 from epigemm.spec.errors import UsageError
 from epigemm.spec.operand import STRIDES, Operand
@@ -88,7 +95,11 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
     def draw(matrix: Matrix, limit: int) -> Array:
         if matrix.layout == "C":
             return draw(matrix.transposed(), limit).swapaxes(-1, -2)
-        shape = matrix.own_shape
+        shape = matrix.in_bytes().own_shape
+        if matrix.dtype.bits < 8:
+            return generator.integers(0, 256, shape, np.uint8)
+        if matrix.dtype is E8M0:
+            return generator.integers(125, 128, shape, np.uint8, endpoint=True)
         if matrix.dtype is BOOL:
             return generator.random(shape) < 0.5
         if matrix.dtype.is_integer:
@@ -106,7 +117,7 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
     if problem.groups:
         sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
         inputs.append(np.cumsum(sizes, dtype=np.int32)[:, None, None])
-    return inputs
+    return [*inputs, *(draw(x, 7 if x.dtype.is_integer else 1) for x in matrices.scales)]
 
 
 def checker_request(request: Request) -> Request:
@@ -140,7 +151,7 @@ def validate(
 
     The product is computed here in float64, unless a device has supplied it.
     """
-    given = problem.signature.of(inputs)
+    given = problem.signature.of(decoded_inputs(problem, inputs, problem.typical))
     m, n, count = given.a.shape[1], given.b.shape[2], problem.groups or problem.typical.batch
     if "batch" in problem.open_ranges:
         count = max(len(x) for x in (*inputs, *outputs))
@@ -190,7 +201,9 @@ def validate_rows(
 
 def sampled_rows(problem: Problem, inputs: Sequence[Array], rows: Array) -> list[Array]:
     """The inputs of the smaller product that has only these rows."""
-    factors_and_ds = zip(problem.signature.inputs, inputs, strict=True)
+    factors_and_ds = zip(
+        problem.signature.inputs, decoded_inputs(problem, inputs, problem.typical), strict=True
+    )
     return [
         x[:, rows] if own.role is Role.A or (own.role is Role.D and x.shape[1] > 1) else x
         for own, x in factors_and_ds

@@ -15,6 +15,7 @@ from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments
+from epigemm.spec.arrays.quantized import view_of
 from epigemm.spec.arrays.views import View
 from epigemm.spec.config import Config
 from epigemm.spec.limits import MAX_DIMENSION
@@ -164,6 +165,8 @@ def arguments_of(problem: Problem, call: Extents) -> Arguments:
     skipped = int(problem.batch is None)
 
     def view(parameter: Parameter, x: Matrix) -> View:
+        if x.scaling:
+            return view_of(x, 0 if parameter.groups else skipped)
         shape, strides = x.shape[skipped:], x.strides[skipped:]
         if parameter.role is Role.OFFSETS:
             shape, strides = x.shape[:1], (1,)

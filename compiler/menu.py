@@ -8,6 +8,7 @@ but the call and the device, and never on what was run or compiled before.
 import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -15,16 +16,17 @@ from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.families import family_of
 from epigemm.compiler.search.loop import overridden, record_of
 from epigemm.compiler.search.size_classes import opened
-from epigemm.spec.config import Config, most_slices
+from epigemm.spec.config import Config, Pipeline, most_slices
 from epigemm.spec.errors import UsageError
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import DIMENSIONS, Extents
 from epigemm.spec.sizes import nearest
-from epigemm.spec.targets.hardware import Target
+from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.base import Tiling, leanest
 
 _LARGEST_BUCKET = 2**16
+_STEP_BYTES, _MOST_SLICES = 128, 32  # of the kernels that `linalg` has for quantised operands
 _SHAPE_FIELDS = ("pipeline", "tile", "waves", "instruction", "stages")
 
 
@@ -66,8 +68,29 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
 
 
 def _size_class(call: Problem, target: Target, given: Config) -> Problem:
-    family = family_of(target).under(given)
-    return family.size_class(call, target) if call.multiplies else opened(call)
+    if not call.multiplies or _is_left_to_linalg(call, target, given):
+        return opened(call)
+    return family_of(target).under(given).size_class(call, target)
+
+
+def _is_left_to_linalg(problem: Problem, target: Target, given: Config) -> bool:
+    """Whether it is quantised and no faster pipeline takes it. Such calls share one class."""
+    if not problem.is_quantized or given.pipeline in (Pipeline.LINALG, Pipeline.UNFUSED):
+        return problem.is_quantized
+    records = family_of(target).defaults(target, given)
+    others = (x for x in records if x.pipeline is not Pipeline.LINALG)
+    return not given.pipeline and all(x.refusal(problem, target) for x in others)
+
+
+def _stock(size_class: Problem, target: Target, given: Config) -> Iterable[Config]:
+    if not size_class.multiplies:
+        return ()
+    if not _is_left_to_linalg(size_class, target, given):
+        return family_of(target).under(given).stock(size_class, target)
+    depth = size_class.product_type.count_in(_STEP_BYTES)
+    tiles = [(64, 64, depth), (16, 64, depth)] if isinstance(target, Gpu) else [None]
+    whole, thin = (Config(pipeline=Pipeline.LINALG, tile=tiles[i], split_k=1) for i in (0, -1))
+    return [whole, replace(thin, split_k=_MOST_SLICES)] if tiles[0] else [whole]
 
 
 def _bucket(m: int) -> int:
@@ -121,10 +144,7 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
         pairs = ((getattr(config, name), getattr(given, name)) for name in _SHAPE_FIELDS)
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
-    stock = (
-        family_of(target).under(given).stock(size_class, target) if size_class.multiplies else ()
-    )
-    configs = filter(agrees, stock)
+    configs = filter(agrees, _stock(size_class, target, given))
     is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
     unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
     tilings = valid(overridden(overridden(x, unsplit), given) for x in configs)

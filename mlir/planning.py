@@ -9,6 +9,7 @@ from epigemm.mlir.amd import pipelines as amd
 from epigemm.mlir.amd.scheduled import kernel as amd_scheduled
 from epigemm.mlir.cpu import data_tiled
 from epigemm.mlir.cpu import linalg as cpu_linalg
+from epigemm.mlir.linalg import decoding
 from epigemm.mlir.linalg.amendments import amend
 from epigemm.mlir.module.executables import Module, module_of
 from epigemm.mlir.module.plan import Plan
@@ -23,7 +24,12 @@ from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.cpu import CpuTiling
 from epigemm.spec.tiling.hopper import HopperTiling
-from epigemm.spec.tiling.linalg import CpuLinalgTiling, NvidiaLinalgTiling, TileAndFuseTiling
+from epigemm.spec.tiling.linalg import (
+    CpuLinalgTiling,
+    LinalgTiling,
+    NvidiaLinalgTiling,
+    TileAndFuseTiling,
+)
 from epigemm.spec.tiling.mma import MmaTiling
 
 _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
@@ -48,6 +54,7 @@ def amendment(tiling: Tiling) -> Callable[[str], str] | None:
         isinstance(tiling, TileAndFuseTiling)
         and tiling.problem.multiplies
         and tiling.needs_amending
+        and not tiling.problem.is_quantized
     ):
         return partial(amend, tiling)
     return None
@@ -61,7 +68,9 @@ def _plan(tiling: Tiling) -> Plan:
         arithmetic = ptx.ARITHMETIC if target.driver == "cuda" else {}
         plan = plain_epilogue.plan(problem, target, plain_epilogue.zeros, **arithmetic)
     else:
-        plan = _PLANNERS[type(tiling)](tiling)
+        is_decoding = problem.is_quantized and isinstance(tiling, LinalgTiling)
+        planner: Callable[[Any], Plan] = decoding.plan if is_decoding else _PLANNERS[type(tiling)]
+        plan = planner(tiling)
         choices = tiling.choices | ({"swapped": 0} if problem.is_interleaved else {})
         blocks = plan.reduced_blocks or tiling.reduced_blocks
         plan = replace(plan, reduced_blocks=blocks, choices=choices)

@@ -211,6 +211,7 @@ def _dlpack_device(view: View) -> tuple[int, int]:
 
 def host_view(matrix: Matrix) -> View:
     """The view of a NumPy array that has the layout in which a kernel takes `matrix`."""
+    matrix = matrix.in_bytes()
     return View("numpy", "cpu", matrix.dtype, matrix.own_shape, matrix.strides)
 
 

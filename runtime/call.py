@@ -76,6 +76,7 @@ class Call:
         self._extents = description.launched(self._extents, device.units, split)
         operands = list(zip(matrices, (*arguments.inputs, *self._outs), strict=True))
         self._alignment = max(description.target.alignment, *[x.dtype.bits // 8 for x in matrices])
+        self._scales = {x.binding: x.dtype.bytes_for(1) for x in matrices.scales}
         self._is_in_place = all(is_in_place(arguments, y, x, device) for x, y in operands)
         self._stepped = {x.binding: x.dtype.bytes_for(1) for x in matrices if x.step > 1}
         needs_a_look = self._wide_ds or self._stepped  # at the values, or at each address
@@ -106,6 +107,8 @@ class Call:
         problem, arguments = self._problem, self._arguments
         if not (self._is_usual and self._makers) or problem.epilogue.reductions:
             return False
+        if problem.a.block and problem.a.block[0] != 1:
+            return False
         has_rows = (problem.a, *problem.ds, *problem.outputs)
         is_one_product = problem.batch is None and arguments.batch is None
         return is_one_product and all(x.layout == "R" for x in has_rows)
@@ -131,7 +134,9 @@ class Call:
 
         The outputs must lie as new ones would. It returns whether it has run.
         """
-        if not self._is_usual or gcd(*addresses) % self._alignment:
+        if not self._is_usual:
+            return False
+        if gcd(*addresses) % self._alignment and not self._are_aligned(addresses):
             return False
         try:
             if self._stream:
@@ -180,9 +185,10 @@ class Call:
         return results
 
     def _are_aligned(self, addresses: Sequence[int]) -> bool:
-        if not self._stepped:
-            return not gcd(*addresses) % self._alignment
-        return self._stand_ins.are_aligned(addresses)
+        if self._stepped:
+            return self._stand_ins.are_aligned(addresses)
+        needed, usual = self._scales.get, self._alignment
+        return not any(x % needed(binding, usual) for binding, x in enumerate(addresses))
 
     def _is_odd_then_even(self, addresses: Sequence[int]) -> bool:
         is_paired = self._problem.is_interleaved and self._arguments.b == self._arguments.b1
@@ -247,6 +253,7 @@ class ResizedCall(Call):
         self._earlier, self._split, self._is_usual = earlier, split, True
         self._address, self._alignment = earlier._address, earlier._alignment
         self._returns_tuple = earlier._returns_tuple
+        self._scales, self._stepped = earlier._scales, earlier._stepped
         sizes = earlier._extents._replace(m=prod(rows))
         self._extents = extents = artifact.description.launched(sizes, device.units, split)
         self._makers = []

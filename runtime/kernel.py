@@ -1,7 +1,8 @@
 """`eg.Kernel`: an artifact on a device, with a `Call` for each set of shapes that it has met."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
@@ -11,19 +12,22 @@ from epigemm.runtime.memo import Memo
 from epigemm.runtime.resizing import Resizer
 from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array
+from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, spelled_type
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
+from epigemm.spec.arrays.quantized import in_one_order, taken_apart
 from epigemm.spec.arrays.views import View, fingerprints
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.matching import fits
 from epigemm.spec.pairs import factor_count, flattened, regrouped
-from epigemm.spec.signature import Role
+from epigemm.spec.quantization import PARTS
+from epigemm.spec.signature import Parameter, Role
 
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
 _FACTOR_NAMES = ("a", "b"), ("a", "b[0]", "b[1]"), ("a[0]", "b[0]", "a[1]", "b[1]")
-INPUT_NAMES = {len(x): (*x, *_D_NAMES, "offsets") for x in _FACTOR_NAMES}  # by `factor_count`
+_LAST_NAMES = ("offsets", *["the scales"] * 4 * len(PARTS))
+INPUT_NAMES = {len(x): (*x, *_D_NAMES, *_LAST_NAMES) for x in _FACTOR_NAMES}  # by `factor_count`
 _FORMS = {2: "one matrix as b", 3: "a tuple of two matrices as b", 4: "two As and two Bs"}
 
 
@@ -50,6 +54,7 @@ class Kernel:
             for d in artifact.problem.signature.ds
         ]
         self._factors = len(artifact.problem.signature.factors)
+        self._is_quantized = artifact.problem.is_quantized
         self._calls: Memo[Call] = Memo(MOST_REMEMBERED_CALLS)
         self._resizer, self._shortcuts = Resizer(), Shortcuts()
         device.load(artifact)
@@ -69,12 +74,21 @@ class Kernel:
             if factor_count(a, b) != self._factors:
                 raise UsageTypeError(f"this kernel takes {_FORMS[self._factors]}")
             inputs = flattened(inputs)
-        given = inputs if out is None else [*inputs, *as_sequence(out)]
-        if offsets is None and (result := self._shortcuts.run(len(ds), given)) is not None:
+        how: Hashable = len(ds)
+        given = inputs
+        if self._is_quantized:
+            formats, given, is_reordered = taken_apart(inputs, self._factors)
+            if is_reordered:
+                return self(*in_one_order(a, b), *ds, out=out, offsets=offsets)
+            how = how, formats
+        given = given if out is None else [*given, *as_sequence(out)]
+        if offsets is None and (result := self._shortcuts.run(how, given)) is not None:
             return result
-        return self._run([*inputs], out, offsets, given)
+        return self._run(how, [*inputs], out, offsets, given)
 
-    def _run(self, inputs: list[Any], out: Any, offsets: Any, given: Sequence[Any]) -> Any:
+    def _run(
+        self, how: Hashable, inputs: list[Any], out: Any, offsets: Any, given: Sequence[Any]
+    ) -> Any:
         a, b, ds = inputs[0], inputs[1], inputs[self._factors :]
         if len(ds) != len(self._ds):
             raise UsageTypeError(f"this kernel takes a, b and {len(self._ds)} D(s), not {len(ds)}")
@@ -89,15 +103,17 @@ class Kernel:
                 taken = "offsets=" if self._groups else "no offsets"
                 raise UsageTypeError(f"this kernel takes {taken}")
             inputs.append(as_offsets(offsets, a))
-        arrays: Sequence[Any] = inputs
+        arrays: Sequence[Any] = (
+            taken_apart(inputs, self._factors)[1] if self._is_quantized else inputs
+        )
         names: Sequence[str] = INPUT_NAMES[self._factors]
         if out is not None:
-            arrays, names = with_outs(inputs, out, self._factors)
-        key, addresses = fingerprints([], arrays, names)
+            arrays, names = with_outs(arrays, out, self._factors)
+        key, addresses = fingerprints([how], arrays, names)
         if (call := self._calls.get(key)) is None:
             call = self._calls.keep(key, self._new_call(inputs, out))
         elif offsets is None and all(map(operator.is_, arrays, given)):
-            self._shortcuts.add(len(ds), arrays, call)
+            self._shortcuts.add(how, arrays, call)
         return call.run(arrays, addresses)
 
     def _new_call(self, inputs: Sequence[Any], out: Any) -> Call:
@@ -115,13 +131,18 @@ class Kernel:
 
     def _bind(self, inputs: Sequence[Any], out: Any) -> Call:
         problem = self.artifact.problem
-        x, reductions = problem.signature.of(inputs), problem.epilogue.reductions
+        x, reductions = (
+            replace(problem.signature, scales=()).of(inputs),
+            problem.epilogue.reductions,
+        )
         a, b = regrouped(x.factors, self._factors)
         if problem.groups:
             arguments: Arguments = GroupedArguments(a, b, x.ds, x.offsets, out, reductions)
         else:
             arguments = Arguments(a, b, x.ds, out, reductions)
             arguments = arguments.without_batch() if problem.batch is None else arguments
+        for own, view in (problem.signature.a, arguments.a), (problem.signature.b, arguments.b):
+            _check_quantization(own, view)
         if not fits(problem, arguments):
             raise UsageError(
                 f"a and b make a product of {arguments.m}x{arguments.n}x{arguments.k} in a batch "
@@ -143,6 +164,19 @@ class Kernel:
                     "eg.Problem.like(a, b, ...) of these arrays"
                 )
         return Call(self.artifact, self._device, arguments)
+
+
+def _check_quantization(own: Parameter, view: View) -> None:
+    """No copy can change how a factor is quantised, nor the axis that its codes lie along."""
+    if not (own.scaling or view.scaling):
+        return
+    if (given := spelled_type(view)) != (taken := own.operand.spelled_type):
+        raise UsageTypeError(f"{own.name} is {given}, but this kernel takes {taken}")
+    if view.scaling and view.scaling.layout != own.operand.layout:
+        raise UsageError(
+            f"{own.name} is quantised in layout {view.scaling.layout}, but this kernel takes "
+            f"{own.operand.layout}; compile for eg.Problem.like(a, b, ...) of these arrays"
+        )
 
 
 def _rank(array: Any) -> int:

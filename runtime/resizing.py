@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from epigemm.runtime.call import Call, ResizedCall
 from epigemm.runtime.memo import Memo
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.arrays.views import locate
+from epigemm.spec.arrays.views import View, locate
 
 # Gives the kernel and the split for another number of rows, or None if that takes a full search.
 Chooser = Callable[[int], tuple[Artifact, int | None] | None]
@@ -64,16 +64,29 @@ def _without_rows(
         return None
     key: list[Hashable] = [*map(type, inputs)]
     for name, view in zip(names, views, strict=False):
-        library, device, dtype, shape, strides, plain = view
+        shape = view.shape
         is_b = name.startswith("b")
         is_per_group = len(shape) == 3 and len(rows) == 1 and (is_b or shape[1] == 1)
         if is_per_group or (len(shape) == 2 if is_b else math.prod(shape[:-1]) == 1):
             key.append(view)
-        elif not is_b and shape[:-1] == rows and (step := _row_step(rows, strides)) is not None:
-            key.append((library, device, dtype, len(shape), shape[-1], step, strides[-1], plain))
+        elif not is_b and (by_rows := _key_for_any_rows(view, rows)):
+            key.append(by_rows)
         else:
             return None
     return tuple(key), rows
+
+
+def _key_for_any_rows(view: View, rows: tuple[int, ...]) -> Hashable:
+    """None unless the array has these rows, evenly spaced. So must a quantised one's scales."""
+    library, device, dtype, shape, strides, plain, scaling = view
+    if shape[:-1] != rows or (step := _row_step(rows, strides)) is None:
+        return None
+    if scaling:
+        keys = scaling.map(lambda x: _key_for_any_rows(x, rows) or False)
+        if False in (keys.scales, keys.zeros) or (scaling.tensor_scale and len(shape) > 2):
+            return None
+        scaling = keys._replace(tensor_scale=scaling.tensor_scale)
+    return library, device, dtype, len(shape), shape[-1], step, strides[-1], plain, scaling
 
 
 def _row_step(rows: Sequence[int], strides: Sequence[int]) -> int | None:

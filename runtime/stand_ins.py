@@ -64,11 +64,14 @@ class StandIns:
         self._hazards = [self._hazard(x, y) for x in self._outputs for y in self._slots if y != x]
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
+        in_place, size = is_in_place(self._arguments, given, matrix, self._device), matrix.byte_span
+        given, matrix = given.in_bytes(), matrix.in_bytes()
         strides = self._arguments.strides_of(matrix)
         axes = zip(given.shape, strides, strict=True)
         shape = tuple(n if step else min(n, 1) for n, step in axes)
         # A kernel expects no alignment of an operand with a step, since it may be the odd half.
-        is_free = matrix.step > 1 and matrix.name != "b"
+        # Nor does it of scales, which may be those of any one row.
+        is_free = (matrix.step > 1 and matrix.name != "b") or matrix.role is Role.SCALES
         alignment = 1 if is_free else self._artifact.description.target.alignment
         return _Slot(
             matrix.name,
@@ -76,9 +79,9 @@ class StandIns:
             matrix.binding,
             given,
             View(given.library, self._device.name, matrix.dtype, shape, strides),
-            matrix.byte_span,
+            size,
             max(matrix.dtype.bytes_for(1), alignment),
-            is_in_place(self._arguments, given, matrix, self._device),
+            in_place,
             *byte_bounds(given, 0),
         )
 
@@ -150,7 +153,7 @@ class StandIns:
         """Allocates memory in the kernel's layout, and fills it from `source` if there is one."""
         given, wanted, number = slot.given, slot.wanted, None
         home = given
-        if self._arguments.has_zero_factors and slot.role in (Role.A, Role.B):
+        if self._arguments.has_zero_factors and slot.role in (Role.A, Role.B, Role.SCALES):
             number = np.zeros((), given.dtype.numpy)
         elif is_host_number(slot.role, given):
             # PyTorch fills a tensor with a number asynchronously, whereas an upload would wait.

@@ -44,14 +44,18 @@ class ResidentProblem:
     ) -> None:  # fmt: skip
         self._artifact, self._device = artifact, device
         problem, (m, k), n = artifact.problem, inputs[0].shape[-2:], inputs[1].shape[-1]
+        if problem.is_quantized:  # the shape of 4-bit codes is not their matrix's
+            m, n, k, *_ = (call or problem).typical
         self._call = call or problem.fixed(
             problem.packed(m=m, n=n, k=k, batch=problem.typical.batch)
         )
         if not k and problem.largest.k:  # a main loop takes at least one step, so it gets zeros
             k, batch = nearest(problem.ranges["k"], 1), self._call.typical.batch
             self._call = problem.fixed(problem.packed(m=m, n=n, k=k, batch=batch))
-            count = len(problem.signature.factors)
-            inputs = [*(np.zeros((1, 1, 1), x.dtype) for x in inputs[:count]), *inputs[count:]]
+            inputs = [
+                x if own.role in (Role.D, Role.OFFSETS) else np.zeros((1, 1, 1), x.dtype)
+                for own, x in zip(problem.signature.inputs, inputs, strict=True)
+            ]
         self._extents = self._launched(artifact, split)
         self._queue, self._on_gpu = device.queue(), device.name != "cpu"
         self._matrices = problem.matrices(self._extents)

@@ -7,13 +7,12 @@ itself, so they are part of the artifact's format.
 from collections.abc import Sequence
 from typing import Any
 
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import MAX_GPU_BINDINGS, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.workspace import Workspace
 
-_MOST_ON_A_GPU = 16  # IREE's HIP and CUDA drivers refuse a kernel with more
 _ALIGNMENT = 256
 
 
@@ -32,7 +31,7 @@ class BindingTable:
         self.passed = ("m", *(name for name in constants if name != "m"))
         self.workspace_binding, ds = len(problem.signature), problem.signature.ds
         count = self.workspace_binding + 1
-        excess = max(count - _MOST_ON_A_GPU, 0) if isinstance(target, Gpu) else 0
+        excess = max(count - MAX_GPU_BINDINGS, 0) if isinstance(target, Gpu) else 0
         self.copied = [d.binding for d in ds[len(ds) - excess :]]
         self.bound = [binding for binding in range(count) if binding not in self.copied]
 

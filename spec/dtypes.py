@@ -1,5 +1,6 @@
 """The element types, their names, and the rules that combine them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -54,14 +55,14 @@ class DType:
 
     @cached_property
     def is_fp8(self) -> bool:
-        return self.kind is TypeKind.FLOAT and self.bits == 8
+        return self.kind is TypeKind.FLOAT and self.bits == 8 and self is not E8M0
 
     @cached_property
     def info(self) -> Any:
         """The type's range and precision, as NumPy's `finfo` or `iinfo` gives them."""
         if self is BOOL:
             return SimpleNamespace(min=0, max=1, bits=8)
-        describe: Any = np.iinfo if self.is_integer else ml_dtypes.finfo
+        describe: Any = ml_dtypes.iinfo if self.is_integer else ml_dtypes.finfo
         return describe(self.numpy)
 
     def round(self, values: NDArray[Any]) -> NDArray[Any]:
@@ -103,35 +104,57 @@ I32 = DType("i32", _INTEGER, 32, np.dtype(np.int32), "i32", 0)
 I64 = DType("i64", _INTEGER, 64, np.dtype(np.int64), "i64", 0)
 # A bool is stored as a byte, and any byte but 0 is true.
 BOOL = DType("bool", TypeKind.BOOL, 8, np.dtype(np.bool_), "i8", 6, ("bool_",))
+# Only a quantised operand has these. Its 4-bit codes lie two to a byte, the low nibble first.
+I4 = DType("i4", _INTEGER, 4, np.dtype(ml_dtypes.int4), "i4", 0)
+U4 = DType("u4", _INTEGER, 4, np.dtype(ml_dtypes.uint4), "i4", 1)
+E2M1 = DType("f4e2m1", _FLOAT, 4, np.dtype(ml_dtypes.float4_e2m1fn), "i4", 17, ("fp4", "f4e2m1fn"))
+# The byte e stands for 2 ** (e - 127), and 255 for NaN.
+E8M0 = DType("e8m0", _FLOAT, 8, np.dtype(ml_dtypes.float8_e8m0fnu), "i8", 14, ("ue8m0",))
 
 DTYPES = (F16, BF16, F32, F64, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, I8, U8, I32, BOOL)
 D_TYPES = (*DTYPES, I64)
+_FP8, _ONLY_QUANTIZED = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ), (I4, U4, E2M1, E8M0)
+CODE_TYPES = (I4, U4, E2M1, I8, *_FP8)
+SCALE_TYPES = (F32, F16, BF16, *_FP8, E8M0)
 
 # Each fp8 format has two flavours: OCP, and FNUZ on the MI300. These names stand for whichever the
 # target has, and mean OCP until a target is known.
 FLAVOURED = {"fp8": (E4M3, E4M3_FNUZ), "bf8": (E5M2, E5M2_FNUZ)}
 
-_BY_NAME = {name: t for t in D_TYPES for name in (t.name, t.numpy.name, *t.aliases)} | {
-    name: flavours[0] for name, flavours in FLAVOURED.items()
-}
+_BY_NAME = {
+    name: t for t in (*D_TYPES, *_ONLY_QUANTIZED) for name in (t.name, t.numpy.name, *t.aliases)
+} | {name: flavours[0] for name, flavours in FLAVOURED.items()}
 
 
-def dtype_of(spelling: Any, argument: str = "dtype") -> DType:
+def dtype_of(
+    spelling: Any, argument: str = "dtype", choices: Sequence[DType] | None = None
+) -> DType:
     """The type that a name, a NumPy dtype or a torch dtype stands for."""
-    if isinstance(spelling, DType):
+    if isinstance(spelling, DType) and not choices:
         return spelling
     is_numpy = isinstance(spelling, np.dtype | type) or hasattr(spelling, "dtype")
     try:
         name = np.dtype(spelling).name if is_numpy else str(spelling)
     except (TypeError, ValueError):
         name = ""
-    if found := _BY_NAME.get(name.strip().lower().removeprefix("torch.")):
+    found = _BY_NAME.get(name.strip().lower().removeprefix("torch."))
+    if found and (not choices or found in choices):
         return found
-    raise _unusable(argument, name or spelling)
+    raise _unusable(argument, name or spelling, choices or DTYPES)
 
 
-def _unusable(argument: str, spelling: Any) -> UsageTypeError:
-    names = ", ".join(t.name for t in DTYPES)
+def plain_type(spelling: Any, argument: str = "dtype") -> DType:
+    """As `dtype_of`, for anything but the codes and the scales of a quantised operand."""
+    if (dtype := dtype_of(spelling, argument)) in _ONLY_QUANTIZED:
+        raise UsageTypeError(
+            f"{argument} is {dtype}, which only a quantised A or B has; give an eg.Quantized or "
+            f"an Operand with a block, or use one of {', '.join(map(str, DTYPES))}"
+        )
+    return dtype
+
+
+def _unusable(argument: str, spelling: Any, choices: Sequence[DType] = DTYPES) -> UsageTypeError:
+    names = ", ".join(t.name for t in choices)
     return UsageTypeError(f"{argument} is {brief(spelling)}; use one of {names}")
 
 
@@ -141,10 +164,16 @@ def refuse_i64(dtype: DType, argument: str) -> None:
         raise _unusable(argument, "int64")
 
 
-def type_name(spelling: Any, argument: str = "dtype") -> str:
+def type_name(
+    spelling: Any, argument: str = "dtype", choices: Sequence[DType] | None = None
+) -> str:
     """The canonical name. `fp8` and `bf8` keep theirs, until a target gives them a flavour."""
     word = str(spelling).strip().lower()
-    return word if word in FLAVOURED else dtype_of(spelling, argument).name
+    if word in FLAVOURED:
+        return word
+    return (
+        dtype_of(spelling, argument, choices) if choices else plain_type(spelling, argument)
+    ).name
 
 
 def product_type(a: DType, b: DType) -> DType:

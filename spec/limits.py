@@ -10,6 +10,7 @@ _Number = TypeVar("_Number", bound=Any)
 MAX_DIMENSION = 2**31 - 2**16  # a dimension, rounded up to any tile, still fits in an i32
 MAX_OPERAND_BYTES = 2**40
 MAX_OPERANDS = 31  # IREE has 32 bindings, and the workspace takes one
+MAX_GPU_BINDINGS = 16  # IREE's HIP and CUDA drivers refuse a kernel with more
 MAX_DS = 24
 MAX_OUTPUTS = 4
 MAX_GROUPS = 4096

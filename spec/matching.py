@@ -11,6 +11,7 @@ from enum import Enum
 from typing import Any, TypeAlias
 
 from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.operand import STRIDES, Operand, Pair
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Parameter
 from epigemm.spec.sizes import contains
@@ -70,11 +71,14 @@ def extents_for(
     made. An operand that cannot keep its own gets the least that will do, and must be copied.
     """
     extents: Extents = problem.packed(**dimensions)
-    if not extents.strides:
+    if not (extents.strides or problem.is_quantized):
         return extents
+    of_parts = {}
     for parameter, steps in zip(problem.signature, strides, strict=False):
-        if steps is None or parameter.name in ("a1", "b1"):  # a pair has the strides of its first
-            continue
+        if parameter.factor:
+            of_parts[parameter] = steps
+        if steps is None or parameter.factor or parameter.name in ("a1", "b1"):
+            continue  # a pair has the strides of its first
         inner, outer = (1, 2) if parameter.operand.layout == "C" else (2, 1)
         wanted = dict(zip(map(parameter.named, STRIDES), (steps[outer], steps[0]), strict=True))
         own = extents.with_values(
@@ -85,6 +89,25 @@ def extents_for(
         has_room = matrix.strides[outer] >= matrix.shape[inner] * matrix.step
         if has_room and all(n <= 1 or x == y for n, x, y in axes):
             extents = own
+    return _with_scale_strides(problem, extents, of_parts) if of_parts else extents
+
+
+def _with_scale_strides(
+    problem: Problem, extents: Extents, strides: dict[Parameter, tuple[int, ...] | None]
+) -> Extents:
+    """Parts that share their strides keep their own if all agree, and are otherwise packed."""
+    families: dict[str, list[Parameter]] = {}
+    for part in strides:
+        families.setdefault(part.named("stride"), []).append(part)
+    for first, *others in families.values():
+        steps, matrix = strides[first], first.matrix(extents)
+        if steps is None or any(strides[x] != steps for x in others):
+            continue
+        inner, outer = (1, 2) if matrix.layout == "C" else (2, 1)
+        is_contiguous = steps[inner] == 1 or matrix.shape[inner] <= 1
+        if is_contiguous and all(0 <= x <= MAX_DIMENSION for x in steps):
+            own = {first.named("stride"): steps[outer], first.named("batch_stride"): steps[0]}
+            extents = extents.with_values(own)
     return extents
 
 
@@ -128,6 +151,10 @@ def _default(record: Any, name: str) -> Any:
 
 def _reads(parameter: Parameter, own: Matrix, given: Matrix) -> bool:
     """Whether a kernel that expects `own` finds the right elements in `given`."""
+    if parameter.factor:
+        return True  # the kernel takes any strides for it
+    if own.scaling and own.layout != given.layout:
+        return False
     # Nothing ever steps along an extent of 1, so its stride cannot matter.
     steps = zip(map(max, own.shape, given.shape), own.strides, given.strides, strict=True)
     batch, rows, columns = (n <= 1 or x == y for n, x, y in steps)

@@ -8,16 +8,24 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
-from epigemm.spec import dtypes, matching, sizes
-from epigemm.spec.dtypes import FLAVOURED, I32, I64, DType, dtype_of, refuse_i64, type_name
+from epigemm.spec import matching, sizes
+from epigemm.spec.dtypes import FLAVOURED, I32, I64, U8, DType, dtype_of, refuse_i64, type_name
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
-from epigemm.spec.limits import MAX_GROUPS, MAX_OPERAND_BYTES, MAX_OPERANDS, whole_number
+from epigemm.spec.limits import (
+    MAX_GPU_BINDINGS,
+    MAX_GROUPS,
+    MAX_OPERAND_BYTES,
+    MAX_OPERANDS,
+    round_up,
+    whole_number,
+)
 from epigemm.spec.operand import STRIDES, Operand, Pair
 from epigemm.spec.pairs import accumulator_count
+from epigemm.spec.quantization import PARTS, Scaling, product_types
 from epigemm.spec.signature import (
     DIMENSIONS,
     Extents,
@@ -27,10 +35,11 @@ from epigemm.spec.signature import (
     Signature,
     of_output,
 )
-from epigemm.spec.sizes import Size, granule_of, nearest, read_size, spelled, values_of
+from epigemm.spec.sizes import Size, granule_of, multiples, nearest, read_size, spelled, values_of
 from epigemm.spec.targets.hardware import Target
 
-# Version 2 added open sizes other than M, pairs and steps. Other problems are written as version 1.
+# Version 2 added open sizes other than M, pairs, steps and quantised operands. Other problems are
+# written as version 1.
 JSON_VERSION = 2
 _TYPICAL_SIZE, _TYPICAL_GROUP, _TYPICAL_BATCH = 4096, 512, 4
 # The fields that JSON always has, in order. Any other is left out while it has its default, so
@@ -90,11 +99,13 @@ class Problem:
         if not isinstance(ds, tuple | list):
             raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
         a = self._factor("a", Role.A, a)
+        if b is None and a.block:
+            raise UsageError("a is quantised, so b has no default; give its type or its Operand")
         b = self._factor("b", Role.B, Operand(a.dtype, "C") if b is None else b)
         _check_pairing(a, b)
         accumulators = 1 + isinstance(b, Pair) - isinstance(a, Pair)
         graph = as_epilogue(epilogue, len(ds), accumulators).over("mn" if batch is None else "bmn")
-        default = dtypes.default_output_type(dtype_of(a.dtype), dtype_of(b.dtype)).name
+        default = product_types(a, b).output.name
         given = graph.for_each_output(e, default, "e")
         outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
@@ -102,6 +113,11 @@ class Problem:
         graph.check_kinds(self._input_types)
         if (count := len(self.signature)) > MAX_OPERANDS:
             raise UsageError(f"there are {count} operands; the limit is {MAX_OPERANDS}")
+        if (count := count - len(ds)) >= MAX_GPU_BINDINGS:
+            raise UsageError(
+                f"A, B, their scales and the outputs are {count} arrays; the limit is "
+                f"{MAX_GPU_BINDINGS - 1}"
+            )
         for matrix in self.matrices(self.smallest):
             if matrix.byte_span > MAX_OPERAND_BYTES:
                 raise UsageError(
@@ -130,12 +146,17 @@ class Problem:
         assert isinstance(operand, Operand)
         if operand.axes != "mn" and role is not Role.D:
             raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
+        if operand.block and role not in (Role.A, Role.B):
+            raise UsageError(f"{name} has a block; only A and B can be quantised")
         if operand.shared and role is Role.OUTPUT:
             raise UsageError("e is shared; each batch index needs its own output")
         if role is Role.OUTPUT:
             refuse_i64(dtype_of(operand.dtype), "the type of an output")
         along = role.axes[operand.layout == "R"]
-        extent, stride = getattr(self, along), operand.stride
+        extent = getattr(self, along)
+        operand = _in_whole_bytes(name, operand, extent)
+        assert isinstance(operand, Operand)
+        stride = operand.stride
         sizes = values_of(0 if extent is None else extent)
         least = max(sizes[-1], sizes[0] * operand.step)
         if stride != 0 and values_of(stride)[-1] < least:
@@ -194,6 +215,7 @@ class Problem:
         is_new = any(name != "m" or x.step > 1 for name, x in self.open_ranges.items())
         is_new = is_new or any(x.operand.batch_stride != 0 for x in self.signature)
         is_new = is_new or isinstance(self.b, Pair) or self.has_stepped_sides
+        is_new = is_new or self.is_quantized
         special = {"e": self.outputs, "epilogue": str(self.epilogue)}
         document = {"version": JSON_VERSION if is_new else 1} | _stored_fields(self) | special
         return json.dumps(document, default=_stored_fields)
@@ -221,7 +243,8 @@ class Problem:
 
     def __str__(self) -> str:
         shape = [*([] if self.batch is None else [self.batch]), self.m, self.n, self.k]
-        types = self.a.dtype if self.a.dtype == self.b.dtype else f"{self.a.dtype}*{self.b.dtype}"
+        factors = self.signature.a, self.signature.b
+        types = "*".join(dict.fromkeys(x.operand.spelled_type for x in factors))
         extents = "x".join(map(spelled, shape))
         groups = f" in {self.groups} groups" if self.groups else ""
         form = " summed" if self.is_summed else " pair" * (self.accumulators > 1)
@@ -244,6 +267,11 @@ class Problem:
     def is_interleaved(self) -> bool:
         """Whether the Bs are the even and the odd columns of one row-major matrix."""
         return self.b.step > 1
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether A or B is."""
+        return bool(self.a.block or self.b.block)
 
     @property
     def has_stepped_sides(self) -> bool:
@@ -272,6 +300,25 @@ class Problem:
         fixed = [name for name in DIMENSIONS if isinstance(getattr(self, name), int)]
         fixed += ["batch"] * (self.batch is None)
         return {name: values for name, values in self.ranges.items() if name not in fixed}
+
+    def scale_strides(self, call: Extents) -> dict[str, Any]:
+        """The strides of the quantised factors' parts in a call, by name.
+
+        Every kernel reads them at launch, so they are no part of what a problem covers.
+        """
+        found = {}
+        for x in self.signature.scales:
+            matrix = x.matrix(call)
+            if not x.name.endswith("tensor_scale"):
+                found[x.named("stride")] = matrix.strides[1 + (matrix.layout == "C")]
+            if x.factor and (x.factor.groups or self.batch is not None):
+                found[x.named("batch_stride")] = matrix.strides[0]
+        return found
+
+    @cached_property
+    def launch_sizes(self) -> tuple[str, ...]:
+        """The names of all the sizes and strides that a kernel reads at launch, in order."""
+        return *self.open_ranges, *self.scale_strides(self.smallest)
 
     @property
     def multiplies(self) -> bool:
@@ -344,13 +391,13 @@ class Problem:
         ds = (I32 if d.dtype == I64.name else dtype_of(d.dtype) for d in self.ds)
         return [*[self.accumulator_type] * self.accumulators, *ds]
 
-    @property
+    @cached_property
     def product_type(self) -> DType:
-        return dtypes.product_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
+        return product_types(self.a, self.b).product
 
-    @property
+    @cached_property
     def accumulator_type(self) -> DType:
-        return dtypes.accumulator_type(dtype_of(self.a.dtype), dtype_of(self.b.dtype))
+        return product_types(self.a, self.b).accumulator
 
     @cached_property
     def real_type(self) -> DType:
@@ -376,18 +423,28 @@ class Problem:
             parameter(f"{name}1", role, x.second) if isinstance(x, Pair) else None
             for name, (role, x) in factors.items()
         )
-        return Signature(
-            a,
-            b,
-            tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds)),
-            parameter("offsets", Role.OFFSETS, Operand(I32, axes="")) if self.groups else None,
-            tuple(
-                parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
-                for i, e in enumerate(self.outputs)
-            ),
-            a1,
-            b1,
+        ds = tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds))
+        offsets = parameter("offsets", Role.OFFSETS, Operand(I32, axes="")) if self.groups else None
+
+        def with_parts(factor: Parameter) -> Parameter:
+            operand, blank = factor.operand, Operand(U8, axes="")
+            if not operand.block:
+                return factor
+            parts: list[Any] = [
+                Parameter(f"{factor.name}_{x}", Role.SCALES, next(bindings), blank, factor=factor)
+                if x == "scales" or getattr(operand, x)
+                else None
+                for x in PARTS
+            ]
+            return factor._replace(scaling=Scaling(operand.block, operand.layout, *parts))
+
+        a, b, a1, b1 = with_parts(a), with_parts(b), a1 and with_parts(a1), b1 and with_parts(b1)
+        scales = tuple(x for y in (a, b, a1, b1) if y and y.scaling for x in y.scaling.parts)
+        outputs = tuple(
+            parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
+            for i, e in enumerate(self.outputs)
         )
+        return Signature(a, b, ds, offsets, outputs, a1, b1, scales)
 
     def matrices(self, extents: Extents) -> Signature[Matrix]:
         """The operands with their shapes and strides in a call of these sizes."""
@@ -408,6 +465,8 @@ class Problem:
             native = [flavour for flavour in flavours if flavour in target.fp8]
             if native and operand.dtype in FLAVOURED:
                 return replace(operand, dtype=native[0])
+            if operand.block:  # a kernel can decode any codes
+                return replace(operand, dtype=dtype)
             if dtype not in native:
                 advice = _how_to_convert(name, dtype, native) * (parameter.role is not Role.OUTPUT)
                 raise UsageTypeError(
@@ -420,7 +479,7 @@ class Problem:
 
     def with_operands(self, operand: Callable[[Parameter], Operand], **changes: Any) -> "Problem":
         """This problem with each operand replaced. The second of a pair follows the first."""
-        own = self.signature.map(operand)
+        own = replace(self.signature, scales=()).map(operand)
         a, b = (x if y is None else Pair(x, x) for x, y in ((own.a, own.a1), (own.b, own.b1)))
         return replace(self, a=a, b=b, ds=own.ds, e=own.outputs, **changes)
 
@@ -444,6 +503,25 @@ def _check_pairing(a: Operand | Pair, b: Operand | Pair) -> None:
             f"{'a' if a.step > 1 else 'b'} has step=2, which is for Ds, outputs and a pair of "
             "row-major Bs; for every other column of a column-major B, double its stride"
         )
+
+
+def _in_whole_bytes(name: str, operand: Operand, extent: Size) -> Operand:
+    """Each line of 4-bit codes starts on a byte, so their strides are even."""
+    if dtype_of(operand.dtype).bits >= 8:
+        return operand
+    strides = {field: getattr(operand, field) for field in STRIDES}
+    if strides["stride"] == 0 and granule_of(values_of(extent)) % 2:
+        strides["stride"] = round_up(extent, 2) if isinstance(extent, int) else None
+    for field, stride in strides.items():
+        values = values_of(stride)
+        even = multiples(math.lcm(values.step, 2), values[0], values[-1])
+        if not even:
+            raise UsageError(
+                f"the {field} of {name} is {spelled(stride)}; {operand.dtype} codes lie two to a "
+                "byte, so it must be even"
+            )
+        strides[field] = stride if isinstance(stride, int) else even
+    return replace(operand, **strides)
 
 
 def _read_operands(stored: Any) -> Any:

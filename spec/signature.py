@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from epigemm.spec.dtypes import DType, dtype_of
+from epigemm.spec.dtypes import F32, DType, dtype_of
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.operand import Operand
+from epigemm.spec.quantization import Scaling, block_count, in_bytes, zero_type
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,6 +25,7 @@ class Role(Enum):
     B = auto()
     D = auto()
     OFFSETS = auto()  # the row at which each group ends
+    SCALES = auto()  # any part of a quantised A or B: its zero points and tensor's scale too
     OUTPUT = auto()
 
     @property
@@ -59,9 +61,9 @@ class Extents(NamedTuple):
         return self.strides[name] if name in self.strides else getattr(self, name)
 
     def with_values(self, values: Mapping[str, Any]) -> "Extents":
-        strides = {name: values.get(name, own) for name, own in self.strides.items()}
+        strides = {name: value for name, value in values.items() if name not in self._fields}
         others = {name: value for name, value in values.items() if name not in strides}
-        return self._replace(strides=strides, **others)
+        return self._replace(strides={**self.strides, **strides}, **others)
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,8 @@ class Signature(Generic[T]):
     """One item for each operand of a kernel. Iterating gives them in the order of their bindings.
 
     The items may be parameters, matrices, a caller's arrays or anything else that `map` makes.
-    A pair of Bs has `b1`. The summed form, `a @ b + a1 @ b1`, has `a1` too.
+    A pair of Bs has `b1`. The summed form, `a @ b + a1 @ b1`, has `a1` too. `scales` has the
+    parts of each quantised factor in turn.
     """
 
     a: T
@@ -79,6 +82,7 @@ class Signature(Generic[T]):
     outputs: tuple[T, ...]
     a1: T | None = None
     b1: T | None = None
+    scales: tuple[T, ...] = ()
 
     @property
     def factors(self) -> tuple[T, ...]:
@@ -94,7 +98,8 @@ class Signature(Generic[T]):
 
     @property
     def inputs(self) -> tuple[T, ...]:
-        return *self.factors, *self.ds, *([] if self.offsets is None else [self.offsets])
+        offsets = [] if self.offsets is None else [self.offsets]
+        return *self.factors, *self.ds, *offsets, *self.scales
 
     def __iter__(self) -> Iterator[T]:
         return iter((*self.inputs, *self.outputs))
@@ -109,7 +114,8 @@ class Signature(Generic[T]):
         a1, b1 = (None if x is None else next(rest) for x in (self.a1, self.b1))
         ds = tuple(next(rest) for _ in self.ds)
         offsets = None if self.offsets is None else next(rest)
-        return Signature(a, b, ds, offsets, tuple(rest), a1, b1)
+        scales = tuple(next(rest) for _ in self.scales)
+        return Signature(a, b, ds, offsets, tuple(rest), a1, b1, scales)
 
     def map(self, function: Callable[[T], U]) -> "Signature[U]":
         return self.of(map(function, self))
@@ -131,6 +137,7 @@ class Matrix(NamedTuple):
     strides: tuple[Any, Any, Any]  # 0 where it is broadcast
     region: str | None = None  # of the workspace, if a kernel finds it there
     step: int = 1  # as in its Operand; the strides allow for it already
+    scaling: "Scaling[Matrix] | None" = None  # if it is quantised; `dtype` is then its codes'
 
     @property
     def span(self) -> Any:
@@ -155,6 +162,11 @@ class Matrix(NamedTuple):
         """Whether consecutive elements of K are next to each other in memory."""
         return self.axes[self.layout == "R"] == "k"
 
+    def in_bytes(self) -> "Matrix":
+        """The array that holds it. That is the matrix itself, but for 4-bit codes and e8m0."""
+        dtype, shape, strides = in_bytes(self.dtype, self.layout, self.shape, self.strides)
+        return self._replace(dtype=dtype, shape=shape, strides=strides)
+
     def interleaved(self) -> "Matrix":
         """For the first B of an interleaved pair: the matrix of 2N columns that holds both."""
         (batch, rows, columns), (batch_step, row_step, _) = self.shape, self.strides
@@ -168,6 +180,7 @@ class Matrix(NamedTuple):
             layout="C" if self.layout == "R" else "R",
             shape=(batch, columns, rows),
             strides=(batch_step, column_step, row_step),
+            scaling=self.scaling and self.scaling.transposed(Matrix.transposed),
         )
 
 
@@ -180,10 +193,19 @@ class Parameter(NamedTuple):
     operand: Operand
     groups: int | None = None  # how many there are of it, if each group has its own
     reduction: Reduction | None = None
+    scaling: "Scaling[Parameter] | None" = None  # of a quantised factor
+    factor: "Parameter | None" = None  # that it is a part of; its own `operand` then says nothing
 
     @property
     def dtype(self) -> DType:
-        return dtype_of(self.operand.dtype)
+        if not self.factor:
+            return dtype_of(self.operand.dtype)
+        scales = dtype_of(self.factor.operand.scale_dtype)
+        return {"scales": scales, "zeros": zero_type(self.factor.dtype)}.get(self._part, F32)
+
+    @property
+    def _part(self) -> str:
+        return self.name.partition("_")[2]
 
     @property
     def inner_axis(self) -> str:
@@ -194,6 +216,8 @@ class Parameter(NamedTuple):
         return bool(self.reduction and axis in self.reduction.letters)
 
     def matrix(self, extents: Extents) -> Matrix:
+        if self.factor:
+            return self._part_of(self.factor, extents)
         operand, axes, batch = self.operand, self.role.axes, self.groups or extents.batch
         rows, columns = getattr(extents, axes[0]), getattr(extents, axes[1])
 
@@ -222,11 +246,31 @@ class Parameter(NamedTuple):
         )
         return Matrix(
             self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides,
-            step=step,
+            step=step, scaling=self.scaling and self.scaling.map(lambda x: x.matrix(extents)),
+        )  # fmt: skip
+
+    def _part_of(self, factor: "Parameter", extents: Extents) -> Matrix:
+        """A part has an element for each block. It is packed unless `extents` has its strides."""
+        operand, axes, batch = factor.operand, factor.role.axes, factor.groups or extents.batch
+        assert operand.block
+        shape, steps, packed = [1, 1], [0, 0], 1
+        if self._part != "tensor_scale":
+            shape = list(map(block_count, map(extents.named, axes), operand.block))
+            outer = operand.layout == "C"
+            steps[not outer] = 1
+            steps[outer] = extents.strides.get(self.named("stride"), shape[not outer])
+            packed = shape[outer] * steps[outer]
+        is_one = operand.shared or (isinstance(batch, int) and batch == 1)
+        batch_step = 0 if is_one else extents.strides.get(self.named("batch_stride"), packed)
+        return Matrix(
+            self.name, self.role, self.binding, axes, self.dtype, operand.layout,
+            (batch, shape[0], shape[1]), (batch_step, steps[0], steps[1]),
         )  # fmt: skip
 
     def named(self, field: str) -> str:
         """The name that one of its strides has among the `Extents`. A pair shares its strides."""
+        if self.factor:  # and zero points share those of their scales
+            return f"{field}_{self.name[0]}_{self._part.replace('zeros', 'scales')}"
         return f"{field}_{self.name[0] if self.role in (Role.A, Role.B) else self.name}"
 
 

@@ -10,7 +10,7 @@ import pytest
 import epigemm as eg
 from epigemm.runtime.devices import open_device
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
-from epigemm.spec.arrays.views import locate, to_numpy
+from epigemm.spec.arrays.views import Encoded, locate, to_numpy
 from epigemm.spec.checking.reference import host_factors, product
 from epigemm.spec.checking.tolerance import (
     accumulator_error,
@@ -21,7 +21,7 @@ from epigemm.spec.checking.tolerance import (
 from epigemm.spec.dtypes import BOOL, FLAVOURED, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.tracer import is_number
-from epigemm.spec.pairs import accumulator_count, flattened
+from epigemm.spec.pairs import Addends, accumulator_count, flattened
 from epigemm.spec.signature import Role
 
 on_gpus = pytest.mark.parametrize("device", ["cuda", "hip"], indirect=True)
@@ -75,7 +75,7 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None, tf3
     where that device's matrix instructions are not exact.
     """
     target = target_of(device or locate(flattened([a, b])[0], "a")[0].device)
-    a, bs = host_factors(a, b)
+    given, (a, bs) = (a, b), host_factors(a, b)
     b = tuple(bs) if len(bs) > 1 else bs[0]
     ds = [d if is_number(d) else to_numpy(d, "d") for d in ds]
     results = [to_numpy(x, "result") for x in as_sequence(result)]
@@ -84,6 +84,9 @@ def assert_right(result, a, b, *ds, epilogue=None, exact=False, device=None, tf3
     graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
     arguments = Arguments(a, b, ds, results, graph.reductions)
     problem = arguments.problem(epilogue, [x.dtype for x in results])
+    if any(locate(x, "a factor")[0].scaling for x in flattened(given)):
+        quantized = Arguments(*given, ds, results, graph.reductions)
+        problem = quantized.problem(epilogue, [x.dtype for x in results])
     if exact and not any(may_sum_inexactly(problem, a, b, target) for b in bs):
         for got, wanted in zip(results, expected, strict=True):
             rounded = dtype_of(got.dtype).round(wanted)
@@ -148,8 +151,10 @@ def check_groups(a, b, *ds, offsets, epilogue=None, exact=False, **options):
     """Runs `eg.grouped_gemm`, compares each group with the reference, and returns its result."""
     result = eg.grouped_gemm(a, b, *ds, offsets=offsets, epilogue=epilogue, **options)
     device = options.get("device") or locate(flattened([a, b])[0], "a")[0].device
-    (a, bs), ds = host_factors(a, b), [x if is_number(x) else to_numpy(x, "d") for x in ds]
+    given, (a, bs) = (a, b), host_factors(a, b)
+    ds = [x if is_number(x) else to_numpy(x, "d") for x in ds]
     outputs, ends = [to_numpy(x, "e") for x in as_sequence(result)], [int(x) for x in offsets]
+    is_quantized = any(isinstance(x, Encoded) for x in flattened(given))
 
     def own(d, group, rows):
         if np.ndim(d) == 3:
@@ -160,6 +165,10 @@ def check_groups(a, b, *ds, offsets, epilogue=None, exact=False, **options):
         sides = [own(d, group, rows) for d in ds]
         parts = [x[rows] for x in outputs]
         b = tuple(x[group] for x in bs) if len(bs) > 1 else bs[0][group]
-        assert_right(parts, a[rows], b, *sides, epilogue=epilogue, exact=exact, device=device)
+        factors = a[rows], b
+        if is_quantized and type(given[0]) is not Addends:
+            weights = tuple(x[group] for x in given[1]) if len(bs) > 1 else given[1][group]
+            factors = given[0][rows], weights
+        assert_right(parts, *factors, *sides, epilogue=epilogue, exact=exact, device=device)
     assert not any(x[ends[-1] :].astype(np.float32).any() for x in outputs), "the tail is not zero"
     return result

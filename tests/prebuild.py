@@ -10,9 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from epigemm.runtime import devices
-from epigemm.spec.checking.reference import apply_epilogue, host_factors, product
+from epigemm.spec.checking.reference import apply_epilogue, decoded_inputs, host_factors, product
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.pairs import regrouped
+from epigemm.spec.signature import Matrix
 
 
 def install(patch, target, library):
@@ -61,12 +62,14 @@ class StandIn(devices.Device):
             matrices = replace(
                 matrices, b=matrices.b.interleaved(), b1=matrices.b._replace(shape=(0,) * 3)
             )
-        arrays = problem.signature.of(
+        stored = [
             np.ndarray(x.shape, x.dtype.numpy, buffer, 0, [*map(x.dtype.bytes_for, x.strides)])
             if x.span
             else np.empty(x.shape, x.dtype.numpy)
-            for x, buffer in zip(matrices, buffers, strict=True)
-        )
+            for x, buffer in zip(matrices.map(Matrix.in_bytes), buffers, strict=True)
+        ]
+        count = len(matrices.inputs)
+        arrays = matrices.of([*decoded_inputs(problem, stored[:count], extents), *stored[count:]])
         a, b = regrouped(arrays.factors, len(arrays.factors))
         if problem.is_interleaved:
             b = (b[0][..., 0::2], b[0][..., 1::2])[:: -1 if extents.swapped else 1]

@@ -73,7 +73,7 @@ class Prediction:
 
 
 class _Work(NamedTuple):
-    factor_bytes: int  # of A and B
+    factor_bytes: int  # of A and B, with any scales
     side_bytes: int  # of the Ds and the outputs
     operations: float  # of the epilogue, for each element of an accumulator
 
@@ -86,7 +86,7 @@ def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
         _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
         for node in problem.epilogue.nodes
     )
-    factors = sum(sizes.factors)
+    factors = sum(sizes.factors) + sum(sizes.scales)
     operations = (operations + len(problem.outputs)) / problem.accumulators
     return _Work(factors, sum(sizes) - factors, operations)
 

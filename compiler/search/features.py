@@ -7,6 +7,7 @@ pipeline, until one by one they are taught to handle it.
 from dataclasses import MISSING, fields
 from functools import lru_cache
 
+from epigemm.spec.operand import QUANTIZATION
 from epigemm.spec.problem import Problem
 
 _IN_EVERY_PROBLEM = {"m", "n", "k", "a", "b", "ds", "e", "epilogue"}
@@ -19,7 +20,10 @@ USUAL_FEATURES = frozenset({
 # A problem has at most one of the first three.
 PAIR, INTERLEAVED, SUMMED = "a pair of Bs", "an interleaved pair of Bs", "the sum of two products"
 STEPS = "a D or an output with step=2"
-ALL_FEATURES = USUAL_FEATURES | {PAIR, INTERLEAVED, SUMMED, STEPS}
+ALL_FEATURES = USUAL_FEATURES | {PAIR, INTERLEAVED, SUMMED, STEPS}  # of plain operands
+# A pipeline that lists this says in its `refusal` which formats it lacks.
+QUANTIZED = "quantised operands"
+_NAMED_OTHERWISE = ("step", *QUANTIZATION)
 
 
 @lru_cache(maxsize=64)
@@ -27,12 +31,17 @@ def features_of(problem: Problem) -> frozenset[str]:
     optional = [x for x in fields(problem) if x.name not in _IN_EVERY_PROBLEM]
     found = {x.name for x in optional if getattr(problem, x.name) not in (None, x.default)}
     for operand in (parameter.operand for parameter in problem.signature):
-        defaults = (x for x in fields(operand) if x.default is not MISSING and x.name != "step")
+        defaults = (
+            x
+            for x in fields(operand)
+            if x.default is not MISSING and x.name not in _NAMED_OTHERWISE
+        )
         found |= {x.name for x in defaults if getattr(operand, x.name) != x.default}
     found |= {"open m" if name == "m" else OPEN_SIZES for name in problem.open_ranges}
     derived = {
         "reductions": problem.epilogue.reductions,
-        MIXED_TYPES: problem.a.dtype != problem.b.dtype,
+        MIXED_TYPES: problem.a.dtype != problem.b.dtype and not problem.is_quantized,
+        QUANTIZED: problem.is_quantized,
         PAIR: problem.accumulators > 1 and not problem.is_interleaved,
         INTERLEAVED: problem.is_interleaved,
         SUMMED: problem.is_summed,

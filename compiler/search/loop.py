@@ -23,10 +23,14 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
         records = [record_of(family, Pipeline(given.pipeline), target)]
     else:
         records = family.defaults(target, given)
+        if problem.is_quantized:  # `linalg` comes last, even where it is otherwise never a default
+            plain = record_of(family, Pipeline.LINALG, target)
+            records = [*(x for x in records if x is not plain), plain]
     valid: dict[Tiling, PipelineRecord] = {}
     of_configs, of_problem = list[str](), list[str]()
     for record in records:
-        if valid and record.is_last_resort(problem):
+        is_decoding = problem.is_quantized and record.pipeline is Pipeline.LINALG
+        if valid and (is_decoding or record.is_last_resort(problem)):
             continue
         reason = record.refusal(problem, target)
         if (given.tail_split or 1) > 1 and not record.splits_tail:

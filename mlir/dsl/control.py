@@ -27,7 +27,7 @@ def loop(
     carry[:] = map(Value, op.results)
 
 
-def while_loop(stop: int, *, carry: list[Value]) -> Iterator[Value]:
+def while_loop(stop: Index, *, carry: list[Value]) -> Iterator[Value]:
     """A loop from 0 to `stop` that IREE's prefetching pass does not see.
 
     That pass works only on a kernel's first `scf.for`, which must be the main loop.

@@ -105,7 +105,7 @@ class Builder:
         types = [x.matrix.dtype for x in (a, b)]
         is_encoded = any(x.is_fp8 or x is U8 for x in types) and not self.lowering.operand_type
         if loops == "mnk" and not is_encoded:
-            maps = [_indexing_map(loops, x.axes) for x in (*factors, sums)]
+            maps = [indexing_map(loops, x.axes) for x in (*factors, sums)]
             op = linalg.matmul(*(x.ir for x in factors), outs=[zeros], indexing_maps=maps).owner
         else:
             op = self.generic(loops, factors, [sums], multiply_add)
@@ -141,7 +141,7 @@ class Builder:
             [output.ir.type for output in outputs],
             [operand.ir for operand in inputs],
             [output.ir for output in outputs],
-            [_indexing_map(loops, operand.axes) for operand in operands],
+            [indexing_map(loops, operand.axes) for operand in operands],
             ir.ArrayAttr.get([ir.Attribute.parse(f"#linalg.iterator_type<{k}>") for k in kinds]),
         )
         elements = [operand.ir.type.element_type for operand in operands]
@@ -198,7 +198,7 @@ class _Element(Piece):
         self.results.append(value)
 
 
-def _indexing_map(loops: str, axes: str) -> Any:
+def indexing_map(loops: str, axes: str) -> Any:
     dimensions = [ir.AffineDimExpr.get(loops.index(axis)) for axis in axes]
     return ir.AffineMap.get(len(loops), 0, dimensions)
 

@@ -32,18 +32,18 @@ class Staging:
         self._frame, self._tiling, self._stage, self._at = frame, tiling, stage, at
         target, wide = frame.target, frame.problem.accumulator_type.mlir
         self._lanes = target.level.vector_bytes // 4 if isinstance(target, Cpu) else None
-        self._array = LocalArray(wide, stage.passes * stage.plane, on_gpu=not self._lanes)
+        self.array = LocalArray(wide, stage.passes * stage.plane, on_gpu=not self._lanes)
 
     def plane(self, number: Index, extents: Sequence[Index]) -> Any:
         """The memref that a contraction of these rows and columns is stored in."""
         stage = self._stage
         strides: dict[str, Index] = {"m": stage.row_step, "n": 1}
-        window = Window(self._frame.matrices.a, self._array.type, 0, strides, number * stage.plane)
-        return window.in_index_type().on(self._array.ir, extents)
+        window = Window(self._frame.matrices.a, self.array.type, 0, strides, number * stage.plane)
+        return window.in_index_type().on(self.array.ir, extents)
 
     def run_epilogue(self, math: type[Math]) -> None:
         frame, stage, at, sizes = self._frame, self._stage, self._at, self._frame.extents
-        self._array.share()
+        self.array.share()
         # A tile that was shifted back to end at the edge leaves the overlap to its neighbour.
         self._top = at.top if frame.problem.groups else round_up(at.top, stage.rows)
         self._left = round_up(at.left, stage.width)
@@ -97,11 +97,11 @@ class Staging:
         line, column = (row - self._at.top) * stage.row_step, column - self._at.left
         if frame.problem.is_interleaved:
             if not lanes:
-                return [self._array.load(line + 2 * column + parity) for parity in (0, 1)]
-            both = self._array.load(line + 2 * column, 2 * lanes)
+                return [self.array.load(line + 2 * column + parity) for parity in (0, 1)]
+            both = self.array.load(line + 2 * column, 2 * lanes)
             return [shuffle(both, both, range(parity, 2 * lanes, 2)) for parity in (0, 1)]
         planes = [
-            self._array.load(line + column + x * stage.plane, lanes) for x in range(stage.passes)
+            self.array.load(line + column + x * stage.plane, lanes) for x in range(stage.passes)
         ]
         return [planes[0] + planes[1]] if frame.problem.is_summed else planes
 

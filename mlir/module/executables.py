@@ -25,7 +25,7 @@ class Module(NamedTuple):
 
 
 def module_of(plan: Plan, problem: Problem, target: Target) -> Module:
-    constants = (*problem.open_ranges, *plan.choices)
+    constants = (*problem.launch_sizes, *plan.choices)
     scratch = Workspace.holding(plan.regions, problem.smallest, constants)
     bindings = BindingTable(problem, target, scratch, constants)
     with ir.Context() as context, ir.Location.unknown():

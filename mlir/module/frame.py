@@ -7,7 +7,7 @@ from iree.compiler import ir
 from iree.compiler.dialects import gpu, hal, llvm, memref, util
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, as_value, scalar_type
+from epigemm.mlir.dsl.values import Index, Value, as_value, multiple_of, scalar_type
 from epigemm.mlir.module.bindings import extents_of, index_attribute, pipeline_layout
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.spec.bindings import BindingTable
@@ -55,18 +55,23 @@ class Frame:
     # Memory
 
     def bind(self, matrix: Matrix, address: Value | None = None) -> BoundMatrix:
-        """The matrix with a pointer to it, which is its own address unless another is given."""
+        """The matrix with a pointer to it, which is its own address unless another is given.
+
+        4-bit codes have no addresses of their own, so for them it gives the matrix of their bytes.
+        """
+        matrix = _in_bytes(matrix) if matrix.dtype.bits < 8 else matrix
         address = self.address(matrix) if address is None else address
         space = _GLOBAL_MEMORY if isinstance(self.target, Gpu) else 0
         base = Pointer.at(address, storage_type(matrix.dtype), space)
-        return BoundMatrix(matrix, base, self.target.alignment if matrix.step == 1 else 1)
+        is_aligned = matrix.step == 1 and matrix.role is not Role.SCALES
+        return BoundMatrix(matrix, base, self.target.alignment if is_aligned else 1)
 
     def address(self, matrix: Matrix) -> Value:
         if (offset := self._offset_in_workspace(matrix)) is not None:
             return self.workspace() + offset
         address = self._address_of(matrix.binding)
-        is_free = matrix.step > 1 and matrix.role is not Role.B and self.target.alignment > 1
-        return _of_unknown_alignment(address) if is_free else address
+        is_free = (matrix.step > 1 and matrix.role is not Role.B) or matrix.role is Role.SCALES
+        return _of_unknown_alignment(address) if is_free and self.target.alignment > 1 else address
 
     def workspace(self) -> Value:
         return self._address_of(self.bindings.workspace_binding)
@@ -112,6 +117,14 @@ class Frame:
     @staticmethod
     def thread() -> Value:
         return Value(gpu.thread_id(gpu.Dimension.x)).to("i32")
+
+
+def _in_bytes(codes: Matrix) -> Matrix:
+    stored = codes.in_bytes()
+    for stride, halved in zip(codes.strides, stored.strides, strict=True):
+        if isinstance(halved, Value):
+            halved.multiple = max(multiple_of(stride) // 2, 1)
+    return stored
 
 
 def _of_unknown_alignment(address: Value) -> Value:

@@ -169,10 +169,10 @@ class HostFunctions:
         """Takes each input as it lies in memory, and returns each output in the same way."""
         problem, signature = self.problem, self.problem.signature
         views = [_type("buffer_view")] * len(signature.inputs)
-        parameters = views + [scalar_type("i32")] * len(problem.open_ranges)
+        parameters = views + [scalar_type("i32")] * len(problem.launch_sizes)
         results = [_type("buffer_view")] * len(signature.outputs)
         with _function("main", parameters, results) as arguments:
-            passed = dict(zip(problem.open_ranges, arguments[len(views) :], strict=True))
+            passed = dict(zip(problem.launch_sizes, arguments[len(views) :], strict=True))
             passed |= {name: constant(usual).ir for name, usual in self.plan.choices.items()}
             extents = extents_of(self.bindings, lambda name: Value(passed[name]).to("i64"))
             device = self._device()

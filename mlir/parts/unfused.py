@@ -6,12 +6,13 @@ It has no tiles, no shared memory and no matrix instructions, and does not go th
 from dataclasses import replace
 
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import Value, constant
+from epigemm.mlir.dsl.values import Value, constant, lane_numbers
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.numerics.conversions import widen
 from epigemm.mlir.parts import plain_epilogue
 from epigemm.mlir.parts.elementwise import Run, over_outputs
+from epigemm.mlir.parts.quantization import decoders
 from epigemm.mlir.parts.split_k import with_split_k
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.intermediates import all_partial_sums
@@ -37,6 +38,8 @@ def plan(tiling: Tiling) -> Plan:
 def _dot_products(frame: Frame, run: Run) -> list[Value]:
     problem, (batch, row, column) = frame.problem, run.position
     wide = problem.accumulator_type.mlir
+    if problem.is_quantized:
+        return _decoded_dot_products(frame, run)
     products = [(frame.bind(a), frame.bind(b)) for a, b in frame.matrices.products]
     if problem.is_interleaved:
         a, even = products[0]
@@ -47,4 +50,18 @@ def _dot_products(frame: Frame, run: Run) -> list[Value]:
             x = widen(a.load(batch, row, k), a.matrix.dtype, wide)
             stored = b.load(batch, k, column, lanes=run.lanes, mask=run.mask)
             acc[number % len(acc)] += x.to(wide) * widen(stored, b.matrix.dtype, wide).to(wide)
+    return acc
+
+
+def _decoded_dot_products(frame: Frame, run: Run) -> list[Value]:
+    problem, (batch, row, column) = frame.problem, run.position
+    wide, columns = problem.accumulator_type.mlir, column
+    if run.lanes:
+        columns = column + lane_numbers(run.lanes)
+    products = decoders(frame)
+    acc = [constant(0, wide, run.lanes)] * problem.accumulators
+    for k in loop(0, frame.extents.k, carry=acc):
+        for number, (a, b) in enumerate(products):
+            x, y = a.values(batch, row, k, real=wide), b.values(batch, k, columns, real=wide)
+            acc[number % len(acc)] += x * y
     return acc

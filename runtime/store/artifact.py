@@ -89,6 +89,8 @@ class Description:
     def launched(self, call: Extents, units: int, split: int | None = None) -> Extents:
         """Adds the launch's choices to a call's sizes. By default, K is split as in the config."""
         usual = most_slices(self.config)
+        if self.problem.is_quantized:
+            call = call.with_values(self.problem.scale_strides(call))
         return call._replace(split=min(split or usual, usual), units=units)
 
     def to_json(self) -> bytes:
@@ -137,8 +139,8 @@ class Description:
 
     def _check_launch(self) -> None:
         """Refuses what would give a kernel the wrong arguments, or no room for its scratch."""
-        needed, given = self.problem.open_ranges, self.constants
-        known = {*self.problem.ranges, *_CHOICES}
+        needed, given = self.problem.launch_sizes, self.constants
+        known = {*self.problem.ranges, *needed, *_CHOICES}
         if len({*given}) < len(given) or not {*needed} <= {*given} <= known:
             raise ValueError(f"its kernels take {brief(given)}, but {brief([*needed])} are open")
         if strangers := {*_names_in(self.scratch.formula)} - known:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.spec import dtypes
+from epigemm.spec.arrays.quantized import Format, assembled
 from epigemm.spec.arrays.views import View, locate, packed_strides
 from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, I64, DType, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
@@ -20,9 +20,10 @@ from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.matching import extents_for
-from epigemm.spec.operand import Operand
+from epigemm.spec.operand import QUANTIZATION, Operand
 from epigemm.spec.pairs import accumulator_count, factor_count, flattened, regrouped
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import block_count, product_types
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
 
 _operand_of = lru_cache(maxsize=1024)(Operand)  # checking its fields anew would cost each new M
@@ -64,7 +65,7 @@ class Arguments:
             except ValueError:
                 raise _mismatch(a_view, b_view, "their batch dimensions do not broadcast") from None
         self.batch_count, self.is_stacked = math.prod(self.batch_shape), False
-        self.accumulator_type = dtypes.accumulator_type(a_view.dtype, b_view.dtype)
+        self.accumulator_type = product_types(a_view, b_view).accumulator
 
         self._shape, self._axes = (*self.batch_shape, self.m, self.n), self._axis_letters()
         self.result_axes = self._axes.replace("_", "")
@@ -94,11 +95,22 @@ class Arguments:
     def views(self) -> Signature[View]:
         """The view of each operand. It has no outputs unless the caller gave `out`."""
         ds, outs = tuple(self.ds), tuple(self.outs)
-        return Signature(self.a, self.b, ds, self.offsets, outs, self.a1, self.b1)
+        return Signature(self.a, self.b, ds, self.offsets, outs, self.a1, self.b1, self.scales)
 
     @property
     def inputs(self) -> list[View]:
-        return [*filter(None, (self.a, self.b, self.a1, self.b1, *self.ds, self.offsets))]
+        return [*filter(None, (*self.factors, *self.ds, self.offsets)), *self.scales]
+
+    @property
+    def factors(self) -> list[View]:
+        return [*filter(None, (self.a, self.b, self.a1, self.b1))]
+
+    @property
+    def scales(self) -> tuple[View, ...]:
+        """The parts of the quantised factors."""
+        if not (self.a.scaling or self.b.scaling):
+            return ()
+        return tuple([part for x in self.factors for part in _parts(x)])
 
     @property
     def dimensions(self) -> dict[str, int]:
@@ -108,7 +120,7 @@ class Arguments:
         """This call's sizes, with the strides that a kernel for `problem` can take in place."""
 
         def strides(parameter: Parameter, view: View) -> tuple[int, ...] | None:
-            view = view if parameter.role is Role.B else self._folded(view)
+            view = view if (parameter.factor or parameter).role is Role.B else self._folded(view)
             step = _batch_step(view)
             return None if step is None or not view.plain else (step, *view.strides[-2:])
 
@@ -127,6 +139,8 @@ class Arguments:
             return self  # a reduction over M has a separate result for each batch index
         if not all(map(_as_one_matrix, [self.a, self.a1 or self.a, *self.ds, *self.outs])):
             return self
+        if self.a.scaling and not all(map(_has_scales_by_row, [self.a, self.a1 or self.a])):
+            return self
         return self._with(m=rows, batch_count=1, is_stacked=True)
 
     def without_batch(self) -> "Arguments":
@@ -137,17 +151,21 @@ class Arguments:
 
     def like(self, inputs: Sequence[Any]) -> "Arguments":
         """The same kind of call on other inputs, with no batch and no reduction."""
-        a, b, *ds = regrouped(inputs, self.factor_count)
+        a, b, *ds = self._regrouped(inputs)
         return Arguments(a, b, ds).without_batch()
+
+    def _regrouped(self, inputs: Sequence[Any]) -> list[Any]:
+        """A, B and what follows them, out of the flat arrays that a kernel takes."""
+        formats = [Format.of(x) if x.scaling else None for x in self.factors]
+        return regrouped(assembled(formats, inputs), self.factor_count)
 
     def without_steps(self) -> "Arguments":
         return self._with(keeps_steps=False)
 
     def with_zero_factors(self, k: int) -> "Arguments":
         """For an empty K: a call with the same sums, whose A and B are `k` deep and all zeros."""
-        zeros = {"strides": (0,) * len(self._shape), "plain": False}  # so they get stand-ins
-        a = self.a._replace(shape=(*self.a.shape[:-1], k), **zeros)  # type: ignore[arg-type]
-        b = self.b._replace(shape=(*self.batch_shape, k, self.n), **zeros)  # type: ignore[arg-type]
+        a = _of_zeros(self.a, (*self.a.shape[:-1], k))
+        b = _of_zeros(self.b, (*self.batch_shape, k, self.n))
         return self._with(a=a, b=b, a1=self.a1 and a, b1=self.b1 and b, k=k, has_zero_factors=True)
 
     def _with(self, **changes: Any) -> "Arguments":
@@ -182,16 +200,16 @@ class Arguments:
         """Adds axes of extent 1 to a NumPy or PyTorch array, to make it [*batch, rows, columns]."""
         if role is Role.OFFSETS:
             return array[:, None, None]
-        if role is not Role.A and not self.has_columns:
+        if role not in (Role.A, Role.SCALES) and not self.has_columns:
             array = array[..., None]
-        if role not in (Role.A, Role.B) and not self.has_rows and array.ndim:
+        if role in (Role.D, Role.OUTPUT) and not self.has_rows and array.ndim:
             array = array[..., None, :]
         return array[(None,) * (len(self.batch_shape) + 2 - array.ndim) + (...,)]
 
     def _d(self, name: str, d: Any) -> View:
         if is_number(d):
             d = scalar_array(d, scalar_type(d, self.accumulator_type), name)
-        view, _ = locate(d, name)
+        view = plain_view(d, name)
         pairs = zip(reversed(view.shape), reversed(self.result_shape), strict=False)
         if len(view.shape) > len(self.result_shape) or any(n not in (1, to) for n, to in pairs):
             hint = f"; for one value per row give {name}[:, None]" * (view.shape == (self.m,))
@@ -202,7 +220,7 @@ class Arguments:
         return self.unsqueezed(broadcast(view, self.result_shape))
 
     def _out(self, index: int, array: Any) -> View:
-        view, _ = locate(array, "out")
+        view = plain_view(array, "out")
         if view.shape != (shape := self.squeezed(self._shape, index)):
             raise UsageError(f"out has shape {view.shape}; the result's is {shape}")
         repeats = any(n > 1 and not step for n, step in zip(view.shape, view.strides, strict=True))
@@ -241,16 +259,17 @@ class Arguments:
             b = replace(b, shared=False)
         if self.a1 and a.shared and not _are_shared(self._folded(self.a1)):
             a = replace(a, shared=False)
-        if self.k == 1 < self.m and a.layout == "R" and a.stride in (0, 1):
+        if self.k == 1 < self.m and a.layout == "R" and a.stride in (0, 1) and not a.block:
             a = replace(a, layout="C", stride=0)  # one column is read best along its length
         if not self.k:  # their strides mean nothing, so they must not choose the kernel
-            a, b = _operand_of(a.dtype), _operand_of(b.dtype, "C")
+            a = a if a.block else _operand_of(a.dtype)
+            b = b if b.block else _operand_of(b.dtype, "C")
         ds = tuple([self._d_operand(self._folded(d)) for d in self.ds])
         outputs = tuple([self._operand(self._folded(x), self.keeps_steps) for x in self.outs])
         return Signature(a, b, ds, None, outputs, self.a1 and a, self.b1 and b)
 
     def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
-        default = dtypes.default_output_type(self.a.dtype, self.b.dtype)
+        default = product_types(self.a, self.b).output
         types = graph.for_each_output(out_dtype, default, "out_dtype")
         types = [type_name(wanted, "out_dtype") for wanted in types]
         if not self.outs:
@@ -267,6 +286,8 @@ class Arguments:
         return (self.is_stacked and _as_one_matrix(view)) or view
 
     def _operand(self, view: View, may_step: bool = False) -> Operand:
+        if view.scaling:
+            return _quantized_operand(view)
         shared, step = not any(view.strides[:-2]), 1
         (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
         if not view.plain:
@@ -302,7 +323,7 @@ class Arguments:
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
         batch_step, *steps = matrix.strides
-        if self.is_stacked and matrix.role is not Role.B:
+        if self.is_stacked and matrix.axes != "kn":
             batch_step = self.a.shape[-2] * steps[0]
         return (*(batch_step * step for step in packed_strides(self.batch_shape)), *steps)
 
@@ -326,11 +347,69 @@ def factor_views(a: Any, b: Any) -> tuple[View, View, View | None, View | None]:
                 f"{name}[0] has shape {first.shape} and {name}[1] has shape {second.shape}; a "
                 "pair has one shape"
             )
-        if first.dtype is not second.dtype:
+        if (types := (spelled_type(first), spelled_type(second)))[0] != types[1]:
             raise UsageTypeError(
-                f"{name}[0] is {first.dtype} and {name}[1] is {second.dtype}; a pair has one type"
+                f"{name}[0] is {types[0]} and {name}[1] is {types[1]}; a pair has one type"
+            )
+        if first.scaling and second.scaling and first.scaling.layout != second.scaling.layout:
+            raise UsageError(
+                f"{name}[0] and {name}[1] have codes along different axes; a pair has one layout"
             )
     return views[0], views[1], a1, views[-1]
+
+
+def plain_view(array: Any, name: str) -> View:
+    """The view of a D or an output."""
+    if (view := locate(array, name)[0]).scaling:
+        raise UsageTypeError(f"{name} is quantised, which only a and b may be; give a plain array")
+    return view
+
+
+def spelled_type(view: View) -> str:
+    return _quantized_operand(view).spelled_type if view.scaling else view.dtype.name
+
+
+def _quantized_operand(view: View) -> Operand:
+    """The layout of a quantised factor is its own. A copy can only change its strides."""
+    assert view.scaling
+    layout, (outer, inner) = (
+        view.scaling.layout,
+        (-2, -1) if view.scaling.layout == "R" else (-1, -2),
+    )
+    extent, count, stride = view.shape[inner], view.shape[outer], view.strides[outer]
+    is_contiguous = view.plain and (view.strides[inner] == 1 or extent == 1)
+    if count <= 1 or not (is_contiguous and extent <= stride <= MAX_DIMENSION):
+        stride = extent + extent % 2 * (view.dtype.bits < 8)
+    batch_step = _batch_step(view) or 0
+    is_packed = batch_step == count * stride or not (
+        is_contiguous and 0 < batch_step <= MAX_DIMENSION
+    )
+    quantization = [getattr(view, name) for name in QUANTIZATION]
+    shared, batch_stride = _are_shared(view), 0 if is_packed else batch_step
+    return _operand_of(view.dtype, layout, stride, "mn", shared, batch_stride, 1, *quantization)
+
+
+def _parts(view: View) -> list[View]:
+    """The parts of a factor, over the same batch."""
+    parts = view.scaling.parts if view.scaling else ()
+    return [broadcast(x, (*view.shape[:-2], *x.shape[-2:])) for x in parts]
+
+
+def _has_scales_by_row(view: View) -> bool:
+    """Whether a batch of quantised As has the scales that one tall matrix would have."""
+    assert view.scaling
+    (height, _), layout, _, zeros, tensor_scale = view.scaling
+    are_even = all(map(_as_one_matrix, _parts(view)[: 1 + bool(zeros)]))
+    return height == 1 and layout == "R" and are_even and _are_shared(tensor_scale)
+
+
+def _of_zeros(view: View, shape: tuple[int, ...]) -> View:
+    """A view of this shape that no kernel can use in place, so that it gets a stand-in."""
+    if scaling := view.scaling:
+        blocks = (*shape[:-2], *map(block_count, shape[-2:], scaling.block))
+        whole = scaling.tensor_scale and _of_zeros(scaling.tensor_scale, (*shape[:-2], 1, 1))
+        scaling = scaling.map(lambda x: _of_zeros(x, blocks))._replace(tensor_scale=whole)
+    return view._replace(shape=shape, strides=(0,) * len(shape), plain=False, scaling=scaling)
 
 
 def check_fits_i32(values: NDArray[Any], name: str) -> None:
@@ -345,7 +424,10 @@ def check_fits_i32(values: NDArray[Any], name: str) -> None:
 
 def _are_shared(*views: View | None) -> bool:
     """Whether each is the same for every batch index."""
-    return not any(any(view.strides[:-2]) for view in views if view)
+    arrays = (x for view in views if view for x in (view, *_parts(view)))
+    return not any(
+        n > 1 and step for x in arrays for n, step in zip(x.shape[:-2], x.strides, strict=False)
+    )
 
 
 def _mismatch(a: View, b: View, advice: str) -> UsageError:
@@ -397,7 +479,9 @@ def _as_one_matrix(view: View) -> View | None:
     step = [steps[-1], *[step for n, step in zip(outer, steps, strict=True) if n > 1]][-1]
     if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
         return None
-    return view._replace(shape=(math.prod(outer), columns), strides=(step, column_step))
+    scaling = view.scaling and view.scaling.map(lambda x: _as_one_matrix(x) or x)
+    shape = math.prod(outer), columns
+    return view._replace(shape=shape, strides=(step, column_step), scaling=scaling)
 
 
 def _batch_step(view: View) -> int | None:

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from epigemm.spec.arrays import dlpack
-from epigemm.spec.arrays.arguments import Arguments, broadcast, factor_views
+from epigemm.spec.arrays.arguments import Arguments, broadcast, factor_views, plain_view
 from epigemm.spec.arrays.views import View, locate, to_numpy
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS
-from epigemm.spec.pairs import Addends, regrouped
+from epigemm.spec.pairs import Addends
 
 
 class GroupedArguments(Arguments):
@@ -47,14 +47,14 @@ class GroupedArguments(Arguments):
         self.offsets = broadcast(per_group, self._shape)
 
     def like(self, inputs: Sequence[Any]) -> "GroupedArguments":
-        a, b, *ds, offsets = regrouped(inputs, self.factor_count)
+        a, b, *ds, offsets = self._regrouped(inputs)
         return GroupedArguments(a, b, ds, offsets)
 
     def _axis_letters(self) -> str:
         return "_mn"
 
     def _d(self, name: str, d: Any) -> View:
-        view, _ = locate(d, name)
+        view = plain_view(d, name)
         if view.shape in ((self.groups, 1, self.n), (self.groups, 1, 1)):
             return broadcast(view, self._shape)
         try:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import sys
+from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
@@ -12,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.spec.arrays import dlpack
-from epigemm.spec.dtypes import D_TYPES, DTYPES, DType, dtype_of
+from epigemm.spec.dtypes import D_TYPES, DTYPES, DType, plain_type
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
+from epigemm.spec.quantization import Block, Scaling, in_bytes
 
 _BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in D_TYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
@@ -32,6 +34,42 @@ class View(NamedTuple):
     # False if a kernel cannot read it in place: its bytes are swapped, its strides are not whole
     # elements, or PyTorch has yet to apply a negation.
     plain: bool = True
+    scaling: "Scaling[View] | None" = None  # if it is quantised; `dtype` is then its codes'
+
+    # These are as in its Operand.
+
+    @property
+    def block(self) -> Block | None:
+        return self.scaling and self.scaling.block
+
+    @property
+    def scale_dtype(self) -> str | None:
+        return self.scaling and self.scaling.scales.dtype.name
+
+    @property
+    def zeros(self) -> bool:
+        return bool(self.scaling and self.scaling.zeros)
+
+    @property
+    def tensor_scale(self) -> bool:
+        return bool(self.scaling and self.scaling.tensor_scale)
+
+    def in_bytes(self) -> "View":
+        """The view of the array that holds it, which differs for 4-bit codes and e8m0."""
+        layout = self.scaling.layout if self.scaling else "R"
+        dtype, shape, strides = in_bytes(self.dtype, layout, self.shape, self.strides)
+        return View(self.library, self.device, dtype, shape, strides, self.plain)
+
+
+class Encoded:
+    """An array that is made of several others. `spec.arrays.quantized` has the one kind."""
+
+    @abstractmethod
+    def view(self) -> View: ...
+
+    @abstractmethod
+    def values(self) -> NDArray[np.float64]:
+        """The numbers that it stands for, on the host."""
 
 
 def packed_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -60,6 +98,8 @@ def locate(array: Any, name: str) -> tuple[View, int]:
         return _locate_dlpack(array, name)
     if isinstance(array, View):
         return array, 0
+    if isinstance(array, Encoded):
+        return array.view(), 0
     raise UsageTypeError(
         f"{name} is {brief(array)}; give a NumPy, PyTorch or other DLPack array, "
         "such as np.asarray(x, np.float32)"
@@ -101,7 +141,7 @@ def element_type(array: Any, name: str) -> DType:
 
 def _dtype(array: Any, name: str) -> DType:
     if (found := _BY_LIBRARY_TYPE.get(array.dtype)) is None:
-        found = _BY_LIBRARY_TYPE[array.dtype] = dtype_of(array.dtype, f"the type of {name}")
+        found = _BY_LIBRARY_TYPE[array.dtype] = plain_type(array.dtype, f"the type of {name}")
     return found
 
 
@@ -188,6 +228,8 @@ def host_array(view: View, address: int, owner: object) -> NDArray[Any]:
 
 def to_numpy(array: Any, name: str) -> NDArray[Any]:
     """The array's values on the host: the same memory if it is there already, else a copy."""
+    if isinstance(array, Encoded):
+        return array.values()
     view, address = locate(array, name)
     if view.library == "numpy":
         return np.asarray(array)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.spec.arrays.arguments import Arguments, check_fits_i32, scalar_type
+from epigemm.spec.arrays.quantized import Format, assembled
 from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.dtypes import I64, DType
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
@@ -14,6 +15,8 @@ from epigemm.spec.epilogue.graph import Epilogue, Kind
 from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.pairs import Addends, accumulator_count
+from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Extents
 
 Array = NDArray[Any]
 _NUMPY_TYPES = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int32, Kind.REAL: np.float64}
@@ -53,6 +56,17 @@ def host_factors(a: Any, b: Any) -> tuple[Array, list[Array]]:
         return to_numpy(a, "a"), bs
     rows = np.concatenate([to_numpy(x, "a") for x in a], -1)
     return rows, [np.concatenate(bs, -min(bs[0].ndim, 2))]
+
+
+def decoded_inputs(problem: Problem, inputs: Sequence[Array], call: Extents) -> list[Array]:
+    """A kernel's flat inputs, with each quantised factor's values in place of its codes."""
+    if not problem.is_quantized:
+        return [*inputs]
+    formats = [*map(Format.for_matrix, problem.matrices(call).factors)]
+    if any(form and x.dtype == np.float64 for form, x in zip(formats, inputs, strict=False)):
+        return [*inputs]  # they are decoded already
+    values = [to_numpy(x, "an operand") for x in assembled(formats, inputs)]
+    return [*values, *inputs[len(values) :]]
 
 
 def product(a: Array, b: Array) -> Array:

@@ -26,6 +26,8 @@ APPROXIMATION_ERROR = {1: 2.0**-14, 2: 2.0**-14, 4: 2.0**-23, 8: 2.0**-42}
 # They may also give 0 for a result within this factor of the least normal number: in
 # `x * sigmoid(x)` the second factor underflows before the product would.
 APPROXIMATION_UNDERFLOW = 128
+# A scale that is subnormal in f32 may be taken as 0. No code makes a larger weight of one.
+_FLUSHED_WEIGHT = 2.0**-110
 
 _HAS_POLE_AT_ZERO = {
     "divide", "reciprocal", "power", "float_power", "floor_divide", "arctan2", "frexp_exponent",
@@ -67,11 +69,25 @@ def accumulator_error(
             tiny = float(F32.info.smallest_normal)
             x, y = (np.abs(np.asarray(z, np.float64)) + tiny for z in (a, b))
             error += target.tf32_error * (x @ y)
+        if problem.is_quantized:
+            error += _decoding_error(problem, a, b, a_norms, b_norms)
         if known.flushes_subnormals:
             a_lost, b_lost = _line_norms(*(_subnormals(x, problem.product_type) for x in (a, b)))
             error += a_lost * b_norms + a_norms * b_lost
             error += np.minimum(norms, k * float(F32.info.smallest_normal))
         return np.asarray(np.where(np.isfinite(acc), error, 0))
+
+
+def _decoding_error(problem: Problem, a: Array, b: Array, a_norms: Array, b_norms: Array) -> Array:
+    """Scales are applied in f32, and beside a 16-bit float each true weight may be rounded once."""
+    error = 4 * float(F32.info.eps) * a_norms * b_norms
+    flushed = _FLUSHED_WEIGHT * math.sqrt(a.shape[-1])
+    error += flushed * (a_norms * bool(problem.b.block) + b_norms * bool(problem.a.block))
+    if (dtype := problem.product_type).bits > 16:
+        return np.asarray(error)
+    a, b = np.asarray(a, np.float64), np.asarray(b, np.float64)
+    a, b = (a - dtype.round(a), b) if problem.a.block else (a, b - dtype.round(b))
+    return np.asarray(error + np.abs(a) @ np.abs(b))
 
 
 def may_sum_inexactly(problem: Problem, a: Array, b: Array, target: Target) -> bool:
@@ -87,7 +103,8 @@ def _matrix_errors(problem: Problem, target: Target | None) -> MatrixErrors:
     is_fp8 = all(dtype_of(x.dtype).is_fp8 for x in (problem.a, problem.b))
     if target and is_fp8 and target.fp8_errors:
         return target.fp8_errors
-    return target.half_errors if target and problem.product_type in (F16, BF16) else MatrixErrors()
+    may_be_half = problem.product_type in (F16, BF16) or problem.is_quantized
+    return target.half_errors if target and may_be_half else MatrixErrors()
 
 
 def _subnormals(values: Array, dtype: DType) -> Array:

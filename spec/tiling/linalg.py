@@ -34,7 +34,7 @@ def needs_own_grid(problem: Problem) -> bool:
 
 
 def _must_stage(problem: Problem) -> bool:
-    return isinstance(problem.b, Pair) or problem.has_stepped_sides
+    return isinstance(problem.b, Pair) or problem.has_stepped_sides or problem.is_quantized
 
 
 class Stage(NamedTuple):
@@ -84,7 +84,8 @@ class LinalgTiling(Tiling):
     def stage(self) -> Stage | None:
         """The buffer that the product goes to, if IREE cannot fuse this problem's epilogue."""
         problem, stage = self.problem, self._stage()
-        if isinstance(problem.b, Pair) or (problem.has_stepped_sides and not self.is_split):
+        has_steps = problem.has_stepped_sides and not self.is_split
+        if isinstance(problem.b, Pair) or has_steps or problem.is_quantized:
             return stage
         reduces = any(map(self.may_reduce, problem.signature.outputs))
         return stage if reduces and self._has_room(stage) else None

@@ -1,0 +1,1 @@
+"""Quantised operands as users make them: from parts, from floats and from checkpoints."""
