@@ -6,7 +6,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
-from epigemm._quantized.array import Quantized
+import epigemm as eg
 
 # The exponent's bits, the mantissa's bits and the bias.
 _FLOATS = {
@@ -71,7 +71,7 @@ def from_codes(codes, scales, block, dtype, scale_dtype="f32", **parts):
         scales = np.concatenate([scales, scales[..., -1:]], -1)  # for the code that fills the byte
         if "zeros" in parts:
             given["zeros"] = np.concatenate([parts["zeros"], parts["zeros"][..., -1:]], -1)
-    w = Quantized(stored, scales, block=block, dtype=dtype, scale_dtype=scale_dtype, **given)
+    w = eg.Quantized(stored, scales, block=block, dtype=dtype, scale_dtype=scale_dtype, **given)
     w = w if w.shape[-1] == length else w[..., :length]
     np.testing.assert_allclose(
         w.dequantize("f64"), decoded(codes, scales, block, dtype, scale_dtype, **parts), 1e-15

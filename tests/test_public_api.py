@@ -22,7 +22,13 @@ SIGNATURES = {
     "warm": "(problem, device=None)",
     "read_shapes": "(path, *, format=None)",
     "set_num_threads": "(n)",
-    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0, step=1)",
+    "Operand": "(dtype, layout='R', stride=0, axes='mn', shared=False, batch_stride=0, step=1, "
+    "block=None, scale_dtype=None, zeros=False, tensor_scale=False)",
+    "Quantized": "(codes, scales, *, block, dtype=None, scale_dtype=None, zeros=None, "
+    "tensor_scale=None)",
+    "Quantized.stack": "(ws)",
+    "Quantized.to": "(self, device)",
+    "Quantized.dequantize": "(self, dtype='f32')",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
     "groups=None)",
     "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
