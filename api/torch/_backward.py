@@ -88,7 +88,8 @@ def backward(call: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
 
     wanted = _wanted_of_products(a, b, graph, grads) if any(needs[:count]) else []
     for index, (d, needed) in enumerate(zip(own_ds, needs[count:], strict=True), accumulators):
-        if needed and d.numel() == given[0].numel():
+        # A bias counts as broadcast for one row too, so that every length shares its kernel.
+        if needed and d.ndim >= min(len(shape), 2) and d.numel() == given[0].numel():
             wanted.append(_Wanted(index, d.dtype))
         elif needed:
             # A kernel with no product would write out the terms of a fused sum, in the wide type.
@@ -177,6 +178,8 @@ def _before_reductions(
         elif reduction.reducer.selects_a_term:
             both = replace(graph, results=(results[index],) * 2, reductions=(None, reduction))
             spread[index] = _to_extremes(factors, ds, both, g)
+        elif reduction.op != "sum":
+            raise UsageError(f"the reduction {reduction.op} has no gradient; detach its result")
     return (
         replace(graph, nodes=tuple(nodes), results=tuple(results), reductions=()),
         more_ds,

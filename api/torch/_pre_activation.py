@@ -30,7 +30,8 @@ SAVES = "  # the last output is saved"
 
 # A saved byte is written once and read once, and a product costs 2 K flops for each element. On a
 # GPU's 16-bit matrix instructions the two take about as long at this K for each saved byte. Other
-# products are slower, and one byte's K is then enough for any type.
+# products are slower, and one byte's K is then enough for any type. The rule is the same on every
+# device, so that a run recorded on the CPU launches the kernels that a GPU will.
 _K_PER_BYTE = 256
 _BYTES_OF_A_TERM = 4  # a kernel with no product writes out each term of a reduction, in f32
 
@@ -47,9 +48,7 @@ def with_saved_output(
     """
     a, b = operands[:2]
     traits = [(x.dtype, x.requires_grad, _is_vector(x)) for x in operands]
-    longer, more_types, least_k = _saving(
-        epilogue, out_dtypes, tuple(traits), a.is_cuda, accumulators
-    )
+    longer, more_types, least_k = _saving(epilogue, out_dtypes, tuple(traits), accumulators)
     if least_k and a.ndim and b.ndim:
         for k in (a.shape[-1], b.shape[-min(b.ndim, 2)]):  # a weight's is known when A's is not
             if statically_known_true(k >= least_k):
@@ -65,19 +64,18 @@ def _saving(
     epilogue: str,
     out_dtypes: str,
     operands: tuple[_Traits, ...],
-    on_gpu: bool,
     accumulators: int = 1,
 ) -> tuple[str, str, int]:
     """The longer texts and the least K at which they pay, which is 0 if they never do."""
     with suppress(Error):  # the call itself, or its backward pass, reports what is wrong
-        if found := _saving_if_needed(epilogue, out_dtypes, operands, on_gpu, accumulators):
+        if found := _saving_if_needed(epilogue, out_dtypes, operands, accumulators):
             return found
     return epilogue, out_dtypes, 0
 
 
 @lru_cache(maxsize=256)
 def _saving_if_needed(
-    epilogue: str, out_dtypes: str, operands: tuple[_Traits, ...], on_gpu: bool, accumulators: int
+    epilogue: str, out_dtypes: str, operands: tuple[_Traits, ...], accumulators: int
 ) -> tuple[str, str, int] | None:
     (a_type, _, _), (b_type, _, _) = operands[:2]
     factors, sides = operands[: 1 + accumulators], operands[1 + accumulators :]
@@ -121,7 +119,7 @@ def _saving_if_needed(
         # It may leave f16's range where the results do not, and its gradient's maximum is needed.
         dtype, reduction_count = torch.promote_types(dtype, torch.float32), reduction_count + 1
     extra_bytes = dtype.itemsize + _BYTES_OF_A_TERM * reduction_count
-    least_k = _K_PER_BYTE * (extra_bytes if on_gpu and narrow.itemsize == 2 else 1)
+    least_k = _K_PER_BYTE * (extra_bytes if narrow.itemsize == 2 else 1)
     reductions = (*graph.reductions, *[None] * accumulators) if graph.reductions else ()
     results = *graph.results, *_places_in(graph)
     longer = replace(graph, results=results, returns_tuple=True, reductions=reductions)

@@ -15,34 +15,49 @@ _OTHER_VIEWS = ("TBackward0", "PermuteBackward0", "TransposeBackward0", "ViewBac
 
 def as_parts_of_one(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The pair, as the two parts of a tensor if it is that tensor's halves or interleaved lines."""
+    if (whole := stacked(first, second)) is not None:
+        return _unbound(whole)
+    if (whole := stacked(second, first)) is not None:
+        return _unbound(whole)[::-1]
+    return first, second
+
+
+def _unbound(pair: Tensor) -> tuple[Tensor, Tensor]:
+    """Unbinds with the axes in memory's order, so that the stacked gradient lies as the weight."""
+    order = sorted(range(pair.ndim), key=pair.stride, reverse=True)
+    first, second = pair.permute(order).unbind(order.index(0))
+    order.remove(0)
+    undone = [order.index(axis) for axis in range(1, pair.ndim)]
+    return first.permute(undone), second.permute(undone)
+
+
+def stacked(first: Tensor, second: Tensor) -> Tensor | None:
+    """The tensor that two slices fill, as a view [2, *shape], if `first` starts where it does."""
     if torch.compiler.is_compiling():  # a compiler merges the fills and the sum by itself
-        return first, second
+        return None
     whole = first._base
     if (
         whole is None
         or whole is not second._base
         or type(whole) not in (Tensor, torch.nn.Parameter)
     ):
-        return first, second
+        return None
     if not (torch.is_grad_enabled() and _is_plain_slice(first) and _is_plain_slice(second)):
-        return first, second
+        return None
     if first.shape != second.shape or first.stride() != second.stride():
-        return first, second
+        return None
 
     # Together they are a tensor with one more axis, which must fill the whole in some order.
     gap = second.storage_offset() - first.storage_offset()
-    axes = [*zip(first.stride(), first.shape, strict=True), (abs(gap), 2)]
+    axes = [(gap, 2), *zip(first.stride(), first.shape, strict=True)]
     order = sorted(range(len(axes)), key=axes.__getitem__, reverse=True)
     count = 1
     for step, extent in [axes[axis] for axis in reversed(order)]:
         count *= extent if extent == 1 or step == count else 0
     if count != whole.numel() or not whole.is_contiguous():
-        return first, second
-    parts = whole.view([axes[axis][1] for axis in order]).unbind(order.index(first.ndim))
-    order.remove(first.ndim)
-    undone = [order.index(axis) for axis in range(first.ndim)]
-    lower, upper = (part.permute(undone) for part in parts)
-    return (lower, upper) if gap > 0 else (upper, lower)
+        return None
+    ordered = whole.view([axes[axis][1] for axis in order])
+    return ordered.permute([order.index(axis) for axis in range(len(axes))])
 
 
 def _is_plain_slice(view: Tensor) -> bool:

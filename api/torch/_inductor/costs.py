@@ -13,21 +13,24 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from epigemm.compiler import menu
+from epigemm import _selection
+from epigemm.compiler import menu, toolchain
 from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.families import family_of
 from epigemm.compiler.search.loop import record_of
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import View, packed_strides
 from epigemm.spec.config import Config, Pipeline
-from epigemm.spec.dtypes import DType, dtype_of
+from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.pairs import accumulator_count, regrouped
+from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.torch._inductor import nodes
-from epigemm.torch._inductor.fusions import Fusion
+from epigemm.torch._inductor.fusions import Fusion, uses_tf32
 from epigemm.torch._inductor.nodes import hint, tensor_of
 from epigemm.torch._inductor.products import Product, places_of_a
 from epigemm.torch._inductor.regions import Placed
@@ -39,7 +42,6 @@ _LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from
 _FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most often too hopeful
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
 _AMX_SPEEDUP = 4  # oneDNN has kernels for those matrix units, and we have none
-_NVIDIA_F32_SHARE, _NVIDIA_TF32_SHARE = 1 / 15, 1 / 2  # of the peak for 16 bits
 
 
 class _HostSeconds(NamedTuple):
@@ -64,6 +66,22 @@ class _Spared(NamedTuple):
     launches: int
 
 
+class _Call(NamedTuple):
+    """A call as the menu sees it."""
+
+    epilogue: str
+    factors: tuple[View, ...]
+    ds: tuple[View, ...]
+    types: tuple[Any, ...]
+    config: Config
+
+    def problem(self, target: Target) -> Problem:
+        a, b = regrouped(self.factors, len(self.factors))
+        graph = as_epilogue(self.epilogue, len(self.ds), accumulator_count(a, b))
+        arguments = Arguments(a, b, self.ds, None, graph.reductions).without_batch()
+        return arguments.problem(graph, self.types).on(target)
+
+
 class Estimator:
     """Weighs the fusions of one graph on one device."""
 
@@ -80,6 +98,15 @@ class Estimator:
             self._host_weight = 0.0 if replays else 1 / (1 + (1.5 * busy) ** 4)
             self._device_weight = 1 - self._host_weight
 
+    def has_kernel(self, fusion: Fusion) -> bool:
+        """Whether the call can run. Without the compiler, a library must have its kernel."""
+        if toolchain.version():
+            return True
+        call = _described(fusion)
+        return bool(
+            _selection.matches(Request(call.problem(self._target), call.config, self._target))
+        )
+
     def promise(self, fusion: Fusion) -> float:
         """A quick stand-in for `gain`, which ranks the cuts of one region."""
         moved = sum(nodes.byte_count(x.node) for x in (*fusion.sides, *fusion.outputs))
@@ -89,7 +116,7 @@ class Estimator:
     def gain(self, fusion: Fusion) -> float:
         """The seconds that a fusion saves, less a margin for the error of this estimate."""
         library = sum(self._library(product) for product in fusion.region.products)
-        ours = self._predicted(*_described(fusion)) + self._wide_functions(fusion)
+        ours = self._predicted(_described(fusion)) + self._wide_functions(fusion)
         return self._saving(fusion, ours - library * (1 - _LEAST_GAIN))
 
     def _saving(self, fusion: Fusion, longer: float) -> float:
@@ -110,7 +137,8 @@ class Estimator:
     def _library(self, product: Product) -> float:
         """The vendor's time. It is no slower than our bare product, and seldom at the roofline."""
         factors = _view(tensor_of(product.a)), _view(tensor_of(product.b))
-        ours = self._predicted("acc", factors, (), (tensor_of(product.node).dtype,))
+        types, config = (tensor_of(product.node).dtype,), Config(tf32=uses_tf32(product.a))
+        ours = self._predicted(_Call("acc", factors, (), types, config))
         if not isinstance(self._target, Gpu):
             has_amx = factors[0].dtype.bits <= 16 and torch.cpu._is_amx_tile_supported()
             return ours / (_AMX_SPEEDUP if has_amx else 1)
@@ -121,12 +149,12 @@ class Estimator:
     def _roofline(self, product: Product) -> float:
         a, rates = tensor_of(product.a), self._target.rates
         flop = 2 * math.prod(map(hint, (*tensor_of(product.node).shape, a.shape[-1])))
-        compute = flop / (_LIBRARY_EFFICIENCY * _peak(self._target, dtype_of(a.dtype)))
+        compute = flop / (_LIBRARY_EFFICIENCY * _peak(self._target, product.a))
         memory = sum(map(nodes.byte_count, (product.a, product.b, product.node))) / rates.bandwidth
         return rates.launch + float((compute**4 + memory**4) ** (1 / 4))
 
-    def _predicted(self, *call: Any) -> float:
-        return _predicted(self._target, self._units, *call)
+    def _predicted(self, call: _Call) -> float:
+        return _predicted(call, self._target, self._units)
 
     def _wide_functions(self, fusion: Fusion) -> float:
         """What the cost model leaves out: it takes every function to be computed in f32."""
@@ -139,13 +167,14 @@ class Estimator:
         return operations / (self._units * self._target.rates.unit_operations)
 
 
-def _peak(target: Any, dtype: DType) -> float:
+def _peak(target: Any, a: Node) -> float:
+    """The target's FLOP/s for a product with this factor."""
+    dtype = dtype_of(tensor_of(a).dtype)
     if isinstance(target, AmdGpu):
         return target.peak_flops(dtype)
-    if dtype.bits <= 16:
+    if dtype.bits <= 16 or uses_tf32(a):
         return float(target.matrix_flops * 16 / dtype.bits)
-    has_tf32 = dtype.bits == 32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return float(target.matrix_flops * (_NVIDIA_TF32_SHARE if has_tf32 else _NVIDIA_F32_SHARE))
+    return float(target.f32_flops if dtype.bits == 32 else target.f64_flops)
 
 
 def _spared_by(fusion: Fusion) -> _Spared:
@@ -189,8 +218,8 @@ def _readers_past_casts(node: Node, inside: set[Node]) -> list[Node]:
     return [*found, *(y for x in wider for y in _readers_past_casts(x, inside))]
 
 
-def _described(fusion: Fusion) -> tuple[Any, ...]:
-    """What `_predicted` takes. Outputs and broadcast Ds are packed, or will be made so."""
+def _described(fusion: Fusion) -> _Call:
+    """A fusion's call, with the Ds taken to be packed."""
     frame = tuple(map(hint, fusion.frame))
     factors = [_view(tensor_of(x)) for x in fusion.region.group.factors]
     for index in places_of_a(len(factors)):
@@ -198,7 +227,8 @@ def _described(fusion: Fusion) -> tuple[Any, ...]:
             strides = frame[1] * a.strides[0], *a.strides
             factors[index] = a._replace(shape=(*frame[:2], a.shape[1]), strides=strides)
     sides = tuple(_side_view(side, frame) for side in fusion.sides)
-    return str(fusion.epilogue), tuple(factors), sides, tuple(fusion.output_types)
+    config = Config(tf32=uses_tf32(fusion.inputs[0]))
+    return _Call(str(fusion.epilogue), tuple(factors), sides, tuple(fusion.output_types), config)
 
 
 def _view(tensor: Any) -> View:
@@ -212,18 +242,12 @@ def _side_view(side: Placed, frame: Sequence[int]) -> View:
 
 
 @lru_cache(maxsize=1024)
-def _predicted(
-    target: Target, units: int, text: str, factors: Sequence[View], ds: Sequence[View],
-    types: Sequence[Any],
-) -> float:  # fmt: skip
+def _predicted(call: _Call, target: Target, units: int) -> float:
     """The cost model's time for the kernel that the menu gives this call."""
-    a, b = regrouped(factors, len(factors))
-    graph = as_epilogue(text, len(ds), accumulator_count(a, b))
-    arguments = Arguments(a, b, ds, None, graph.reductions).without_batch()
-    problem = arguments.problem(graph, types).on(target)
-    entry = menu.entry_for(problem, target, Config(), units)
+    problem = call.problem(target)
+    entry = menu.entry_for(problem, target, call.config, units)
     tiling = best_tiling(entry.problem, target, entry.config)
-    call = problem.largest._replace(units=units, split=entry.split or tiling.typical.split)
+    sizes = problem.largest._replace(units=units, split=entry.split or tiling.typical.split)
     record = record_of(family_of(target), tiling.config.pipeline, target)
     is_fallback = tiling.config.pipeline is Pipeline.LINALG
-    return record.prediction(tiling, call).total * (_FALLBACK_MARGIN if is_fallback else 1)
+    return record.prediction(tiling, sizes).total * (_FALLBACK_MARGIN if is_fallback else 1)

@@ -45,6 +45,12 @@ class Fusion:
         ]
 
 
+def uses_tf32(a: Node) -> bool:
+    """Whether PyTorch would multiply this factor in TF32."""
+    is_f32 = tensor_of(a).dtype is torch.float32 and tensor_of(a).is_cuda
+    return is_f32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 def fusions_of(region: Region) -> Iterator[Fusion]:
     """Each call that takes the products and the region's first steps, from none to all."""
     for count in range(len(region.steps) + 1):

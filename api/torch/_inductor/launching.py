@@ -11,6 +11,7 @@ from epigemm import _gemm
 from epigemm.runtime.call import Call
 from epigemm.runtime.devices import canonical_name
 from epigemm.spec.arrays.views import View
+from epigemm.spec.config import Config
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.pairs import regrouped
 
@@ -29,11 +30,12 @@ class Site:
 
     def __init__(
         self, namespace: dict[str, Any], epilogue: str, device: str, factor_count: int,
-        input_count: int, layouts: Callable[..., Sequence[Layout]],
+        input_count: int, layouts: Callable[..., Sequence[Layout]], tf32: bool,
     ) -> None:  # fmt: skip
         self._namespace, self._epilogue, self._layouts = namespace, epilogue, layouts
         self._device = canonical_name(torch.device(device))
         self._factor_count, self._input_count = factor_count, input_count
+        self._config = Config(tf32=True) if tf32 else None
         self._symbols = tuple(inspect.signature(layouts).parameters)
 
     def __call__(self, sizes: tuple[int, ...], *tensors: Tensor) -> None:
@@ -59,7 +61,7 @@ class Site:
         ]
         types = tuple(view.dtype.name for view in views[self._input_count :])
         inputs = regrouped(views[: self._input_count], self._factor_count)
-        return inputs, None, (self._epilogue, types, None, None, None)
+        return inputs, None, (self._epilogue, types, None, self._config, None)
 
     def _run_with_copies(self, sizes: Sequence[int], tensors: Sequence[Tensor]) -> None:
         """An operand is misaligned, or has strides that no kernel reads in place."""

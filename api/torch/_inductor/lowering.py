@@ -11,7 +11,7 @@ from torch._inductor.codegen.wrapper import pexpr
 from torch._inductor.utils import convert_shape_to_inductor
 from torch._inductor.virtualized import V
 
-from epigemm.torch._inductor.fusions import Fusion
+from epigemm.torch._inductor.fusions import Fusion, uses_tf32
 from epigemm.torch._inductor.nodes import tensor_of
 from epigemm.torch._inductor.products import places_of_a
 
@@ -19,6 +19,7 @@ from epigemm.torch._inductor.products import places_of_a
 def lowering_of(fusion: Fusion) -> Callable[..., Any]:
     """A target for a node of the graph. Inductor calls it on its own IR for `fusion.inputs`."""
     text, count, types = str(fusion.epilogue), len(fusion.region.group.factors), fusion.output_types
+    tf32 = uses_tf32(fusion.inputs[0])
     sides = [side[1:] for side in fusion.sides]
     outputs = [(tensor_of(x.node), x.permutation, x.spans) for x in fusion.outputs]
 
@@ -39,7 +40,7 @@ def lowering_of(fusion: Fusion) -> Callable[..., Any]:
         device = inputs[0].get_device()
         further = [lowering.empty_strided(y, None, dtype=x, device=device) for x, y in rest]
         layout = ir.FixedLayout(device, dtype, shape)
-        launch = _Launch(text, count, [*map(_in_memory, inputs)], layout, further)
+        launch = _Launch(text, tf32, count, [*map(_in_memory, inputs)], layout, further)
         pairs = zip([ir.TensorBox.create(launch), *further], outputs, strict=True)
         return [_as_in_graph(x, like, permutation) for x, (like, permutation, _) in pairs]
 
@@ -64,12 +65,13 @@ class _Launch(ir.ExternKernel):  # type: ignore[misc]
     """A call of a `Site`. It is its own first output, and writes the others as a mutation."""
 
     def __init__(
-        self, epilogue: str, factor_count: int, inputs: Sequence[Any], layout: Any,
+        self, epilogue: str, tf32: bool, factor_count: int, inputs: Sequence[Any], layout: Any,
         further: Sequence[Any],
     ) -> None:  # fmt: skip
         operands = self.unwrap_storage([*inputs, *further])
         super().__init__(None, layout, operands, python_kernel_name="epigemm")
         self._epilogue, self._factor_count, self._input_count = epilogue, factor_count, len(inputs)
+        self._tf32 = tf32
         self.name = V.graph.register_buffer(self)
         nothing = ir.NoneLayout(device=layout.device)
         self.mutation_outputs = [ir.MutationOutput(nothing, x, self) for x in further]
@@ -96,7 +98,8 @@ class _Launch(ir.ExternKernel):  # type: ignore[misc]
         names = sorted(symbols)
         site = (
             f"EpigemmSite(globals(), {self._epilogue!r}, {str(self.get_device())!r}, "
-            f"{self._factor_count}, {self._input_count}, lambda {', '.join(names)}: {layouts})"
+            f"{self._factor_count}, {self._input_count}, lambda {', '.join(names)}: {layouts}, "
+            f"tf32={self._tf32})"
         )
         name = f"epigemm_{hashlib.sha256(site.encode()).hexdigest()[:12]}"  # layers share theirs
         wrapper.add_import_once("from epigemm.torch._inductor.launching import Site as EpigemmSite")

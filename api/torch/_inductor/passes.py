@@ -12,7 +12,9 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 from torch.utils.checkpoint import CheckpointPolicy
 
+from epigemm.compiler import toolchain
 from epigemm.compiler.build import generator_identity
+from epigemm.runtime.store import library
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.torch._inductor import nodes
 from epigemm.torch._inductor.products import is_product
@@ -49,7 +51,13 @@ class _Pass(CustomGraphPass):  # type: ignore[misc]
     def uuid(self) -> Any:
         """None turns Inductor's caches off, as a user's pass that has no key does by itself."""
         keys = [x.uuid() if isinstance(x, CustomGraphPass) else None for x in self._earlier]
-        return (_identity(), self._key, *keys) if all(keys) else None
+        return (_identity(), _settings(), self._key, *keys) if all(keys) else None
+
+
+def _settings() -> str:
+    """What else decides a fusion: TF32, and without the compiler the kernels in the libraries."""
+    kernels = toolchain.version() or sorted(path.name for path, _ in library.contents())
+    return f"{torch.backends.cuda.matmul.fp32_precision} {kernels}"
 
 
 @cache

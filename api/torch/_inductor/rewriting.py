@@ -2,7 +2,6 @@
 
 import logging
 import operator
-import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cache
@@ -12,7 +11,6 @@ from typing import Any
 from torch._inductor import config
 from torch.fx import Graph, Node
 
-from epigemm.compiler import toolchain
 from epigemm.runtime.devices import open_device
 from epigemm.spec.epilogue.tracer import graph_of
 from epigemm.spec.errors import Error
@@ -68,8 +66,6 @@ def fuse_products(graph: Graph, always: bool) -> None:
 def _check_setting() -> None:
     if config.cpp_wrapper or config.fx_wrapper:
         raise Inexpressible("epigemm is called from Python, and this wrapper is not Python code")
-    if not (toolchain.version() or os.environ.get("EPIGEMM_LIBRARY_PATH")):
-        raise Inexpressible("there is neither iree-base-compiler nor a library of kernels")
 
 
 def _named(product: Product) -> str:
@@ -79,12 +75,12 @@ def _named(product: Product) -> str:
 
 def _chosen(first: Product, later: Sequence[Product], estimator: Estimator, always: bool) -> Fusion:
     """The best call for a product, alone or with one of the next."""
-    alone = _fusions(Group((first,)))
+    alone = _fusions(Group((first,)), estimator)
     together: dict[Node, list[Fusion]] = {}
     for other in later:
         with suppress(Inexpressible):
             if group := group_of(first, other):
-                together[other.node] = _fusions(group)
+                together[other.node] = _fusions(group, estimator)
     if always:
         met = [x for fusions in together.values() for x in fusions if _products_meet(x)]
         best = max(met or alone, key=lambda fusion: len(fusion.steps))
@@ -98,8 +94,10 @@ def _chosen(first: Product, later: Sequence[Product], estimator: Estimator, alwa
     gain = estimator.gain(best)
     for other in later:
         if other.node in together:
-            both, bare = best_of(together[other.node]), _fusions(Group((other,)))[0]
-            if (more := estimator.gain(both) - max(estimator.gain(bare), 0)) > gain:
+            both, bare = best_of(together[other.node]), 0.0
+            with suppress(Inexpressible):
+                bare = max(estimator.gain(_fusions(Group((other,)), estimator)[0]), 0)
+            if (more := estimator.gain(both) - bare) > gain:
                 best, gain = both, more
     if gain > 0:
         return best
@@ -118,7 +116,7 @@ def _products_meet(fusion: Fusion) -> bool:
     return bool(fusion.region.group.total) or any(x.uses("acc0") and x.uses("acc1") for x in values)
 
 
-def _fusions(group: Group) -> list[Fusion]:
+def _fusions(group: Group, estimator: Estimator) -> list[Fusion]:
     """Every call for these products, the shortest first.
 
     The frame is their own shape, or else has their rows as a batch. That takes a D with one row for
@@ -132,6 +130,8 @@ def _fusions(group: Group) -> list[Fusion]:
         regions += [Region(group, frame) for frame in finer[:1]]
     if not (fusions := [fusion for region in regions for fusion in fusions_of(region)]):
         raise Inexpressible("its result is unused, or is not row-major")
+    if not (fusions := list(filter(estimator.has_kernel, fusions))):
+        raise Inexpressible("no library has its kernel, and iree-base-compiler is not installed")
     return fusions
 
 

@@ -302,11 +302,15 @@ def test_what_a_large_block_gains_by(target, log, monkeypatch):
     assert sum("as 'acc' it would lose" in x for x in log.left()) >= 4  # the weights' gradients
 
 
-def test_products_are_left_where_our_kernels_are_slow(log, monkeypatch):
-    decide_for(
-        "sm_90", block, block_operands((8192,), 2048, 8192, untouched(torch.float32)), monkeypatch
-    )
-    assert len(log.left()) == 12 and not log.fused()
+def test_without_the_compiler_a_product_is_left(log, remove_compiler):
+    remove_compiler()
+    assert_same(lambda x, w: (x @ w).relu(), *tensors(X, W))
+    assert log.left() == ["no library has its kernel, and iree-base-compiler is not installed"]
+
+
+def test_small_products_are_left_on_the_cpu(log):
+    assert_same(lambda x, w: (x @ w).relu(), *tensors(X, W), options={"epigemm.fuse": "auto"})
+    assert "it would lose" in log.left()[0] and not log.fused()
 
 
 def test_a_users_pass_still_runs(log):

@@ -9,7 +9,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch")
 F = torch.nn.functional
 slow = pytest.mark.slow
 
-M, N, K = 24, 128, 1024  # a K at which every type's pre-activation is saved
+M, N, K = 24, 128, 2048  # a K at which every type's pre-activation is saved
 
 
 class Calls(torch.utils._python_dispatch.TorchDispatchMode):
@@ -83,7 +83,7 @@ def test_no_number_of_rows_is_padded():
     ],
 )
 def test_what_is_saved(epilogue, operands, d, options, saved):
-    tensors = *leaves("meta", operands, (M, K), (K, N)), *leaves("meta", d, (N,))
+    tensors = *leaves("meta", operands, (M, 2 * K), (2 * K, N)), *leaves("meta", d, (N,))
     forward, _ = step_on_meta(epilogue, *tensors, **options)
     assert forward.ours[0][1][1:] == saved
 
@@ -99,11 +99,11 @@ def test_what_is_saved(epilogue, operands, d, options, saved):
         ("gelu(acc + d0)", torch.float32, torch.float32, True, 256),
     ],
 )
-def test_the_least_k_on_a_gpu_is_the_manuals(epilogue, dtype, d_type, is_vector, least_k):
+def test_the_least_k_is_the_manuals(epilogue, dtype, d_type, is_vector, least_k):
     from epigemm.torch._pre_activation import _saving
 
     operands = (dtype, True, False), (dtype, True, False), (d_type, True, is_vector)
-    assert _saving(epilogue, "", operands, True)[2] == least_k
+    assert _saving(epilogue, "", operands)[2] == least_k
 
 
 def test_nothing_is_saved_for_a_gradient_that_nobody_needs():
