@@ -21,6 +21,7 @@ from epigemm.runtime.store.requests import Request
 from epigemm.spec.config import Config, as_config
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.problem import Problem
+from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.targets import target_named
 
 
@@ -42,6 +43,11 @@ def load(artifact: Artifact | str | os.PathLike[str], *, device: Any = None) -> 
         artifact = Artifact.read(artifact)
     if not isinstance(artifact, Artifact):
         raise UsageTypeError(f"artifact is {brief(artifact)}; give a path or an eg.Artifact")
+    if isinstance(artifact.problem, RoutineProblem):
+        raise UsageError(
+            f"the kernel for {artifact.problem} is internal; to have epigemm use it, list its "
+            "folder in EPIGEMM_LIBRARY_PATH"
+        )
     return Kernel(artifact, open_device(device or artifact.description.target.driver))
 
 

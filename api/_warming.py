@@ -22,6 +22,7 @@ from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.operand import Operand
 from epigemm.spec.pairs import regrouped
 from epigemm.spec.problem import Problem
+from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Parameter, Role, of_output
 from epigemm.spec.sizes import nearest
 
@@ -34,6 +35,8 @@ def menu_requests(request: Request) -> list[Request]:
 
     A call whose N or K is 1 may look like one of another layout, which the menu serves well enough.
     """
+    if isinstance(request.problem, RoutineProblem):
+        return [request]
     kernels: list[Request] = []
     for problem in _as_calls_see_it(request.problem, ("m", "batch")):
         kernels += _menu(replace(request, problem=problem), request.target.rates.units)

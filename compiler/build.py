@@ -43,7 +43,7 @@ def build(
             log.info("%s: %s", config, failure)
             failures.append(failure)
             continue
-        if is_last_resort:
+        if is_last_resort and failures:
             log.warning("%s gets the slow, unfused kernel, since %s", problem, failures[0])
         if not artifact.resources.scratch_bytes:
             return artifact

@@ -10,8 +10,9 @@ from epigemm.compiler.search.loop import Found, overridden, record_of, search
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
+from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.tiling.base import Tiling
+from epigemm.spec.tiling.base import CompleteConfig, Tiling
 
 log = logging.getLogger("epigemm")
 
@@ -42,7 +43,7 @@ def attempts(
     if binding is not None:
         yield from (x for x in attempts(problem, target, binding) if x != ranked[0])
         return
-    if given.pipeline is Pipeline.UNFUSED:
+    if ranked[0].config.pipeline is Pipeline.UNFUSED:
         return
     tried, fallbacks = {ranked[0]}, family_of(target).fallbacks(ranked)
     if not given.batch_invariant:  # the unfused kernel sums in an order of its own
@@ -77,6 +78,9 @@ def _has_fallen_back(best: Tiling, given: Config) -> bool:
 
 
 def _search(problem: Problem, target: Target, given: Config) -> Found:
+    if isinstance(problem, RoutineProblem):  # it has one kernel, and no main loop to configure
+        plain = CompleteConfig(pipeline=Pipeline.UNFUSED, split_k=1, batch_invariant=False)
+        return Found([Tiling(problem, plain, target)], [])
     if (given.batch_invariant or problem.groups) and not given.split_k:
         given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
     if (given.batch_invariant or problem.groups) and not given.tail_split:

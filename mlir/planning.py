@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from epigemm.mlir import routines
 from epigemm.mlir.amd import pipelines as amd
 from epigemm.mlir.amd.scheduled import kernel as amd_scheduled
 from epigemm.mlir.cpu import data_tiled
@@ -19,6 +20,7 @@ from epigemm.mlir.nvidia.hopper import kernel as hopper
 from epigemm.mlir.nvidia.mma import kernel as mma
 from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
+from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
@@ -62,6 +64,8 @@ def amendment(tiling: Tiling) -> Callable[[str], str] | None:
 
 def _plan(tiling: Tiling) -> Plan:
     problem, target = tiling.problem, tiling.target
+    if isinstance(problem, RoutineProblem):
+        return routines.plan(problem.routine, target)
     if 0 in (problem.largest.m, problem.largest.n, problem.largest.batch):
         return Plan([])
     if not problem.multiplies:

@@ -20,6 +20,7 @@ from epigemm.spec.bindings import BindingTable, scratch_of_version_1
 from epigemm.spec.config import Config, given_fields, most_slices
 from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.problem import Problem
+from epigemm.spec.routines import read_problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.hardware import Target
@@ -110,7 +111,7 @@ class Description:
     def from_json(text: bytes, version: int, origin: object) -> "Description":
         try:
             document = json.loads(text)
-            problem = Problem.from_json(json.dumps(document["problem"]))
+            problem = read_problem(json.dumps(document["problem"]))
             target = target_named(document["target"])
             if version == 1:
                 line = _checked(_Line(**document["workspace"]))

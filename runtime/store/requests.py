@@ -15,6 +15,7 @@ from epigemm.runtime.store.files import user_path
 from epigemm.spec.config import Config, given_fields
 from epigemm.spec.errors import Error, UsageError, brief
 from epigemm.spec.problem import Problem
+from epigemm.spec.routines import read_problem
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.hardware import Target
 
@@ -53,11 +54,11 @@ def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
     try:
         document = json.loads(line)
         if "problem" not in document:
-            return Problem.from_json(line), Config(), None
+            return read_problem(line), Config(), None
         if (version := document.get("version")) != FORMAT_VERSION:
             raise UsageError(f"its format version is {brief(version)}, not {FORMAT_VERSION}")
         target = target_named(document["target"]) if document.get("target") else None
-        problem = Problem.from_json(json.dumps(document["problem"]))
+        problem = read_problem(json.dumps(document["problem"]))
         return problem, Config(**document.get("config", {})), target
     except Error:
         raise
