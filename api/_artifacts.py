@@ -43,7 +43,7 @@ def load(artifact: Artifact | str | os.PathLike[str], *, device: Any = None) -> 
         artifact = Artifact.read(artifact)
     if not isinstance(artifact, Artifact):
         raise UsageTypeError(f"artifact is {brief(artifact)}; give a path or an eg.Artifact")
-    if isinstance(artifact.problem, RoutineProblem):
+    if isinstance(x := artifact.problem, RoutineProblem) or x.k_groups or x.gathered or x.listed:
         raise UsageError(
             f"the kernel for {artifact.problem} is internal; to have epigemm use it, list its "
             "folder in EPIGEMM_LIBRARY_PATH"

@@ -1,6 +1,6 @@
 """`eg.gemm`: from arrays to a problem, a kernel and a result."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from types import NoneType
 from typing import Any
@@ -8,13 +8,13 @@ from typing import Any
 from epigemm import _selection
 from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
-from epigemm.runtime.devices import open_device
+from epigemm.runtime.devices import Device, open_device
 from epigemm.runtime.kernel import INPUT_NAMES, with_outs
 from epigemm.runtime.memo import Memo
 from epigemm.runtime.resizing import Chooser, Resizer
 from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
-from epigemm.spec.arrays.grouped_arguments import GroupedArguments
+from epigemm.spec.arrays.grouped_arguments import Groups, arguments_for, arrays_of
 from epigemm.spec.arrays.quantized import in_one_order, taken_apart
 from epigemm.spec.arrays.views import Encoded, element_type, fingerprints, locate
 from epigemm.spec.config import Config, as_config
@@ -29,6 +29,7 @@ from epigemm.spec.pairs import Addends, accumulator_count, factor_count, flatten
 # A call's epilogue, out_dtype, split_k, config and device.
 Options = tuple[EpilogueLike, Any, int | None, Config | None, Any]
 Wanted = tuple[list[Any], Any, Options]  # a call's inputs, its out and its options
+Described = tuple[Arguments, Epilogue, Any, Config, Device]  # what `_selection.plan` takes
 Key = tuple[Hashable, ...]  # the options, and then the arrays' layouts
 
 _NO_CONFIG = Config()
@@ -78,11 +79,11 @@ def run(
 
     If this call has to compile, the kernels of the `later` ones are compiled beside its own.
     """
-    how, options = _options_key(inputs, options, offsets is None)
+    how, options = _options_key(inputs, options, offsets)
     arrays = flattened(inputs) if type(inputs[1]) is tuple else inputs
-    arrays, short = arrays if offsets is None else [*arrays, offsets], how
+    arrays, short = arrays if offsets is None else [*arrays, *arrays_of(offsets)], how
     if isinstance(arrays[1], Encoded) or isinstance(arrays[0], Encoded):
-        count = len(arrays) - len(inputs) + 2 - (offsets is not None)
+        count = factor_count(inputs[0], inputs[1])
         formats, arrays, is_reordered = taken_apart(arrays, count)
         if is_reordered:
             return run([*in_one_order(inputs[0], inputs[1]), *inputs[2:]], out, options, offsets)
@@ -103,7 +104,7 @@ def bound(inputs: list[Any], options: Options, later: Iterable[Wanted] = ()) -> 
 
     A caller that keeps it must do so in a memo from `new_memo`.
     """
-    how, options = _options_key(inputs, options, True)
+    how, options = _options_key(inputs, options, None)
     key, arrays, _ = _identified(how, inputs, None, None)
     return _calls.get(key) or _new_call(key, _like(inputs, arrays), None, options, None, later)
 
@@ -116,7 +117,7 @@ def prepare(calls: Iterable[Wanted]) -> None:
     plans = {}
     for inputs, out, options in calls:
         with suppress(UsageError, UsageTypeError):
-            how, options = _options_key(inputs, options, True)
+            how, options = _options_key(inputs, options, None)
             key, arrays, _ = _identified(how, inputs, out, None)
             if key not in _calls and key not in plans:
                 plans[key] = _planned(_like(inputs, arrays), out, options, None)
@@ -124,6 +125,15 @@ def prepare(calls: Iterable[Wanted]) -> None:
         _selection.obtain_all(plans.values())
         for key, plan in plans.items():
             _calls.keep(key, plan.bound())
+
+
+def identify(
+    inputs: list[Any], out: Any, options: Options
+) -> tuple[Key, Sequence[Any], list[int], Callable[[], Described]]:
+    """A call's key, its flat arrays and their addresses, and a function that reads it in full."""
+    how, options = _options_key(inputs, options, None)
+    key, arrays, addresses = _identified(how, inputs, out, None)
+    return key, arrays, addresses, lambda: _described(_like(inputs, arrays), out, options, None)
 
 
 def new_memo() -> Memo[Any]:
@@ -141,10 +151,10 @@ def forget() -> None:
     _selection.forget()
 
 
-def _options_key(inputs: list[Any], options: Options, is_dense: bool) -> tuple[Hashable, Options]:
+def _options_key(inputs: list[Any], options: Options, offsets: Any) -> tuple[Hashable, Options]:
     """A key for all but a call's arrays, and its options with a function turned into its graph."""
     epilogue, out_dtype, split_k, config, device = options
-    d_count = len(inputs) - 2
+    d_count, form = len(inputs) - 2, offsets[2:] if type(offsets) is Groups else offsets is None
     factors = factor_count(inputs[0], inputs[1]) if type(inputs[1]) is tuple else 2
     if epilogue is None:
         if d_count and (callable(last := inputs[-1]) or isinstance(last, str)):
@@ -153,11 +163,11 @@ def _options_key(inputs: list[Any], options: Options, is_dense: bool) -> tuple[H
         epilogue = as_epilogue(epilogue, d_count, 2 if factors == 3 else 1)
         options = epilogue, out_dtype, split_k, config, device
     if out_dtype is None and split_k is None and config is None and device is None:
-        return (epilogue, d_count, factors, is_dense), options
+        return (epilogue, d_count, factors, form), options
     is_plain = type(split_k) in (int, NoneType) and type(config) in (Config, NoneType)
     given = (config, split_k) if is_plain else as_config(config, split_k)
     place = device if device is None else str(device)
-    return (epilogue, d_count, factors, is_dense, repr(out_dtype), given, place), options
+    return (epilogue, d_count, factors, form, repr(out_dtype), given, place), options
 
 
 def _identified(
@@ -173,7 +183,7 @@ def _identified(
         if not hasattr(d, "__dlpack__") and is_number(d):
             acc = accumulator_type(_value_type(flat[0], "a"), _value_type(flat[1], "b"))
             flat[count + index] = scalar_array(d, scalar_type(d, acc), f"d{index}")
-    arrays: Sequence[Any] = flat if offsets is None else [*flat, offsets]
+    arrays: Sequence[Any] = flat if offsets is None else [*flat, *arrays_of(offsets)]
     if isinstance(flat[1], Encoded) or isinstance(flat[0], Encoded):
         formats, arrays, _ = taken_apart(arrays, count)
         how = how, formats
@@ -201,7 +211,7 @@ def _new_call(
             prepare([([*inputs], out, options), *later])
         return plan.bound(), plan.for_rows
 
-    if out is not None:
+    if out is not None or type(offsets) is Groups:
         return _calls.keep(key, bind()[0])
     arrays = flattened(inputs if offsets is None else [*inputs, offsets])
     names = INPUT_NAMES[factor_count(inputs[0], inputs[1])]
@@ -209,17 +219,18 @@ def _new_call(
 
 
 def _planned(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) -> _selection.Plan:
+    return _selection.plan(*_described(inputs, out, options, offsets))
+
+
+def _described(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) -> Described:
     (a, b, *ds), (epilogue, out_dtype, split_k, config, device) = inputs, options
     given = _NO_CONFIG if config is None and split_k is None else as_config(config, split_k)
     graph = epilogue
     if not isinstance(graph, Epilogue):
         graph = as_epilogue(graph, len(ds), accumulator_count(a, b))
-    if offsets is None:
-        arguments = Arguments(a, b, ds, out, graph.reductions)
-    else:
-        arguments = GroupedArguments(a, b, ds, offsets, out, graph.reductions)
+    arguments = arguments_for(a, b, ds, offsets, out, graph.reductions)
     place = open_device(_device_of(arguments, ds) if device is None else device)
-    return _selection.plan(arguments, graph, out_dtype, given, place)
+    return arguments, graph, out_dtype, given, place
 
 
 def _device_of(arguments: Arguments, ds: Sequence[Any]) -> str:

@@ -59,11 +59,13 @@ class Plan(NamedTuple):
     def is_ready(self) -> bool:
         return not isinstance(self.kernel, Request) or self.kernel in _compiled
 
+    def obtained(self) -> Artifact | Problem:
+        if isinstance(kernel := self.kernel, Request):
+            return _compiled.get(kernel) or compiled([kernel])[0]
+        return kernel
+
     def bound(self) -> Call:
-        kernel = self.kernel
-        if isinstance(kernel, Request):
-            kernel = _compiled.get(kernel) or compiled([kernel])[0]
-        return Call(kernel, self.device, self.arguments, self.split)
+        return Call(self.obtained(), self.device, self.arguments, self.split)
 
 
 class _Offer(NamedTuple):
@@ -159,7 +161,8 @@ def plan(
             own += [batched.tuning.problem] if batched.tuning else []
             if any(isinstance(x.batch, int) or not offer.is_users_own for x in own):
                 flat, offer = arguments, batched
-    sizes = Extents(flat.m, flat.n, flat.k, flat.batch_count, {}, 1, device.units)
+    units = math.ceil(device.units * flat.share)
+    sizes = Extents(flat.m, flat.n, flat.k, flat.batch_count, {}, 1, units)
     is_plain = not (arguments.batch and any(isinstance(x.batch, int) for x in shelf.batched))
     may_stay_batch = bool(arguments.batch and shelf.batched)
 
@@ -259,7 +262,8 @@ def _offer(
     free = [y for y in outer if y not in inner and arguments.batch is None]
     m, n, k = [shelf.cell(sizes[y]) if y in free else sizes[y] for y in "mnk"]
     options = graph, repr(out_dtype), given, arguments.flags, arguments.result_axes
-    key = x, options, n, k, None if "m" in free else m, arguments.batch, arguments.groups
+    form = arguments.k_groups, arguments.gathered, arguments.listed
+    key = x, options, form, n, k, None if "m" in free else m, arguments.batch, arguments.groups
     by_rows = shelf.offers.get(key) or shelf.offers.keep(key, {})
     if not (offer := by_rows.get(m)):
         problem = arguments.problem(graph, out_dtype).on(device.target)

@@ -4,6 +4,7 @@ import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from epigemm import _selection, _supply
 from epigemm.compiler.menu import menu
@@ -14,7 +15,7 @@ from epigemm.runtime.devices.streams import reserve_workspace
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
-from epigemm.spec.arrays.grouped_arguments import GroupedArguments
+from epigemm.spec.arrays.grouped_arguments import Groups, arguments_for
 from epigemm.spec.arrays.quantized import view_of
 from epigemm.spec.arrays.views import View
 from epigemm.spec.config import Config
@@ -35,7 +36,7 @@ def menu_requests(request: Request) -> list[Request]:
 
     A call whose N or K is 1 may look like one of another layout, which the menu serves well enough.
     """
-    if isinstance(request.problem, RoutineProblem):
+    if isinstance(request.problem, RoutineProblem) or request.problem.listed:
         return [request]
     kernels: list[Request] = []
     for problem in _as_calls_see_it(request.problem, ("m", "batch")):
@@ -173,6 +174,10 @@ def arguments_of(problem: Problem, call: Extents) -> Arguments:
         shape, strides = x.shape[skipped:], x.strides[skipped:]
         if parameter.role is Role.OFFSETS:
             shape, strides = x.shape[:1], (1,)
+        elif parameter.role in (Role.M_INDICES, Role.K_INDICES):
+            shape, strides = x.shape[1:2], (1,)
+        elif problem.k_groups and parameter.role in (Role.A, Role.B):
+            shape, strides = x.shape[1:], x.strides[1:]
         elif parameter.role is Role.OUTPUT:
             axes, reduction = "bmn"[skipped:], parameter.reduction
             shape, strides = of_output(shape, axes, reduction), of_output(strides, axes, reduction)
@@ -182,9 +187,10 @@ def arguments_of(problem: Problem, call: Extents) -> Arguments:
 
     x = problem.signature.of(map(view, problem.signature, problem.matrices(call)))
     reductions, (a, b) = problem.epilogue.reductions, regrouped(x.factors, len(x.factors))
-    if problem.groups:
-        return GroupedArguments(a, b, x.ds, x.offsets, x.outputs, reductions)
-    return Arguments(a, b, x.ds, x.outputs, reductions)
+    offsets: Any = x.offsets
+    if problem.k_groups or problem.gathered:
+        offsets = Groups(x.offsets, x.indices, problem.gathered, problem.k_groups)
+    return arguments_for(a, b, x.ds, offsets, x.outputs, reductions)
 
 
 def _workspace_bytes(problem: Problem, device: Device) -> int:

@@ -81,9 +81,12 @@ def _search(problem: Problem, target: Target, given: Config) -> Found:
     if isinstance(problem, RoutineProblem):  # it has one kernel, and no main loop to configure
         plain = CompleteConfig(pipeline=Pipeline.UNFUSED, split_k=1, batch_invariant=False)
         return Found([Tiling(problem, plain, target)], [])
-    if (given.batch_invariant or problem.groups) and not given.split_k:
+    if problem.k_groups and (given.split_k or 1) > 1:
+        raise UsageError(f"split_k is {given.split_k}, but groups along K cut K themselves; give 1")
+    is_uneven = problem.groups or problem.k_groups or problem.listed
+    if (given.batch_invariant or is_uneven) and not given.split_k:
         given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
-    if (given.batch_invariant or problem.groups) and not given.tail_split:
+    if (given.batch_invariant or is_uneven) and not given.tail_split:
         given = replace(given, tail_split=1)
     found = search(family_of(target), problem, target, given)
     if found.refusals and _has_fallen_back(found.ranked[0], given):

@@ -26,7 +26,7 @@ from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.base import Tiling, leanest
 
 _LARGEST_BUCKET = 2**16
-_STEP_BYTES, _MOST_SLICES = 128, 32  # of the kernels that `linalg` has for quantised operands
+_STEP_BYTES, _MOST_SLICES = 128, 32  # of the kernels that `linalg` has for indirect operands
 _SHAPE_FIELDS = ("pipeline", "tile", "waves", "instruction", "stages")
 
 
@@ -74,9 +74,9 @@ def _size_class(call: Problem, target: Target, given: Config) -> Problem:
 
 
 def _is_left_to_linalg(problem: Problem, target: Target, given: Config) -> bool:
-    """Whether it is quantised and no faster pipeline takes it. Such calls share one class."""
-    if not problem.is_quantized or given.pipeline in (Pipeline.LINALG, Pipeline.UNFUSED):
-        return problem.is_quantized
+    """Whether it is indirect and no faster pipeline takes it. Such calls share one class."""
+    if not problem.is_indirect or given.pipeline in (Pipeline.LINALG, Pipeline.UNFUSED):
+        return problem.is_indirect
     records = family_of(target).defaults(target, given)
     others = (x for x in records if x.pipeline is not Pipeline.LINALG)
     return not given.pipeline and all(x.refusal(problem, target) for x in others)
@@ -146,6 +146,7 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
 
     configs = filter(agrees, _stock(size_class, target, given))
     is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
+    is_settled = is_settled or size_class.k_groups or size_class.listed
     unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
     tilings = valid(overridden(overridden(x, unsplit), given) for x in configs)
     if given.batch_invariant and (given.split_k or 1) > 1:  # all must cut K in the same places

@@ -12,6 +12,7 @@ from epigemm.mlir.cpu import data_tiled
 from epigemm.mlir.cpu import linalg as cpu_linalg
 from epigemm.mlir.linalg import decoding
 from epigemm.mlir.linalg.amendments import amend
+from epigemm.mlir.module import listed
 from epigemm.mlir.module.executables import Module, module_of
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
@@ -47,7 +48,8 @@ _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
 
 
 def build_module(tiling: Tiling) -> Module:
-    return module_of(_plan(tiling), tiling.problem, tiling.target)
+    plan = listed.plan(_plan(tiling)) if tiling.problem.listed else _plan(tiling)
+    return module_of(plan, tiling.problem, tiling.target)
 
 
 def amendment(tiling: Tiling) -> Callable[[str], str] | None:
@@ -56,7 +58,7 @@ def amendment(tiling: Tiling) -> Callable[[str], str] | None:
         isinstance(tiling, TileAndFuseTiling)
         and tiling.problem.multiplies
         and tiling.needs_amending
-        and not tiling.problem.is_quantized
+        and not tiling.problem.is_indirect
     ):
         return partial(amend, tiling)
     return None
@@ -72,7 +74,7 @@ def _plan(tiling: Tiling) -> Plan:
         arithmetic = ptx.ARITHMETIC if target.driver == "cuda" else {}
         plan = plain_epilogue.plan(problem, target, plain_epilogue.zeros, **arithmetic)
     else:
-        is_decoding = problem.is_quantized and isinstance(tiling, LinalgTiling)
+        is_decoding = problem.is_indirect and isinstance(tiling, LinalgTiling)
         planner: Callable[[Any], Plan] = decoding.plan if is_decoding else _PLANNERS[type(tiling)]
         plan = planner(tiling)
         choices = tiling.choices | ({"swapped": 0} if problem.is_interleaved else {})
@@ -80,6 +82,6 @@ def _plan(tiling: Tiling) -> Plan:
         plan = replace(plan, reduced_blocks=blocks, choices=choices)
         plan = split_k.with_split_k(plan, tiling) if tiling.is_split else plan
     has_rows_to_clear = problem.groups and len(plan.reduced_blocks) < len(problem.outputs)
-    if has_rows_to_clear and not plan.clears_tail:
+    if has_rows_to_clear and not (plan.clears_tail or problem.gathered):
         plan = replace(plan, dispatches=[*plan.dispatches, groups.clear_tail_dispatch(target)])
     return with_reductions(plan, problem, target)

@@ -45,7 +45,7 @@ class Call:
             arguments = arguments.with_zero_factors(next(filter(None, problem.ranges["k"])))
         self._device, self._arguments = device, arguments
         self._extents = arguments.extents(problem)
-        matrices = problem.matrices(self._extents)
+        matrices = arguments.matrices(problem, self._extents)
         self._library = LIBRARIES[arguments.a.library]
         self._address = self._library.address
         self._input_count, self._returns_tuple = (
@@ -204,7 +204,7 @@ class Call:
 
     @cached_property
     def _stand_ins(self) -> StandIns:
-        matrices = self._problem.matrices(self._extents)
+        matrices = self._arguments.matrices(self._problem, self._extents)
         views = [*self._arguments.inputs, *self._outs]
         return StandIns(self.artifact, self._device, self._arguments, matrices, views)
 

@@ -26,7 +26,7 @@ from epigemm.spec.signature import Parameter, Role
 
 _D_NAMES = tuple(f"d{index}" for index in range(MAX_DS))
 _FACTOR_NAMES = ("a", "b"), ("a", "b[0]", "b[1]"), ("a[0]", "b[0]", "a[1]", "b[1]")
-_LAST_NAMES = ("offsets", *["the scales"] * 4 * len(PARTS))
+_LAST_NAMES = ("offsets", "indices", *["the scales"] * 4 * len(PARTS))
 INPUT_NAMES = {len(x): (*x, *_D_NAMES, *_LAST_NAMES) for x in _FACTOR_NAMES}  # by `factor_count`
 _FORMS = {2: "one matrix as b", 3: "a tuple of two matrices as b", 4: "two As and two Bs"}
 

@@ -51,6 +51,16 @@ class BindingTable:
         return self.scratch.bytes_for(extents)
 
 
+def list_sizes(dispatches: int) -> list[str]:
+    """The numbers that a listed kernel takes after a call's own: the list's calls and workgroups.
+
+    Its first buffer is a table of i64s, with a row for each call. The row has the addresses of the
+    call's operands and workspace, and then its constants. There, the workgroups of each dispatch
+    are those of the calls before it.
+    """
+    return ["calls", *(f"workgroups{index}" for index in range(dispatches))]
+
+
 def scratch_of_version_1(problem: Problem, target: Target, fixed: int, per_row: int) -> Workspace:
     """Such an artifact records one line over M, which has room for the copies too."""
     table = BindingTable(problem, target, Workspace(), ())

@@ -13,7 +13,8 @@ MAX_OPERANDS = 31  # IREE has 32 bindings, and the workspace takes one
 MAX_GPU_BINDINGS = 16  # IREE's HIP and CUDA drivers refuse a kernel with more
 MAX_DS = 24
 MAX_OUTPUTS = 4
-MAX_GROUPS = 4096
+MAX_GROUPS = 4096  # also the most problems of a list that one launch takes
+MAX_GATHERED_BYTES = 2**31 - 1  # so that a loader can keep each line's offset in 32 bits
 MAX_SPLIT_K = 4096
 # A product that is only reduced is not split if its partial sums would take more bytes than this.
 # So many fill any device without a split.

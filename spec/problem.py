@@ -74,6 +74,10 @@ class Problem:
     epilogue: Epilogue
     batch: Size
     groups: int | None = None
+    # The forms below are internal. docs/experts.md describes them.
+    k_groups: bool = False  # each batch index sums over its own range of K, which offsets give
+    gathered: str = ""  # "a" or "b": the factor whose grouped lines an operand of indices picks
+    listed: bool = False  # one launch runs many calls, and reads their arguments from a table
 
     def __init__(
         self,
@@ -88,12 +92,17 @@ class Problem:
         epilogue: EpilogueLike = None,
         batch: Size = None,
         groups: int | None = None,
+        k_groups: bool = False,
+        gathered: str = "",
+        listed: bool = False,
     ) -> None:
         _assign(
             self, **{x: read_size(x, y) for x, y in zip(DIMENSIONS, (m, n, k, batch), strict=True)}
         )
         groups = None if groups is None else whole_number("groups", groups, 1, MAX_GROUPS)
-        _assign(self, groups=groups)
+        _assign(
+            self, groups=groups, k_groups=bool(k_groups), gathered=gathered, listed=bool(listed)
+        )
         if groups and batch is not None:
             raise UsageError("a problem has a batch or groups, not both")
         if not isinstance(ds, tuple | list):
@@ -111,6 +120,7 @@ class Problem:
         _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
         _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
         graph.check_kinds(self._input_types)
+        _check_internal_forms(self)
         if (count := len(self.signature)) > MAX_OPERANDS:
             raise UsageError(f"there are {count} operands; the limit is {MAX_OPERANDS}")
         if (count := count - len(ds)) >= MAX_GPU_BINDINGS:
@@ -215,7 +225,7 @@ class Problem:
         is_new = any(name != "m" or x.step > 1 for name, x in self.open_ranges.items())
         is_new = is_new or any(x.operand.batch_stride != 0 for x in self.signature)
         is_new = is_new or isinstance(self.b, Pair) or self.has_stepped_sides
-        is_new = is_new or self.is_quantized
+        is_new = is_new or self.is_indirect or self.listed
         special = {"e": self.outputs, "epilogue": str(self.epilogue)}
         document = {"version": JSON_VERSION if is_new else 1} | _stored_fields(self) | special
         return json.dumps(document, default=_stored_fields)
@@ -246,7 +256,8 @@ class Problem:
         factors = self.signature.a, self.signature.b
         types = "*".join(dict.fromkeys(x.operand.spelled_type for x in factors))
         extents = "x".join(map(spelled, shape))
-        groups = f" in {self.groups} groups" if self.groups else ""
+        groups = f" in {self.groups} groups" if self.groups else " grouped along K" * self.k_groups
+        groups += f" gathering {self.gathered}" * bool(self.gathered) + " in a list" * self.listed
         form = " summed" if self.is_summed else " pair" * (self.accumulators > 1)
         form = " interleaved pair" if self.is_interleaved else form
         return f"{types} {extents}{form}{groups} {self.layouts} {brief(self.epilogue)}"
@@ -272,6 +283,11 @@ class Problem:
     def is_quantized(self) -> bool:
         """Whether A or B is."""
         return bool(self.a.block or self.b.block)
+
+    @property
+    def is_indirect(self) -> bool:
+        """Whether a tile of A or B is more than a window on memory: it is decoded or looked up."""
+        return self.is_quantized or self.k_groups or bool(self.gathered)
 
     @property
     def has_stepped_sides(self) -> bool:
@@ -424,7 +440,12 @@ class Problem:
             for name, (role, x) in factors.items()
         )
         ds = tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds))
-        offsets = parameter("offsets", Role.OFFSETS, Operand(I32, axes="")) if self.groups else None
+        offsets = indices = None
+        if self.groups or self.k_groups:
+            offsets = parameter("offsets", Role.OFFSETS, Operand(I32, axes=""))
+        if self.gathered:
+            role = Role.K_INDICES if self.k_groups else Role.M_INDICES
+            indices = parameter("indices", role, Operand(I32, axes="m", shared=True))
 
         def with_parts(factor: Parameter) -> Parameter:
             operand, blank = factor.operand, Operand(U8, axes="")
@@ -444,7 +465,7 @@ class Problem:
             parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
             for i, e in enumerate(self.outputs)
         )
-        return Signature(a, b, ds, offsets, outputs, a1, b1, scales)
+        return Signature(a, b, ds, offsets, outputs, a1, b1, scales, indices)
 
     def matrices(self, extents: Extents) -> Signature[Matrix]:
         """The operands with their shapes and strides in a call of these sizes."""
@@ -503,6 +524,25 @@ def _check_pairing(a: Operand | Pair, b: Operand | Pair) -> None:
             f"{'a' if a.step > 1 else 'b'} has step=2, which is for Ds, outputs and a pair of "
             "row-major Bs; for every other column of a column-major B, double its stride"
         )
+
+
+def _check_internal_forms(problem: Problem) -> None:
+    factors = problem.signature.factors
+    if problem.k_groups:
+        is_plain = len(factors) == 2 and not problem.is_quantized and problem.layouts[:2] == "CR"
+        if problem.batch is None or not (is_plain and all(x.operand.shared for x in factors)):
+            raise UsageError(
+                "groups along K are a batch that shares one column-major A and one row-major B"
+            )
+    has_whole_rows = problem.a.layout == "R" and not (problem.is_summed or problem.a.block)
+    allowed = ("a", "b") if problem.k_groups else ("a",) * bool(problem.groups and has_whole_rows)
+    if problem.gathered not in ("", *allowed):
+        raise UsageError(
+            f"gathered is {brief(problem.gathered)}; only groups gather, and those along M only "
+            "one plain row-major A"
+        )
+    if problem.listed and (problem.groups or problem.batch is not None):
+        raise UsageError("the problems of a list have neither groups nor a batch")
 
 
 def _in_whole_bytes(name: str, operand: Operand, extent: Size) -> Operand:

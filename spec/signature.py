@@ -24,14 +24,16 @@ class Role(Enum):
     A = auto()
     B = auto()
     D = auto()
-    OFFSETS = auto()  # the row at which each group ends
+    OFFSETS = auto()  # the row, or the element of K, at which each group ends
+    M_INDICES = auto()  # for each of the M rows of a gathered A, where it lies in A's array
+    K_INDICES = auto()  # the same for each of the K lines of a gathered A or B
     SCALES = auto()  # any part of a quantised A or B: its zero points and tensor's scale too
     OUTPUT = auto()
 
     @property
     def axes(self) -> str:
         """The loops that run over the rows and the columns of such an operand."""
-        return {Role.A: "mk", Role.B: "kn"}.get(self, "mn")
+        return {Role.A: "mk", Role.B: "kn", Role.K_INDICES: "kn"}.get(self, "mn")
 
 
 DIMENSIONS = ("m", "n", "k", "batch")
@@ -83,6 +85,7 @@ class Signature(Generic[T]):
     a1: T | None = None
     b1: T | None = None
     scales: tuple[T, ...] = ()
+    indices: T | None = None
 
     @property
     def factors(self) -> tuple[T, ...]:
@@ -98,8 +101,8 @@ class Signature(Generic[T]):
 
     @property
     def inputs(self) -> tuple[T, ...]:
-        offsets = [] if self.offsets is None else [self.offsets]
-        return *self.factors, *self.ds, *offsets, *self.scales
+        of_groups = [x for x in (self.offsets, self.indices) if x is not None]
+        return *self.factors, *self.ds, *of_groups, *self.scales
 
     def __iter__(self) -> Iterator[T]:
         return iter((*self.inputs, *self.outputs))
@@ -113,9 +116,9 @@ class Signature(Generic[T]):
         a, b = next(rest), next(rest)
         a1, b1 = (None if x is None else next(rest) for x in (self.a1, self.b1))
         ds = tuple(next(rest) for _ in self.ds)
-        offsets = None if self.offsets is None else next(rest)
+        offsets, indices = (None if x is None else next(rest) for x in (self.offsets, self.indices))
         scales = tuple(next(rest) for _ in self.scales)
-        return Signature(a, b, ds, offsets, tuple(rest), a1, b1, scales)
+        return Signature(a, b, ds, offsets, tuple(rest), a1, b1, scales, indices)
 
     def map(self, function: Callable[[T], U]) -> "Signature[U]":
         return self.of(map(function, self))

@@ -30,7 +30,7 @@ SIGNATURES = {
     "Quantized.to": "(self, device)",
     "Quantized.dequantize": "(self, dtype='f32')",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
-    "groups=None)",
+    "groups=None, k_groups=False, gathered='', listed=False)",  # the last three are internal
     "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
     "Problem.to_json": "(self)",
     "Problem.from_json": "(text)",

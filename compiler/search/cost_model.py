@@ -20,6 +20,7 @@ _OPERATIONS_PER_FUNCTION = 8.3  # an exponential, say, against an addition
 _SHARPNESS = 2.9  # two limits that are about equal cost more than either, since they overlap badly
 _PARTIAL_SUM_COST = 4.5  # of writing split-K's partial sums, against reading them back
 _TAIL_WAITS, _TAIL_SUM_COST = 1.2, 2.2  # the same for a split tail, and the loads' worth of waiting
+_LEAST_STEP = 32  # of K
 _BURST = 5.0  # caches let simultaneous epilogues exceed the memory's bandwidth by this much
 
 
@@ -94,6 +95,9 @@ def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
 def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -> Prediction:
     m, units, (rows, columns) = max(call.m, 1), call.units, schedule.tile
     work, passes = _work(problem, m, call.n, call.k, call.batch), 1 + problem.is_summed
+    if problem.k_groups:  # a group has its share of K, in whole steps
+        schedule = schedule._replace(depth=round_up(ceil_div(call.k, call.batch), _LEAST_STEP))
+        call = call._replace(k=ceil_div(call.k, call.batch))
     elements = max(m * call.n * call.batch, 1) * problem.accumulators
     workgroups = tile_count(problem, schedule.tile, call) * schedule.slices
     tail = workgroups % units * (schedule.tail_slices - 1)

@@ -11,6 +11,7 @@ from epigemm.spec.operand import QUANTIZATION
 from epigemm.spec.problem import Problem
 
 _IN_EVERY_PROBLEM = {"m", "n", "k", "a", "b", "ds", "e", "epilogue"}
+_FORMS = {"k_groups", "gathered", "listed"}  # which have the names below
 
 MIXED_TYPES, OPEN_SIZES = "A and B of two types", "open sizes other than M"
 USUAL_FEATURES = frozenset({
@@ -23,12 +24,16 @@ STEPS = "a D or an output with step=2"
 ALL_FEATURES = USUAL_FEATURES | {PAIR, INTERLEAVED, SUMMED, STEPS}  # of plain operands
 # A pipeline that lists this says in its `refusal` which formats it lacks.
 QUANTIZED = "quantised operands"
+GATHERED_ROWS, K_GROUPS, GATHERED_K = "gathered rows of A", "groups along K", "gathered lines of K"
+# Only a kernel of our own, which takes its addresses and its place from the frame, can be listed.
+LISTED = "a list of problems in one launch"
+INDIRECT_FEATURES = frozenset({QUANTIZED, GATHERED_ROWS, K_GROUPS, GATHERED_K})
 _NAMED_OTHERWISE = ("step", *QUANTIZATION)
 
 
 @lru_cache(maxsize=64)
 def features_of(problem: Problem) -> frozenset[str]:
-    optional = [x for x in fields(problem) if x.name not in _IN_EVERY_PROBLEM]
+    optional = [x for x in fields(problem) if x.name not in _IN_EVERY_PROBLEM | _FORMS]
     found = {x.name for x in optional if getattr(problem, x.name) not in (None, x.default)}
     for operand in (parameter.operand for parameter in problem.signature):
         defaults = (
@@ -42,6 +47,10 @@ def features_of(problem: Problem) -> frozenset[str]:
         "reductions": problem.epilogue.reductions,
         MIXED_TYPES: problem.a.dtype != problem.b.dtype and not problem.is_quantized,
         QUANTIZED: problem.is_quantized,
+        GATHERED_ROWS: problem.gathered and problem.groups,
+        K_GROUPS: problem.k_groups,
+        GATHERED_K: problem.gathered and problem.k_groups,
+        LISTED: problem.listed,
         PAIR: problem.accumulators > 1 and not problem.is_interleaved,
         INTERLEAVED: problem.is_interleaved,
         SUMMED: problem.is_summed,

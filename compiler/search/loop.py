@@ -23,13 +23,13 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
         records = [record_of(family, Pipeline(given.pipeline), target)]
     else:
         records = family.defaults(target, given)
-        if problem.is_quantized:  # `linalg` comes last, even where it is otherwise never a default
+        if problem.is_indirect:  # `linalg` comes last, even where it is otherwise never a default
             plain = record_of(family, Pipeline.LINALG, target)
             records = [*(x for x in records if x is not plain), plain]
     valid: dict[Tiling, PipelineRecord] = {}
     of_configs, of_problem = list[str](), list[str]()
     for record in records:
-        is_decoding = problem.is_quantized and record.pipeline is Pipeline.LINALG
+        is_decoding = problem.is_indirect and record.pipeline is Pipeline.LINALG
         if valid and (is_decoding or record.is_last_resort(problem)):
             continue
         reason = record.refusal(problem, target)

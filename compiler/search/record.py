@@ -6,7 +6,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from epigemm.compiler.search.cost_model import Prediction, Schedule, predict
-from epigemm.compiler.search.features import ALL_FEATURES, QUANTIZED, USUAL_FEATURES, features_of
+from epigemm.compiler.search.features import (
+    ALL_FEATURES,
+    INDIRECT_FEATURES,
+    USUAL_FEATURES,
+    features_of,
+)
 from epigemm.runtime.store.artifact import Launch, Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
@@ -35,7 +40,7 @@ class PipelineRecord(ABC):
     def refusal(self, problem: Problem, target: Any) -> str | None:
         """Why no config of this pipeline can solve the problem, if that is so."""
         takes_all = self.pipeline in (Pipeline.LINALG, Pipeline.UNFUSED)  # on every target
-        taken = ALL_FEATURES | {QUANTIZED} if takes_all else self.features
+        taken = ALL_FEATURES | INDIRECT_FEATURES if takes_all else self.features
         lacking = sorted(features_of(problem) - taken)
         return f"{self.pipeline} does not take {' or '.join(lacking)}" if lacking else None
 

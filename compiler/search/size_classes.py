@@ -40,5 +40,6 @@ def opened(call: Problem, alignment: int = 16, **sizes: Any) -> Problem:
     dimensions: dict[str, Any] = {axis: dimension(axis) for axis in "mnk"} | sizes
     # A reduction that keeps the batch is another epilogue, even for a batch of 1.
     has_batch = extents.batch > 1 or (call.batch is not None and call.epilogue.reductions)
+    has_batch = has_batch or call.k_groups
     dimensions["batch"] = multiples(1) if has_batch else None
     return call.with_operands(operand, **dimensions | ({} if extents.k else {"k": 0}))

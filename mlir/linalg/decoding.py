@@ -1,6 +1,6 @@
-"""The `linalg` form of a product with a quantised factor, on every target.
+"""The `linalg` form of a product with a quantised or a gathered factor, on every target.
 
-IREE cannot fuse a load of packed codes, or of a scale for each block, into a contraction. So at
+IREE cannot fuse a load of packed codes, of a block's scale or of an index into a contraction. So at
 each step of K the workgroup decodes its tiles of A and B into its own memory, with zeros past the
 edges, and a `linalg.matmul` adds their product to the stage.
 """
@@ -22,6 +22,7 @@ from epigemm.mlir.linalg.tile_and_fuse import TileAndFuse
 from epigemm.mlir.linalg.window import Window
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
+from epigemm.mlir.parts.groups import in_array
 from epigemm.mlir.parts.quantization import Decoder, decoders
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
 from epigemm.spec.dtypes import DType
@@ -161,6 +162,7 @@ class _Workgroup:
                 else minimum(line, lines - own[x])
                 for x in matrix.axes
             ]
+            position = in_array(self._frame, matrix, *position)
             if lanes > 1:
                 values = factor.run(at.batch, *position, lanes=lanes, real=real)
             else:

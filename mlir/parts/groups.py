@@ -1,4 +1,4 @@
-"""How a kernel of a grouped product learns which rows are whose.
+"""How a kernel of a grouped product learns which rows, or which part of K, are whose.
 
 The offsets are on the device, where nobody has checked them. Each is held between the one before
 and M, so no value can lead a kernel outside its operands.
@@ -13,6 +13,7 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.hardware import Gpu, Target
 
 _CLEARING_THREADS = 256
@@ -63,6 +64,26 @@ def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
         is_here = (to_go >= 0) & (to_go < count)
         state[:] = [to_go - count, *(where(is_here, x, y) for x, y in zip(own, found, strict=True))]
     return Rows(*state[1:])
+
+
+def range_of_k(frame: Frame, group: Index) -> tuple[Value, Value]:
+    """Where a group along K starts, and its length, which may be 0. Both are i32."""
+    assert frame.matrices.offsets
+    offsets, number = frame.bind(frame.matrices.offsets), as_value(group)
+    before, own = (offsets.load(x, 0, 0) for x in (maximum(number - 1, 0), number))
+    k = as_value(frame.extents.k)
+    first = where(number > 0, minimum(maximum(before, 0), k), 0)
+    return first, minimum(maximum(own, first), k) - first
+
+
+def in_array(frame: Frame, factor: Matrix, row: Index, column: Index) -> list[Index]:
+    """Where an element of A or B lies in its array. Only a gathered factor's lines move."""
+    problem, position = frame.problem, [row, column]
+    if factor.name == problem.gathered:
+        assert frame.matrices.indices
+        axis = factor.axes.index("k" if problem.k_groups else "m")
+        position[axis] = frame.bind(frame.matrices.indices).load(0, position[axis], 0)
+    return position
 
 
 def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: int) -> None:

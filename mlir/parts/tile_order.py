@@ -66,6 +66,7 @@ class TilePosition:
     bottom: Index  # where the rows end: those of the matrix, or of the tile's group
     left: Value
     first_k: Value
+    depth: Value | None = None  # the length of its group, with groups along K
 
     def output_batch(self, tiling: Tiling, extents: Extents) -> Any:
         """The batch index of the tile's Ds and outputs, or with split-K of its partial sums."""
@@ -112,6 +113,9 @@ class TileGrid:
     ) -> TilePosition:
         """Also searches for the tile's group, if there are any, and converts what it finds."""
         position = self.position(cell, frame.extents)
+        if self.tiling.problem.k_groups:
+            first_k, depth = map(convert, groups.range_of_k(frame, position.batch))
+            return replace(position, first_k=first_k, depth=depth)
         if not self.tiling.problem.groups:
             return position
         group, top, bottom = map(convert, groups.rows_of_tile(frame, cell.row, self.tile[0]))

@@ -10,7 +10,7 @@ from epigemm.mlir.dsl.values import Value, constant, lane_numbers
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.numerics.conversions import widen
-from epigemm.mlir.parts import plain_epilogue
+from epigemm.mlir.parts import groups, plain_epilogue
 from epigemm.mlir.parts.elementwise import Run, over_outputs
 from epigemm.mlir.parts.quantization import decoders
 from epigemm.mlir.parts.split_k import with_split_k
@@ -38,7 +38,7 @@ def plan(tiling: Tiling) -> Plan:
 def _dot_products(frame: Frame, run: Run) -> list[Value]:
     problem, (batch, row, column) = frame.problem, run.position
     wide = problem.accumulator_type.mlir
-    if problem.is_quantized:
+    if problem.is_indirect:
         return _decoded_dot_products(frame, run)
     products = [(frame.bind(a), frame.bind(b)) for a, b in frame.matrices.products]
     if problem.is_interleaved:
@@ -60,8 +60,10 @@ def _decoded_dot_products(frame: Frame, run: Run) -> list[Value]:
         columns = column + lane_numbers(run.lanes)
     products = decoders(frame)
     acc = [constant(0, wide, run.lanes)] * problem.accumulators
-    for k in loop(0, frame.extents.k, carry=acc):
+    first, depth = groups.range_of_k(frame, batch) if problem.k_groups else (0, frame.extents.k)
+    for k in loop(first, first + depth, carry=acc):
         for number, (a, b) in enumerate(products):
-            x, y = a.values(batch, row, k, real=wide), b.values(batch, k, columns, real=wide)
+            x = a.values(batch, *groups.in_array(frame, a.matrix, row, k), real=wide)
+            y = b.values(batch, *groups.in_array(frame, b.matrix, k, columns), real=wide)
             acc[number % len(acc)] += x * y
     return acc

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from epigemm.runtime.store.files import read_at_most, write_atomically
-from epigemm.spec.bindings import BindingTable, scratch_of_version_1
+from epigemm.spec.bindings import BindingTable, list_sizes, scratch_of_version_1
 from epigemm.spec.config import Config, given_fields, most_slices
 from epigemm.spec.errors import ArtifactError, brief
 from epigemm.spec.problem import Problem
@@ -142,6 +142,7 @@ class Description:
         """Refuses what would give a kernel the wrong arguments, or no room for its scratch."""
         needed, given = self.problem.launch_sizes, self.constants
         known = {*self.problem.ranges, *needed, *_CHOICES}
+        known |= {*list_sizes(self.resources.dispatches)} if self.problem.listed else set()
         if len({*given}) < len(given) or not {*needed} <= {*given} <= known:
             raise ValueError(f"its kernels take {brief(given)}, but {brief([*needed])} are open")
         if strangers := {*_names_in(self.scratch.formula)} - known:

@@ -40,6 +40,9 @@ class Arguments:
 
     groups: int | None = None
     offsets: View | None = None
+    indices: View | None = None
+    k_groups, gathered, listed = False, "", False  # as in a Problem
+    share = 1.0  # of the device's units that the call has to itself; in a list it is less
     has_zero_factors = False
     keeps_steps = True  # if not, a D or an output that is every other element is copied
 
@@ -95,11 +98,13 @@ class Arguments:
     def views(self) -> Signature[View]:
         """The view of each operand. It has no outputs unless the caller gave `out`."""
         ds, outs = tuple(self.ds), tuple(self.outs)
-        return Signature(self.a, self.b, ds, self.offsets, outs, self.a1, self.b1, self.scales)
+        return Signature(
+            self.a, self.b, ds, self.offsets, outs, self.a1, self.b1, self.scales, self.indices
+        )
 
     @property
     def inputs(self) -> list[View]:
-        return [*filter(None, (*self.factors, *self.ds, self.offsets)), *self.scales]
+        return [*filter(None, (*self.factors, *self.ds, self.offsets, self.indices)), *self.scales]
 
     @property
     def factors(self) -> list[View]:
@@ -125,6 +130,15 @@ class Arguments:
             return None if step is None or not view.plain else (step, *view.strides[-2:])
 
         return extents_for(problem, self.dimensions, map(strides, problem.signature, self.views))
+
+    def matrices(self, problem: Problem, extents: Extents) -> Signature[Matrix]:
+        """The operands as they lie in memory. A gathered one has its array's own lines."""
+        matrices = problem.matrices(extents)
+        if not self.gathered:
+            return matrices
+        own, view = getattr(matrices, self.gathered), getattr(self, self.gathered)
+        shape = own.shape[0], *view.shape[-2:]
+        return replace(matrices, **{self.gathered: own._replace(shape=shape)})
 
     def stacked(self) -> "Arguments":
         """Folds the batch into M, if every batch index shares B and no array needs a copy.
@@ -158,6 +172,9 @@ class Arguments:
         """A, B and what follows them, out of the flat arrays that a kernel takes."""
         formats = [Format.of(x) if x.scaling else None for x in self.factors]
         return regrouped(assembled(formats, inputs), self.factor_count)
+
+    def in_a_list(self, share: float) -> "Arguments":
+        return self._with(listed=True, share=share)
 
     def without_steps(self) -> "Arguments":
         return self._with(keeps_steps=False)
@@ -200,6 +217,8 @@ class Arguments:
         """Adds axes of extent 1 to a NumPy or PyTorch array, to make it [*batch, rows, columns]."""
         if role is Role.OFFSETS:
             return array[:, None, None]
+        if role in (Role.M_INDICES, Role.K_INDICES):
+            return array[None, :, None]
         if role not in (Role.A, Role.SCALES) and not self.has_columns:
             array = array[..., None]
         if role in (Role.D, Role.OUTPUT) and not self.has_rows and array.ndim:
@@ -238,7 +257,8 @@ class Arguments:
         a, b = (x.a, x.a1) if x.a1 else x.a, (x.b, x.b1) if x.b1 else x.b
         return Problem(
             self.m, self.n, self.k, a=a, b=b, ds=x.ds, e=self._outputs(graph, out_dtype),
-            epilogue=graph, batch=self.batch, groups=self.groups,
+            epilogue=graph, batch=self.batch, groups=self.groups, k_groups=self.k_groups,
+            gathered=self.gathered, listed=self.listed,
         )  # fmt: skip
 
     @property

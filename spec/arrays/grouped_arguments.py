@@ -2,18 +2,53 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from epigemm.spec.arrays import dlpack
 from epigemm.spec.arrays.arguments import Arguments, broadcast, factor_views, plain_view
-from epigemm.spec.arrays.views import View, locate, to_numpy
+from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
-from epigemm.spec.limits import MAX_DIMENSION, MAX_GROUPS
+from epigemm.spec.limits import MAX_DIMENSION, MAX_GATHERED_BYTES, MAX_GROUPS
+from epigemm.spec.operand import Operand
 from epigemm.spec.pairs import Addends
+from epigemm.spec.signature import Signature
+
+
+class Groups(NamedTuple):
+    """Takes the place of a call's offsets for the internal forms. Its arrays are vectors of i32.
+
+    With `along_k`, A is [M, K] and B is [K, N]. Each group has its own range of K, and its own
+    matrix in the result. With `indices`, grouped line i of the `gathered` factor is line
+    `indices[i]` of its array. Kernels trust them: each must be valid, even past the last group.
+    """
+
+    ends: Any
+    indices: Any = None
+    gathered: str = ""  # "a" or "b"
+    along_k: bool = False
+
+
+def arrays_of(offsets: Any) -> Sequence[Any]:
+    """The arrays of a call's offsets or `Groups`, in the order of their bindings."""
+    return offsets[: 2 if offsets.gathered else 1] if type(offsets) is Groups else [offsets]
+
+
+def arguments_for(
+    a: Any, b: Any, ds: Sequence[Any], offsets: Any, out: Any = None,
+    reductions: Sequence[Reduction | None] = (),
+) -> Arguments:  # fmt: skip
+    """The arguments of any call. `offsets` is None, an array or `Groups`."""
+    if offsets is None:
+        return Arguments(a, b, ds, out, reductions)
+    if type(offsets) is Groups:
+        kind = _GroupedAlongK if offsets.along_k else _GatheredRows
+        return kind(a, b, ds, offsets, out, reductions)
+    return GroupedArguments(a, b, ds, offsets, out, reductions)
 
 
 class GroupedArguments(Arguments):
@@ -43,8 +78,7 @@ class GroupedArguments(Arguments):
                 f"offsets has shape {ends.shape}; give the end of each of b's {self.groups} "
                 "groups, with no 0 before them"
             )
-        per_group = ends._replace(shape=(self.groups, 1, 1), strides=(*ends.strides, 0, 0))
-        self.offsets = broadcast(per_group, self._shape)
+        self.offsets = _for_each_group(ends, self._shape)
 
     def like(self, inputs: Sequence[Any]) -> "GroupedArguments":
         a, b, *ds, offsets = self._regrouped(inputs)
@@ -61,6 +95,70 @@ class GroupedArguments(Arguments):
             return super()._d(name, d)
         except UsageError as refusal:
             raise UsageError(f"{refusal}; a D for each group is [groups, 1, N or 1]") from None
+
+
+class _GatheredRows(GroupedArguments):
+    def __init__(self, a: Any, b: Any, ds: Sequence[Any], groups: Groups, *rest: Any) -> None:
+        own, indices = plain_view(a, "a"), locate(groups.indices, "indices")[0]
+        super().__init__(
+            own._replace(shape=(*indices.shape, own.shape[1])), b, ds, groups.ends, *rest
+        )
+        _gather(self, "a", own, indices)
+
+    def operands(self) -> Signature[Operand]:
+        found = super().operands()
+        return replace(found, a=_in_layout(found.a, "R"))
+
+
+class _GroupedAlongK(Arguments):
+    """The groups are a batch that shares A and B."""
+
+    k_groups = True
+
+    def __init__(self, a: Any, b: Any, ds: Sequence[Any], groups: Groups, *rest: Any) -> None:
+        own, ends = (
+            {"a": plain_view(a, "a"), "b": plain_view(b, "b")},
+            locate(groups.ends, "offsets")[0],
+        )
+        shapes = {name: view.shape for name, view in own.items()}
+        if name := groups.gathered:
+            indices = locate(groups.indices, "indices")[0]
+            k = indices.shape[0]
+            shapes[name] = (shapes["a"][0], k) if name == "a" else (k, shapes["b"][1])
+        a, b = (broadcast(own[x]._replace(shape=y), (*ends.shape, *y)) for x, y in shapes.items())
+        super().__init__(a, b, ds, *rest)
+        self.offsets = _for_each_group(ends, self._shape)
+        if name:
+            _gather(self, name, own[name], indices)
+
+    def without_batch(self) -> Arguments:
+        return self
+
+    def operands(self) -> Signature[Operand]:
+        found = super().operands()
+        return replace(found, a=_in_layout(found.a, "C"), b=_in_layout(found.b, "R"))
+
+
+def _gather(arguments: Arguments, name: str, own: View, indices: View) -> None:
+    """Puts a gathered factor's own array in place of the matrix that it stands for."""
+    low, high = byte_bounds(own, 0)
+    if (
+        size := max(high - low, own.dtype.bytes_for(own.shape[0] * own.shape[1]))
+    ) > MAX_GATHERED_BYTES:
+        raise UsageError(f"{name} spans {size} bytes, and a gathered one must span under 2 GiB")
+    batch = arguments.batch_shape
+    setattr(arguments, name, broadcast(own, (*batch, *own.shape)))
+    column = indices._replace(shape=(*indices.shape, 1), strides=(*indices.strides, 0))
+    arguments.gathered, arguments.indices = name, broadcast(column, (*batch, *column.shape))
+
+
+def _in_layout(operand: Operand, layout: str) -> Operand:
+    """An array that lies otherwise is copied."""
+    return operand if operand.layout == layout else Operand(operand.dtype, layout, shared=True)
+
+
+def _for_each_group(ends: View, shape: tuple[int, ...]) -> View:
+    return broadcast(ends._replace(shape=(*ends.shape, 1, 1), strides=(*ends.strides, 0, 0)), shape)
 
 
 def as_offsets(offsets: Any, a: Any) -> Any:

@@ -34,7 +34,7 @@ def needs_own_grid(problem: Problem) -> bool:
 
 
 def _must_stage(problem: Problem) -> bool:
-    return isinstance(problem.b, Pair) or problem.has_stepped_sides or problem.is_quantized
+    return isinstance(problem.b, Pair) or problem.has_stepped_sides or problem.is_indirect
 
 
 class Stage(NamedTuple):
@@ -85,7 +85,7 @@ class LinalgTiling(Tiling):
         """The buffer that the product goes to, if IREE cannot fuse this problem's epilogue."""
         problem, stage = self.problem, self._stage()
         has_steps = problem.has_stepped_sides and not self.is_split
-        if isinstance(problem.b, Pair) or has_steps or problem.is_quantized:
+        if isinstance(problem.b, Pair) or has_steps or problem.is_indirect:
             return stage
         reduces = any(map(self.may_reduce, problem.signature.outputs))
         return stage if reduces and self._has_room(stage) else None
@@ -202,7 +202,7 @@ class TileAndFuseTiling(LinalgTiling):
 
     def is_multiple(self, axis: str, granule: int) -> bool:
         """Whether the extent along `axis` is a multiple of `granule`, in every slice and group."""
-        if axis == "m" and self.problem.groups:
+        if {"m": self.problem.groups, "k": self.problem.k_groups}.get(axis):
             return granule == 1
         is_cut_evenly = axis != "k" or self.has_slices_of(granule)
         return is_cut_evenly and self.problem.is_multiple(axis, granule)
