@@ -8,8 +8,8 @@ from epigemm import ops
 from epigemm._artifacts import build_library, compile, load, warm
 from epigemm._gemm import gemm
 from epigemm._grouped import grouped_gemm
-from epigemm._shapes import read_shapes
 from epigemm._quantized.array import Quantized
+from epigemm._shapes import read_shapes
 from epigemm._tuning import tune
 from epigemm.runtime.devices import set_num_threads
 from epigemm.runtime.kernel import Kernel

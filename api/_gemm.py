@@ -6,6 +6,7 @@ from types import NoneType
 from typing import Any
 
 from epigemm import _selection
+from epigemm._records import record_call
 from epigemm.runtime.call import MOST_REMEMBERED_CALLS, Call
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.runtime.devices import Device, open_device
@@ -230,6 +231,7 @@ def _described(inputs: Sequence[Any], out: Any, options: Options, offsets: Any) 
         graph = as_epilogue(graph, len(ds), accumulator_count(a, b))
     arguments = arguments_for(a, b, ds, offsets, out, graph.reductions)
     place = open_device(_device_of(arguments, ds) if device is None else device)
+    record_call(ds, arguments, graph, out_dtype, given, place)
     return arguments, graph, out_dtype, given, place
 
 

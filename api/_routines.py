@@ -7,6 +7,7 @@ from epigemm import _gemm, _supply
 from epigemm.runtime.devices import open_device
 from epigemm.runtime.routine_call import RoutineCall
 from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.recording import record_kernel
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.views import locate
 from epigemm.spec.config import Config, Pipeline
@@ -30,6 +31,7 @@ def run(
     key = routine, sizes, home.library, home.device, device
     if (call := _calls.get(key)) is None:
         place = open_device(home.device if device is None else device)
+        record_kernel(RoutineProblem(routine), _PLAIN, place.target)
         artifact = _artifact(routine, place.target)
         call = _calls.keep(key, RoutineCall(artifact, place, Extents(*sizes, 1, {}), home))
     return call.run(inputs)  # type: ignore[no-any-return]

@@ -12,10 +12,12 @@ from epigemm.runtime.memo import Memo
 from epigemm.runtime.resizing import Resizer
 from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.recording import record_kernel
 from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, spelled_type
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
 from epigemm.spec.arrays.quantized import in_one_order, taken_apart
 from epigemm.spec.arrays.views import View, fingerprints
+from epigemm.spec.config import Config
 from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DS
@@ -163,6 +165,7 @@ class Kernel:
                     f"{name} varies along an axis on which this kernel broadcasts it; compile for "
                     "eg.Problem.like(a, b, ...) of these arrays"
                 )
+        record_kernel(problem, Config(), self._device.target)
         return Call(self.artifact, self._device, arguments)
 
 

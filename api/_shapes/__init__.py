@@ -71,7 +71,9 @@ def read(path: Path, format: str | None = None, flags: Fields | None = None) -> 
 def _read(shapes: Shapes, chunks: Iterator[bytes], format: str | None) -> None:
     start, name = next(chunks, b""), shapes.path.name
     chunks = itertools.chain([start], chunks)
-    head = table.text_of(start)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise UsageError("it is a workbook; save it as CSV")
+    head = "\n".join(_lines(start, [start])).replace("\N{REPLACEMENT CHARACTER}", " ")
     header = table.header_of(head)
     told = format or (header and results.format_of(header))
     if told in ("aiter", "iree") and header:

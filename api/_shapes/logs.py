@@ -7,9 +7,10 @@ from functools import partial
 from epigemm._cases import Case
 from epigemm._shapes import blas
 from epigemm._shapes.entries import Entry, Fields, logged
-from epigemm._shapes.table import DELIMITERS, cells_of, plain
+from epigemm._shapes.table import COLOUR, DELIMITERS, cells_of, plain
 from epigemm.runtime.store.requests import parse_request
 from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.routines import RoutineProblem
 
 Reader = Callable[[Fields], Entry]  # it takes the user's flags
 
@@ -58,6 +59,8 @@ def records(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
     """Each line's number and its text from the first record on, so that repeats are equal."""
     unfinished = ""
     for number, line in enumerate(lines, 1):
+        if "\x1b" in line:
+            line = COLOUR.sub("", line)
         if "#" in line and line.lstrip().startswith("#"):
             line = ""
         if unfinished:
@@ -76,13 +79,14 @@ def _start_in(line: str) -> re.Match[str] | None:
 
 def readers(text: str) -> Iterator[tuple[str, Reader]]:
     """The format and the reader of each record in `text`. Threads may put several on one line."""
+    if text.startswith('{"version"'):
+        yield "record", partial(_request, text)
+        return
     starts = [x.start() for x in _START.finditer(text)] or [0]
     for start, end in zip(starts, [*starts[1:], None], strict=True):
         record = text[start:end]
         if record.startswith(("Gemm", "ScaledGemm")):
             yield "tunableop", partial(_tunableop, record)
-        elif record.startswith('{"version"'):
-            yield "record", partial(_request, record)
         elif not record.startswith("{"):
             yield from _command(_END_OF_A_COMMAND.split(plain(record), maxsplit=1)[0])
         elif "BLAS_PARAMS" not in text[max(start - 20, 0) : start]:  # TunableOp's row, once more
@@ -150,7 +154,7 @@ def _call(program: str, theirs: Fields, flags: Fields) -> Entry:
 
 def _tunableop(record: str, flags: Fields) -> Entry:
     delimiter = next(x for x in record if x in DELIMITERS)
-    operation, signature, *_ = *cells_of(record, delimiter), ""
+    operation, signature, *_ = *filter(None, cells_of(record, delimiter)), ""
     if not (name := _TUNABLE_NAME.fullmatch(operation.rstrip('"'))):
         raise UsageError(f"{brief(operation)} is another operation")
     if not (sizes := _TUNABLE_SIZES.fullmatch(signature)):
@@ -188,4 +192,6 @@ def _ck_profiler(words: list[str], flags: Fields) -> Entry:
 
 def _request(record: str, flags: Fields) -> Entry:
     problem, config, _ = parse_request(record)
+    if isinstance(problem, RoutineProblem) or problem.is_indirect or problem.listed:
+        raise UsageError("it is an internal kernel, which only a library can hold")
     return Entry(Case(problem, config), {})

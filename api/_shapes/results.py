@@ -15,7 +15,7 @@ AITER_NAME = re.compile(r"tuned_(batched_)?gemm|a\d+w\d|aiter|fmoe", re.IGNORECA
 
 # No shapes file has these columns, and none is a likely misspelling of one that it has.
 _AITER_COLUMNS = {
-    "q_dtype_w", "scaleab", "bpreshuffle", "cu_num", "libtype", "kernelid", "solidx", "kernelname",
+    "qdtypew", "scaleab", "bpreshuffle", "cunum", "libtype", "kernelid", "solidx", "kernelname",
 }  # fmt: skip
 _NARROW_TYPES = re.compile(r"a[46]w\d|a\d+w[46]|mxfp|mxscale")
 _MAY_BE_A_HEADER = re.compile(r"[Kk]\b")
@@ -24,27 +24,32 @@ Row = tuple[str, tuple[str, ...], str]  # its delimiter, its columns and its lin
 
 
 def format_of(header: Header) -> str | None:
-    columns = set(header.columns)
+    columns = set(_columns(header))
     if columns & _AITER_COLUMNS or {"bias", "outdtype"} <= columns:
         return "aiter"
-    return "iree" if "vmfb_hash" in columns or {"tag", "ta", "tb"} <= columns else None
+    return "iree" if "vmfbhash" in columns or {"tag", "ta", "tb"} <= columns else None
+
+
+def _columns(header: Header) -> tuple[str, ...]:
+    return tuple(name.replace("_", "") for name in header.columns)
 
 
 def rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row]]:
     """The lines below the header. Files that were joined may each bring a header of their own."""
-    delimiter, columns = header.delimiter, tuple(header.columns)
+    delimiter, columns = header.delimiter, _columns(header)
     for number, line in enumerate(lines, 1):
         if number <= header.line or delimiter not in line:
             continue
         if _MAY_BE_A_HEADER.search(line) and (other := table.header_of(line)):
-            columns = tuple(other.columns)
+            columns = _columns(other)
         else:
             yield number, (delimiter, columns, line)
 
 
 def readers(format: str, file_name: str, row: Row) -> Iterator[tuple[str, Reader]]:
     delimiter, columns, line = row
-    if re.search(r"\d", line) and not line.lstrip("\"' \t").startswith("#"):
+    starts = [table.plain(x).strip('"') for x in line.split(delimiter, 1)]
+    if re.search(r"\d", line) and not table.is_comment([*columns], starts):
         read = _iree if format == "iree" else partial(_aiter, file_name.lower())
         yield format, lambda flags: read(_named(columns, table.cells_of(line, delimiter)), flags)
 
@@ -60,7 +65,7 @@ def _named(columns: tuple[str, ...], cells: list[str]) -> Fields:
 
 def _iree(row: Fields, flags: Fields) -> Entry:
     fields = {x: row[x] for x in "mnk"} | {"epilogue": "acc"}
-    fields |= {f"{x}_layout": layout_of(f"t{x.upper()}", row.get(f"t{x}", "N")) for x in "ab"}
+    fields |= {f"{x}_layout": layout_of(f"t{x.upper()}", row.get(f"t{x}", "")) for x in "ab"}
     if "dtype" not in row:
         return logged(fields, flags, {"dtype": flags.get("dtype", "f16")})
     return logged(fields | {"dtype": element_type(row["dtype"])}, flags)
@@ -73,7 +78,7 @@ def _aiter(file_name: str, row: Fields, flags: Fields) -> Entry:
     fields |= {"e_dtype": element_type(row["outdtype"])} if "outdtype" in row else {}
     names = (file_name, row.get("kernelname", "").lower())
     kind = next((x for x in names if re.search(r"a\d+w\d|bf16|blockscale", x)), "")
-    stated = row.get("dtype") or row.get("q_dtype_w")
+    stated = row.get("dtype") or row.get("qdtypew")
     assumed = {} if stated else {x: flags[x] for x in ("dtype", "ds", "epilogue") if x in flags}
     assumed |= {x: flags[x] for x in ["e_dtype"] if x in flags and x not in fields}
     if "dtype" not in assumed:

@@ -28,6 +28,7 @@ _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fr
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )
 _THOUSANDS = re.compile(r"([1-9]\d{0,2}([,. _'\u2019])\d{3}(?:\2\d{3})*)([.,]0{1,2})?")
+COLOUR = re.compile(r"\x1b\[[\d;]*m")
 DELIMITERS = ",;\t|"
 _MOST_LINES_ABOVE_HEADER = 100
 
@@ -47,8 +48,6 @@ class Header(NamedTuple):
 def text_of(content: bytes) -> str:
     from bs4 import UnicodeDammit  # slow to import, and most commands read no file
 
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise UsageError("it is a workbook; save it as CSV")
     text = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
     # Without the look-behind, a long run of carriage returns takes quadratic time.
     return re.sub(r"(?<!\r)\r+\n|\r", "\n", text.replace("\0", "")).rstrip("\x1a")
@@ -136,7 +135,7 @@ def plain(cell: str) -> str:
     """The cell without invisible characters, and with each kind of space as a plain one."""
     if cell.isascii() and cell.isprintable():
         return " ".join(cell.split())
-    words = re.sub(r"\x1b\[[\d;]*m", "", cell).split()
+    words = COLOUR.sub("", cell).split()
     shown = (
         "".join(c for c in word if unicodedata.category(c) not in ("Cc", "Cf")) for word in words
     )

@@ -74,7 +74,9 @@ class Shapes:
 
     def require_some(self, cases: Collection[Case]) -> None:
         if not cases:
-            reasons = "; ".join(self._reasons()) or f"{NO_HEADER} above rows, and no line of a log"
+            reasons = (
+                "; ".join(self._reasons()) or f"{NO_HEADER} above any row, and no line of a log"
+            )
             raise UsageError(f"{self.path}: nothing in it can be run: {reasons}. {KNOWN_FORMATS}")
 
     def remarks(self) -> list[str]:

@@ -23,6 +23,7 @@ from epigemm.cli.shell import WRONG, chosen_device
 from epigemm.runtime.devices import Device
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.files import write_atomically
+from epigemm.runtime.store.recording import record_kernel
 from epigemm.runtime.timing import ResidentProblem, bytes_moved
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Problem
@@ -70,6 +71,7 @@ class TimedRun:
         else:
             split = None
             artifact, *checker = _supply.obtain_all([_supply.tuned(request, device), *wanted])
+        record_kernel(problem, case.config, device.target)
         inputs = random_inputs(call)
         resident = ResidentProblem(artifact, device, inputs, call, split)
         seconds = _time(resident, options.warmup, options.repeat)

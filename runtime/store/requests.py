@@ -4,11 +4,12 @@ import hashlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from epigemm.runtime.store.cache import cache_folder
 from epigemm.runtime.store.files import user_path
@@ -35,22 +36,30 @@ class Request:
         """The request for a kernel of the menu that is to serve this one."""
         return Request(problem, config, self.target, None if config == self.config else self.config)
 
-    def to_json(self) -> str:
+    def to_json(self, **more: object) -> str:
         document = {
             "version": FORMAT_VERSION,
             "target": self.target.name,
             "config": given_fields(self.config),
             "problem": json.loads(self.problem.to_json()),
         }
-        return json.dumps(document)
+        return json.dumps(document | more)
 
     def digest(self, salt: str = "") -> str:
         salt += "" if self.binding is None else json.dumps(given_fields(self.binding))
         return hashlib.sha256((salt + self.to_json()).encode()).hexdigest()[:32]
 
 
+class Recorded(NamedTuple):
+    """A line that EPIGEMM_RECORD wrote. It stands for the same call at any length, anywhere."""
+
+    problem: Problem
+    config: Config
+    target: Target | None
+
+
 def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
-    """Parses a line from a log of misses, or the bare JSON of a problem."""
+    """Parses a line from a log of misses or a record, or the bare JSON of a problem."""
     try:
         document = json.loads(line)
         if "problem" not in document:
@@ -59,7 +68,8 @@ def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
             raise UsageError(f"its format version is {brief(version)}, not {FORMAT_VERSION}")
         target = target_named(document["target"]) if document.get("target") else None
         problem = read_problem(json.dumps(document["problem"]))
-        return problem, Config(**document.get("config", {})), target
+        parts = problem, Config(**document.get("config", {})), target
+        return Recorded(*parts) if document.get("recorded") else parts
     except Error:
         raise
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
@@ -71,18 +81,22 @@ def log_misses(requests: Sequence[Request]) -> Path | None:
     chosen = os.environ.get("EPIGEMM_MISSES")
     usual = user_path(chosen) if chosen else cache_folder() / "misses.jsonl"
     for path in _with_fallback(usual):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with path.open("a+", encoding="utf-8", errors="replace") as file:
-                file.seek(0)
-                text = file.read()
-                lines = dict.fromkeys(request.to_json() for request in requests)
-                new = "".join(f"{line}\n" for line in lines if line not in text)
-                file.write("\n" * bool(text and not text.endswith("\n")) + new)
-        except OSError:
-            continue
-        return path
+        with suppress(OSError):
+            append_new(path, [request.to_json() for request in requests])
+            return path
     return None
+
+
+def append_new(path: Path, lines: Iterable[str]) -> None:
+    """Appends the lines that the file lacks. The ranks of one job may all do so at once."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+", encoding="utf-8", errors="replace") as file:
+        file.seek(0)
+        with suppress(OSError):  # without the lock a line may come twice, which does no harm
+            os.lockf(file.fileno(), os.F_LOCK, 0)
+        text = file.read() if path.is_file() else ""
+        new = "".join(f"{line}\n" for line in dict.fromkeys(lines) if line not in text)
+        file.write("\n" * bool(text and not text.endswith("\n")) + new)
 
 
 def _with_fallback(path: Path) -> Iterator[Path]:

@@ -1,7 +1,7 @@
 """Fuzzes one of the readers. Each may raise `eg.Error` and nothing else, and must end quickly.
 
 pip install atheris
-python tests/fuzz/run.py expression -max_total_time=180    # any of libFuzzer's flags may follow
+python -m tests.fuzz.run expression -max_total_time=180    # any of libFuzzer's flags may follow
 """
 
 import gc
@@ -16,11 +16,13 @@ from pathlib import Path
 from types import FunctionType
 
 import epigemm as eg
+from epigemm import _shapes
 from epigemm.cli.cases import FIELDS
 from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.runtime.store import artifact, tunings
 from epigemm.spec.epilogue.expressions import CK_EPILOGUES, as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
+from tests.api.shapes import samples
 
 DATA = Path(__file__).parents[1] / "data"
 SAMPLE = eg.Artifact.read(DATA / "v1" / "gfx942.vmfb").description.to_json()
@@ -29,6 +31,7 @@ SOURCES = b'{"mlir": "module {}", "assembly": "s_endpgm"}'
 TOKEN = re.compile(rb""""[^"]*"|'\w*'|[\w.]+|\S""")
 NAMES = [*OPS, *FIELDS, "where", "cast", "clip", "round", "modf", "frexp", "divmod", "sum", "max"]
 NAMES += [f'"{name}"' for name in ("m", "k", "split", "stride_a", "strides", "work", "//", "*")]
+NAMES += ["bias_vector", "use_e", "amaxD", "scaleC", "scaleAlpha_vector", "call_count", "clamp"]
 ODDITIES = [
     "-1", "0", "-0.0", "0.5", "1e999", "2147483648", "9" * 30, "9" * 400, "9" * 5000, "acc", "nan",
     "True", "None", "null", "true", "NaN", "[]", "{}", '""', '"x"', '"\\ud800"', '"\\u0000"', "**",
@@ -45,6 +48,20 @@ def shapes(path):
     for case in read_shapes(path):
         assert_same(partial(eg.Problem.from_json, case.problem.to_json()), case.problem)
         f"{case.name} {case.problem} {case.config}".encode()
+
+
+def logs(path):
+    """What is said of a log must be printable, and its problems must survive JSON."""
+    found = _shapes.read(path, None, {"kbatch": "2"})
+    "".join([*found.remarks(), *found.warnings()]).encode()
+    for case, calls in found.calls.items():
+        assert_same(partial(eg.Problem.from_json, case.problem.to_json()), case.problem)
+        assert calls > 0
+
+
+def aiter(path):
+    for problem in eg.read_shapes(path, format="aiter"):
+        assert_same(partial(eg.Problem.from_json, problem.to_json()), problem)
 
 
 def misses(path):
@@ -131,6 +148,12 @@ SEEDS = {
         "m\tn\tk\tbatch\n*\t4'096\t8\t2\r\n".encode("utf-16"),
         b"m,n,k,batch,stride_a,batch_stride_e,tail_split\n*,8..4096/8,1..64,*,64..512/16,*,4\n",
     ],
+    logs: [
+        *(text.encode() for _, text, _ in samples.FILES.values()),
+        *(text.encode() for text in samples.LINES),
+        (DATA / "v2" / "misses.jsonl").read_bytes(),
+    ],
+    aiter: [samples.FILES["aiter"][1].encode(), b"B;M;N;K\n4; 24; 96; 64\t\n"],
     misses: [
         (DATA / version / name).read_bytes()
         for version in ("v1", "v2")

@@ -7,6 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.runtime.store import artifact
+from tests.api.shapes import samples
 from tests.fuzz import run
 
 TUNINGS, [_, LAUNCHED, _] = run.SEEDS[run.tuned][0], run.SEEDS[run.description]
@@ -72,6 +73,21 @@ def refusal(read, reader, content):
 )
 def test_it_is_refused(read, reader, content, message):
     assert message in refusal(read, reader, content)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (b"\x8f\xff " + samples.LT.encode(), ""),  # the decoder used to complain
+        (b"GemmTunableOp_BFloat16_TN\x1b[0m,,tn_96_24_64", ""),
+        (b"M,N,K,cu_num,dtype\n24,96,64,1,bf16\n#REF!,96,64,1,bf16", "m is '#REF!'"),
+        (b"tag,M,N,K,dtype,t A,t B\nx,24,96,64,bf16,N,T\nTotal,24,96,64,,,", "tA is ''"),
+    ],
+)
+def test_a_log_is_not_misread_in_silence(tmp_path, caplog, content, said):
+    (path := tmp_path / "log").write_bytes(content)
+    assert eg.read_shapes(path) == [samples.PLAIN]
+    assert [said in message for message in caplog.messages] == [True] * bool(said)
 
 
 def test_a_failure_without_a_reason_can_be_written_and_read_again(read):
