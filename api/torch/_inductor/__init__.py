@@ -3,6 +3,7 @@
 | Module        | Its job                                                              |
 |---------------|----------------------------------------------------------------------|
 | `nodes`       | Says what a node of an FX graph is, and compares symbolic sizes      |
+| `orders`      | Relates a tensor's axes to those of the kernel's result              |
 | `products`    | Recognises the matrix products                                       |
 | `translation` | Turns ATen's elementwise ops and reductions into an epilogue's       |
 | `regions`     | Finds all that could join a product's epilogue                       |

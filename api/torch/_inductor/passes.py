@@ -73,6 +73,8 @@ def save_epilogue_results(joint: Graph) -> None:
     It takes the product to be in memory anyway. Once that is fused, saving it would cost a store.
     So the ops after a product are not recomputed, as long as each is the only reader of the last.
     """
+    if torch._functorch.config.activation_memory_budget < 1:  # the user would sooner recompute
+        return
     for node in filter(is_product, joint.nodes):
         size = nodes.byte_count(node)
         if "recompute" in node.meta:  # the user has checkpointed it

@@ -81,7 +81,8 @@ class Region:
 
     def _start(self, product: Product) -> None:
         node, space = product.node, Space.of(tensor_of(product.node).shape)
-        if not (self._is_beside(node) and all(map(self._is_ready, self.group.factors))):
+        operands = *self.group.factors, *product.sides
+        if not (self._is_beside(node) and all(map(self._is_ready, operands))):
             raise Inexpressible("its operands come too late")
         name = ACCUMULATORS[self.group.accumulators][0 if node is self._first else -1]
         sides = [self._operand(x, space) for x in product.sides]

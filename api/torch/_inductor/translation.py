@@ -22,6 +22,7 @@ FLOATS = (*NARROW_FLOATS, torch.float32, torch.float64)
 _ATEN_ONLY: dict[str, Callable[..., Any]] = {
     "where": tracer.where,  # the method takes its operands in another order
     "clone": lambda x, memory_format=None: x,
+    "elu": lambda x, alpha=1.0: SPELLINGS["elu"](x, alpha),  # ATen's may take two scales more
     "fma": lambda x, y, z: x * y + z,
 }
 _CONSTANTS = {aten.full: 1, aten.scalar_tensor: 0}  # which argument is the value

@@ -112,6 +112,9 @@ CASES = {
     "a larger D": (lambda x, w, d: x @ w + d, [X, W, (3, 6, 16)], ["acc"]),
     "other strides": (lambda x, w, d: d.T * (x @ w), [X, W, (16, 6)], ["acc"]),
     "its own transpose": (lambda x, w: (y := x @ w) + y.T, [(16, 8), W], ["acc"]),
+    "an addend from its partner": (
+        lambda x, g, u: torch.addmm((y := x @ g).T, x, u) * y, [(16, 8), W, W], None
+    ),
     "a late operand": (late_operand, [X, W], ["acc"]),
     "reductions": (
         lambda x, w: ((y := x @ w).sum(0), y.amax(-1, keepdim=True), y.mean()), [X, W],
@@ -300,6 +303,15 @@ def test_what_a_large_block_gains_by(target, log, monkeypatch):
     assert re.search(r"sigmoid\(acc\d?\)", fused)
     assert re.search(r"sigmoid\(d\d\); acc \* ", fused)  # its derivative, after the next product
     assert sum("as 'acc' it would lose" in x for x in log.left()) >= 4  # the weights' gradients
+
+
+def test_the_residual_sum_is_saved_and_not_its_product(log):
+    def function(x, w):
+        return (x + x @ w).square()
+
+    operands = [x.requires_grad_() for x in tensors(X, (8, 8))]
+    compiled(function)(*operands)
+    assert log.fused() == ["t0 = d0 + acc; t0, t0 ** 2"]
 
 
 def test_without_the_compiler_a_product_is_left(log, remove_compiler):
