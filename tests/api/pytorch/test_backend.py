@@ -306,12 +306,12 @@ def test_what_a_large_block_gains_by(target, log, monkeypatch):
 
 
 def test_the_residual_sum_is_saved_and_not_its_product(log):
-    def function(x, w):
-        return (x + x @ w).square()
+    def function(x, w, gain):
+        return (x + x @ w) * gain
 
-    operands = [x.requires_grad_() for x in tensors(X, (8, 8))]
+    operands = [x.requires_grad_() for x in tensors(X, (8, 8), (8,))]
     compiled(function)(*operands)
-    assert log.fused() == ["t0 = d0 + acc; t0, t0 ** 2"]
+    assert log.fused() == ["t0 = d0 + acc; t0, t0 * d1"]
 
 
 def test_without_the_compiler_a_product_is_left(log, remove_compiler):
