@@ -83,8 +83,8 @@ def cut_extents(grid: TileGrid, at: TilePosition, sizes: Extents) -> dict[str, I
 def depth_of(grid: TileGrid, at: TilePosition, sizes: Extents) -> Index:
     """The length of this tile's slice of K."""
     tiling = grid.tiling
-    if at.depth is not None:
-        return at.depth.to("index")
+    if tiling.problem.k_groups:
+        return as_value(at.depth, "index")
     if grid.slices:
         return tiling.slices.length_of(grid.slices[0])
     depth: Value = sizes.k

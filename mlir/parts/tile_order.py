@@ -66,7 +66,7 @@ class TilePosition:
     bottom: Index  # where the rows end: those of the matrix, or of the tile's group
     left: Value
     first_k: Value
-    depth: Value | None = None  # the length of its group, with groups along K
+    depth: Index = 0  # the length of its group, with groups along K
 
     def output_batch(self, tiling: Tiling, extents: Extents) -> Any:
         """The batch index of the tile's Ds and outputs, or with split-K of its partial sums."""
