@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from epigemm import _gemm
+from epigemm import _gemm, _lists
 from epigemm.runtime.arrays import LIBRARIES
 from epigemm.runtime.caller import warn_of_dropped_gradients
 from epigemm.spec.arrays.arguments import as_sequence
@@ -37,7 +37,7 @@ def grouped_gemm(
     D broadcasts to that, or is [groups, 1, N or 1]. `b` may be a pair, as in `eg.gemm`.
 
     Without, `a` is a list, and so is the result. `b`, each D and `out` are lists of the same
-    length; an input that is not a list serves every group.
+    length; an input that is not a list serves every group. On a GPU they share one launch.
     """
     warn_of_dropped_gradients("eg.grouped_gemm", (a, b, *ds), out)
     options = (epilogue, out_dtype, split_k, config, device)
@@ -66,15 +66,17 @@ def _for_each_group(name: str, value: Any, count: int) -> Sequence[Any]:
 def _run_each(
     inputs: Sequence[list[Any]], outs: Sequence[Any], options: _gemm.Options
 ) -> list[Any]:
-    results = []
     is_deferred = _would_overwrite_inputs(inputs, outs)
     targets = map(_blanks_like, outs) if is_deferred else outs
     calls = [(group, out, options) for group, out in zip(inputs, targets, strict=True)]
-    for index, call in enumerate(calls):
+    found = _lists.run_together(calls)
+    rest = {index: call for index, call in enumerate(calls) if index not in found}
+    for index, call in rest.items():
         try:
-            results.append(_gemm.run(*call, later=calls))
+            found[index] = _gemm.run(*call, later=rest.values())
         except (UsageError, UsageTypeError) as error:
             raise type(error)(f"in group {index}, {error}") from None
+    results = [found[index] for index in range(len(calls))]
     if not is_deferred:
         return results
     for out, result in zip(outs, results, strict=True):

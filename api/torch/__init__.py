@@ -1,4 +1,4 @@
-"""The PyTorch binding: `gemm` as a differentiable operator, and a layer and a loss built on it."""
+"""The PyTorch binding: products as differentiable operators, and layers and a loss on them."""
 
 from epigemm.spec.errors import UnavailableError
 
@@ -11,10 +11,13 @@ except ImportError as error:
 
 from epigemm.torch import _transforms as _transforms  # it registers the rules of torch.func
 from epigemm.torch._cross_entropy import linear_cross_entropy
+from epigemm.torch._experts import register_experts
 from epigemm.torch._function import gemm
+from epigemm.torch._grouped import grouped_gemm
 from epigemm.torch._linear import Linear
+from epigemm.torch._moe import moe
 from epigemm.torch._wrappers import check_new_child
 
 torch.nn.modules.module.register_module_module_registration_hook(check_new_child)
 
-__all__ = ["Linear", "gemm", "linear_cross_entropy"]
+__all__ = ["Linear", "gemm", "grouped_gemm", "linear_cross_entropy", "moe", "register_experts"]

@@ -1,0 +1,67 @@
+"""`eg.torch.grouped_gemm`: autocast, and the choice between the operator and a direct call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epigemm import _gemm
+from epigemm.spec.arrays.grouped_arguments import as_offsets
+from epigemm.spec.config import Config
+from epigemm.spec.epilogue.expressions import EpilogueLike
+from epigemm.spec.errors import UsageTypeError, brief
+from epigemm.spec.pairs import regrouped
+from epigemm.torch import _grouped_backward as _grouped_backward  # it registers the gradients
+from epigemm.torch._absent import without_absent
+from epigemm.torch._autograd import is_unobserved
+from epigemm.torch._function import _AUTOCAST_TYPES, _as_text, _checked_pair, _scalar
+from epigemm.torch._grouped_operator import operator
+
+
+def grouped_gemm(
+    a: Tensor,
+    b: Tensor | tuple[Tensor, Tensor],
+    *ds: Tensor | float | None,
+    offsets: Tensor | Sequence[int],
+    epilogue: EpilogueLike = None,
+    out_dtype: Any = None,
+    split_k: int | None = None,
+    config: Config | None = None,
+) -> Any:
+    """`eg.grouped_gemm` with offsets as a PyTorch operator, with gradients as in `eg.torch.gemm`.
+
+    The weights of an empty group get a gradient of zero, and so do the rows past the last group.
+    """
+    factors = [a, b] if isinstance(a, Tensor) and isinstance(b, Tensor) else _checked_pair(a, b)
+    count = len(factors)
+    if any(d is None for d in ds):
+        epilogue, ds = without_absent(epilogue, ds, count - 1)
+    if isinstance(offsets, (list, tuple, range, np.ndarray)):
+        ends = offsets if torch.compiler.is_compiling() else as_offsets(offsets, a)
+        offsets = torch.tensor(ends, device=a.device)
+    if not isinstance(offsets, Tensor):
+        raise UsageTypeError(f"offsets is {brief(offsets)}; give a tensor or a list of integers")
+    factors = autocast(factors)
+    operands, options = [*factors, *ds], (epilogue, out_dtype, split_k, config, None)
+    if is_unobserved([*operands, offsets]) and not (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)
+    ):
+        return _gemm.run(regrouped(operands, count), None, options, as_offsets(offsets, a))
+    for index, d in enumerate(ds):
+        if not isinstance(d, Tensor):
+            operands[count + index] = _scalar(d, f"d{index}", factors[0], factors[1])
+    flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
+    texts, result_count, is_tuple = _as_text(operands, count, options, flags)
+    results = operator(*factors[:2], operands[count:], offsets, *texts, *factors[2:])
+    return tuple(results[:result_count]) if is_tuple else results[0]
+
+
+def autocast(factors: list[Any]) -> list[Any]:
+    """Converts the factors of products as autocast does those of `torch.matmul`."""
+    kind = "cuda" if factors[0].is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return factors
+    dtype = torch.get_autocast_dtype(kind)
+    return [x.to(dtype) if x is not None and x.dtype in _AUTOCAST_TYPES else x for x in factors]
