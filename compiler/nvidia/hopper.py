@@ -19,10 +19,9 @@ from epigemm.spec.tiling.hopper import (
     WGMMA_BYTES,
     WGMMA_ROWS,
     HopperTiling,
-    may_transpose,
     operand_types,
-    orientation_of,
 )
+from epigemm.spec.tiling.nvidia import may_transpose, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 
 _LEAST_STAGES, _MOST_STAGES = 2, 32  # their barriers must fit in 1 KiB

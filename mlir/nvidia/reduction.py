@@ -15,7 +15,6 @@ from epigemm.mlir.nvidia.fragments import (
 from epigemm.mlir.parts.reduction_state import Reducing
 from epigemm.spec.dtypes import F32
 from epigemm.spec.epilogue.reductions import State
-from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.nvidia import NvidiaTiling
 
 _GATHERED = 16  # the terms of a row that share one maximum, for logsumexp
@@ -28,9 +27,7 @@ class _ScalarMath(ptx.HardwareMath):
 class WarpReduction:
     """Takes the pieces of one tile, from left to right in each block of rows."""
 
-    def __init__(
-        self, frame: Frame, tiling: NvidiaTiling | HopperTiling, terms: BoundMatrix, lane: Value
-    ) -> None:
+    def __init__(self, frame: Frame, tiling: NvidiaTiling, terms: BoundMatrix, lane: Value) -> None:
         math = _ScalarMath if frame.problem.real_type is F32 else Math
         self._reducing = Reducing(frame.problem, terms.matrix, math)
         self._terms, self._lane = terms, lane

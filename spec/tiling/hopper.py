@@ -8,16 +8,15 @@ an *atom* is that much of K.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import U8, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents, Matrix, Signature
-from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
@@ -26,7 +25,6 @@ ATOM_ALIGNMENT = 1024  # the swizzle repeats every eight lines
 TMA_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
 WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
-WARP_ROWS = 16
 
 _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
 _BARRIER_BYTES, _SCRATCH_BYTES = 1024, 4 * TENSOR_MAP_BYTES
@@ -40,46 +38,6 @@ def operand_types(problem: Problem) -> tuple[DType, DType] | None:
     if (a.is_fp8 and b.is_fp8) or a is b is U8:
         return a, b
     return (product, product) if (product := problem.product_type).bits <= 16 else None
-
-
-def orientation_of(problem: Problem) -> Orientation:
-    """The orientation under warps that lie along M. A config's tile is spelled in this one."""
-    return Orientation(problem.outputs[0].layout == "C" and may_transpose(problem))
-
-
-def may_transpose(problem: Problem) -> bool:
-    """Groups are cut along the rows, and a thread holds both products of a pair only as columns."""
-    return not problem.groups and problem.accumulators == 1
-
-
-def _joined(problem: Problem, matrices: Signature[Matrix]) -> Signature[Matrix]:
-    """An interleaved pair is loaded as one matrix of twice the width."""
-    return (
-        replace(matrices, b=matrices.b.interleaved(), b1=None)
-        if problem.is_interleaved
-        else matrices
-    )
-
-
-@lru_cache(maxsize=64)
-def _aligned(problem: Problem) -> tuple[set[int], set[int]]:
-    """The bindings whose strides suit TMA in every call, and those whose lines' lengths do too."""
-    strides, lines = set(), set()
-    calls = (_joined(problem, problem.matrices(x)) for x in (problem.largest, problem.granules))
-    for largest, matrix in zip(*calls, strict=True):
-        outer, inner = (1, 2) if matrix.layout == "R" else (2, 1)
-        if matrix.step == 1 and all(
-            largest.shape[x] == 1 or _suits_tma(matrix.dtype, matrix.strides[x]) for x in (0, outer)
-        ):
-            strides.add(matrix.binding)
-            if _suits_tma(matrix.dtype, matrix.shape[inner]):
-                lines.add(matrix.binding)
-    return strides, lines
-
-
-@lru_cache(maxsize=64)
-def _largest(problem: Problem, orientation: Orientation) -> Signature[Matrix]:
-    return orientation.operands(_joined(problem, problem.matrices(problem.largest)))
 
 
 @dataclass(frozen=True)
@@ -106,10 +64,7 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class HopperTiling(Tiling):
-    config: GpuConfig
-    target: NvidiaGpu
-
+class HopperTiling(NvidiaTiling):
     # The tile
 
     @property
@@ -131,20 +86,12 @@ class HopperTiling(Tiling):
         return self.columns // self.problem.accumulators
 
     @property
-    def depth(self) -> int:
-        return self.config.tile[2]
+    def warp_width(self) -> int:
+        return self.width
 
     @cached_property
     def orientation(self) -> Orientation:
         return Orientation(orientation_of(self.problem).is_transposed != self.is_turned)
-
-    @property
-    def _operands(self) -> Signature[Matrix]:
-        return _largest(self.problem, self.orientation)
-
-    def operands(self, matrices: Signature[Matrix]) -> dict[int, Matrix]:
-        """A call's operands as the kernel sees them, by their bindings."""
-        return {x.binding: x for x in self.orientation.operands(_joined(self.problem, matrices))}
 
     @property
     def slice_granule(self) -> int:
@@ -153,11 +100,6 @@ class HopperTiling(Tiling):
     def cut(self, k: int) -> Slices:
         """TMA cannot stop inside a step, so a slice is whole steps even if that makes fewer."""
         return Slices.in_multiples(max(k, 1), self.config.split_k, self.depth)
-
-    @property
-    def products(self) -> int:
-        """How many times the main loop runs over its slice of K."""
-        return 1 + self.problem.is_summed
 
     def product_steps(self, extents: Extents) -> Any:
         return ceil_div(self.slices_in(extents).length, self.depth)
@@ -261,13 +203,17 @@ class HopperTiling(Tiling):
             feeds.append(replace(columns, binding=operands.b1.binding, offset=end))
         return feeds
 
+    @property
+    def repacked(self) -> list[tuple[int, DType]]:
+        return [(feed.binding, feed.dtype) for feed in self.feeds if feed.repacked]
+
     def _feed(self, factor: Matrix, side: int, lines: int, offset: int) -> Feed:
         problem, dtype, height = self.problem, self._types[side], self.atom_depth
         is_grouped = problem.groups and side == 0
         is_half = side == 1 and lines < self.columns  # the other half must follow it with no gap
         # wgmma transposes only 16-bit types, and they are loaded in squares.
         readable = factor.is_k_major or (dtype.bits == 16 and not (is_half and lines % height))
-        is_aligned = factor.binding in _aligned(problem)[0]
+        is_aligned = factor.binding in aligned(problem).strides
         if is_grouped and not factor.is_k_major:
             is_aligned = False  # a group may start at any row, but a box must start on 16 bytes
         repacked = not (factor.dtype is dtype and readable and is_aligned)
@@ -295,7 +241,7 @@ class HopperTiling(Tiling):
         """How many of a block's first steps the consumers load themselves. See `HeadStart`."""
         wanted = min(ceil_div(_HEAD_BYTES, self.stage_bytes), self.config.stages, 8)
         # It copies 16 bytes at a time, and must not pass the end of a line.
-        whole = _aligned(self.problem)[1]
+        whole = aligned(self.problem).lines
         is_safe = all(feed.k_major or feed.binding in whole for feed in self.feeds)
         return int(wanted) if is_safe and not self.problem.groups else 0
 
@@ -324,7 +270,7 @@ class HopperTiling(Tiling):
 
         A box must start on 16 bytes, and a group may start at any row.
         """
-        staged = (self.staged_ds | self.staged_outputs).keys() & _aligned(self.problem)[1]
+        staged = (self.staged_ds | self.staged_outputs).keys() & aligned(self.problem).lines
         sides = (x for x in self._operands if x.binding in staged)
         return [x.binding for x in sides if x.layout == "R" or not self.problem.groups]
 
@@ -366,19 +312,6 @@ class HopperTiling(Tiling):
             for staged in (self.staged_ds, self.staged_outputs)
         ]
 
-    @property
-    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
-        """Each warp reduces its own rows of a tile, with shuffles."""
-        down, across = self.orientation.axes
-        return {
-            x.binding: self.orientation.pair(
-                WARP_ROWS if down in x.reduction.letters else 1,
-                self.width if across in x.reduction.letters else 1,
-            )
-            for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce(x)
-        }
-
     # Shared memory holds slack for alignment, the stages, the slots, and then the barriers.
 
     def with_best_stages(self) -> Self:
@@ -417,7 +350,3 @@ class HopperTiling(Tiling):
     @property
     def shared_bytes(self) -> int:
         return ATOM_ALIGNMENT + self.barriers_offset + _BARRIER_BYTES
-
-
-def _suits_tma(dtype: DType, elements: int) -> bool:
-    return elements % dtype.count_in(TMA_ALIGNMENT) == 0

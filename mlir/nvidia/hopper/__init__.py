@@ -9,9 +9,7 @@ IREE has no lowering for Hopper, so we schedule these ourselves and IREE compile
     main_loop   wgmma
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory
-    reduction   reductions of a warp's part of a tile
     tail        adds the slices of the last wave's tiles, within the launch
-    repack      a first kernel, for operands that TMA or wgmma cannot take as they lie
-    workspace   where tensor maps, those slices and repacked operands are kept
+    workspace   where tensor maps and those slices are kept
     tensor_map  TMA descriptors, built on the device
 """

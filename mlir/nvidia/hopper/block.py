@@ -10,8 +10,10 @@ from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import workspace
 from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
+from epigemm.mlir.nvidia.repack import Repacking
 from epigemm.spec.signature import Matrix
-from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, TENSOR_MAP_BYTES, WARP_ROWS, HopperTiling
+from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, TENSOR_MAP_BYTES, HopperTiling
+from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 # The registers of a producer's and of a consumer's threads. The producer gets more if they can be
 # spared, and with groups it must.
@@ -55,10 +57,8 @@ class ThreadBlock:
     def _feed_map(self, matrices: dict[int, Matrix], number: int) -> TensorMap:
         frame, feed = self.frame, self.tiling.feeds[number]
         matrix = matrices[feed.binding]
+        matrix = Repacking(matrix, feed.dtype).destination if feed.repacked else matrix
         base = frame.address(matrix)
-        for region, repacking in workspace.repackings(self.tiling, frame.extents).items():
-            if repacking.source.binding == feed.binding:
-                matrix, base = repacking.destination, workspace.address(frame, region)
         address = self.map_address(len(self.side_maps) + number)
         return TensorMap(matrix if feed.k_major else matrix.transposed(), base, feed.box, address)
 

@@ -10,7 +10,8 @@ from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
 from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
 from epigemm.mlir.nvidia.hopper.tail import TailSums
-from epigemm.spec.tiling.hopper import WARP_ROWS, WGMMA_ROWS
+from epigemm.spec.tiling.hopper import WGMMA_ROWS
+from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
 _D_LEAD_STEPS = 8

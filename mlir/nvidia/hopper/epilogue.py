@@ -10,13 +10,13 @@ from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.fragments import (
     PIECE_COLUMNS,
     HeldVector,
-    even_and_odd_columns,
+    by_product,
     load_piece,
     store_piece,
 )
-from epigemm.mlir.nvidia.hopper.reduction import WarpReduction
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
+from epigemm.mlir.nvidia.reduction import WarpReduction
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
@@ -77,17 +77,12 @@ class TileEpilogue:
             if 0 < tiling.width - end < tiling.chunk_columns:
                 run([_Fragment(self, block, end, next(registers), None)])
 
-    def _pieces(self, acc: Sequence[Value]) -> Iterator[list[Sequence[Value]]]:
+    def _pieces(self, acc: Sequence[Value]) -> Iterator[Sequence[Sequence[Value]]]:
         """Lists each piece's registers, for each product. They go across a block, and then down."""
-        tiling, count = self._tiling, self._tiling.width // PIECE_COLUMNS
+        problem, count = self._tiling.problem, self._tiling.columns // PIECE_COLUMNS
         pieces = [acc[i : i + 8] for i in range(0, len(acc), 8)]
-        for first in range(0, len(pieces), tiling.columns // PIECE_COLUMNS):
-            row = pieces[first : first + tiling.columns // PIECE_COLUMNS]
-            for number in range(count):
-                if tiling.problem.is_interleaved:
-                    yield even_and_odd_columns(row[2 * number], row[2 * number + 1], self.warp.lane)
-                else:
-                    yield row[number::count]
+        for first in range(0, len(pieces), count):
+            yield from by_product(pieces[first : first + count], problem, self.warp.lane)
 
     def _place_of(self, chunk: int) -> tuple[int, int]:
         """A chunk's block of rows, and its first column in the tile."""

@@ -13,7 +13,8 @@ from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import fragments, ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.spec.limits import round_up
-from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, WARP_ROWS
+from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT
+from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 _SHARED = 3  # LLVM's address space
 _ACCESSES_IN_FLIGHT = 16

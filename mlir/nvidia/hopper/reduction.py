@@ -1,3 +1,0 @@
-from epigemm.mlir.nvidia.reduction import WarpReduction
-
-__all__ = ["WarpReduction"]

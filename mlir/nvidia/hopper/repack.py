@@ -1,3 +1,0 @@
-from epigemm.mlir.nvidia.repack import THREADS, Repacking
-
-__all__ = ["THREADS", "Repacking"]
