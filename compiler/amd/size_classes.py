@@ -107,6 +107,12 @@ def stock(size_class: Problem, target: AmdGpu) -> list[Config]:
     if not target.instructions_for(dtype):
         return [best, Config(tile=(32, 32, depth // 2), split_k=MOST_SLICES)]
 
+    # RDNA 3 holds each fragment twice, and spills if it must also gather a whole step's bytes.
+    is_gathered = dtype.bits == 8 and size_class.layouts[:2] != "RC"
+    if is_gathered and target.instructions_for(dtype)[0].copies > 1:
+        depth //= 2
+        best = Config(tile=(2 * _MIDDLING, _MIDDLING, depth), split_k=1)
+
     is_decoding = largest.m < _MIDDLING <= smallest.n
     rows = _DECODING_ROWS if is_decoding else _MIDDLING
     columns = _NARROW if largest.n < _MIDDLING else _MIDDLING

@@ -21,6 +21,7 @@ from tests.helpers import Operands, assert_right
 SIDE, OTHER_SIDE = 0x7F00_0000_1000, 0x7F00_0000_2000
 draw = Operands(exact=True)
 A, B = draw((20, 128)), draw((128, 32))
+TWO_KERNELS = eg.Config(pipeline="compute_v3", split_k=2)  # `decode` would add the slices itself
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_kernels_go_to_the_current_stream_and_one_iree_device_serves_all(torch, 
     a, b = torch.Tensor(A), torch.Tensor(B)
     for stream in (0, SIDE, OTHER_SIDE, SIDE):
         torch.stream, emulator.streams = stream, []
-        np.testing.assert_array_equal(eg.gemm(a, b, split_k=2).values, A @ B)
+        np.testing.assert_array_equal(eg.gemm(a, b, config=TWO_KERNELS).values, A @ B)
         assert emulator.streams == [stream, stream]
     assert [name for name in devices._queues if name.startswith("hip")] == ["hip:0"]
     assert len(torch.workspaces) == 3
@@ -209,7 +210,7 @@ def test_an_artifact_of_the_first_release_runs_on_the_stream(torch, emulator):
 def test_an_empty_grid_is_not_launched(torch, emulator, monkeypatch):
     grids = Queue.grids
     monkeypatch.setattr(Queue, "grids", lambda *given: [grids(*given)[0], [0, 1, 1]])
-    eg.gemm(torch.Tensor(A), torch.Tensor(B), split_k=2)
+    eg.gemm(torch.Tensor(A), torch.Tensor(B), config=TWO_KERNELS)
     assert len(emulator.launches) == 1
 
 
@@ -219,18 +220,18 @@ def test_a_launch_that_is_too_large_is_refused_before_the_first_kernel(
     grids = Queue.grids
     monkeypatch.setattr(Queue, "grids", lambda *given: [grids(*given)[0], [2**25, 1, 1]])
     with pytest.raises(ValueError, match="too large for one launch"):
-        eg.gemm(torch.Tensor(A), torch.Tensor(B), split_k=2)
+        eg.gemm(torch.Tensor(A), torch.Tensor(B), config=TWO_KERNELS)
     assert not emulator.launches
 
 
 def test_a_failed_launch_is_reported_and_not_left_for_pytorch_to_find(torch, stand_in, monkeypatch):
     monkeypatch.setattr(devices.GpuDevice, "grids", lambda *_: [[2**30, 1, 1]] * 2)
     with pytest.raises(eg.Error, match="hipModuleLaunchKernel failed with hipErrorInvalidConfig"):
-        eg.gemm(torch.Tensor(A), torch.Tensor(B), split_k=2)
+        eg.gemm(torch.Tensor(A), torch.Tensor(B), config=TWO_KERNELS)
     assert ctypes.CDLL(str(stand_in)).hipGetLastError() == 0
 
 
 def test_the_streams_of_another_hip_runtime_are_refused(torch, tmp_path):
     torch._C.__file__ = str(build_library(tmp_path).rename(tmp_path / "another.so"))
     with pytest.raises(eg.UnavailableError, match=r"PyTorch uses .*another\.so, but epigemm had"):
-        eg.gemm(torch.Tensor(A), torch.Tensor(B), split_k=2)
+        eg.gemm(torch.Tensor(A), torch.Tensor(B), config=TWO_KERNELS)
