@@ -16,8 +16,8 @@ from tests.helpers import on_cuda, python, target_of
 ROOT = Path(__file__).parents[3]
 AMPLE_TIME = "-timeout=280"  # the tests may share their cores with anything
 ALL_PIPELINES = PIPELINES | {
-    "sm_90": ["wgmma", "wgmma_pingpong", "linalg"],
-    "sm_80": ["linalg"],
+    "sm_90": ["wgmma", "wgmma_pingpong", "mma", "linalg"],
+    **{name: ["mma", "linalg"] for name in ("sm_80", "sm_86", "sm_89", "sm_120")},
     "cpu": ["data_tiled", "linalg"],
 }
 
