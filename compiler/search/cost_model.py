@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
+from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
@@ -73,6 +74,15 @@ class Prediction:
         return self.memory > self.compute
 
 
+@lru_cache(maxsize=64)
+def operation_count(epilogue: Epilogue) -> float:
+    """What an epilogue costs for each element, in additions."""
+    return len(epilogue.results) + sum(
+        _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
+        for node in epilogue.nodes
+    )
+
+
 class _Work(NamedTuple):
     factor_bytes: int  # of A and B, with any scales
     side_bytes: int  # of the Ds and the outputs
@@ -83,12 +93,8 @@ class _Work(NamedTuple):
 def _work(problem: Problem, m: int, n: int, k: int, batch: int) -> _Work:
     matrices = problem.matrices(problem.packed(m=m, n=n, k=k, batch=batch))
     sizes = matrices.map(lambda x: x.dtype.bytes_for(math.prod(x.own_shape)))
-    operations = sum(
-        _OPERATIONS_PER_FUNCTION if node.op in OPS and OPS[node.op].approximate else 1
-        for node in problem.epilogue.nodes
-    )
     factors = sum(sizes.factors) + sum(sizes.scales)
-    operations = (operations + len(problem.outputs)) / problem.accumulators
+    operations = operation_count(problem.epilogue) / problem.accumulators
     return _Work(factors, sum(sizes) - factors, operations)
 
 
