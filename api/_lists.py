@@ -16,6 +16,8 @@ from epigemm.compiler.families import family_of
 from epigemm.runtime.devices import GpuDevice
 from epigemm.runtime.list_call import Entry, Member, run_list
 from epigemm.runtime.store.artifact import Artifact
+from epigemm.runtime.store.recording import record_kernel
+from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.views import locate
 from epigemm.spec.config import most_slices
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError
@@ -56,7 +58,9 @@ class _Candidate:
         ]
         if not (takers and problem.multiplies):
             return None
-        given = replace(given, pipeline=given.pipeline or takers[0].pipeline)
+        record_kernel(problem, given, target)
+        if not _selection.matches(Request(problem, given, target)):
+            given = replace(given, pipeline=given.pipeline or takers[0].pipeline)
         kernel = _selection.plan(arguments, graph, out_dtype, given, device).obtained()
         return kernel if isinstance(kernel, Artifact) else None
 

@@ -11,14 +11,27 @@ from epigemm.runtime.arrays import LIBRARIES, array_over, span_bytes
 from epigemm.runtime.devices import open_device
 from epigemm.runtime.devices.queue import Queue
 from epigemm.spec.arrays.views import byte_bounds, locate
+from tests.emulator.driver import Emulator
 from tests.helpers import Operands, assert_right, on_gpus
 
 SHAPES = [(150, 72, 136), (1, 264, 64), (37, 8, 8), (300, 136, 200), (0, 8, 8), (5, 16, 0)]
+_TABLE_BYTES = 4096
 EPILOGUE = "relu(acc * d1 + d0) + d2"
 
 
 @pytest.fixture
-def gpu(device):
+def gpu(device, monkeypatch):
+    """The emulator lets a kernel reach only its arguments, so it is shown what a table names."""
+    allocation = Emulator._allocation
+
+    def with_those_named(emulator, address):
+        found = allocation(emulator, address)
+        for data in [*found.values()]:
+            for word in {*data[: min(data.size, _TABLE_BYTES) // 8 * 8].view(np.uint64).tolist()}:
+                found |= allocation(emulator, word)
+        return found
+
+    monkeypatch.setattr(Emulator, "_allocation", with_those_named)
     place = open_device(device)
     records = family_of(place.target).defaults(place.target, eg.Config())
     if not any(LISTED in x.features for x in records):
