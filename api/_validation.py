@@ -114,9 +114,12 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
     for x in problem.signature.inputs:
         if x.operand.batch_stride != 0:  # it may overlap itself, and then must agree with itself
             inputs[x.binding] = host_copy(inputs[x.binding], host_view([*matrices][x.binding]))
-    if problem.groups:
-        sizes = generator.multinomial(m, generator.dirichlet(np.ones(problem.groups)))
+    lines, groups = (k, batch) if problem.k_groups else (m, problem.groups)
+    if groups:
+        sizes = generator.multinomial(lines, generator.dirichlet(np.ones(groups)))
         inputs.append(np.cumsum(sizes, dtype=np.int32)[:, None, None])
+    if problem.gathered:
+        inputs.append(generator.integers(max(lines, 1), size=(1, lines, 1), dtype=np.int32))
     return [*inputs, *(draw(x, 7 if x.dtype.is_integer else 1) for x in matrices.scales)]
 
 
@@ -158,15 +161,21 @@ def validate(
     checker = _Checker(problem, outputs, (1 if problem.groups else count, m, n))
     ends = None if given.offsets is None else [0, *given.offsets.ravel().tolist()]
     a, bs = host_factors(*regrouped(given.factors, len(given.factors)))
+    if given.indices is not None and problem.gathered == "a":
+        a = a.take(given.indices.ravel(), 2 if problem.k_groups else 1)
+    elif given.indices is not None:
+        bs = [b.take(given.indices.ravel(), 1) for b in bs]
     a, *bs = (np.broadcast_to(x, (count, *x.shape[1:])) for x in (a, *bs))
     ds = [np.broadcast_to(d, (count, m, n)) for d in given.ds]
     for batch in range(count):
         is_integer = problem.accumulator_type.is_integer
-        columns = [b[batch] if is_integer else b[batch].astype(np.float64) for b in bs]
-        first, last, stored = (*ends[batch : batch + 2], 0) if ends else (0, m, batch)
+        own = ends[batch : batch + 2] if ends else []
+        depth = slice(*own) if problem.k_groups else slice(None)
+        columns = [b[batch, depth] if is_integer else b[batch, depth].astype(np.float64) for b in bs]
+        first, last, stored = (own[0], own[1], 0) if problem.groups else (0, m, batch)
         for top in range(first, last, _ROWS_PER_PRODUCT):
             rows = slice(top, min(top + _ROWS_PER_PRODUCT, last))
-            lines = a[batch, rows]
+            lines = a[batch, rows, depth]
             if known_product is None:
                 accs, doubt = [product(lines, b) for b in columns], 1
             else:  # the device's product has rounding errors too
@@ -191,7 +200,7 @@ def validate_rows(
     target: Target, tf32: bool = False,
 ) -> Verdict:  # fmt: skip
     """Validates only these rows. With groups or reductions it has to validate every row."""
-    if problem.groups or any(problem.epilogue.reductions):
+    if problem.groups or problem.k_groups or any(problem.epilogue.reductions):
         return validate(problem, inputs, outputs, target=target, tf32=tf32)
     sampled = sampled_rows(problem, inputs, rows)
     return validate(

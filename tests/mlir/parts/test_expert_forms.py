@@ -3,14 +3,19 @@
 Each test takes the default config, so it judges whichever main loop takes the form.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import epigemm as eg
 from epigemm import _gemm
+from epigemm._validation import random_inputs, validate
 from epigemm._warming import arguments_of, menu_requests
 from epigemm.compiler.choice import candidates
+from epigemm.runtime.devices import open_device
 from epigemm.runtime.store.requests import Request
+from epigemm.runtime.timing import ResidentProblem
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.grouped_arguments import Groups
 from epigemm.spec.sizes import multiples
@@ -154,3 +159,16 @@ def test_a_form_is_stored_and_has_a_menu(problem):
     kernels = menu_requests(Request(problem, eg.Config(), target))
     assert any(x.problem.covers(call) for x in kernels)
     assert {x.split_k for x in candidates(problem, target, eg.Config())} == {1}
+
+
+@pytest.mark.parametrize("problem", [*forms()], ids=str)
+@slow
+def test_the_tuners_check_tells_a_right_result_from_a_wrong_one(problem):
+    m, k = (150, 40) if problem.groups else (24, 150)
+    call = replace(problem, m=m, n=32, k=k)
+    resident = ResidentProblem(eg.compile(call, target="cpu"), open_device("cpu"), inputs := random_inputs(call))
+    resident.launch(1)
+    outputs = resident.outputs()
+    assert validate(call, inputs, outputs).passed
+    outputs[0][-1, -1, -1] = 1e9
+    assert not validate(call, inputs, outputs).passed
