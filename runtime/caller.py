@@ -32,7 +32,7 @@ def warn_of_dropped_gradients(function: str, inputs: Sequence[Any], out: Any) ->
     if torch.is_grad_enabled() and _any_requires_grad(operands):
         warn_caller(
             f"an operand requires a gradient, but {function} records none. To train, call "
-            "eg.torch.gemm, once for each group if there are groups; otherwise detach the "
+            "eg.torch.gemm, or with offsets eg.torch.grouped_gemm; otherwise detach the "
             "operand, or use torch.no_grad()"
         )
     if (forward_ad := torch.autograd.forward_ad)._current_level >= 0:
