@@ -160,7 +160,7 @@ def compiled_side_by_side(cases, options):
     lock, started, ready = context.RLock(), {}, {}
     for case in cases:
         pipe, other_end = context.Pipe()
-        process = context.Process(target=serve, args=(case, options, lock, other_end), daemon=True)
+        process = context.Process(target=serve, args=(case, options, lock, other_end))
         process.start()
         other_end.close()
         started[case] = process, pipe

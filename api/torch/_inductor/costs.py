@@ -207,17 +207,20 @@ def _spared_by(fusion: Fusion) -> _Spared:
             byte_count += nodes.byte_count(node)  # Inductor would have written it too
         if generated and (node in read or node not in products):
             byte_count, kernel_stays = byte_count - nodes.byte_count(node), True
+    has_other_work = False
     own = {side for product in region.products for side in product.sides}
     for node in {side.node for side in fusion.sides} - own:
         base = nodes.base_of(node)
         if nodes.is_generated(base) and (products[0] < base or not nodes.is_stored(node)):
             # The steps' kernel would have computed it, as it does a dropout's mask.
             byte_count -= 0 if nodes.is_stored(node) else nodes.byte_count(node)
-            launches -= 1
+            launches, has_other_work = launches - 1, True
         else:
             later = (x for x in nodes.readers(node) if products[0] < x and x not in inside)
             is_read_anyway = kernel_stays and any(map(nodes.is_generated, later))
             byte_count += 0 if is_read_anyway else nodes.byte_count(node)
+    if kernel_stays and has_other_work:  # such work, as drawing random numbers, hid the traffic
+        byte_count = min(byte_count, 0)
     return _Spared(byte_count, launches + (not kernel_stays))
 
 
