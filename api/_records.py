@@ -12,7 +12,7 @@ from epigemm.runtime.store.recording import at_any_length, is_recording, record
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import FLAVOURED
+from epigemm.spec.dtypes import E4M3, F32, FLAVOURED
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError
 from epigemm.spec.operand import Operand
@@ -70,9 +70,13 @@ def with_fp8_of(target: Target, problem: Problem) -> Problem:
     def operand(x: Parameter) -> Operand:
         flavours = next((pair for pair in FLAVOURED.values() if x.dtype in pair), ())
         native = [flavour for flavour in flavours if flavour in target.fp8]
-        return (
-            replace(x.operand, dtype=native[0]) if native and x.dtype not in native else x.operand
-        )
+        if not native or x.dtype in native:
+            return x.operand
+        if not x.operand.block:
+            return replace(x.operand, dtype=native[0])
+        # Any codes can be decoded anywhere, but a Quantized converts these as it moves to an MI300.
+        is_converted = x.dtype is E4M3
+        return replace(x.operand, dtype=native[0], scale_dtype=F32) if is_converted else x.operand
 
     return problem if isinstance(problem, RoutineProblem) else problem.with_operands(operand)
 

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from functools import partial
 
 from epigemm._cases import read_number
-from epigemm._shapes.entries import Entry, Fields, element_type, is_set, layout_of, logged
+from epigemm._shapes.entries import Blocks, Entry, Fields, element_type, is_set, layout_of, logged
 from epigemm.spec.errors import UsageError, brief
 
 _SCALES = {"0": "", "false": "", "1": "scalar", "true": "scalar", "s": "scalar", "scalar": "scalar"}
+_MX_SCALES = ("3", "1001")  # the second has the same scales in hipBLASLt's own order
+_SCALES |= dict.fromkeys(_MX_SCALES, "")
 _VECTOR_SCALES = ("2", "v", "vector")
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh", "swish": "silu", "sigmoid": "sigmoid"}
 _LARGEST = 2**63
@@ -40,6 +42,11 @@ def entry(theirs: Fields, flags: Fields, usual_type: str) -> Entry:
         "b_dtype": first("a_type", "precision"),
         "e_dtype": first("d_type", "c_type", "precision"),
     }
+    blocks = {}
+    for ours, name, scale in ("a", "dtype", "scaleb"), ("b", "b_dtype", "scalea"):
+        if theirs.get(scale) in _MX_SCALES and (codes := types[name]):
+            blocks[ours] = Blocks.mx("f4e2m1" if codes == "f4_r" else element_type(codes))
+            types[name] = "fp8"  # which the blocks replace
     fields |= {name: element_type(text) for name, text in types.items() if text}
     assumed = {x: flags[x] for x in types if x in flags and x not in fields}
     if "dtype" not in fields:
@@ -71,7 +78,7 @@ def entry(theirs: Fields, flags: Fields, usual_type: str) -> Entry:
         fields[f"batch_stride_{ours}"] = str(step)
         shared |= set() if step else {"c" if ours == "ds" else ours}
     calls = read_number("call_count", theirs.get("call_count", "1"), 1, _LARGEST)
-    return logged(fields, flags, assumed, [names[x] for x in shared])._replace(calls=calls)
+    return logged(fields, flags, assumed, [names[x] for x in shared], blocks)._replace(calls=calls)
 
 
 def _stride(name: str, text: str | None) -> int:
@@ -98,7 +105,7 @@ def _epilogue(theirs: Fields) -> tuple[dict[str, str], str]:
         for name, axis in names_and_axes:
             mode = theirs.get(name.lower(), "0").lower()
             if (axes := axis if mode in _VECTOR_SCALES else _SCALES.get(mode)) is None:
-                raise UsageError(f"{name} is {brief(mode)}, and block scales are not read")
+                raise UsageError(f"{name} is {brief(mode)}, which is no known kind of scale")
             yield from [d(name, axes)] if axes else []
 
     def times(name: str, usual: str) -> list[str]:

@@ -27,12 +27,27 @@ class Entry(NamedTuple):
     calls: int = 1
 
 
+class Blocks(NamedTuple):
+    """How a factor is quantised. Each of its scales covers so much of K, and of its other axis."""
+
+    codes: str
+    depth: int
+    width: int
+    scales: str
+
+    @staticmethod
+    def mx(codes: str) -> "Blocks":
+        return Blocks(codes, 32, 1, "e8m0")
+
+
 def logged(
-    fields: Fields, flags: Fields, assumed: Fields | None = None, shared: Collection[str] = ()
-) -> Entry:
+    fields: Fields, flags: Fields, assumed: Fields | None = None, shared: Collection[str] = (),
+    blocks: Mapping[str, Blocks] | None = None,
+) -> Entry:  # fmt: skip
     """The entry for a line of another program, which leaves the config to the user's `flags`.
 
-    `assumed` are more fields, which the line did not give. The `shared` operands have no batch.
+    `assumed` are more fields, which the line did not give. The `shared` operands have no batch, and
+    the factors in `blocks` get their types from there.
     """
     config = {x: flags[x] for x in _CONFIG_FIELDS if x in flags and x not in fields}
     defaults = {**(assumed or {}), **config}
@@ -41,9 +56,13 @@ def logged(
         raise UsageError("the product is empty")
 
     def operand(x: Parameter) -> Operand:
-        return dataclasses.replace(x.operand, shared=x.name in shared)
+        own = dataclasses.replace(x.operand, shared=x.name in shared)
+        if not (given := (blocks or {}).get(x.name)):
+            return own
+        block = (given.width, given.depth) if x.name == "a" else (given.depth, given.width)
+        return dataclasses.replace(own, dtype=given.codes, block=block, scale_dtype=given.scales)
 
-    if shared and problem.batch is not None:
+    if blocks or (shared and problem.batch is not None):
         case = dataclasses.replace(case, problem=problem.with_operands(operand))
     return Entry(case, defaults)
 

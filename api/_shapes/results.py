@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 from epigemm._shapes import table
-from epigemm._shapes.entries import Entry, Fields, element_type, is_set, layout_of, logged
+from epigemm._shapes.entries import Blocks, Entry, Fields, element_type, is_set, layout_of, logged
 from epigemm._shapes.logs import Reader
 from epigemm._shapes.table import Header
 from epigemm.spec.dtypes import dtype_of
@@ -17,7 +17,7 @@ AITER_NAME = re.compile(r"tuned_(batched_)?gemm|a\d+w\d|aiter|fmoe", re.IGNORECA
 _AITER_COLUMNS = {
     "qdtypew", "scaleab", "bpreshuffle", "cunum", "libtype", "kernelid", "solidx", "kernelname",
 }  # fmt: skip
-_NARROW_TYPES = re.compile(r"a[46]w\d|a\d+w[46]|mxfp|mxscale")
+_OTHER_KINDS = re.compile(r"a(?!8w8|16w16)\d+w\d+|mxfp\d|mxscale|group\d+")
 _MAY_BE_A_HEADER = re.compile(r"[Kk]\b")
 
 Row = tuple[str, tuple[str, ...], str]  # its delimiter, its columns and its line
@@ -81,13 +81,9 @@ def _aiter(file_name: str, row: Fields, flags: Fields) -> Entry:
     stated = row.get("dtype") or row.get("qdtypew")
     assumed = {} if stated else {x: flags[x] for x in ("dtype", "ds", "epilogue") if x in flags}
     assumed |= {x: flags[x] for x in ["e_dtype"] if x in flags and x not in fields}
-    if "dtype" not in assumed:
-        if _NARROW_TYPES.search(kind):
-            raise UsageError("AITER's 4-bit, 6-bit and MX types are not read")
-        if "blockscale" in kind or not (stated or kind or "b" in row):
-            raise UsageError("AITER's block scales are not read; -prec gives a plain type")
-    if stated:
-        fields["dtype"] = element_type(stated)
+    blocks = {} if "dtype" in assumed else _blocks(kind, stated, "b" in row)
+    if stated or blocks:
+        fields["dtype"] = "fp8" if blocks else element_type(stated or "")
     else:
         assumed.setdefault("dtype", "i8" if "a8w8" in kind else "bf16")
 
@@ -95,9 +91,22 @@ def _aiter(file_name: str, row: Fields, flags: Fields) -> Entry:
     if is_narrow and "e_dtype" not in assumed:
         fields.setdefault("e_dtype", "bf16")
     if assumed.keys() & {"ds", "epilogue"}:
-        return logged(fields, flags, assumed)
-    is_scaled = is_set(row, "scaleab") if "scaleab" in row else is_narrow
+        return logged(fields, flags, assumed, blocks=blocks)
+    is_scaled = not blocks and (is_set(row, "scaleab") if "scaleab" in row else is_narrow)
     ds, epilogue = (["m:f32", "n:f32"], "acc * d0 * d1") if is_scaled else ([], "acc")
     if is_set(row, "bias"):
         ds, epilogue = [*ds, "n"], f"{epilogue} + d{len(ds)}"
-    return logged(fields | {"ds": " ".join(ds), "epilogue": epilogue}, flags, assumed)
+    fields |= {"ds": " ".join(ds), "epilogue": epilogue}
+    return logged(fields, flags, assumed, blocks=blocks)
+
+
+def _blocks(kind: str, stated: str | None, has_batch: bool) -> dict[str, Blocks]:
+    """A file that has only M, N and K, and whose name says nothing, is a8w8_blockscale's."""
+    if "a4w4" in kind:
+        return dict.fromkeys("ab", Blocks.mx("f4e2m1"))
+    if other := _OTHER_KINDS.search(kind):
+        raise UsageError(f"AITER's {other[0]} files are not read")
+    if "blockscale" not in kind and (stated or kind or has_batch):
+        return {}
+    codes = element_type(stated or "fp8")
+    return {"a": Blocks(codes, 128, 1, "f32"), "b": Blocks(codes, 128, 128, "f32")}

@@ -8,6 +8,7 @@ import pytest
 import epigemm as eg
 from epigemm._bench import report
 from epigemm._bench.results import CaseResult, Run, Timing
+from epigemm.spec.targets import target_named
 from tests.api.cli.test_compile import library
 from tests.api.shapes.samples import FILES, LT, PLAIN, PROFILE
 from tests.helpers import Operands, check
@@ -28,7 +29,9 @@ def test_the_three_commands(command, format, one_turn, monkeypatch, tmp_path):
     name, text, problems = FILES[format]
     Path(name).write_text(text)
     assert command(f"compile -shapes={name} -target=mi300x -o kernels").code == 0
-    assert {x.problem for x in library("kernels")} == set(problems)
+    assert {x.problem for x in library("kernels")} == {
+        x.on(target_named("mi300x")) for x in problems
+    }
     code, out, _ = command(f"tune -shapes={name} -candidates=1 -top=1")
     assert code == 0 and out.count("1 tried, 0 failed") == 1
     code, out, _ = command(f"bench -shapes={name} -peers=numpy")

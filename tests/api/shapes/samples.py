@@ -22,6 +22,14 @@ LT = (
     "--algo_method index --solution_index -17 --activation_type none --any_stride --iters 0"
 )
 PLAIN = linear(24, 96, 64, "bf16")
+BLOCK_SCALED = eg.Problem(
+    24,
+    256,
+    384,
+    a=Operand("fp8", block=(1, 128)),
+    b=Operand("fp8", "C", block=(128, 128)),
+    e="bf16",
+)
 PROFILE = (
     "- { function: matmul, M: 96, N: 24, K: 64, lda: 64, ldb: 64, ldc: 96, ldd: 96, alpha: 1.0, "
     "beta: 0, transA: T, transB: N, bias_vector: false, gradient: false, a_type: bf16_r, "
@@ -52,6 +60,11 @@ FILES = {
         "24,96,64,False,torch.bfloat16,torch.bfloat16,False,False\n"
         "24,1024,64,True,torch.bfloat16,torch.float32,False,True\t\n",
         [PLAIN, linear(24, 1024, 64, "bf16", ds=[bias("f32")], e="f32", epilogue="acc + d0")],
+    ),
+    "blockscale": (
+        "a8w8_blockscale_tuned_gemm.csv",
+        "cu_num,M,N,K,kernelId,splitK,us\n304,24,256,384,3,1,9.5\n",
+        [BLOCK_SCALED],
     ),
     "ckprofiler": ("ck.sh", "ckProfiler gemm_universal 2 1 0 1 0 1 24 96 64 -1 -1 -1 1\n", [PLAIN]),
     "iree": (
@@ -124,6 +137,11 @@ LINES = {
     "cu_num,B,M,N,K,kernelId,splitK,us,kernelName\n304,4,24,96,64,7,2,9.5,a8w8_batched_64": linear(
         24, 96, 64, "i8", ds=[ROWS, COLUMNS], e="bf16", epilogue="acc * d0 * d1", batch=4
     ),
+    f"{LT} --a_type f4_r --b_type f8_r --scaleA 3 --scaleB 3": eg.Problem(
+        24, 96, 64, a=Operand("fp8", block=(1, 32), scale_dtype="e8m0"),
+        b=Operand("f4e2m1", "C", block=(32, 1)), e="bf16",
+    ),
+    "gfx,cu_num,M,N,K,kernelId,splitK,us\ngfx942,304,24,256,384,3,1,9.5": BLOCK_SCALED,
     "tag,vmfb_hash,M,N,K,dtype,tA,tB\nx,1f,24,96,64,f8E4M3FNUZ,T,N": eg.Problem(
         24, 96, 64, a=Operand("f8e4m3fnuz", "C"), b="f8e4m3fnuz"
     ),

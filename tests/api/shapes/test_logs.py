@@ -9,7 +9,17 @@ import pytest
 
 import epigemm as eg
 from epigemm import _shapes
-from tests.api.shapes.samples import COLUMNS, FILES, LINES, LT, PLAIN, PROFILE, ROWS, linear
+from tests.api.shapes.samples import (
+    BLOCK_SCALED,
+    COLUMNS,
+    FILES,
+    LINES,
+    LT,
+    PLAIN,
+    PROFILE,
+    ROWS,
+    linear,
+)
 
 
 @pytest.fixture
@@ -107,7 +117,7 @@ def test_repeats_are_counted_among_other_output(saved, caplog):
         ("GemmTunableOp_Half_NN,nn_8_8", "its second field"),
         (f"{LT} --gradient", "gradient is another operation"),
         (f"{LT} --grouped_gemm", "grouped_gemm is another operation"),
-        (f"{LT} --scaleA 1001", "scaleA is '1001'"),
+        (f"{LT} --scaleA 77", "scaleA is '77'"),
         (f"{LT} --a_type f6_r", "lacks the type 'f6_r'"),
         (f"{LT} --alpha nan", "alpha is 'nan'"),
         (f"{LT} --lda 8", "the stride of b is 8"),
@@ -153,6 +163,9 @@ def test_aiters_bare_files_are_shapes_files_unless_the_format_is_given(saved, ca
     scaled = linear(24, 96, 64, "i8", ds=[ROWS, COLUMNS], e="bf16", epilogue="acc * d0 * d1")
     assert eg.read_shapes(bare, format="aiter") == [scaled]
     assert calls_in(bare, "aiter", dtype="bf16", epilogue="acc") == {PLAIN: 1}
+
+    blocked = saved("M,N,K\n24, 256, 384\n", "a8w8_blockscale_untuned_gemm.csv")
+    assert eg.read_shapes(blocked, format="aiter") == [BLOCK_SCALED]
 
     batched = saved("B,M,N,K\n4, 24, 96, 64\n", "bf16_untuned_batched_gemm.csv")
     with pytest.raises(ValueError, match=r"line 1: there is no column 'B'.*-format=aiter"):

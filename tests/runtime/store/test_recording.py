@@ -7,6 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm import _gemm, cli
+from epigemm._quantized.array import as_fnuz
 from epigemm.cli import compile as compile_command
 from epigemm.runtime.store import recording
 from epigemm.spec.targets import GPUS, target_named
@@ -149,6 +150,16 @@ def test_fp8_takes_the_targets_flavour(record, monkeypatch):
         assert cli.main(["compile", f"-shapes={record}", "-o=x", f"-target={target.name}"]) == 0
     assert all(x.problem.signature.a.dtype in x.target.fp8 for x in built)
     assert {x.problem.a.dtype for x in built} == {"f8e4m3fn", "f8e4m3fnuz"}
+
+
+def test_quantised_fp8_is_built_as_it_will_be_converted(record, monkeypatch):
+    weight = eg.Quantized(new((48, 64), "f8e4m3fn"), new((48, 2)), block=(1, 32))
+    planned([new((5, 64)), weight.T], None)
+    built = []
+    monkeypatch.setattr(compile_command, "write_library", lambda x, *_, **__: built.extend(x) or x)
+    assert cli.main(["compile", f"-problems={record}", "-o=x", "-target=gfx942"]) == 0
+    call = eg.Problem.like(new((70, 64)), as_fnuz(weight).T)
+    assert len(built) == 2 and all(x.problem.covers(call) for x in built)
 
 
 @pytest.fixture(params=["cpu", "gfx942"])
