@@ -14,7 +14,18 @@ from epigemm.cli import main
 from tests.helpers import python
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["api", "sizes", "cli", "numerics", "deployment", "tuning", "nvidia", "cpu", "../README"]
+PAGES = [
+    "api",
+    "sizes",
+    "cli",
+    "logs",
+    "numerics",
+    "deployment",
+    "tuning",
+    "nvidia",
+    "cpu",
+    "../README",
+]
 
 
 def test_compile_then_run(tmp_path):

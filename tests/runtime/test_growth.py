@@ -61,6 +61,22 @@ def test_many_values_of_m():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_many_calls_whose_sizes_all_vary(is_recorded, monkeypatch, tmp_path):
+    """No M, N and K come twice, but the pairs of N and K do, as a model's layers would."""
+    if is_recorded:
+        monkeypatch.setenv("EPIGEMM_RECORD", str(tmp_path / "record.jsonl"))
+    script = """
+    a, w = np.ones((2600, 16), "f4"), np.ones((16, 16), "f4")
+
+    def step(number):
+        m, n, k = 70 + number * 7919 % 50_000 // 20, 4 + number % 4, 8 + number % 5
+        assert eg.gemm(a[:m, :k], w[:n, :k].T)[-1, -1] == k
+    """
+    assert growth_kib(script, 50_000) < 1024
+
+
+@pytest.mark.slow
 def test_many_strides_and_addresses():
     script = """
     memory, b = np.ones(100_000, "f4"), np.ones((4, 4), "f4")

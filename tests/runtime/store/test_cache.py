@@ -44,6 +44,27 @@ def test_one_process_compiles_and_the_others_never_import_the_compiler(cold_cach
     assert [path.suffix for path in cold_cache.iterdir()] == [".vmfb"]
 
 
+@pytest.mark.slow
+def test_two_processes_of_eight_threads_compile_each_kernel_once(cold_cache):
+    script = """
+        from concurrent.futures import ThreadPoolExecutor
+        from epigemm import _supply
+
+        build, built = _supply.build, []
+        _supply.build = lambda *arguments: built.append(arguments) or build(*arguments)
+
+        def call(number):
+            x, scale = np.full((40, 24), number, "f4"), number % 3 + 2
+            return (eg.gemm(x, x.T, epilogue=f"{scale} * acc") == scale * 24 * number**2).all()
+
+        assert all(ThreadPoolExecutor(8).map(call, range(64)))
+        print(len(built))
+    """
+    with ThreadPoolExecutor(2) as pool:
+        assert sum(map(int, pool.map(run_script, [script] * 2))) == 3
+    assert [path.suffix for path in cold_cache.iterdir()] == [".vmfb"] * 3
+
+
 def test_what_shapes_the_code_is_in_the_key(cold_cache, compiles, monkeypatch):
     def is_compiled(problem=PROBLEM, target="cpu", **config):
         compiles.clear()
