@@ -171,7 +171,9 @@ def validate(
         is_integer = problem.accumulator_type.is_integer
         own = ends[batch : batch + 2] if ends else []
         depth = slice(*own) if problem.k_groups else slice(None)
-        columns = [b[batch, depth] if is_integer else b[batch, depth].astype(np.float64) for b in bs]
+        columns = [
+            b[batch, depth] if is_integer else b[batch, depth].astype(np.float64) for b in bs
+        ]
         first, last, stored = (own[0], own[1], 0) if problem.groups else (0, m, batch)
         for top in range(first, last, _ROWS_PER_PRODUCT):
             rows = slice(top, min(top + _ROWS_PER_PRODUCT, last))

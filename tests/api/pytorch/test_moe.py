@@ -1,12 +1,19 @@
 """`eg.torch.moe`. Most cases share one set of f32 kernels, since their sizes are open."""
 
+import itertools
 import re
 import socket
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import epigemm as eg
+from epigemm import _gemm
+from epigemm.compiler.menu import entry_for
+from epigemm.runtime.store.requests import parse_request
+from epigemm.spec.routines import RoutineProblem
+from epigemm.spec.targets import target_named
 from tests.helpers import python
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
@@ -294,3 +301,28 @@ def test_the_manuals_examples_work():
     assert blocks
     for block in blocks:
         exec(compile(block, "experts.md", "exec"), names)
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx950"])
+@slow
+def test_a_real_layers_kernels_use_matrix_instructions_and_no_scratch(
+    target, tmp_path, monkeypatch
+):
+    """The layer is recorded on the CPU with few experts, and built at Qwen3's sizes."""
+    monkeypatch.setenv("EPIGEMM_RECORD", str(record := tmp_path / "record.jsonl"))
+    _gemm.forget()
+    Case(dtype=torch.bfloat16, tokens=8, choices=8, experts=2, width=2048, hidden=768).results()
+    problems = [parse_request(line)[0] for line in record.read_text(encoding="utf-8").splitlines()]
+    products = [x for x in problems if not isinstance(x, RoutineProblem)]
+    assert len(products) >= 5 and len(problems) > len(products)
+    for routine in {*problems} - {*products}:
+        assert not eg.compile(routine, target=target).resources.scratch_bytes
+    place = target_named(target)
+    for problem, slots in itertools.product(products, (128, 32768)):
+        sizes = {"m": slots, "groups": 128}
+        if problem.k_groups:  # for `down` and for the pair, as they are stored
+            sizes = {"m": 2048 if problem.n == 768 else 1536, "k": slots, "batch": 128}
+        call = (sized := replace(problem, **sizes)).fixed(sized.typical)
+        entry = entry_for(call, place, eg.Config(), place.rates.units)
+        resources = eg.compile(entry.problem, target=target, config=entry.config).resources
+        assert "mfma" in resources.instruction and not resources.scratch_bytes, entry

@@ -166,7 +166,9 @@ def test_a_form_is_stored_and_has_a_menu(problem):
 def test_the_tuners_check_tells_a_right_result_from_a_wrong_one(problem):
     m, k = (150, 40) if problem.groups else (24, 150)
     call = replace(problem, m=m, n=32, k=k)
-    resident = ResidentProblem(eg.compile(call, target="cpu"), open_device("cpu"), inputs := random_inputs(call))
+    resident = ResidentProblem(
+        eg.compile(call, target="cpu"), open_device("cpu"), inputs := random_inputs(call)
+    )
     resident.launch(1)
     outputs = resident.outputs()
     assert validate(call, inputs, outputs).passed
