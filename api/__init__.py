@@ -9,6 +9,7 @@ from epigemm._artifacts import build_library, compile, load, warm
 from epigemm._gemm import gemm
 from epigemm._grouped import grouped_gemm
 from epigemm._quantized.array import Quantized
+from epigemm._quantized.quantize import quantize
 from epigemm._shapes import read_shapes
 from epigemm._tuning import tune
 from epigemm.runtime.devices import set_num_threads
@@ -38,6 +39,7 @@ __all__ = [
     "grouped_gemm",
     "load",
     "ops",
+    "quantize",
     "read_shapes",
     "reference",
     "set_num_threads",

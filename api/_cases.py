@@ -7,12 +7,13 @@ from functools import partial
 from typing import Any
 
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import BOOL, default_output_type, dtype_of, type_name
+from epigemm.spec.dtypes import BOOL, CODE_TYPES, SCALE_TYPES, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import as_epilogue, d_count_of
 from epigemm.spec.errors import UsageError, brief, not_one_of
 from epigemm.spec.limits import MAX_DIMENSION, MAX_SPLIT_K, MAX_TAIL_SPLIT, round_up, whole_number
 from epigemm.spec.operand import STRIDES, Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import WHOLE, Block, product_types, read_block
 from epigemm.spec.sizes import Size, multiples
 
 _AXES = {"mn": "mn", "m": "m", "n": "n", "scalar": ""}
@@ -37,11 +38,20 @@ class Case:
         def placed(name: str, dtype: Any, layout: str) -> Operand:
             strides = {x: field(f"{x}_{name}", _size, 0) for x in STRIDES}
             step = field(f"step_{name}", _one_or_two, 1)
-            return Operand(dtype, field(f"{name}_layout", _layout, layout), step=step, **strides)
+            options = {x: field(f"{name}_{x}", read, default) for x, read, default in _QUANTIZATION}
+            for x, value in options.items():
+                if value and not options["block"]:
+                    raise UsageError(f"{name}_{x} is given, but {name}_block is not; give that too")
+            layout = field(f"{name}_layout", _layout, layout)
+            return Operand(dtype, layout, step=step, **strides, **options)
 
-        a_type = field("dtype", _dtype, "f16")
-        b_type = field("b_dtype", _dtype, a_type)
-        default_e = default_output_type(dtype_of(a_type), dtype_of(b_type))
+        def factor_type(name: str, block: str, default: str) -> str:
+            choices = CODE_TYPES if block in fields else None
+            return type_name(fields.get(name, default).strip(), name, choices)
+
+        a = placed("a", factor_type("dtype", "a_block", "f16"), "R")
+        b_type = factor_type("b_dtype", "b_block", a.dtype)
+        default_e = product_types(a, Operand(b_type, block=field("b_block", _block))).output
         e_types = field("e_dtype", _dtypes, [default_e])
         outputs = [placed("e", dtype, "R") for dtype in e_types]
         d_type = default_e if e_types[0] == BOOL.name else e_types[0]
@@ -61,7 +71,7 @@ class Case:
             field("m", _size, 3840),
             field("n", _size, 4096),
             field("k", _size, 4096),
-            a=placed("a", a_type, "R"),
+            a=a,
             b=(b, b) if b_count > 1 else b,
             ds=sides,
             e=e,
@@ -115,6 +125,24 @@ def _size(name: str, text: str) -> Size:
 def _batch(name: str, text: str) -> Size:
     """To a Problem, a batch of None is no batch, so * becomes a range."""
     return multiples(1) if text == "*" else _size(name, text)
+
+
+def _block(name: str, text: str) -> Block:
+    if not (sides := re.fullmatch(r"(\*|-1|[0-9]{1,10}) *[xX] *(\*|-1|[0-9]{1,10})", text)):
+        raise UsageError(f"{name} is {brief(text)}; give rows x columns, as 1x128 or *x1")
+    return read_block([WHOLE if x == "*" else int(x) for x in sides.groups()], name)
+
+
+def _flag(name: str, text: str) -> bool:
+    return bool(read_number(name, text, high=1))
+
+
+_QUANTIZATION: list[tuple[str, Callable[[str, str], Any], Any]] = [
+    ("block", _block, None),
+    ("scale_dtype", lambda name, text: dtype_of(text, name, SCALE_TYPES), None),
+    ("zeros", _flag, False),
+    ("tensor_scale", _flag, False),
+]
 
 
 def _layout(name: str, text: str) -> str:

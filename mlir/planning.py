@@ -15,6 +15,7 @@ from epigemm.mlir.linalg.amendments import amend
 from epigemm.mlir.module import listed
 from epigemm.mlir.module.executables import Module, module_of
 from epigemm.mlir.module.plan import Plan
+from epigemm.mlir.numerics.conversions import narrow
 from epigemm.mlir.nvidia import linalg as nvidia_linalg
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper import kernel as hopper
@@ -67,7 +68,8 @@ def amendment(tiling: Tiling) -> Callable[[str], str] | None:
 def _plan(tiling: Tiling) -> Plan:
     problem, target = tiling.problem, tiling.target
     if isinstance(problem, RoutineProblem):
-        return routines.plan(problem.routine, target)
+        rounding = ptx.round_pairs if target.driver == "cuda" else narrow
+        return routines.plan(problem.routine, target, rounding)
     if 0 in (problem.largest.m, problem.largest.n, problem.largest.batch):
         return Plan([])
     if not problem.multiplies:

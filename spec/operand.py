@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from epigemm.spec.dtypes import CODE_TYPES, SCALE_TYPES, dtype_of, type_name
 from epigemm.spec.errors import UsageError, brief, not_one_of
 from epigemm.spec.limits import whole_number
-from epigemm.spec.quantization import Block, read_block, usual_scale_type
+from epigemm.spec.quantization import WHOLE, Block, read_block, usual_scale_type
 from epigemm.spec.sizes import Size, read_size
 
 AXES = ("mn", "m", "n", "")
@@ -84,11 +84,12 @@ class Operand:
 
     @property
     def spelled_type(self) -> str:
-        """Its type for a message, such as "u4[128x1 f16 zeros]"."""
+        """Its type for a message, such as "u4[128x1,f16,zeros]". It is one word."""
         if not self.block:
             return str(self.dtype)
-        extras = " zeros" * self.zeros + " tensor_scale" * self.tensor_scale
-        return f"{self.dtype}[{self.block[0]}x{self.block[1]} {self.scale_dtype}{extras}]"
+        extras = ",zeros" * self.zeros + ",tensor_scale" * self.tensor_scale
+        block = "x".join("*" if x == WHOLE else str(x) for x in self.block)
+        return f"{self.dtype}[{block},{self.scale_dtype}{extras}]"
 
 
 class Pair(NamedTuple):

@@ -9,13 +9,28 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, fields
 from functools import cached_property
-from typing import Any, NamedTuple
+from math import gcd
+from typing import Any, ClassVar, NamedTuple
 
-from epigemm.spec.dtypes import F32, F64, I32, I64, DType, dtype_of
+from epigemm.spec.dtypes import (
+    CODE_TYPES,
+    E8M0,
+    F32,
+    F64,
+    I32,
+    I64,
+    SCALE_TYPES,
+    U4,
+    U8,
+    DType,
+    dtype_of,
+    plain_type,
+)
 from epigemm.spec.errors import UsageError, brief, not_one_of
-from epigemm.spec.limits import MAX_GROUPS, whole_number
+from epigemm.spec.limits import MAX_GROUPS, round_up, whole_number
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import WHOLE, Block, block_count, read_block, zero_type
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature
 from epigemm.spec.sizes import Size, multiples
 from epigemm.spec.targets.hardware import Target
@@ -111,6 +126,78 @@ class Combine(Routine):
 
     def outputs(self, x: Extents) -> list[Array]:
         return [Array("sums", dtype_of(self.out_dtype), x.m, x.n)]
+
+
+@dataclass(frozen=True)
+class Quantize(Routine):
+    """Rounds K matrices of M x N to codes, with a scale for each block. See `eg.quantize`.
+
+    The matrices are stacked along their rows, and each row of codes is padded to 16 bytes.
+    """
+
+    MOST_LANES: ClassVar[int] = 16
+
+    dtype: str
+    code_dtype: str
+    scale_dtype: str
+    block_rows: int
+    block_columns: int
+    zeros: bool  # whether the codes span a block's own range; if not, u4's zero points are 8
+    has_whole_runs: bool  # whether N is a multiple of `lanes`
+
+    def __post_init__(self) -> None:
+        read_block(self.block)
+        codes = dtype_of(self.code_dtype, "code_dtype", CODE_TYPES)
+        dtype_of(self.scale_dtype, "scale_dtype", SCALE_TYPES)
+        if plain_type(self.dtype).is_integer or codes.bits * self.lanes < 8:
+            raise UsageError(
+                f"{self.dtype} cannot be quantised to {codes} in blocks of {self.block}"
+            )
+
+    @property
+    def block(self) -> Block:
+        return self.block_rows, self.block_columns
+
+    @property
+    def lanes(self) -> int:
+        """The length of a run, which is the part of a block that a thread takes at once."""
+        return gcd(0 if self.block_columns == WHOLE else self.block_columns, self.MOST_LANES)
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.zeros or self.code_dtype == U4.name
+
+    @property
+    def tensor_scale(self) -> bool:
+        """fp8 scales have little range, so they come with an f32 scale for each matrix."""
+        return dtype_of(self.scale_dtype).is_fp8
+
+    @property
+    def is_one_block(self) -> bool:
+        return self.block == (WHOLE, WHOLE)
+
+    @property
+    def needs_whole_matrix(self) -> bool:
+        """Whether a first kernel must find each matrix's extremes."""
+        return self.is_one_block or self.tensor_scale
+
+    @property
+    def sizes(self) -> tuple[Size, Size, Size]:
+        return None, multiples(self.lanes if self.has_whole_runs else 1, 0), None
+
+    def inputs(self, x: Extents) -> list[Array]:
+        return [Array("x", dtype_of(self.dtype), x.k * x.m, x.n)]
+
+    def outputs(self, x: Extents) -> list[Array]:
+        codes, scales = dtype_of(self.code_dtype), dtype_of(self.scale_dtype)
+        row, blocks = round_up(codes.bytes_for(x.n), 16), x.k * block_count(x.m, self.block_rows)
+        across = block_count(x.n, self.block_columns)
+        return [
+            Array("codes", U8 if codes.bits < 8 else codes, x.k * x.m, row),
+            Array("scales", U8 if scales is E8M0 else scales, blocks, across),
+            *[Array("zeros", zero_type(codes), blocks, across)] * self.has_zero_points,
+            *[Array("tensor_scale", F32, x.k, 1)] * self.tensor_scale,
+        ]
 
 
 @dataclass(frozen=True, init=False)

@@ -26,6 +26,8 @@ SIGNATURES = {
     "block=None, scale_dtype=None, zeros=False, tensor_scale=False)",
     "Quantized": "(codes, scales, *, block, dtype=None, scale_dtype=None, zeros=None, "
     "tensor_scale=None)",
+    "Quantized.from_checkpoint": "(tensors, quantization_config)",
+    "quantize": "(x, dtype, *, block, scale_dtype=None, zeros=False)",
     "Quantized.stack": "(ws)",
     "Quantized.to": "(self, device)",
     "Quantized.dequantize": "(self, dtype='f32')",
@@ -96,5 +98,6 @@ def test_pipelines_commands_and_the_fields_of_a_problem():
         "m n k a_layout b_layout ds_layout e_layout stride_a stride_b stride_ds stride_e "
         "batch_stride_a batch_stride_b batch_stride_ds batch_stride_e "
         "b_count step_b step_ds step_e kbatch batch groups dtype "
-        "b_dtype e_dtype ds epilogue pipeline tile waves instruction stages tail_split tf32"
+        "b_dtype a_block b_block a_scale_dtype b_scale_dtype a_zeros b_zeros a_tensor_scale "
+        "b_tensor_scale e_dtype ds epilogue pipeline tile waves instruction stages tail_split tf32"
     )

@@ -9,5 +9,9 @@ SUITES = {
     "wgrad": Path(__file__).with_name("wgrad.csv"),
     "gated": Path(__file__).with_name("gated.csv"),
     "wide": Path(__file__).with_name("wide.csv"),
+    "fp8": Path(__file__).with_name("fp8.csv"),
+    "4bit": Path(__file__).with_name("4bit.csv"),
+    "8bit": Path(__file__).with_name("8bit.csv"),
 }
 SUITE = SUITES["fixed"]
+QUANTIZED_PEERS = ("deepgemm", "humming", "int4pack", "dequantized")  # and "blaslt"

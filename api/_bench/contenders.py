@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import Any
 
 from epigemm._bench.results import OURS, CaseResult, Place
 from epigemm._bench.sweeps import Point
+from epigemm._quantized.rounding import format_for
 from epigemm.runtime.timing import bytes_moved
 from epigemm.spec.dtypes import BF16, dtype_of
-from epigemm.spec.errors import Error
+from epigemm.spec.errors import Error, UsageError
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Role
@@ -18,6 +20,27 @@ Contender = Callable[..., Any]  # takes A, B and the Ds; a pair's B is one matri
 
 class CannotExpressError(Exception):
     """A peer has no way to compute the problem."""
+
+
+def check_quantized(problem: Problem, name: str) -> None:
+    """Refuses a quantised problem unless `eg.quantize` can make its operands, for PyTorch."""
+    if not problem.is_quantized:
+        return
+    if not find_spec("torch"):
+        raise UsageError(f"{name} is quantised, and timing that needs PyTorch; install it")
+    a, b = problem.signature.a.operand, problem.signature.b.operand
+    blocks = [(x, y) for x, y in ((a, a.block), (b, b.block and b.block[::-1])) if y]
+    made = (
+        (x, format_for(BF16, "cpu", False, y, x.dtype, x.scale_dtype, x.zeros)) for x, y in blocks
+    )
+    is_plain = (
+        b.block and problem.layouts[:2] == "RC" and not (problem.batch or a.stride or b.stride)
+    )
+    if not is_plain or any(y[3:6] != ("R", x.zeros, x.tensor_scale) for x, y in made):
+        raise UsageError(
+            f"{name} is not a quantised weight as eg.quantize gives it, beside a row-major A, with "
+            "no batch or strides; time it with epigemm run"
+        )
 
 
 def new_result(case: Point, problem: Problem, flops: float, bandwidth: float) -> CaseResult:
@@ -68,6 +91,7 @@ def admit(result: CaseResult, name: str, problem: Problem, error: float) -> bool
     The limit is loose, since peers round the product to the operands' type before the epilogue.
     """
     types = [dtype_of(x.dtype) for x in (problem.a, *problem.outputs)]
+    types[0] = BF16 if problem.a.block else types[0]
     eps = [(BF16 if x.is_fp8 and x is types[0] else x).info.eps for x in types if not x.is_integer]
     limit = max([1e-5 * math.sqrt(problem.typical.k / 1024 + 1), *(4 * float(x) for x in eps)])
     if error <= limit:

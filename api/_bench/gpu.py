@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from epigemm._bench import torch_peers
+from epigemm._bench import QUANTIZED_PEERS, quantized, torch_peers
 from epigemm._bench.contenders import (
     Contender,
     admit,
@@ -24,19 +24,19 @@ from epigemm._bench.ours import Ours
 from epigemm._bench.profiler import REST_SECONDS, Sets, device_seconds, seconds_in_turn
 from epigemm._bench.results import BARE, OURS, CaseResult, Run, Timing
 from epigemm._bench.sweeps import Point
-from epigemm._bench.torch_peers import torch_type
+from epigemm._bench.torch_peers import random_matrix, relative_error
 from epigemm._cases import Case
 from epigemm.runtime.devices import Device
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.errors import UnavailableError
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
 
 __all__ = ["PEERS", "SWEEP_PEERS", "USUAL_PEERS", "Bench", "device_seconds"]
 
-PEERS = ("eager", "torch.compile", "torch.dynamic", "triton", "blaslt", BARE)
-USUAL_PEERS = ("eager", "torch.compile", "triton", "blaslt")
-SWEEP_PEERS = ("eager", "torch.dynamic", "blaslt")  # the others compile and tune for each case
+PEERS = ("eager", "torch.compile", "torch.dynamic", "triton", "blaslt", BARE, *QUANTIZED_PEERS)
+USUAL_PEERS = ("eager", "torch.compile", "triton", "blaslt", *QUANTIZED_PEERS)
+# The others compile and tune for each case.
+SWEEP_PEERS = ("eager", "torch.dynamic", "blaslt", *QUANTIZED_PEERS)
 
 _LARGER_THAN_L2 = 2**28
 _ROUNDS, _WALL_CALLS = 5, 100
@@ -55,12 +55,16 @@ class Bench:
         return given
 
     def measure(self, case: Point) -> CaseResult:
-        problem, random = case.problem.on(self._ours.device.target), partial(_random, self._place)
-        flops = self.run.ceilings["matrix"] * (2 if problem.product_type.bits == 8 else 1)
+        problem = case.problem.on(self._ours.device.target)
+        is_narrow = problem.product_type.bits == 8 or (problem.a.block and problem.b.block)
+        flops = self.run.ceilings["matrix"] * (2 if is_narrow else 1)
         result = new_result(case, problem, flops, self.run.ceilings["bytes"])
         result.config = self._ours.config_of(case)
+        if problem.is_quantized:
+            admitted, copies = quantized.contest(case, self._ours, self._peers, result)
+            return _timed(case, result, admitted, [[copy] for copy in range(copies)])
 
-        matrices = input_matrices(problem)
+        matrices, random = input_matrices(problem), partial(random_matrix, self._place)
         copies = min(max(math.ceil(_LARGER_THAN_L2 / sum(x.byte_span for x in matrices)), 2), 64)
         whole = [[*map(random, matrices)] for _ in range(copies)]
         sets = [[natural(*x, problem) for x in zip(one, matrices, strict=True)] for one in whole]
@@ -74,21 +78,13 @@ class Bench:
             try:
                 contender = make(problem, sets[0])
                 outputs = as_sequence(contender(*sets[0]))
-                error = 0.0 if name == BARE else _error(outputs, expected)
+                error = 0.0 if name == BARE else relative_error(outputs, expected)
             except Exception as failure:  # a peer may fail in any way that it likes
                 result.left_out[name] = reason_for(failure)
                 continue
             if admit(result, name, problem, error):
                 admitted[name] = contender, error
-
-        rest = min(REST_SECONDS, _REST_IN_FLOORS * result.floor_microseconds / 1e6)
-        turns = [contender for contender, _ in admitted.values()] * _ROUNDS
-        seconds = seconds_in_turn(turns, sets, rest)
-        for index, (name, (contender, error)) in enumerate(admitted.items()):
-            median = statistics.median(seconds[index :: len(admitted)])
-            wall = () if case.sweep else min(_wall_seconds(contender, sets) for _ in range(3))
-            result.timings[name] = Timing(1e6 * median, error, *(1e6 * x for x in wall))
-        return result
+        return _timed(case, result, admitted, sets)
 
     def _makers(self, sets: Sets) -> dict[str, Callable[..., Contender]]:
         def triton(problem: Problem, operands: Sequence[Any]) -> Contender:
@@ -97,7 +93,20 @@ class Bench:
             return triton_peer.triton(problem, operands, partial(device_seconds, sets=sets, rest=0))
 
         makers = {**torch_peers.MAKERS, "triton": triton}
-        return {name: makers[name] for name in PEERS if name in self._peers}
+        return {name: makers[name] for name in PEERS if name in self._peers and name in makers}
+
+
+def _timed(
+    case: Point, result: CaseResult, admitted: dict[str, tuple[Contender, float]], sets: Sets
+) -> CaseResult:
+    rest = min(REST_SECONDS, _REST_IN_FLOORS * result.floor_microseconds / 1e6)
+    turns = [contender for contender, _ in admitted.values()] * _ROUNDS
+    seconds = seconds_in_turn(turns, sets, rest)
+    for index, (name, (contender, error)) in enumerate(admitted.items()):
+        median = statistics.median(seconds[index :: len(admitted)])
+        wall = () if case.sweep else min(_wall_seconds(contender, sets) for _ in range(3))
+        result.timings[name] = Timing(1e6 * median, error, *(1e6 * x for x in wall))
+    return result
 
 
 def _select(device: Device) -> str:
@@ -107,16 +116,6 @@ def _select(device: Device) -> str:
         raise UnavailableError(f"this PyTorch ({torch.__version__}) cannot use {device.name}")
     torch.cuda.set_device(int(index))
     return "cuda"
-
-
-def _random(place: str, matrix: Matrix) -> Any:
-    values = torch.randn(matrix.span, device=place) * (20 if matrix.dtype.is_integer else 1)
-    return values.to(torch_type(matrix.dtype)).as_strided(matrix.own_shape, matrix.strides)
-
-
-def _error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
-    pairs = zip(outputs, expected, strict=True)
-    return max(float((x.double().reshape(y.shape) - y).norm() / y.norm()) for x, y in pairs)
 
 
 def _wall_seconds(contender: Contender, sets: Sets) -> tuple[float, float]:

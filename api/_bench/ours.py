@@ -10,6 +10,7 @@ from epigemm._bench.contenders import Contender, b_of, input_matrices, natural, 
 from epigemm._cases import Case
 from epigemm._gemm import gemm
 from epigemm._validation import validate
+from epigemm._warming import arguments_of
 from epigemm.runtime.arrays import host_copy, host_view
 from epigemm.runtime.devices import Device
 from epigemm.runtime.kernel import Kernel
@@ -18,10 +19,10 @@ from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import default_output_type, dtype_of
 from epigemm.spec.errors import Error
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import product_types
 from epigemm.spec.signature import Matrix
 
 _SAMPLED_ROWS, _SAMPLED_COLUMNS = 64, 256
@@ -56,7 +57,7 @@ class Ours:
             run: Contender = Kernel(_supply.obtain_all([self._request(case)])[0], self.device)
         else:
             run = partial(gemm, **_options(problem, allocate), config=config)
-        if problem.accumulators == 1:
+        if problem.accumulators == 1 or problem.is_quantized:
             return run
         return lambda a, b, *ds: run(a, parts(problem, b), *ds)
 
@@ -67,7 +68,7 @@ class Ours:
         """
         problem = case.problem.on(self.device.target)
         (a, b, *ds), call = inputs, problem.typical
-        rows, columns = _spread(call.m, _SAMPLED_ROWS), _spread(call.n, _SAMPLED_COLUMNS)
+        rows, columns = spread(call.m, _SAMPLED_ROWS), spread(call.n, _SAMPLED_COLUMNS)
 
         def sampled(array: Any) -> Any:
             array = array[:, rows] if array.shape[1] > 1 else array
@@ -88,17 +89,19 @@ class Ours:
     def _plan(self, case: Case) -> _selection.Plan:
         """What `eg.gemm` will run, which depends on how it reads the arrays."""
         problem = self._request(case).problem
-        inputs, options = input_matrices(problem), _options(problem, _untouched)
-        a, b, *ds = (natural(_untouched(x), x, problem) for x in inputs)
-        arguments = Arguments(
-            a, b_of(problem, b), ds, options.get("out"), problem.epilogue.reductions
-        )
+        options = _options(problem, _untouched)
+        if problem.is_quantized:
+            arguments = arguments_of(problem, problem.typical)
+        else:
+            a, b, *ds = (natural(_untouched(x), x, problem) for x in input_matrices(problem))
+            out, reductions = options.get("out"), problem.epilogue.reductions
+            arguments = Arguments(a, b_of(problem, b), ds, out, reductions)
         types = options.get("out_dtype")
         return _selection.plan(arguments, problem.epilogue, types, case.config, self.device)
 
 
 def _options(problem: Problem, allocate: Callable[[Matrix], Any]) -> dict[str, Any]:
-    default = default_output_type(dtype_of(problem.a.dtype), dtype_of(problem.b.dtype)).name
+    default = product_types(problem.a, problem.b).output.name
     options: dict[str, Any] = {"epilogue": problem.epilogue}
     if any(e != Operand(e.dtype) for e in problem.outputs):
         outputs = problem.matrices(problem.typical).outputs
@@ -113,7 +116,7 @@ def _untouched(matrix: Matrix) -> Any:
     return host_copy(None, host_view(matrix))
 
 
-def _spread(extent: int, count: int) -> slice:
+def spread(extent: int, count: int) -> slice:
     """About `count` indices that include the last. An odd step meets every lane of a tile."""
     step = extent // count | 1
     return slice((extent - 1) % step, None, step)

@@ -18,6 +18,7 @@ from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
+from epigemm.spec.signature import Matrix
 
 _EXAMPLE_M = 1000  # for which the kernels of a graph with a dynamic M get their block sizes
 _OPERATORS = {
@@ -80,6 +81,16 @@ def reference(problem: Problem, a: Any, b: Any, *ds: Any) -> list[Any]:
     exact = _epilogue(problem, a.double() @ b.double(), [d.double() for d in ds])
     types = [dtype_of(e.dtype) for e in problem.outputs]
     return [_stored(x, t).double() if t.bits == 8 else x for x, t in zip(exact, types, strict=True)]
+
+
+def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
+    pairs = zip(outputs, expected, strict=True)
+    return max(float((x.double().reshape(y.shape) - y).norm() / y.norm()) for x, y in pairs)
+
+
+def random_matrix(place: str, matrix: Matrix) -> Any:
+    values = torch.randn(matrix.span, device=place) * (20 if matrix.dtype.is_integer else 1)
+    return values.to(torch_type(matrix.dtype)).as_strided(matrix.own_shape, matrix.strides)
 
 
 @dataclass(frozen=True)
@@ -149,13 +160,17 @@ def _function(problem: Problem, fusion: _Fusion | None, device: Any) -> Contende
     rest = _with_accumulator_at(problem, fusion.node) if fusion else problem
 
     def run(a: Any, b: Any, *ds: Any) -> Any:
-        acc = _product(problem, fusion, one, a, b, ds)
-        declared = zip(ds, problem.ds, strict=True)
-        sides = [d.bfloat16() if dtype_of(x.dtype).is_fp8 else d for d, x in declared]
-        results = zip(_epilogue(rest, acc, sides), problem.outputs, strict=True)
-        return [_stored(x, dtype_of(e.dtype)) for x, e in results]
+        return finished(rest, _product(problem, fusion, one, a, b, ds), ds)
 
     return run
+
+
+def finished(problem: Problem, acc: Any, ds: Sequence[Any]) -> list[Any]:
+    """The outputs, from a product that a library has computed."""
+    declared = zip(ds, problem.ds, strict=True)
+    sides = [d.bfloat16() if dtype_of(x.dtype).is_fp8 else d for d, x in declared]
+    results = zip(_epilogue(problem, acc, sides), problem.outputs, strict=True)
+    return [_stored(x, dtype_of(e.dtype)) for x, e in results]
 
 
 def _with_accumulator_at(problem: Problem, index: int) -> Problem:

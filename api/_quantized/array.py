@@ -1,34 +1,37 @@
 """`eg.Quantized`: a matrix of codes and scales, its views, and its moves between devices."""
 
 import operator
-from collections.abc import Sequence
-from functools import cached_property
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
 from math import gcd, prod
 from typing import Any
 
 import numpy as np
 
 from epigemm._quantized import parts as _parts
+from epigemm._quantized.checkpoints import read_weight
 from epigemm.spec.arrays.quantized import Format, Order, QuantizedArray
 from epigemm.spec.arrays.views import locate
 from epigemm.spec.dtypes import (
+    BF16,
     CODE_TYPES,
     E4M3,
     E4M3_FNUZ,
     E8M0,
+    F16,
     F32,
     F64,
     SCALE_TYPES,
     U8,
     DType,
     dtype_of,
-    plain_type,
 )
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.quantization import WHOLE, Block, block_count, read_block, zero_type
 
-_ELEMENTS_AT_ONCE = 2**22  # that `dequantize` holds in float64
+_ELEMENTS_AT_ONCE = 2**23  # that `dequantize` holds in float64
 
 
 class Quantized(QuantizedArray):
@@ -41,6 +44,8 @@ class Quantized(QuantizedArray):
     4-bit codes are uint8, two to a byte along the last axis, the low nibble first, and `dtype` says
     which they are. uint8 scales are e8m0, unless `scale_dtype` names an fp8 type.
     """
+
+    _turned: "Quantized | None" = None
 
     def __init__(
         self, codes: Any, scales: Any, *, block: Sequence[int], dtype: Any = None,
@@ -60,8 +65,29 @@ class Quantized(QuantizedArray):
         parts = _parts.laid_alike(parts, form.layout)
         if tensor_scale is not None:
             parts.append(_read_tensor_scale(tensor_scale, stored))
-        own = of_parts(form, stored, parts)._in_native_fp8()
+        own = in_native_fp8(of_parts(form, stored, parts))
         super().__init__(own._format, own._stored, own._parts)
+
+    @staticmethod
+    def from_checkpoint(
+        tensors: Mapping[str, Any], quantization_config: Mapping[str, Any]
+    ) -> "Quantized":
+        """The [N, K] weight of one layer, or [E, N, K] of a stack of experts.
+
+        `tensors` has the layer's arrays by their last names, such as "qweight" and "scales".
+        `quantization_config` is that entry of the model's config.json.
+        """
+        x, home = read_weight(tensors, quantization_config)
+        w = Quantized(
+            x.codes,
+            x.scales,
+            block=x.block,
+            dtype=x.dtype,
+            zeros=x.zeros,
+            tensor_scale=x.tensor_scale,
+        )[..., : x.columns]
+        w._order = None if x.order is None else Order.of(-1, x.order)
+        return beside(home, w)
 
     @staticmethod
     def stack(ws: Sequence["Quantized"]) -> "Quantized":
@@ -86,9 +112,9 @@ class Quantized(QuantizedArray):
 
     # What it is
 
-    @cached_property
+    @property
     def shape(self) -> tuple[int, ...]:
-        return self.view().shape
+        return self._format.shape_of(self._stored.shape)
 
     @property
     def ndim(self) -> int:
@@ -130,25 +156,30 @@ class Quantized(QuantizedArray):
         return of_parts, (self._format, self._stored, self._parts, self._order)
 
     def dequantize(self, dtype: Any = "f32") -> Any:
-        """The matrix as a plain array of its own library and device. Each value is rounded once."""
-        wanted, result = plain_type(dtype), []
-        if wanted.is_integer:
-            raise UsageTypeError(f"dtype is {wanted}; give a float type, such as f32 or bf16")
+        """The matrix as a plain array of its own library and device."""
+        wanted, rows, result = dtype_of(dtype, "dtype", (F32, F16, BF16, F64)), self.shape[-2], []
         if self._order and self._order.axis == -2:
             return self.mT.dequantize(dtype).swapaxes(-1, -2)
-        host, rows = self.to("cpu"), self.shape[-2]
         granule = 2 * max(self.block[0], 1)
         height = max(_ELEMENTS_AT_ONCE * rows // max(prod(self.shape), 1) // granule, 1) * granule
         for top in range(0, max(rows, 1), height):
-            values = host[..., top : top + height, :].values()
-            result.append(values if wanted is F64 else wanted.round(values))
-        return _parts.beside(self._stored, np.concatenate(result, -2), "the result")
+            part = self[..., top : top + height, :]
+            values = part.decoded(partial(_parts.beside, self._stored, name="a table"))
+            result.append(_parts.converted(values, wanted))
+        return _parts.joined(result, -2)
 
     # Views
 
-    @cached_property
+    @property
     def mT(self) -> "Quantized":
-        """The view with the last two axes swapped."""
+        """The view with the last two axes swapped. It is kept, since each call asks for it."""
+        if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
+            return self._transposed()
+        if self._turned is None:
+            self._turned = self._transposed()
+        return self._turned
+
+    def _transposed(self) -> "Quantized":
         stored, *parts = [x.swapaxes(-1, -2) for x in (self._stored, *self._parts)]
         order = self._order and self._order._replace(axis=-3 - self._order.axis)
         return of_parts(self._format.transposed(), stored, parts, order)
@@ -211,19 +242,26 @@ class Quantized(QuantizedArray):
 
     def to(self, device: Any) -> "Quantized":
         """The same matrix on a device, such as "cpu" or "hip:0". On a GPU, PyTorch holds it."""
-        if (stored := _parts.moved(self._stored, device, self._format.layout)) is self._stored:
+        if (place := _parts.place_named(device)) == _parts.place_of(self._stored):
             return self
-        parts = [_parts.beside(stored, x, "the scales", may_move=True) for x in self._parts]
-        order = self._order and self._order._replace(
-            indices=_parts.beside(stored, self._order.indices, "the order", may_move=True)
-        )
-        count = 1 + self._format.zeros
-        parts[:count] = _parts.laid_alike(parts[:count], self._format.layout)
-        return of_parts(self._format, stored, parts, order)._in_native_fp8()
+        own = portable(self)
+        return _with_codes(_parts.moved(own._stored, place, own._format.layout), own)
 
-    def _in_native_fp8(self) -> "Quantized":
-        is_foreign = self._format.dtype is E4M3 and _parts.wants_fnuz(self.device)
-        return as_fnuz(self) if is_foreign else self
+
+def beside(array: Any, w: Quantized) -> Quantized:
+    """Takes a Quantized of NumPy's arrays, and puts it in the library and device of `array`."""
+    if (place := _parts.place_of(array)) != "cpu":
+        return w.to(place)
+    return _with_codes(_parts.beside(array, w._stored, "codes"), w)
+
+
+def _with_codes(stored: Any, w: Quantized) -> Quantized:
+    """`w` with a copy of its codes, to which its other arrays follow."""
+    follow = partial(_parts.beside, stored, name="the scales", may_move=True)
+    parts, count = [*map(follow, w._parts)], 1 + w._format.zeros
+    parts[:count] = _parts.laid_alike(parts[:count], w._format.layout)
+    order = w._order and w._order._replace(indices=follow(w._order.indices))
+    return in_native_fp8(of_parts(w._format, stored, parts, order))
 
 
 def of_parts(
@@ -235,18 +273,35 @@ def of_parts(
     return own
 
 
-def as_fnuz(w: Quantized) -> Quantized:
-    """A copy of OCP e4m3 codes for the MI300, where the same bits have half the value.
+def in_native_fp8(w: Quantized) -> Quantized:
+    """On the MI300 this copies OCP e4m3 codes to FNUZ, where the same bits have half the value.
 
     FNUZ has no -0, and those bits are its one NaN.
     """
-    form, (scales, *others) = w._format, w._parts
-    codes = _parts.viewed(_parts.aligned(w._stored, form.layout), U8)
+    if w._format.dtype is not E4M3 or not _parts.wants_fnuz(w.device):
+        return w
+    codes = _parts.viewed(_parts.aligned(w._stored, w._format.layout), U8)
     codes[codes == 0x80] = 0
     codes[codes & 0x7F == 0x7F] = 0x80
-    scales = _parts.laid_alike([2 * _parts.as_f32(scales, form.scale_dtype)], form.layout)
-    form = form._replace(dtype=E4M3_FNUZ, scale_dtype=F32)
-    return of_parts(form, _parts.viewed(codes, E4M3_FNUZ), [*scales, *others], w._order)
+    return _rescaled(w, codes, E4M3_FNUZ, 2.0)
+
+
+def portable(w: Quantized) -> Quantized:
+    """Undoes `in_native_fp8`, unless a code is FNUZ's 240, whose bits are NaN in OCP."""
+    if w._format.dtype is not E4M3_FNUZ or not _parts.wants_fnuz(w.device):
+        return w
+    codes = _parts.viewed(_parts.aligned(w._stored, w._format.layout), U8)
+    if (codes & 0x7F == 0x7F).any():
+        return w
+    codes[codes == 0x80] = 0x7F
+    return _rescaled(w, codes, E4M3, 0.5)
+
+
+def _rescaled(w: Quantized, codes: Any, dtype: DType, factor: float) -> Quantized:
+    form, (scales, *others) = w._format, w._parts
+    scales = _parts.laid_alike([factor * _parts.as_f32(scales, form.scale_dtype)], form.layout)
+    form = form._replace(dtype=dtype, scale_dtype=F32)
+    return of_parts(form, _parts.viewed(codes, dtype), [*scales, *others], w._order)
 
 
 def _read_codes(codes: Any, dtype: Any) -> tuple[Any, DType]:

@@ -5,6 +5,7 @@ PyTorch has few operations for fp8, so arrays are copied and gathered as integer
 
 import importlib
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache
 from typing import Any
@@ -34,7 +35,7 @@ def _torch() -> Any:
 
 
 def _is_tensor(array: Any) -> bool:
-    return any(kind.__module__ == "torch" for kind in type(array).__mro__)
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _own_type(array: Any, name: str) -> Any:
@@ -45,7 +46,7 @@ def _own_type(array: Any, name: str) -> Any:
 def adopted(array: Any, name: str) -> Any:
     """The same memory as a NumPy array, or as a tensor that is outside autograd."""
     if _is_tensor(array):
-        return array.detach().resolve_neg()
+        return array.detach().resolve_neg() if array.requires_grad or array.is_neg() else array
     if isinstance(array, np.ndarray | np.generic) and not hasattr(array, "mask"):
         return np.asarray(array, array.dtype.newbyteorder("="))
     if (view := locate(array, name)[0]).scaling:
@@ -61,7 +62,7 @@ def beside(other: Any, array: Any, name: str, may_move: bool = False) -> Any:
         except (ValueError, TypeError):
             raise UsageTypeError(f"{name} is {brief(array)}; give an array of numbers") from None
     array = adopted(array, name)
-    place = str(other.device) if _is_tensor(other) else "cpu"
+    place = place_of(other)
     if _is_tensor(array) and str(array.device) != place and not may_move:
         raise UsageError(f"codes is on {place} but {name} is on {array.device}; move it")
     if _is_tensor(other):
@@ -135,6 +136,10 @@ def stacked(arrays: Sequence[Any], layout: str, alignment: int = 1) -> Any:
     return whole
 
 
+def packed(array: Any) -> Any:
+    return array.contiguous() if _is_tensor(array) else np.ascontiguousarray(array)
+
+
 def aligned(codes: Any, layout: str = "R") -> Any:
     """A copy of the codes, as we allocate them."""
     return stacked([codes], layout, LINE_ALIGNMENT)[0]
@@ -151,20 +156,29 @@ def laid_alike(parts: Sequence[Any], layout: str) -> list[Any]:
     return [stacked([x], layout)[0] for x in parts]
 
 
-def moved(codes: Any, device: Any, layout: str) -> Any:
-    """The codes on a device. It is the same object if they are there already."""
+def joined(arrays: Sequence[Any], axis: int) -> Any:
+    return _torch().cat(arrays, axis) if _is_tensor(arrays[0]) else np.concatenate(arrays, axis)
+
+
+def place_of(array: Any) -> str:
+    """Its device, as PyTorch names it."""
+    return str(array.device) if _is_tensor(array) else "cpu"
+
+
+def place_named(device: Any) -> str:
     name = str(device).strip().lower()
     if not re.fullmatch(r"cpu(:0)?|(cuda|hip)(:\d{1,4})?", name):
         raise UsageError(f"device is {brief(device)}; give cpu, cuda:N, hip:N or a torch.device")
     if name.startswith("cpu"):
-        place = "cpu"
-    else:
-        torch = _torch()
-        if not torch.cuda.is_available() or (name.startswith("hip") and not torch.version.hip):
-            raise UnavailableError(f"device is {name}, but this PyTorch has no such GPU")
-        place = f"cuda:{name.partition(':')[2] or torch.cuda.current_device()}"
-    if place == (str(codes.device) if _is_tensor(codes) else "cpu"):
-        return codes
+        return "cpu"
+    torch, index = _torch(), name.partition(":")[2]
+    is_other_vendors = name.startswith("hip") and not torch.version.hip
+    if is_other_vendors or int(index or 0) >= torch.cuda.device_count():
+        raise UnavailableError(f"device is {name}, but this PyTorch has no such GPU")
+    return f"cuda:{int(index or torch.cuda.current_device())}"
+
+
+def moved(codes: Any, place: str, layout: str) -> Any:
     tensor = _as_tensor(codes)
     there = empty(tensor.new_empty(0, device=place), tensor.shape, layout, LINE_ALIGNMENT)
     as_integers(there).copy_(as_integers(tensor))

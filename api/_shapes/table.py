@@ -23,7 +23,8 @@ _COLUMNS = ("name", *FIELDS, "notes")  # any other may be a misspelling, so it i
 _REQUIRED = ("m", "n", "k")
 _STRIDES = [name for name in FIELDS if "stride" in name or name.startswith("step_")]
 _COUNTS = ("b_count", "batch", "groups", "kbatch", "stages", "tail_split", "tf32")
-_NUMERIC = {*_REQUIRED, *_STRIDES, *_COUNTS}
+_FLAGS = [name for name in FIELDS if name.endswith(("_zeros", "_tensor_scale"))]
+_NUMERIC = {*_REQUIRED, *_STRIDES, *_COUNTS, *_FLAGS}
 _SYNONYMS = {"prec": "dtype", "a_dtype": "dtype", "split_k": "kbatch"} | dict.fromkeys(
     ["note", "comment", "comments", "remark", "remarks", "description"], "notes"
 )

@@ -1,6 +1,7 @@
 """A quantised array as a call sees it: a format, and the plain arrays that a kernel takes."""
 
 import hashlib
+import re
 import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -9,11 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epigemm.spec.arrays.views import Encoded, View, locate, to_numpy
-from epigemm.spec.dtypes import DType
-from epigemm.spec.errors import UsageError, UsageTypeError
+from epigemm.spec.dtypes import CODE_TYPES, SCALE_TYPES, DType, dtype_of
+from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.pairs import Addends
-from epigemm.spec.quantization import WHOLE, Block, Scaling
+from epigemm.spec.quantization import WHOLE, Block, Scaling, block_count, read_block
 from epigemm.spec.signature import Matrix
+
+_SPELLING = r"v1 (\w+) (\w+) (-?\d{1,10}) (-?\d{1,10}) ([RC])( zeros)?( tensor_scale)?( odd)?"
 
 
 class Format(NamedTuple):
@@ -48,6 +51,40 @@ class Format(NamedTuple):
     @property
     def part_count(self) -> int:
         return 1 + self.zeros + self.tensor_scale
+
+    def shapes(self, shape: Sequence[Any]) -> list[tuple[Any, ...]]:
+        """The shapes of the stored codes and of the parts, for a matrix or a stack of `shape`."""
+        stored, blocks = [*shape], (*shape[:-2], *map(block_count, shape[-2:], self.block))
+        stored[self.inner] = self.dtype.bytes_for(stored[self.inner])
+        return [
+            (*stored,),
+            *[blocks] * (1 + self.zeros),
+            *[(*shape[:-2], 1, 1)] * self.tensor_scale,
+        ]
+
+    def shape_of(self, stored: Sequence[Any]) -> tuple[Any, ...]:
+        """The shape of the matrix whose codes are stored in an array of this shape."""
+        shape = [*stored]
+        if self.dtype.bits < 8:
+            shape[self.inner] = 2 * shape[self.inner] - self.is_odd
+        return (*shape,)
+
+    def __str__(self) -> str:
+        """Text that `Format.read` takes back. Saved layers hold it, so it must not change."""
+        rows, columns = self.block
+        flags = " zeros" * self.zeros + " tensor_scale" * self.tensor_scale + " odd" * self.is_odd
+        return f"v1 {self.dtype.name} {self.scale_dtype.name} {rows} {columns} {self.layout}{flags}"
+
+    @staticmethod
+    def read(text: str) -> "Format":
+        if not (found := re.fullmatch(_SPELLING, text)):
+            raise UsageError(f"{brief(text)} is no format of codes that this epigemm knows")
+        codes, scales, rows, columns, layout, *flags = found.groups()
+        types = (
+            dtype_of(codes, "the codes", CODE_TYPES),
+            dtype_of(scales, "the scales", SCALE_TYPES),
+        )
+        return Format(*types, read_block((int(rows), int(columns))), layout, *map(bool, flags))
 
     def transposed(self) -> "Format":
         block, layout = (self.block[1], self.block[0]), "C" if self.layout == "R" else "R"
@@ -84,22 +121,54 @@ class QuantizedArray(Encoded):
     def view(self) -> View:
         form, codes = self._format, locate(self._stored, "the codes")[0]
         scales, *others = (locate(x, "the scales")[0] for x in self._parts)
-        shape, strides = [*codes.shape], codes.strides
+        shape, strides = form.shape_of(codes.shape), codes.strides
         if form.dtype.bits < 8:
-            shape[form.inner] = 2 * shape[form.inner] - form.is_odd
             inner = len(shape) + form.inner
             strides = tuple([x if axis == inner else 2 * x for axis, x in enumerate(strides)])
         scaling = form.scaling([scales._replace(dtype=form.scale_dtype), *others])
-        return codes._replace(
-            dtype=form.dtype, shape=tuple(shape), strides=strides, scaling=scaling
-        )
+        return codes._replace(dtype=form.dtype, shape=shape, strides=strides, scaling=scaling)
 
     def values(self) -> NDArray[np.float64]:
-        form, order = self._format, self._order
-        parts = [to_numpy(x, "the scales") for x in self._parts]
-        values = _decoded(form, to_numpy(self._stored, "the codes"), parts)
-        if order:
-            values = values.take(np.argsort(to_numpy(order.indices, "the order")), order.axis)
+        stored, *parts = (to_numpy(x, "the codes") for x in (self._stored, *self._parts))
+        order = self._order and self._order._replace(indices=to_numpy(self._order.indices, "order"))
+        return np.asarray(
+            QuantizedArray(self._format, stored, (*parts,), order).decoded(np.asarray)
+        )
+
+    def decoded(self, placed: Callable[[NDArray[Any]], Any]) -> Any:
+        """The values in float64, for NumPy or PyTorch. `placed` puts an array beside the codes."""
+        form, shape = self._format, self._format.shape_of(self._stored.shape)
+        zero = placed(np.zeros((1, 1), np.int32))  # adding it widens a byte to an index
+        byte = placed(np.zeros(0, np.uint8)).dtype
+
+        def picked(array: Any, axis: int, indices: Any) -> Any:
+            return array[..., indices] if axis == -1 else array[..., indices, :]
+
+        def looked_up(bits: Any, dtype: DType) -> Any:
+            table = np.arange(2**dtype.bits, dtype=np.uint8).view(dtype.numpy)
+            return placed(table.astype(np.float64))[bits]
+
+        def for_each_code(part: Any) -> Any:
+            for axis, length in zip((-2, -1), form.block, strict=True):
+                if length not in (1, WHOLE):
+                    part = picked(part, axis, placed(np.arange(shape[axis]) // length))
+            return part
+
+        codes = self._stored.view(byte) + zero
+        if form.dtype.bits < 8:
+            along = np.arange(shape[form.inner], dtype=np.int32)
+            shifts = (along % 2 * 4).reshape(-1, *[1] * (form.inner == -2))
+            codes = picked(codes, form.inner, placed(along // 2)) >> placed(shifts) & 15
+        _, _, scales, zeros, tensor_scale = form.scaling(self._parts)
+        with np.errstate(all="ignore"):
+            if form.scale_dtype.bits == 8:
+                scales = looked_up(scales.view(byte) + zero, form.scale_dtype)
+            scales = scales * placed(np.ones((1, 1)))
+            values = looked_up(codes, form.dtype)
+            values -= 0 if zeros is None else for_each_code(zeros)
+            values *= for_each_code(scales if tensor_scale is None else scales * tensor_scale)
+        if order := self._order:
+            values = picked(values, order.axis, order.indices.argsort())
         return values
 
 
@@ -108,31 +177,6 @@ def view_of(matrix: Matrix, skipped: int = 0) -> View:
     scaling = matrix.scaling and matrix.scaling.map(lambda x: view_of(x, skipped))
     shape, strides = matrix.shape[skipped:], matrix.strides[skipped:]
     return View("numpy", "cpu", matrix.dtype, shape, strides, scaling=scaling)
-
-
-def _decoded(form: Format, stored: NDArray[Any], parts: list[NDArray[Any]]) -> NDArray[np.float64]:
-    if form.dtype.bits < 8:
-        lines = stored.swapaxes(form.inner, -1)
-        nibbles = np.stack([lines & 15, lines >> 4], -1).reshape(
-            *lines.shape[:-1], 2 * lines.shape[-1]
-        )
-        stored = nibbles[..., : nibbles.shape[-1] - form.is_odd].swapaxes(form.inner, -1)
-    table = np.arange(2**form.dtype.bits, dtype=np.uint8).view(form.dtype.numpy)
-
-    def spread(part: NDArray[Any]) -> NDArray[Any]:
-        for axis, length in zip((-2, -1), form.block, strict=True):
-            if length not in (1, WHOLE):
-                part = part.take(np.arange(stored.shape[axis]) // length, axis)
-        return part
-
-    with np.errstate(all="ignore"):
-        values = table.astype(np.float64)[stored.view(np.uint8)]
-        _, _, scales, zeros, tensor_scale = form.scaling(parts)
-        if zeros is not None:
-            values -= spread(zeros)
-        scales = scales.view(form.scale_dtype.numpy).astype(np.float64)
-        values *= spread(scales if tensor_scale is None else scales * tensor_scale)
-    return values
 
 
 def assembled(formats: Sequence[Format | None], arrays: Sequence[Any]) -> list[Any]:
