@@ -33,6 +33,13 @@ _MOST_ACCUMULATORS = 160
 _MOST_SLICES = 128
 _LEAST_SLICE_BYTES = 256
 _LEAST_STEP_BYTES = 64
+_SCHEDULERS = 4  # of an SM
+
+# These were fitted on Hopper.
+_FMA_SHARE = 0.8  # of the peak, since loads and copies take the same issue slots
+_ELEMENT_COPY_COST = 5
+_STEP_SECONDS = 70e-9
+_WAITS = 2.0  # for the first stage and for the Ds
 
 
 class _Shape(NamedTuple):
@@ -48,23 +55,29 @@ class _Shape(NamedTuple):
 
 
 _TENSOR_CORE_SHAPES = (
-    _Shape(128, 256, (2, 4), 128, 3),
+    _Shape(160, 256, (2, 4), 128, 4),
+    _Shape(256, 128, (4, 2), 128, 4),
     _Shape(128, 128, (2, 2), 128, 4, blocks=2),
-    _Shape(64, 128, (2, 2), 128, 3, blocks=2),
-    _Shape(64, 64, (2, 2), 128, 4, splits=True),
-    _Shape(32, 32, (2, 2), 256, 6, splits=True),
+    _Shape(64, 128, (2, 2), 128, 4, blocks=2),
+    _Shape(64, 64, (2, 2), 256, 4, blocks=2, splits=True),
+    _Shape(32, 64, (2, 2), 256, 4, blocks=2, splits=True),
+    _Shape(32, 32, (2, 2), 512, 3),
     _Shape(16, 64, (1, 4), 256, 4, splits=True),
+    _Shape(16, 32, (1, 2), 512, 4),
 )
 _F64_SHAPES = (
     _Shape(128, 64, (2, 2), 128, 3, blocks=2),
     _Shape(64, 64, (2, 2), 128, 3, splits=True),
-    _Shape(32, 32, (2, 2), 256, 4, splits=True),
-    _Shape(16, 64, (1, 4), 256, 4, splits=True),
+    _Shape(32, 32, (2, 2), 256, 6, splits=True),
+    _Shape(16, 32, (1, 2), 512, 4, splits=True),
 )
 _FMA_SHAPES = (
-    _Shape(128, 128, (2, 2), 32, 4, blocks=2),
-    _Shape(64, 64, (2, 2), 64, 4, splits=True),
-    _Shape(16, 128, (1, 4), 128, 4, splits=True),
+    _Shape(256, 128, (4, 2), 32, 4),
+    _Shape(128, 128, (2, 2), 32, 4),
+    _Shape(128, 64, (2, 2), 64, 3, splits=True),
+    _Shape(64, 64, (2, 2), 64, 4),
+    _Shape(32, 128, (1, 4), 64, 4, splits=True),
+    _Shape(16, 64, (1, 4), 256, 4, splits=True),
 )
 
 
@@ -122,22 +135,44 @@ class Mma(PipelineRecord):
         return _splits(tiles, depth, call.units, tiling.config.split_k)
 
     def schedule(self, tiling: MmaTiling, call: Extents) -> Schedule:
-        target, dtype, slices = tiling.target, tiling.types[0], tiling.slices_in(call)
-        tile = tiling.config.tile[0], tiling.config.tile[1]
-        blocks = tile_count(tiling.problem, tile, call) * slices.number
+        dtype, slices, (m, n, depth) = tiling.types[0], tiling.slices_in(call), tiling.config.tile
+        blocks = tile_count(tiling.problem, (m, n), call) * slices.number
         resident = min(tiling.resident_blocks, ceil_div(blocks, call.units))
-        peak = target.matrix_flops * target.mma_share * 16 / dtype.bits
-        peak = target.f32_flops if tiling.uses_fmas else target.f64_flops if dtype is F64 else peak
-        loaded = dtype.bytes_for(min(tile[0], call.m) + tile[1])
+        limits = _multiplying(tiling), _shared_bytes(tiling) / tiling.target.shared_rate
+        seconds = sum(x**3 for x in limits) ** (1 / 3)  # they overlap, but not fully
+        if resident * tiling.warps <= _SCHEDULERS:  # no other warp runs while one waits
+            seconds += _STEP_SECONDS / depth
+        loaded = dtype.bytes_for(min(m, call.m) + n)
+        extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
+        repacked = sum(min(extents[x.side], 2**16) for x in tiling.feeds if x.repacked)
         return Schedule(
-            tile,
-            round_up(slices.length, tiling.depth),
-            slices.number,
-            peak / target.compute_units * 0.85,
-            loaded,
-            resident * (tiling.config.stages - 1.5) * tiling.depth * loaded,
+            tile=(m, n),
+            depth=round_up(slices.length, depth),
+            slices=slices.number,
+            flops=2 * m * n / seconds,
+            loaded=loaded,
+            in_flight=resident * (tiling.config.stages - 1) * depth * loaded,
             overlaps=resident > 1,
+            waits=_WAITS / resident,
+            repacked=2 * dtype.bytes_for(repacked * call.k * tiling.products),
         )
+
+
+def _multiplying(tiling: MmaTiling) -> float:
+    """The seconds that an SM's arithmetic takes for a tile and one element of K."""
+    target, dtype = tiling.target, tiling.types[0]
+    flops = target.matrix_flops * target.mma_share * (1 if tiling.widens else 16 / dtype.bits)
+    if tiling.uses_fmas or dtype is F64:
+        flops = target.f32_flops * _FMA_SHARE if tiling.uses_fmas else target.f64_flops
+    return 2 * tiling.rows * tiling.columns * target.compute_units / flops
+
+
+def _shared_bytes(tiling: MmaTiling) -> float:
+    """What passes through shared memory for one element of K. A narrow access counts for more."""
+    read = tiling.warp_rows + tiling.warp_columns
+    read = 2 * tiling.warp_rows + 4 * tiling.warp_columns if tiling.uses_fmas else read
+    written = sum(x.lines * (_ELEMENT_COPY_COST if x.by_element else 1) for x in tiling.feeds)
+    return float(tiling.types[0].bytes_for(tiling.warps * read + written))
 
 
 def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:

@@ -194,10 +194,6 @@ def await_copies(pending: int) -> None:
     asm(f"cp.async.wait_group {pending};")
 
 
-def prefetch_to_l2(pointer: Pointer) -> None:
-    asm("prefetch.global.L2 [{0}];", pointer.address())
-
-
 def moved(address: Value, stride: Index, times: int) -> Value:
     """`address + stride * times`, for a stride of up to 32 bits, in one instruction."""
     if isinstance(stride, int) or not times:

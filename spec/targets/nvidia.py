@@ -22,6 +22,7 @@ class NvidiaGpu(Gpu):
     tf32_error: float = (1 + 2.0**-11) ** 2 - 1  # both factors are rounded to 11 bits
     shared_bytes_per_sm: int = 100 * 1024
     mma_share: float = 1.0  # of `matrix_flops`, that mma.sync can reach
+    shared_rate: float  # the bytes a second of an SM's shared memory, which moves 128 a cycle
     f32_flops: float  # with plain FMAs
     f64_flops: float  # on the tensor cores
 
@@ -60,21 +61,21 @@ _SHORT_SUMS = MatrixErrors(short_sum_error=2.0**-9)
 SM_80 = NvidiaGpu(
     name="sm_80", products=("a100",), architecture="sm_80", ptx=75, fp8=(),
     compute_units=108, shared_bytes=99 * 1024, shared_bytes_per_sm=164 * 1024,
-    matrix_flops=312e12, f32_flops=19.5e12, f64_flops=19.5e12,
+    matrix_flops=312e12, f32_flops=19.5e12, f64_flops=19.5e12, shared_rate=180e9,
     rates=Rates(units=108, bandwidth=1.9e12, cache_bandwidth=4e12, unit_bandwidth=60e9,
                 unit_operations=60e9, latency=0.8e-6, launch=2.5e-6),
 )
 SM_86 = NvidiaGpu(
     name="sm_86", products=("a10", "a40", "rtx3090"), architecture="sm_86", ptx=75, fp8=(),
     compute_units=72, shared_bytes=99 * 1024,
-    matrix_flops=125e12, f32_flops=31e12, f64_flops=0.49e12,
+    matrix_flops=125e12, f32_flops=31e12, f64_flops=0.49e12, shared_rate=217e9,
     rates=Rates(units=72, bandwidth=0.55e12, cache_bandwidth=2e12, unit_bandwidth=60e9,
                 unit_operations=110e9, latency=0.8e-6, launch=2.5e-6),
 )
 SM_89 = NvidiaGpu(
     name="sm_89", products=("rtx4090", "l4", "l40s"), architecture="sm_89", ptx=78,
     fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, compute_units=128, shared_bytes=99 * 1024,
-    matrix_flops=165e12, f32_flops=83e12, f64_flops=1.3e12,
+    matrix_flops=165e12, f32_flops=83e12, f64_flops=1.3e12, shared_rate=320e9,
     rates=Rates(units=128, bandwidth=0.92e12, cache_bandwidth=5e12, unit_bandwidth=90e9,
                 unit_operations=160e9, latency=0.7e-6, launch=2e-6),
 )
@@ -82,14 +83,14 @@ SM_90 = NvidiaGpu(
     name="sm_90", products=("sm_90a", "h100", "h200"), architecture="sm_90a", ptx=83,
     fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, has_wgmma=True,
     compute_units=132, shared_bytes=227 * 1024, shared_bytes_per_sm=228 * 1024,
-    matrix_flops=989e12, mma_share=0.62, f32_flops=67e12, f64_flops=67e12,
+    matrix_flops=989e12, mma_share=0.68, f32_flops=67e12, f64_flops=67e12, shared_rate=230e9,
     rates=Rates(units=132, bandwidth=3e12, cache_bandwidth=16e12, unit_bandwidth=140e9,
                 unit_operations=130e9, latency=1e-6, launch=1.8e-6, boost=0.062),
 )
 SM_120 = NvidiaGpu(
     name="sm_120", products=("rtx5090",), architecture="sm_120", ptx=87,
     fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, compute_units=170, shared_bytes=99 * 1024,
-    matrix_flops=210e12, f32_flops=105e12, f64_flops=1.6e12,
+    matrix_flops=210e12, f32_flops=105e12, f64_flops=1.6e12, shared_rate=310e9,
     rates=Rates(units=170, bandwidth=1.65e12, cache_bandwidth=7e12, unit_bandwidth=90e9,
                 unit_operations=155e9, latency=0.7e-6, launch=2e-6),
 )

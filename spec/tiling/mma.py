@@ -21,6 +21,7 @@ FMA_PADDING = 4  # the elements that follow each k's lines, so that eight ks sta
 FMA_DEPTH = 8  # a warp copies that many ks of four lines at once
 RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 
+_THIN = 16
 _REGISTERS_PER_SM, _MOST_REGISTERS = 2**16, 255
 
 
@@ -28,7 +29,7 @@ def instructions(problem: Problem, target: NvidiaGpu, tf32: bool) -> list[tuple[
     """The shapes of mma.sync that multiply these factors, best first. With none, FMAs do it."""
     dtype, _ = multiplied_types(problem)
     if dtype is F64:
-        return [(16, 8, 8), (16, 8, 4), (16, 8, 16)] * (target.capability >= 90) + [(8, 8, 4)]
+        return [(16, 8, 8)] * (target.capability >= 90) + [(8, 8, 4)]
     return [(16, 8, dtype.count_in(32))] if dtype.bits < 32 or (dtype is F32 and tf32) else []
 
 
@@ -43,7 +44,11 @@ class Feed:
     dtype: DType
     repacked: bool  # it cannot be copied or read as it lies, so a first kernel copies it
     k_major: bool
+    by_element: bool  # each element is copied by itself, to where a loop of FMAs wants it
     has_whole_copies: bool  # no line of memory ends inside a copy
+
+    def bytes_for(self, depth: int) -> int:
+        return int(self.dtype.bytes_for((self.lines + FMA_PADDING * self.by_element) * depth))
 
 
 @dataclass(frozen=True)
@@ -143,31 +148,34 @@ class MmaTiling(NvidiaTiling):
         feeds, offset = [], 0
         for side, lines, factors in sources:
             feeds.append(self._feed(factors, side, lines, offset))
-            offset += self._bytes_for(lines)
+            offset += feeds[-1].bytes_for(self.depth)
         return feeds
 
     def _feed(self, factors: Sequence[Matrix], side: int, lines: int, offset: int) -> Feed:
-        """For FMAs each element is copied by itself, so any alignment and layout will do."""
+        """Copies by element take any alignment, and transpose, which lets FMAs run at their best.
+
+        A thin tile is bound by its copies, so it keeps the wide ones where it can.
+        """
         factor, dtype, found = factors[0], self.types[side], aligned(self.problem)
-        is_aligned = factor.binding in found.strides
+        is_aligned, is_thin = factor.binding in found.strides, min(self.rows, self.columns) <= _THIN
+        by_element = self.uses_fmas and not (is_thin and is_aligned and factor.is_k_major)
         if not factor.is_k_major:
             # ldmatrix cannot transpose bytes, and a group may start at any row.
             is_aligned &= dtype.bits > 8 and not (self.problem.groups and side == 0)
-        repacked = factor.dtype is not dtype or not (is_aligned or self.uses_fmas)
-        is_whole = repacked or self.uses_fmas or factor.binding in found.lines
-        bindings, k_major = tuple(x.binding for x in factors), repacked or factor.is_k_major
-        return Feed(bindings, side, lines, offset, dtype, repacked, k_major, is_whole)
+        repacked = factor.dtype is not dtype or not (is_aligned or by_element)
+        return Feed(
+            tuple(x.binding for x in factors), side, lines, offset, dtype, repacked,
+            k_major=repacked or factor.is_k_major, by_element=by_element,
+            has_whole_copies=repacked or by_element or factor.binding in found.lines,
+        )  # fmt: skip
 
     @property
     def repacked(self) -> list[tuple[int, DType]]:
         return [(x, feed.dtype) for feed in self.feeds if feed.repacked for x in feed.bindings]
 
-    def _bytes_for(self, lines: int) -> int:
-        return int(self.types[0].bytes_for((lines + FMA_PADDING * self.uses_fmas) * self.depth))
-
     @cached_property
     def stage_bytes(self) -> int:
-        return sum(self._bytes_for(feed.lines) for feed in self.feeds)
+        return sum(feed.bytes_for(self.depth) for feed in self.feeds)
 
     @property
     def shared_bytes(self) -> int:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import Position, is_known
-from epigemm.mlir.dsl.values import Value, as_value, minimum, pack
+from epigemm.mlir.dsl.memory import Position
+from epigemm.mlir.dsl.values import Value, as_value, pack
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.fragments import HeldVector, by_product, load_piece, store_piece
@@ -14,13 +13,11 @@ from epigemm.mlir.nvidia.mma.staging import Staging
 from epigemm.mlir.nvidia.reduction import WarpReduction
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
 from epigemm.mlir.parts.tile_order import TilePosition
-from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.mma import PIECE, MmaTiling
 
 _MOST_HELD_VECTORS = 3
 _REGISTERS_FOR_DS = 64
-_PREFETCH_BYTES = 128
 
 
 class WarpEpilogue:
@@ -34,7 +31,7 @@ class WarpEpilogue:
         self, frame: Frame, tiling: MmaTiling, at: TilePosition, warp: tuple[Value, Value],
         lane: Value, memory: Value,
     ) -> None:  # fmt: skip
-        self._frame, self._tiling, self._at, self.lane = frame, tiling, at, lane
+        self._tiling, self.lane = tiling, lane
         self._driver = EpilogueDriver(frame, tiling, tiling.orientation, **ptx.ARITHMETIC)
         self.operands = self._driver.bind()
         self._corner = (
@@ -50,10 +47,6 @@ class WarpEpilogue:
             for binding in tiling.reduced_blocks
         }
 
-    @property
-    def full_ds(self) -> list[Matrix]:
-        return [d for d in self._driver.ds if not any(is_known(x, 0) for x in d.strides[1:])]
-
     def hold_vectors(self) -> None:
         tiling, ds = self._tiling, [self.operands[d.binding] for d in self._driver.ds]
         tops = range(0, tiling.warp_rows, PIECE)
@@ -61,21 +54,6 @@ class WarpEpilogue:
             self.held[d.matrix.binding] = HeldVector(
                 d, self._corner, tops, tiling.warp_width, self.lane
             )
-
-    def prefetch_ds(self) -> None:
-        """All the block's threads together bring the tile's Ds as far as L2."""
-        tiling, at = self._tiling, self._at
-        [thread] = ptx.settled([self._frame.thread()])  # or the addresses would stay in registers
-        for d in self.full_ds:
-            bound, corner = self.operands[d.binding], (at.top, at.left)
-            shape, run = (tiling.rows, tiling.width), d.dtype.count_in(_PREFETCH_BYTES) // d.step
-            if d.layout == "C":
-                bound, corner, shape = bound.transposed(), corner[::-1], shape[::-1]
-            runs, (_, height, width) = ceil_div(shape[1], run), map(as_value, bound.matrix.shape)
-            for number in loop(thread, shape[0] * runs, tiling.threads):
-                row = minimum(corner[0] + number // runs, height - 1)
-                column = minimum(corner[1] + number % runs * run, width - 1)
-                ptx.prefetch_to_l2(bound.pointer(self._corner[0], row, column))
 
     def store(self, acc: Sequence[Value]) -> None:
         tiling, across = self._tiling, self._tiling.warp_columns // PIECE

@@ -8,7 +8,7 @@ from iree.compiler.dialects import memref
 
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import address_of
-from epigemm.mlir.dsl.values import Value, as_value, maximum, minimum, where
+from epigemm.mlir.dsl.values import Value, as_value, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
@@ -18,13 +18,10 @@ from epigemm.mlir.nvidia.mma.products import WarpProduct
 from epigemm.mlir.nvidia.repack import with_repacking
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
-from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.mma import BANK_ROW_BYTES, MmaTiling
 
 _BAND_HEIGHT = 8  # in tiles
-# The Ds are asked for this many bytes of K before the end. Any sooner, and L2 may drop them.
-_D_LEAD_BYTES = 1024
 _ROOMY_ACCUMULATORS = 128  # with more, no register is free for a vector during the main loop
 
 
@@ -89,17 +86,10 @@ def _compute(
     epilogue = WarpEpilogue(frame, tiling, at, warp, lane, memory + number * tiling.warp_bytes)
     if is_roomy := tiling.accumulators <= _ROOMY_ACCUMULATORS:
         epilogue.hold_vectors()
-    lead = ceil_div(_D_LEAD_BYTES, tiling.types[0].bytes_for(tiling.depth))
-    prefetch_step = maximum(loader.steps - lead, 0)
-
-    def prefetch_ds(step: Value) -> None:
-        if epilogue.full_ds:
-            with when(step == prefetch_step):
-                epilogue.prefetch_ds()
 
     def request_ds() -> None:
         epilogue.staging.request()
         if not is_roomy:
             epilogue.hold_vectors()
 
-    epilogue.store(main_loop.run(prefetch_ds, request_ds))
+    epilogue.store(main_loop.run(request_ds))

@@ -15,7 +15,7 @@ from epigemm.spec.tiling.nvidia import WIDE_BYTES
 
 def panel_of(tiling: MmaTiling, feed: Feed) -> Panel:
     shape = (feed.lines, tiling.depth) if feed.k_major else (tiling.depth, feed.lines)
-    if tiling.uses_fmas:
+    if feed.by_element:
         has_four_rows = feed.side == 0 and tiling.warp_rows % (2 * PIECE) == 0
         group = PIECE * (1 + has_four_rows)
         return FmaPanel(feed.dtype, *shape, feed.k_major, run=1 + feed.side, group=group)

@@ -32,9 +32,7 @@ class MainLoop:
                 copy()
             ptx.commit_copies()
 
-    def run(
-        self, each_step: Callable[[Value], None], stages_are_free: Callable[[], None]
-    ) -> list[Value]:
+    def run(self, stages_are_free: Callable[[], None]) -> list[Value]:
         """Returns this thread's accumulators."""
         tiling, product, stages = self._tiling, self._product, self._tiling.config.stages
         count = tiling.warp_rows * tiling.warp_columns // 32
@@ -43,7 +41,6 @@ class MainLoop:
         state = [constant(0), constant(last), *acc, *product.zeros()]
         for step in loop(0, as_value(self._loader.steps), carry=state):
             (full, free), acc, fragments = state[:2], state[2 : 2 + count], state[2 + count :]
-            each_step(step)
             ptx.await_copies(stages - 2)
             self._barrier.sync()  # every warp has now read the stage before, so that is free
             copies = self._loader.copies(step + (stages - 1), self._memory + free)
@@ -59,14 +56,15 @@ class MainLoop:
         self._barrier.sync()
         stages_are_free()
         product.multiply(acc := state[2 : 2 + count], state[2 + count :])
-        return acc
+        return product.finish(acc)
 
     @property
     def _ks(self) -> range:
         return range(0, self._tiling.depth, self._product.depth)
 
     def _shares(self, copies: list[Callable[[], None]]) -> list[list[Callable[[], None]]]:
-        """Spreads a step's copies among its products. With two stages they are needed at once."""
-        parts = 1 if self._tiling.config.stages == 2 else min(len(self._ks), _MOST_BURSTS)
+        """Spreads a step's copies among its products, if those are long enough to hide them."""
+        is_spread = self._tiling.config.stages > 2 and self._tiling.accumulators >= 64
+        parts = min(len(self._ks), _MOST_BURSTS) if is_spread else 1
         size = ceil_div(len(copies), parts)
         return [copies[i * size : (i + 1) * size] for i in range(len(self._ks))]

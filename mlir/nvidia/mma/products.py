@@ -1,11 +1,12 @@
 """A warp's product of one *fragment* of A and one of B, which is a few elements of K deep.
 
-Either way of multiplying leaves the accumulators as mma.sync lays them out: piece by piece, across
+Every kind of product ends with the accumulators as mma.sync lays them out: piece by piece, across
 the warp's part of the tile and then down.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import chain
 
 from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import ptx
@@ -51,6 +52,9 @@ class WarpProduct(ABC):
 
     @abstractmethod
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None: ...
+
+    def finish(self, acc: list[Value]) -> list[Value]:
+        return acc
 
     def _sides(self, fragments: list[Value]) -> tuple[list[Value], list[Value]]:
         middle = self._down * self._counts[0]
@@ -130,26 +134,43 @@ class _TensorCores(WarpProduct):
 
 
 class _Fmas(WarpProduct):
-    """A fragment is one k: the lane's two rows of each piece of A, and its four columns of B."""
+    """A fragment has the lane's two rows of each piece of A, and its four columns of each of B.
 
-    depth, _counts = 1, (2, 4)
+    Its registers go along K first. A load of 16 bytes takes half as long if lanes whose numbers
+    differ in bit 0, or else in bit 1, have one address. So until the end, each lane does the work
+    of the one whose number has bits 1 and 2 exchanged.
+    """
 
     def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
-        super().__init__(tiling, warp, lane)
+        super().__init__(tiling, warp, lane & 25 | (lane & 2) << 1 | (lane & 4) >> 1)
         self._register = tiling.types[0].mlir
+        self.depth = 1 if all(feed.by_element for feed in tiling.feeds) else 4
+        self._counts = 2 * self.depth, 4 * self.depth
 
     def _load(self, feed: Feed, start: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
         panel, order = panel_of(self._tiling, feed), 1 if feed.k_major else -1
-        assert isinstance(panel, FmaPanel)
         own = first + (first_column if feed.side else first_row)(self._lane), constant(0)
-        for line in range(0, lines, panel.group):
+
+        def load(line: int, k: int, count: int) -> list[Value]:
             place = panel.place(start, own[::order], (line, k)[::order])
-            yield from ptx.load_shared(place, self._register, panel.vector)
+            return ptx.load_shared(place, self._register, count)
+
+        if isinstance(panel, FmaPanel):
+            for line in range(0, lines, panel.group):
+                loads = [load(line, k + x, panel.vector) for x in range(self.depth)]
+                yield from chain(*zip(*loads, strict=True))
+        else:
+            for line in (x + y for x in range(0, lines, 8) for y in range(1 + feed.side)):
+                yield from load(line, k, self.depth)
 
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None:
-        a, b = self._sides(fragments)
-        for column, row in _serpentine(len(b), len(a)):
-            within = ELEMENT_OFFSETS.index((row % 2 * 8, column % 4 // 2 * 8 + column % 2))
-            own = (row // 2 * self._across + column // 4) * len(ELEMENT_OFFSETS) + within
-            x, y = a[row], b[column]
-            acc[own] = fma(x, y, acc[own]) if x.is_real else x * y + acc[own]
+        for k in range(self.depth):
+            a, b = (side[k :: self.depth] for side in self._sides(fragments))
+            for column, row in _serpentine(len(b), len(a)):
+                within = ELEMENT_OFFSETS.index((row % 2 * 8, column % 4 // 2 * 8 + column % 2))
+                own = (row // 2 * self._across + column // 4) * len(ELEMENT_OFFSETS) + within
+                x, y = a[row], b[column]
+                acc[own] = fma(x, y, acc[own]) if x.is_real else x * y + acc[own]
+
+    def finish(self, acc: list[Value]) -> list[Value]:
+        return [ptx.from_lane(x, self._lane) for x in acc]
