@@ -17,7 +17,6 @@ from epigemm import _selection
 from epigemm.compiler import menu, toolchain
 from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.families import family_of
-from epigemm.compiler.search.cost_model import operation_count
 from epigemm.compiler.search.loop import record_of
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
@@ -39,8 +38,9 @@ from epigemm.torch._inductor.regions import Placed
 _LIBRARY_EFFICIENCY = 0.8  # of the peak, in a large product
 _INDUCTOR_EFFICIENCY = 0.85  # of the memory's bandwidth
 _EXPOSED_TRAFFIC = 0.6  # the share of an epilogue's loads and stores that no main loop hides
-_EXPOSED_ARITHMETIC = 0.6  # the same for its arithmetic, as an H200 at its power limit shows
-_FREE_OPERATIONS = 6  # those of a bias and a residual, to which the cost model was fitted
+# A GPU's instructions for an op, where that is not 1. Its exponential and reciprocal are cheap.
+_INSTRUCTIONS = {name: 5 for name, op in OPS.items() if op.approximate and name != "power"}
+_INSTRUCTIONS |= {"erfc": 20, "gelu": 22, "erf": 30, "tanh": 25, "divide": 8}
 _LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from none
 _FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most often too hopeful
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
@@ -114,12 +114,15 @@ class Estimator:
         """A quick stand-in for `gain`, which ranks the cuts of one region."""
         moved = sum(nodes.byte_count(x.node) for x in (*fusion.sides, *fusion.outputs))
         ours = _EXPOSED_TRAFFIC * moved / self._target.rates.bandwidth
-        return self._saving(fusion, ours + self._arithmetic(fusion))
+        return self._saving(fusion, ours + self._wide_functions(fusion))
 
     def gain(self, fusion: Fusion) -> float:
         """The seconds that a fusion saves, less a margin for the error of this estimate."""
         library = sum(self._library(product) for product in fusion.region.products)
-        ours = self._predicted(_described(fusion)) + self._arithmetic(fusion)
+        # At a GPU's power limit, even arithmetic that runs under a main loop takes its time.
+        operations = sum(_INSTRUCTIONS.get(x.op, 1) for x in fusion.epilogue.nodes if x.operands)
+        least = library + self._arithmetic(fusion, operations) if fusion.steps else 0.0
+        ours = max(self._predicted(_described(fusion)), least) + self._wide_functions(fusion)
         return self._saving(fusion, ours - library * (1 - _LEAST_GAIN))
 
     def _saving(self, fusion: Fusion, longer: float) -> float:
@@ -159,23 +162,19 @@ class Estimator:
     def _predicted(self, call: _Call) -> float:
         return _predicted(call, self._target, self._units)
 
-    def _arithmetic(self, fusion: Fusion) -> float:
-        """The time of an epilogue's arithmetic that the cost model leaves out.
-
-        It takes every function to be computed in f32, and a GPU's main loop to hide the rest.
-        """
-        count = 0.0
-        if isinstance(self._target, Gpu):
-            count += _EXPOSED_ARITHMETIC * max(
-                operation_count(fusion.epilogue) - _FREE_OPERATIONS, 0
-            )
+    def _wide_functions(self, fusion: Fusion) -> float:
+        """What the cost model leaves out: it takes every function to be computed in f32."""
         types = zip(fusion.output_types, fusion.outputs, strict=True)
         whole = [dtype for dtype, output in types if all(output.spans)] or fusion.output_types
-        if max(dtype.itemsize for dtype in whole) >= 4:
-            functions = sum(x.op in OPS and OPS[x.op].approximate for x in fusion.epilogue.nodes)
-            count += functions * _WIDE_FUNCTION_OPERATIONS
-        operations = count * math.prod(map(hint, fusion.frame))
-        return operations / (self._units * self._target.rates.unit_operations)
+        if max(dtype.itemsize for dtype in whole) < 4:
+            return 0.0
+        count = sum(x.op in OPS and OPS[x.op].approximate for x in fusion.epilogue.nodes)
+        return self._arithmetic(fusion, count * _WIDE_FUNCTION_OPERATIONS)
+
+    def _arithmetic(self, fusion: Fusion, operations: float) -> float:
+        """The time of so many operations on each element."""
+        elements = math.prod(map(hint, fusion.frame))
+        return operations * elements / (self._units * self._target.rates.unit_operations)
 
 
 def _peak(target: Any, a: Node) -> float:

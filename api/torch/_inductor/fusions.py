@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.epilogue.tracer import graph_of
+from epigemm.spec.epilogue.tracer import Traced, graph_of
 from epigemm.spec.errors import UsageError
 from epigemm.torch._inductor import nodes
 from epigemm.torch._inductor.nodes import Inexpressible, Shape, tensor_of
@@ -58,6 +59,12 @@ def fusions_of(region: Region) -> Iterator[Fusion]:
             yield _cut(region, region.steps[:count])
 
 
+def _before_store(value: Traced, dtype: Any) -> Traced:
+    """A value without a last cast that its store would repeat."""
+    is_repeated = value.op == "cast" and value.literal == dtype_of(dtype).name
+    return value.operands[0] if is_repeated else value
+
+
 def _cut(region: Region, steps: Sequence[Node]) -> Fusion:
     if region.group.total and region.group.total not in steps:
         raise Inexpressible("it lacks the sum of its products")
@@ -67,9 +74,8 @@ def _cut(region: Region, steps: Sequence[Node]) -> Fusion:
     for node in stored:
         if node in region.spaces and not region.spaces[node].is_layout_of(tensor_of(node)):
             raise Inexpressible(f"{node} has other strides than the product")
-    graph, reads = compacted(
-        graph_of([region.values[x] for x in stored], region.group.accumulators)
-    )
+    values = [_before_store(region.values[x], tensor_of(x).dtype) for x in stored]
+    graph, reads = compacted(graph_of(values, region.group.accumulators))
     if len(reads) + len(stored) > _MOST_SIDES_AND_OUTPUTS:
         raise Inexpressible("it has too many operands")
     epilogue = replace(graph, returns_tuple=len(stored) > 1)
