@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
 from epigemm.compiler.search.cost_model import Schedule, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES
+from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
@@ -19,8 +19,10 @@ from epigemm.spec.tiling.cpu import (
     Multiplier,
     Order,
     block_size,
+    depth_granule,
     even_part,
     may_stream_a,
+    most_dot_rows,
     orientation_of,
     oriented_operands,
     planes_of,
@@ -47,7 +49,7 @@ _WORD_COST, _VECTOR_COST, _SUMS_COST = 0.6, 1.9, 14.0
 
 
 class DataTiled(PipelineRecord):
-    pipeline, features = Pipeline.DATA_TILED, ALL_FEATURES
+    pipeline, features = Pipeline.DATA_TILED, ALL_FEATURES | INDIRECT_FEATURES
 
     def proposals(self, problem: Problem, target: Cpu, given: Config) -> Iterator[Config]:
         require_unset(given, "waves", "stages")
@@ -74,6 +76,7 @@ class DataTiled(PipelineRecord):
         lanes, registers = multiplier.lanes, target.level.vector_registers
         if tiling.order is Order.DOTS:
             require(not config.batch_invariant, config, "that instruction sums K in another order")
+            require(not problem.k_groups, config, "groups along K cannot have vectors along K")
         else:
             require(
                 columns % lanes == 0 and depth == multiplier.depth,
@@ -154,15 +157,12 @@ def _instructions(
         most = _STREAMED_ROWS if streams else _MOST_PANEL_ROWS
         yield rows(vectors, most), vectors * lanes, multiplier.depth
     runs_along_k = oriented_operands(problem).a.is_k_major or m == 1  # one row can be gathered
-    if n <= lanes // 2 and runs_along_k and not given.batch_invariant:
+    if n <= lanes // 2 and runs_along_k and not (given.batch_invariant or problem.k_groups):
         columns = min(1 << (n - 1).bit_length(), _MOST_DOT_COLUMNS)
-        height = rows(columns, _STREAMED_ROWS)
-        if (
-            columns > 2
-            and orientation_of(problem).axes[1] in problem.open_ranges
-            and not given.tile
-        ):
-            height, columns = 2 * min(height, _STREAMED_ROWS // 2), columns // 2  # see `dot_shapes`
+        height = rows(columns, most_dot_rows(oriented_operands(problem).a))
+        is_open = orientation_of(problem).axes[1] in problem.open_ranges
+        if columns > 2 and is_open and not given.tile:
+            height, columns = 2 * height, columns // 2  # see `dot_shapes`
         yield height, columns, multiplier.vector_depth
 
 
@@ -177,7 +177,8 @@ def _tiles(
         return _part(problem, axes[1], most, granule)
 
     def deep(words: int) -> int:
-        return _part(problem, "k", max(words, 1) * multiplier.depth, multiplier.vector_depth)
+        granule = depth_granule(problem, order, multiplier)
+        return _part(problem, "k", max(words, 1) * multiplier.depth, granule)
 
     if order is Order.STRIPS:
         rows = round_up(m, panel_rows)

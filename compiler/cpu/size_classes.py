@@ -22,7 +22,7 @@ def size_class(call: Problem, target: Cpu) -> Problem:
     if ones := {axis: 1 for axis, size in (("m", m), ("n", n)) if size == 1}:
         own = opened(call, alignment=1, **ones)
         # A column-major row may have any step between its elements, so it serves both layouts.
-        is_row = m == 1 and call.batch is None and not call.groups
+        is_row = m == 1 and call.batch is None and not (call.groups or call.a.block)
         return own.with_operands(_with_column_major_a) if is_row else own
     for axis, most in _bounds(call, target) if k else []:
         if call.largest.named(axis) <= most:

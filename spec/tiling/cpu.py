@@ -10,6 +10,7 @@ from typing import Any
 from epigemm.spec.dtypes import BF16
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Signature
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
@@ -20,6 +21,13 @@ CACHE_LINE = 64
 SKINNY = 32  # with at most this many rows or columns, reading the other factor is most of the work
 SHORT = 64  # the most rows of the strips order
 
+SWEEP_WORDS = 64  # of K in a block, where a few rows sweep along a row-major B
+
+_MOST_SWEPT_ROWS = 4
+_MOST_GROUP_DOT_ROWS, _GROUP_DOT_DEPTH = 12, 4096
+_CODES_GRANULE = (
+    128  # a block of K starts on a multiple of this, so that no load of codes straddles
+)
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
 _B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
 _SUMS_SHARE_OF_L2 = 1 / 4  # in the strips order
@@ -93,6 +101,7 @@ class Multiplier:
         if are_bytes and "avx512vnni" in target.features:
             return Multiplier("i16", 2, 4, lanes, "llvm.x86.avx512.vpdpwssd.512")
         fits_bf16 = all(dtype is BF16 or dtype.bits == 8 for dtype in narrow)
+        fits_bf16 = problem.product_type is BF16 if problem.is_quantized else fits_bf16
         if fits_bf16 and not wide.is_integer and "avx512bf16" in target.features:
             return Multiplier("bf16", 2, 4, lanes, "llvm.x86.avx512bf16.dpbf16ps.512")
         return Multiplier(wide.mlir, 1, wide.bytes_for(1), lanes)
@@ -112,6 +121,17 @@ class Order(Enum):
         operands = oriented_operands(problem)
         is_short = operands.a.shape[1] <= SHORT
         return Order.STRIPS if is_short and not operands.b.is_k_major else Order.BLOCKS
+
+
+def depth_granule(problem: Problem, order: Order, multiplier: Multiplier) -> int:
+    return (
+        _CODES_GRANULE if problem.is_quantized and order is Order.DOTS else multiplier.vector_depth
+    )
+
+
+def most_dot_rows(long: Matrix) -> int:
+    """The lines that the dots order streams at once. 4-bit codes take many registers to decode."""
+    return 2 if long.dtype.bits < 8 else 4
 
 
 def even_part(extent: Any, most: Any, granule: int) -> Any:
@@ -177,11 +197,17 @@ class CpuTiling(Tiling):
         return super().choices | ({"units": self.target.rates.units} if self.is_fitted else {})
 
     def cut(self, k: int) -> Slices:
+        if self.problem.is_quantized:
+            return Slices.in_multiples(max(k, 1), self.config.split_k, _CODES_GRANULE)._replace(k=k)
         return Slices.of(k, self.config.split_k, *_SLICE_GRANULES)
+
+    @property
+    def slice_granule(self) -> int:
+        return _CODES_GRANULE
 
     def slices_in(self, extents: Extents) -> Slices:
         """An open K is cut where `cut` would cut it, so that both kernels give the same bits."""
-        if not (self.has_open_k and self.is_split):
+        if self.problem.is_quantized or not (self.has_open_k and self.is_split):
             return super().slices_in(extents)
         k, length, number = Slices.in_multiples(extents.k, extents.split, 1)
         for granule in reversed(_SLICE_GRANULES):
@@ -275,7 +301,7 @@ class CpuTiling(Tiling):
         return (
             rows,
             lcm(columns, multiplier.lanes * weave_of(self.problem)),
-            multiplier.vector_depth,
+            depth_granule(self.problem, self.order, multiplier),
         )
 
     @property
@@ -296,12 +322,86 @@ class CpuTiling(Tiling):
 
         With an open number of columns it also has one of half the rows and twice the columns.
         """
+        if self.order is not Order.DOTS:  # they are for the few rows of a group
+            rows = most_dot_rows(oriented_operands(self.problem).b)
+            return [(min(rows, self.target.level.vector_registers // 8), 4), (rows, 2), (rows, 1)]
         rows, columns, _ = self.config.instruction
         axis, registers = self.orientation.axes[1], self.target.level.vector_registers
         needs_more = axis in self.problem.open_ranges and self.problem.ranges[axis][-1] > columns
         fits = rows % 2 == 0 and (rows + 2) * columns < registers
         divides = self.granules[1] % (2 * columns) == 0
         return [(rows // 2, 2 * columns)] * (needs_more and fits and divides) + [(rows, columns)]
+
+    @property
+    def dot_multiplier(self) -> Multiplier:
+        """Codes are decoded to f32, so it would only cost time to narrow them again."""
+        own = self.multiplier
+        return (
+            Multiplier("f32", 1, 4, own.lanes)
+            if self.problem.is_quantized and own.depth > 1
+            else own
+        )
+
+    @property
+    def dot_depth(self) -> int:
+        return self.pass_tile[2] if self.order is Order.DOTS else _GROUP_DOT_DEPTH
+
+    @property
+    def scale_room(self) -> int:
+        """The most scales that a streamed line has in a block of the dots order."""
+        operands = oriented_operands(self.problem)
+        if not (scaling := (operands.a if self.order is Order.DOTS else operands.b).scaling):
+            return 0
+        return 1 if scaling.block[1] == WHOLE else self.dot_depth // scaling.block[1] + 2
+
+    @property
+    def scale_words(self) -> int:
+        """The buffer for the streamed lines' scales and zero points."""
+        rows = max(rows for rows, _ in self.dot_shapes)
+        return int(round_up(2 * rows * self.scale_room, self.multiplier.lanes))
+
+    def _dot_words(self, lines: int) -> int:
+        words = self.dot_depth // self.dot_multiplier.depth + self.multiplier.lanes
+        return self.scale_words + lines * words
+
+    @property
+    def stores_columns(self) -> bool:
+        """Whether the epilogue's vectors run down the tile's few columns, which fills them."""
+        return self.order is Order.DOTS and not (self.problem.groups or self.problem.is_interleaved)
+
+    @property
+    def column_pitch(self) -> int:
+        """The distance between the sums of two such columns."""
+        return int(round_up(self.pass_tile[0], self.multiplier.lanes))
+
+    @property
+    def epilogue_orientation(self) -> Orientation:
+        return Orientation(self.orientation.is_transposed != self.stores_columns)
+
+    @property
+    def epilogue_tile(self) -> tuple[int, int]:
+        """The largest tile of E, with the epilogue's vectors along its rows."""
+        return Orientation(self.stores_columns).pair(*self.output_tile(self.pass_tile))
+
+    @cached_property
+    def few_rows(self) -> int:
+        """A tile with at most this many rows reads B in place, in any order but the dots.
+
+        For a K-major B it takes dot products, whose bits differ. Only groups need that, since
+        other calls have a size class for it.
+        """
+        problem, is_k_major = self.problem, oriented_operands(self.problem).b.is_k_major
+        if self.order is Order.DOTS or not (problem.groups or self.order is Order.STRIPS):
+            return 0
+        if not is_k_major:
+            return min(_MOST_SWEPT_ROWS, self.config.instruction[0])
+        return 0 if self.config.batch_invariant else min(_MOST_GROUP_DOT_ROWS, self.pass_tile[0])
+
+    @property
+    def has_only_few_rows(self) -> bool:
+        return bool(
+            min(oriented_operands(self.problem).a.shape[1], self.pass_tile[0]) <= self.few_rows
+        )
 
     @property
     def strip_width(self) -> int:
@@ -311,13 +411,22 @@ class CpuTiling(Tiling):
 
     @property
     def local_memory(self) -> LocalMemory:
+        """A tile with few rows packs them where the others pack B."""
+        usual, for_few = self._usual_memory, self.few_rows * (SWEEP_WORDS + self.multiplier.lanes)
+        if self.few_rows and oriented_operands(self.problem).b.is_k_major:
+            for_few = self._dot_words(self.few_rows)
+        return replace(usual, b=max(usual.b, for_few))
+
+    @property
+    def _usual_memory(self) -> LocalMemory:
         rows, columns, depth = self.pass_tile
         panel_rows, _, _ = self.config.instruction
         words, lanes = depth // self.multiplier.depth, self.multiplier.lanes
         panel, sums = round_up(panel_rows, lanes) * (words + lanes), rows * columns
         planes = planes_of(self.problem)
         if self.order is Order.DOTS:
-            return LocalMemory(0, 0, (words + lanes) * columns, sums, planes)
+            lines = min(columns, oriented_operands(self.problem).b.shape[1])
+            return LocalMemory(0, 0, self._dot_words(lines), self.column_pitch * columns, planes)
         if self.order is Order.STRIPS:
             if self.is_fitted and all(self._fitted_axes):
                 sums = min(sums, max(map(self._sums_of_strips, range(1, SHORT + 1))))
@@ -330,8 +439,7 @@ class CpuTiling(Tiling):
     def _sums_of_strips(self, m: int) -> int:
         """The most sums that `tile_in` gives a tile of the strips order, in a call with `m` rows.
 
-        Its tallest tile is not its widest. That is worth using, since IREE clears the whole of the
-        local memory at each launch on the calling thread.
+        Its tallest tile is not its widest, so this is far less than the config's tile.
         """
         widest, _ = strip_limits(m, self.target, self.multiplier.word_bytes)
         rows, columns, _ = self.granules
@@ -340,10 +448,10 @@ class CpuTiling(Tiling):
     @property
     def reduced_blocks(self) -> dict[int, tuple[int, int]]:
         """A tile leaves one partial result for each row, or if the columns are kept, for each."""
-        (rows, columns), (_, across) = self.output_tile(self.pass_tile), self.orientation.axes
+        (rows, columns), orientation = self.epilogue_tile, self.epilogue_orientation
         return {
-            x.binding: self.orientation.pair(
-                *((1, columns) if across in x.reduction.letters else (rows, 1))
+            x.binding: orientation.pair(
+                *((1, columns) if orientation.axes[1] in x.reduction.letters else (rows, 1))
             )
             for x in self.problem.signature.outputs
             if x.reduction and self.may_reduce(x)

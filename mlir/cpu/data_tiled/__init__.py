@@ -1,8 +1,8 @@
 """The CPU pipeline: operands packed into cache-sized pieces around a register-tile kernel.
 
 A workgroup owns one tile of the output, and goes over it in one of three orders. Packing also
-widens the operands. Finished sums go straight through the epilogue, so the product never reaches
-memory. Some problems are computed as their transpose.
+widens and decodes the operands. Finished sums go straight through the epilogue, so the product
+never reaches memory. Some problems are computed as their transpose.
 
 The two products of a pair or of the summed form take a pass over K each, and an interleaved pair
 is multiplied as one matrix.
@@ -14,9 +14,9 @@ depth of its blocks are computed at launch.
 from functools import partial
 
 from epigemm.mlir.cpu import launcher
-from epigemm.mlir.cpu.data_tiled import blocks, dots, strips
+from epigemm.mlir.cpu.data_tiled import blocks, dots, strips, sweeps
 from epigemm.mlir.cpu.data_tiled.tile import Tile
-from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.control import Branch, when
 from epigemm.mlir.dsl.values import Index, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
@@ -26,6 +26,22 @@ from epigemm.spec.targets.cpu_launch import RESERVATION, ROUTINES
 from epigemm.spec.tiling.cpu import CpuTiling, Order
 
 _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOTS: dots.compute}
+
+
+def _compute(tile: Tile) -> None:
+    """A tile with few rows reads B in place, since packing it would be most of the work."""
+    usual, few_rows = _ORDERS[tile.order], tile.tiling.few_rows
+    in_place = dots.compute_few_rows if tile.b.is_k_major else sweeps.compute
+    if not few_rows:
+        usual(tile)
+    elif tile.tiling.has_only_few_rows:
+        in_place(tile)
+    else:
+        branch = Branch(tile.height <= few_rows)
+        with branch.taken():
+            in_place(tile)
+        with branch.otherwise():
+            usual(tile)
 
 
 def plan(tiling: CpuTiling) -> Plan:
@@ -38,7 +54,7 @@ def plan(tiling: CpuTiling) -> Plan:
             position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
             tile = Tile(frame, tiling, position, size)
             with when(tile.height > 0):
-                _ORDERS[tiling.order](tile)
+                _compute(tile)
 
     def workgroups(extents: Extents) -> list[Index]:
         tile = tiling.output_tile(tiling.tile_in(extents, minimum))

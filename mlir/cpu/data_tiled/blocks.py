@@ -1,10 +1,16 @@
 """The usual order: a block of B stays in L2, while panels of A pass down the tile through L1."""
 
-from epigemm.mlir.cpu.data_tiled.prefetching import Prefetcher, RepeatingWalk, Walk, prefetch_piece
+from epigemm.mlir.cpu.data_tiled.prefetching import (
+    Prefetcher,
+    RepeatingWalk,
+    Walk,
+    prefetch_ahead,
+    prefetch_piece,
+)
 from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, Position, is_known
-from epigemm.mlir.dsl.values import Value, minimum, multiple_of, where
+from epigemm.mlir.dsl.values import Value, maximum, minimum, multiple_of, where
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import is_narrow, may_stream_a
 
@@ -16,9 +22,9 @@ def compute(tile: Tile) -> None:
     place_a, prefetcher, step_words = tile.a.pack, _prefetcher, _WALK_STEP_WORDS
     if may_stream_a(tile.problem, tile.panel_columns, tile.multiplier):
         place_a, prefetcher, step_words = tile.a.in_place_or_packed, _stream_prefetcher, _STEP_WORDS
-    elif is_narrow(tile.problem, tile.panel_columns):
+    elif is_narrow(tile.problem, tile.panel_columns) and not tile.a.factor.is_gathered:
         prefetcher, step_words = _narrow_prefetcher, _STEP_WORDS
-    for block in tile.blocks():
+    for block in tile.blocks(tile.block_depth):
         k, depth = block.k, block.depth
         tile.b.pack_panels(tile.packed_b, tile.left, tile.width, tile.panel_columns, k, depth)
         for row in loop(0, tile.height, tile.panel_rows):
@@ -51,26 +57,33 @@ def _sums_prefetcher(tile: Tile, sums: Pointer, column: Value) -> Prefetcher:
 
 
 def _stream_prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
-    pace = _STEP_WORDS * tile.multiplier.depth
-    return lambda step: tile.prefetch_stream(row, block, step * pace, (tile.panel_rows, pace))
+    """Fetches a piece ahead of the rows of A, which are read in place."""
+    a, pace, rows = tile.a.factor, _STEP_WORDS * tile.multiplier.depth, tile.panel_rows
+    corner, shape = a.corner(tile.top + row, block.k), (rows, tile.block_depth)
+    return lambda step: prefetch_ahead(a.source, corner, shape, step * pace, (rows, pace))
 
 
 def _narrow_prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
     """Fetches A's next panel. It goes a little faster than the multiplications, to finish early."""
-    source, count = tile.a.source, _STEP_WORDS * tile.multiplier.depth
+    source, elements = tile.a.factor.source, _STEP_WORDS * tile.multiplier.depth
+    count = elements * min(tile.a.factor.matrix.dtype.bits, 8) // 8
     first, pace = source.pointer(*_next_panel(tile, block, row)), count + count // 8
     return lambda step: prefetch_piece(source, first + step * pace, (tile.panel_rows, count))
 
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
     """The register tiles fetch what comes next: A's panel, and B's block or the Ds."""
-    steps = ceil_div(block.depth, _WALK_STEP_WORDS * tile.multiplier.depth)
+    steps = maximum(ceil_div(block.depth, _WALK_STEP_WORDS * tile.multiplier.depth), 1)
     in_panel = steps * ceil_div(tile.width, tile.panel_columns)
-    corner = _next_panel(tile, block, row)
-    a = Walk(tile.a.source, corner, (tile.panel_rows, tile.block_depth), in_panel)
-    corner = (tile.batch, tile.left, block.k + tile.block_depth)
-    share = row // tile.panel_rows, ceil_div(tile.height, tile.panel_rows)
-    b = Walk(tile.b.source, corner, (tile.width, tile.block_depth), in_panel, *share)
+    a, b = tile.a.factor, tile.b.factor
+    panels, blocks = [], []  # a gathered factor has no block to walk through
+    if not a.is_gathered:
+        shape = a.stored(tile.panel_rows, tile.block_depth)
+        panels = [Walk(a.source, _next_panel(tile, block, row), shape, in_panel)]
+    if not b.is_gathered:
+        corner = b.corner(tile.left, block.k + tile.block_depth)
+        share = row // tile.panel_rows, ceil_div(tile.height, tile.panel_rows)
+        blocks = [Walk(b.source, corner, b.stored(tile.width, tile.block_depth), in_panel, *share)]
     corner = (tile.output_batch, tile.top + row, tile.output_left)
     sides = [
         RepeatingWalk(x, corner, (tile.panel_rows, tile.output_width), in_panel)
@@ -80,13 +93,15 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
 
     def fetch(step: Value) -> None:
         step = step + column // tile.panel_columns * steps
-        a.fetch(step)
+        for walk in panels:
+            walk.fetch(step)
         ending = Branch(block.is_last)
         with ending.taken():
             for side in sides:
                 side.fetch(step)
         with ending.otherwise():
-            b.fetch(step)
+            for walk in blocks:
+                walk.fetch(step)
 
     return fetch
 
@@ -94,4 +109,4 @@ def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetch
 def _next_panel(tile: Tile, block: Block, row: Value) -> Position:
     is_bottom = row + tile.panel_rows >= tile.height
     top = tile.top + where(is_bottom, 0, row + tile.panel_rows)
-    return tile.batch, top, where(is_bottom, block.k + tile.block_depth, block.k)
+    return tile.a.factor.corner(top, where(is_bottom, block.k + tile.block_depth, block.k))

@@ -1,59 +1,118 @@
-"""The order for fewer columns than a vector has lanes: vectors run along K.
+"""The order for a few lines of one factor times a K-major other: vectors run along K.
 
-A is read where it lies and widened in registers. Each sum is a vector until the end of its block.
+The long factor is read where it lies and widened in registers. The lines of a register tile lie
+far apart, so that each goes on into the line that follows it, and memory serves long streams.
 """
 
-from epigemm.mlir.cpu.data_tiled.packing import Panel
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from epigemm.mlir.cpu.data_tiled.factor import Factor
+from epigemm.mlir.cpu.data_tiled.packing import Packer
+from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_stream
+from epigemm.mlir.cpu.data_tiled.streams import Stream, stream_of
 from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds, multiply_add
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import Pointer
-from epigemm.mlir.dsl.values import Value, constant, minimum, shuffle
-from epigemm.spec.tiling.cpu import CACHE_LINE
+from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum, shuffle
+from epigemm.spec.limits import ceil_div
+
+
+class _Side(NamedTuple):
+    """A factor's lines in this tile, and the distance between the sums of two of them."""
+
+    factor: Factor
+    first: Value
+    size: Value
+    sums_step: Index
 
 
 def compute(tile: Tile) -> None:
-    heights = {columns: rows for rows, columns in tile.tiling.dot_shapes}
-    for block in tile.blocks():
-        b = tile.b.pack_lines(tile.packed_b, tile.left, tile.width, block.k, block.depth)
-        for row in loop(0, tile.height, tile.panel_rows):
-            sums = tile.sums_of_panel(row)
-            for width in least_that_holds(tile.width, list(heights)):
-                for part in loop(0, tile.panel_rows, height := heights[width]):
-                    for column in loop(0, tile.width, width):
-                        own = sums + part * tile.columns
-                        _multiply(tile, own, row + part, b, column, block, (height, width))
-            with when(block.is_last):
-                tile.store_rows(sums, row, tile.panel_rows)
+    """The tile has few columns. If it can, it keeps each column's sums together."""
+    is_turned = tile.tiling.stores_columns
+    down, across = (1, tile.tiling.column_pitch) if is_turned else (tile.columns, 1)
+    long = _Side(tile.a.factor, tile.top, tile.height, down)
+    _compute(tile, long, _Side(tile.b.factor, tile.left, tile.width, across), tile.block_depth)
+    if is_turned:
+        tile.store_columns()
+    else:
+        tile.store_rows(tile.sums, 0, tile.rows)
+
+
+def compute_few_rows(tile: Tile) -> None:
+    """The tile of a group that has few rows."""
+    few = _Side(tile.a.factor, tile.top, tile.height, tile.columns)
+    _compute(tile, _Side(tile.b.factor, tile.left, tile.width, 1), few, tile.tiling.dot_depth)
+    tile.store_rows(tile.sums, 0, tile.rows)
+
+
+def _compute(tile: Tile, long: _Side, few: _Side, block_depth: Index) -> None:
+    tiling, multiplier = tile.tiling, tile.tiling.dot_multiplier
+    words = tiling.dot_depth // multiplier.depth
+    long_packer, few_packer = (
+        Packer(x.factor, multiplier, words, tile.slices) for x in (long, few)
+    )
+    scales = tile.packed_b.cast(multiplier.word)
+    stream, heights = stream_of(long_packer, tiling, scales), {y: x for x, y in tiling.dot_shapes}
+    for block in tile.blocks(block_depth):
+        to = scales + tiling.scale_words
+        packed = few_packer.pack_lines(to, few.first, few.size, block.k, block.depth)
+        stream.reorder(packed, few.size, block.depth)
+        for width in least_that_holds(few.size, list(heights)):
+            spread = ceil_div(long.size, heights[width])
+            for number in loop(0, spread):
+                rows = [number + x * spread for x in range(heights[width])]
+                stream.start([long.first + x for x in rows], block.k, block.depth)
+                for left in loop(0, few.size, width):
+                    columns = [minimum(left + x, few.size - 1) for x in range(width)]
+                    lines = [packed.start + x * packed.line_step for x in columns]
+                    totals = _multiply(tile, stream, len(rows), lines, block)
+                    for row, own in zip(rows, totals, strict=True):
+                        with when(row < long.size):
+                            sums = tile.sums + row * long.sums_step
+                            _add([sums + x * few.sums_step for x in columns], own, block)
 
 
 def _multiply(
-    tile: Tile, sums: Pointer, top: Value, b: Panel, left: Value, block: Block,
-    shape: tuple[int, int],
-) -> None:  # fmt: skip
-    """Adds a few rows of A times a few columns of B to their sums."""
-    rows, columns = map(range, shape)
-    lines = [b.start + minimum(left + x, tile.width - 1) * b.line_step for x in columns]
-    acc = [constant(0, tile.wide, tile.lanes)] * (len(rows) * len(columns))
+    tile: Tile, stream: Stream, height: int, lines: Sequence[Pointer], block: Block
+) -> list[list[Value]]:
+    """The products of the stream's lines and these packed ones, over one block."""
+    packer, lanes, width = stream.packer, stream.lanes, len(lines)
+    zeros = [constant(0, tile.wide, lanes)] * (height * width)
 
-    def add(word: Value, mask: Value | None) -> None:
-        ys = [(line + word).load(tile.lanes) for line in lines]
-        for row in rows:
-            x = tile.a.along_k(tile.top + top + row, block.k, word, mask)
-            for at, y in enumerate(ys, row * len(columns)):
-                acc[at] = multiply_add(tile.multiplier, x, y, acc[at])
+    def add(sums: list[Value], word: Value, vectors: Sequence[Value]) -> None:
+        ys = [(line + word).load(lanes) for line in lines]
+        for row, x in enumerate(vectors):
+            for at, y in enumerate(ys, row * width):
+                sums[at] = multiply_add(packer.multiplier, x, y, sums[at])
 
-    # A step is a cache line of each row, since prefetching for each vector would cost too much.
-    per_line, per_word = tile.a.source.matrix.dtype.count_in(CACHE_LINE), tile.multiplier.depth
-    whole = block.depth // per_line * per_line
-    for done in loop(0, whole, per_line, carry=acc):
+    def scaled(x: Value) -> Value:
+        return x if stream.unit == 1 else x * stream.unit
+
+    acc, whole = [*zeros], block.depth // stream.step * stream.step
+    for done in loop(0, whole, stream.step, carry=acc):
         if not tile.fits_in_cache:
-            tile.prefetch_stream(top, block, done, (len(rows), per_line))
-        for offset in range(0, per_line // per_word, tile.lanes):
-            add(done // per_word + offset, None)
-    for word, mask in tile.a.steps_along_k(block.depth, acc, whole):
-        add(word, mask)
-    places = [sums + (left + (row * tile.columns + column)) for row in rows for column in columns]
-    totals = [_sum_of_lanes(x) for x in acc]
+            for row in range(height):
+                prefetch_stream(stream.pointer(row, done))
+        scales = [x for row in range(height) if (x := stream.scale(row, done)) is not None]
+        # With one line, scaling a step's sum is less work than scaling each of its planes.
+        scales_late = bool(scales) and width == 1
+        sums = [*zeros] if scales_late else acc
+        for offset in range(0, stream.step, stream.chunk):
+            readers = [stream.planes(row, done + offset) for row in range(height)]
+            for number, vectors in enumerate(zip(*readers, strict=True)):
+                if scales and not scales_late:
+                    vectors = tuple(scaled(x) * y for x, y in zip(vectors, scales, strict=True))
+                add(sums, (done + offset) // packer.multiplier.depth + number * lanes, vectors)
+        if scales_late:
+            acc[:] = map(fma, map(scaled, sums), scales, [*acc])
+    for word, mask in packer.steps_along_k(block.depth, acc, whole):
+        add(acc, word, [packer.along_k(x, block.k, word, mask) for x in stream.lines])
+    return [[*map(_sum_of_lanes, acc[row * width :][:width])] for row in range(height)]
+
+
+def _add(places: Sequence[Pointer], totals: list[Value], block: Block) -> None:
+    """At an edge two places may be the same, so all are read before any is written."""
     with when(~block.is_first, carry=totals):
         totals[:] = [place.load() + total for place, total in zip(places, totals, strict=True)]
     for place, total in zip(places, totals, strict=True):

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from epigemm.mlir.cpu.data_tiled.factor import ACROSS, ALONG_K, Factor
 from epigemm.mlir.dsl.control import Branch, loop, when
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
+from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import (
     Index,
     Value,
@@ -17,7 +18,8 @@ from epigemm.mlir.dsl.values import (
     shuffle,
     where,
 )
-from epigemm.mlir.numerics.conversions import widen
+from epigemm.mlir.numerics.conversions import narrow, widen
+from epigemm.spec.dtypes import BF16
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.tiling.cpu import Multiplier
 from epigemm.spec.tiling.slices import Slices
@@ -25,7 +27,7 @@ from epigemm.spec.tiling.slices import Slices
 _COPIES_AT_ONCE = 4
 
 
-def _full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
+def full_or_masked(left: Value, lanes: int) -> Iterator[Value | None]:
     """Runs its body without a mask where `left` elements fill a vector, else with one.
 
     Masked accesses are slow before AVX-512.
@@ -62,18 +64,16 @@ class Panel(NamedTuple):
 
 
 class Packer:
-    """Reads a factor as words. A *line* is a row of A or a column of B.
+    """Reads a factor as words.
 
     K is padded with zeros. Lines past the end hold anything, since their results are not stored.
     """
 
     def __init__(
-        self, source: BoundMatrix, batch: Value, multiplier: Multiplier, block_words: Index,
-        slices: Slices,
-    ) -> None:  # fmt: skip
-        self.source, self.batch, self.multiplier = source, batch, multiplier
-        self.lanes, self.lines = multiplier.lanes, source.matrix.shape[1]
-        self.is_k_major = source.matrix.is_k_major
+        self, factor: Factor, multiplier: Multiplier, block_words: Index, slices: Slices
+    ) -> None:
+        self.factor, self.multiplier, self.lanes = factor, multiplier, multiplier.lanes
+        self.lines, self.is_k_major = factor.lines, factor.is_k_major
         self._block_words = block_words
         # Every slice ends on a multiple of this.
         self._k_granule = math.gcd(multiple_of(slices.k), multiple_of(slices.length))
@@ -83,8 +83,8 @@ class Packer:
         self, to: Pointer, first: Value, count: int, k: Value, depth: Value
     ) -> Panel:
         """Reads K-major lines where they lie. A ragged panel is packed, as it needs padding."""
-        step, per_word = self.source.matrix.strides[1], self.multiplier.depth
-        start = self.source.pointer(self.batch, first, k).cast(self.multiplier.word)
+        step, per_word = self.factor.matrix.strides[1], self.multiplier.depth
+        start = self.factor.source.pointer(*self.factor.corner(first, k)).cast(self.multiplier.word)
         in_place = Panel(start, step // per_word, 1)
         needs = (
             (self.lines, count),
@@ -155,9 +155,12 @@ class Packer:
                     for panel in loop(0, count, width):  # in the order of memory
                         place = to + (panel * self._block_words + word * width)
                         for x in range(0, width, lanes):
-                            self._copy_word(
-                                place + x, first + panel + x, k, word, depth if is_ragged else None
-                            )
+                            line = first + panel + x
+                            if not is_ragged:
+                                (place + x).store(self.across(line, k, word))
+                                continue
+                            for mask in full_or_masked(self.lines - line, lanes):
+                                (place + x).store(self.across(line, k, word, mask, depth))
 
     def steps_along_k(
         self, depth: Value, carry: list[Value] | None = None, start: Index = 0
@@ -170,37 +173,39 @@ class Packer:
 
     def along_k(self, line: Value, k: Value, word: Value, mask: Value | None) -> Value:
         """Loads a vector of consecutive words from one line."""
-        at = (self.batch, minimum(line, self.lines - 1), k + word * self.multiplier.depth)
-        stored = self.source.load(*at, lanes=self.multiplier.vector_depth, mask=mask)
-        return self._as_words(self._widened(stored))
+        line, k = minimum(line, self.lines - 1), k + word * self.multiplier.depth
+        elements = self._elements(line, k, ALONG_K, self.multiplier.vector_depth, mask)
+        return elements.bitcast(self.multiplier.word)
 
-    def _copy_word(
-        self, to: Pointer, line: Value, k: Value, word: Value, depth: Value | None
-    ) -> None:
-        """Copies the same word of a vector of lines. Only a block at an edge gives its `depth`."""
-        source, lanes = self.source.transposed(), self.lanes
-        for mask in [None] if depth is None else _full_or_masked(self.lines - line, lanes):
-            parts = []
-            for part in range(self.multiplier.depth):
-                offset = word * self.multiplier.depth + part
-                inside = offset if depth is None else minimum(offset, depth - 1)
-                stored = source.load(self.batch, k + inside, line, lanes=lanes, mask=mask)
-                parts.append(
-                    self._widened(stored if depth is None else where(offset < depth, stored, 0))
-                )
-            pairs = [lane + side for lane in range(lanes) for side in (0, lanes)]
-            to.store(self._as_words(shuffle(parts[0], parts[1], pairs)) if parts[1:] else parts[0])
+    def across(
+        self, line: Value, k: Value, word: Value, mask: Value | None = None,
+        depth: Value | None = None,
+    ) -> Value:  # fmt: skip
+        """Loads the same word of a vector of lines. Only a block at an edge gives its `depth`."""
+        parts, lanes = [], self.lanes
+        for part in range(self.multiplier.depth):
+            offset = word * self.multiplier.depth + part
+            inside = offset if depth is None else minimum(offset, depth - 1)
+            elements = self._elements(line, k + inside, ACROSS, lanes, mask)
+            parts.append(elements if depth is None else where(offset < depth, elements, 0))
+        if len(parts) == 1:
+            return parts[0]
+        pairs = [lane + side for lane in range(lanes) for side in (0, lanes)]
+        return shuffle(parts[0], parts[1], pairs).bitcast(self.multiplier.word)
 
-    def _widened(self, stored: Value) -> Value:
-        element, dtype = self.multiplier.element, self.source.matrix.dtype
+    def _elements(self, line: Value, k: Value, axis: int, lanes: int, mask: Value | None) -> Value:
+        """A vector in the multiplier's type. A bf16 may be given as its bits."""
+        element, matrix = self.multiplier.element, self.factor.matrix
+        real = "f64" if element == "f64" else "f32"
+        if matrix.scaling:
+            values = self.factor.decode(line, k, axis, lanes, mask, real)
+            return narrow(values, BF16).bitcast("i16") if element == "bf16" else values
+        stored = self.factor.load(line, k, axis, lanes, mask)
         if stored.type == element:
             return stored
         if element == "bf16":  # from fp8 or i8, which it holds exactly
-            return (widen(stored, dtype, "f32").to("f32").bitcast("i32") >> 16).to("i16")
-        return widen(stored, dtype, "f64" if element == "f64" else "f32").to(element)
-
-    def _as_words(self, elements: Value) -> Value:
-        return elements.bitcast(self.multiplier.word)
+            return (widen(stored, matrix.dtype, "f32").to("f32").bitcast("i32") >> 16).to("i16")
+        return widen(stored, matrix.dtype, real).to(element)
 
 
 def _interleaving(lanes: int, unit: int, span: int, half: int) -> list[int]:

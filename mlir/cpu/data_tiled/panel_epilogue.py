@@ -1,5 +1,6 @@
 """The CPU pipeline's epilogue. It takes a tile's sums a row at a time, while they are in L1."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,10 +17,12 @@ from epigemm.spec.tiling.cpu import CpuTiling
 
 class PanelEpilogue:
     def __init__(self, frame: Frame, tiling: CpuTiling) -> None:
-        self.tile, self._lanes = tiling.output_tile(tiling.pass_tile), tiling.multiplier.lanes
-        self.extents, self.orientation = frame.extents, tiling.orientation
-        _, self._width = tiling.orientation.pair(frame.extents.m, frame.extents.n)
-        self._driver = EpilogueDriver(frame, tiling, tiling.orientation)
+        self.tile, self._lanes = tiling.epilogue_tile, tiling.multiplier.lanes
+        self.extents, self.orientation = frame.extents, tiling.epilogue_orientation
+        _, width = self.orientation.pair(frame.extents.m, frame.extents.n)
+        tile_granule = tiling.granules[0] if tiling.stores_columns else self._lanes
+        self._granule = math.gcd(multiple_of(width), tile_granule)  # of any tile's width
+        self._driver = EpilogueDriver(frame, tiling, self.orientation)
         self.operands = self._driver.bind()
         self.reductions = {
             x.binding: Reducing(frame.problem, x)
@@ -27,7 +30,7 @@ class PanelEpilogue:
             if x.binding in tiling.reduced_blocks
         }
         self.whole_operands = [x for i, x in self.operands.items() if i not in self.reductions]
-        across = tiling.orientation.axes[1]
+        across = self.orientation.axes[1]
         self._along_rows = {i: x for i, x in self.reductions.items() if across in x.letters}
 
     def store_row(
@@ -36,7 +39,7 @@ class PanelEpilogue:
         """`read` gives the accumulators at a column. A row's reductions stay in registers."""
         (batch, row, left), lanes = start, self._lanes
         totals = RunningStates(self._along_rows, lanes)
-        for column, mask in vectors_in(width, lanes, multiple_of(self._width), totals.carry):
+        for column, mask in vectors_in(width, lanes, self._granule, totals.carry):
             sums, at = read(column), (batch, row, left + column)
             self._driver.run([_Vector(self.operands, at, lanes, mask, sums, self, totals)])
         for binding, reducing in self._along_rows.items():

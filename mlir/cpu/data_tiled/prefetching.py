@@ -17,7 +17,7 @@ L1, L2 = 3, 2  # as LLVM numbers them
 
 _MOST_AT_ONCE = 32  # more would only wait for the first ones
 _FRACTION_BITS = 32
-_STREAM_LEAD_BYTES = 1024
+_STREAM_LEAD_BYTES, _L1_LEAD_BYTES = 1024, 384
 _READ, _DATA = 0, 1
 
 Shape = tuple[Index, Index]
@@ -26,6 +26,11 @@ Prefetcher = Callable[[Value], None]  # it is called with the number of each ste
 
 def prefetch(pointer: Pointer, cache: int) -> None:
     llvm.intr_prefetch(pointer.ir, _READ, cache, _DATA)
+
+
+def prefetch_stream(pointer: Pointer) -> None:
+    """Fetches what a loop that reads straight on from here will soon need."""
+    prefetch(pointer.cast("i8") + _L1_LEAD_BYTES, L1)
 
 
 class Walk:

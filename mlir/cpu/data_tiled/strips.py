@@ -14,7 +14,7 @@ from epigemm.spec.limits import ceil_div
 
 def compute(tile: Tile) -> None:
     rows, columns = tile.panel_rows, tile.panel_columns
-    for block in tile.blocks():
+    for block in tile.blocks(tile.block_depth):
         k, depth = block.k, block.depth
         for row in loop(0, tile.height, rows):
             place = tile.packed_a + row // rows * tile.local.a_panel
@@ -32,7 +32,8 @@ def _multiply(tile: Tile, block: Block, b: Pointer, column: Value) -> None:
     for row in loop(0, tile.height, rows := tile.panel_rows):
         a = tile.a.panel_at(tile.packed_a + row // rows * tile.local.a_panel, rows)
         sums = tile.sums + (row * tile.columns + column)
-        fetchers = [] if tile.fits_in_cache else [_prefetcher(tile, block, row, column)]
+        is_fetched = not (tile.fits_in_cache or tile.b.factor.is_gathered)
+        fetchers = [_prefetcher(tile, block, row, column)] if is_fetched else []
         for height in least_that_holds(tile.height - row, _heights(tile)):
             tile.multiply(sums, a, b, block, fetchers, (height, tile.panel_columns), tile.lanes)
 
@@ -45,12 +46,15 @@ def _heights(tile: Tile) -> list[int]:
 
 def _prefetcher(tile: Tile, block: Block, row: Value, column: Value) -> Prefetcher:
     """Fetches further along the rows of B. Each panel of A takes a share of those rows."""
-    source, pace = tile.b.source.transposed(), tile.multiplier.vector_depth
+    b, pace = tile.b.factor, tile.multiplier.vector_depth
     share = ceil_div(pace, tile.rows // tile.panel_rows)
-    first_k, shape = block.k + row // tile.panel_rows * share, (tile.block_depth, tile.columns)
+    per_byte = 2 if b.matrix.dtype.bits < 8 else 1
+    first_k, left = block.k + row // tile.panel_rows * share, tile.left // per_byte
+    shape = tile.block_depth, tile.columns // per_byte
+    piece = share, tile.panel_columns // per_byte
 
     def fetch(step: Value) -> None:
-        corner = (tile.batch, first_k + step * pace, tile.left)
-        prefetch_ahead(source, corner, shape, column, (share, tile.panel_columns))
+        corner = (tile.batch, first_k + step * pace, left)
+        prefetch_ahead(b.source.transposed(), corner, shape, column // per_byte, piece)
 
     return fetch

@@ -7,16 +7,18 @@ from typing import NamedTuple
 from iree.compiler import ir
 from iree.compiler.dialects import llvm, memref
 
+from epigemm.mlir.cpu.data_tiled.factor import Factor
 from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel
 from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
-from epigemm.mlir.cpu.data_tiled.prefetching import L1, Prefetcher, prefetch, prefetch_ahead
+from epigemm.mlir.cpu.data_tiled.prefetching import L1, Prefetcher, prefetch
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum, shuffle, where
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, maximum, minimum, shuffle
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling, Multiplier, Order, oriented
+from epigemm.spec.tiling.slices import Slices
 
 _UNROLL = 2
 _LEAD_WORDS = 8  # B's panel is fetched from L2 this far ahead
@@ -60,6 +62,8 @@ class Tile:
     ) -> None:  # fmt: skip
         self.problem, self.tiling = frame.problem, tiling
         self.slices = tiling.slices_in(frame.extents)
+        if self.problem.k_groups:  # each is a slice that may be of any length
+            self.slices = Slices(position.first_k + position.depth, position.depth, 1)
         self.rows, self.columns, self.block_depth = size
         self.panel_rows, self.panel_columns, _ = tiling.config.instruction
         self.multiplier, self.order = tiling.multiplier, tiling.order
@@ -71,8 +75,9 @@ class Tile:
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
-        self._frame, self._products = frame, oriented(self.problem, frame.matrices).products
-        a, b = map(frame.bind, self._products[0])
+        self._products = oriented(self.problem, frame.matrices).products
+        a = Factor(frame, self._products[0][0], position.batch, has_aligned_lines=False)
+        b = Factor(frame, self._products[0][1], position.batch, has_aligned_lines=True)
         # Whether the sums must outlast a block of K.
         self.has_blocks = len(self._products) > 1 or self.slices.length > self.block_depth
         self.epilogue = PanelEpilogue(frame, tiling)
@@ -80,19 +85,19 @@ class Tile:
         self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
         self.left = 2 * self.left if self.problem.is_interleaved else self.left
-        if isinstance(columns := b.matrix.shape[1], int) and columns <= self.panel_columns:
+        if isinstance(columns := b.lines, int) and columns <= self.panel_columns:
             self.left = constant(0, "i64")  # so that the width and its mask are constants
         self.height = minimum(position.bottom - self.top, self.rows)
         self.width = minimum(columns - self.left, self.columns)
         _, self.output_left = tiling.output_tile((0, self.left))
         _, self.output_width = tiling.output_tile((0, self.width))
 
-        self.a = Packer(a, self.batch, self.multiplier, deepest, self.slices)
-        self.b = Packer(b, self.batch, self.multiplier, self.words, self.slices)
+        self.a = Packer(a, self.multiplier, deepest, self.slices)
+        self.b = Packer(b, self.multiplier, self.words, self.slices)
         self.local = tiling.local_memory
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)
         self.packed_b = self.packed_a + self.local.a_panel * self.local.a_panels
-        self.sums = (self.packed_b + self.local.b).cast(self.wide)
+        self.sums = self._first_sums = (self.packed_b + self.local.b).cast(self.wide)
 
     def _local_memory(self, size: int) -> Pointer:
         space = "#iree_codegen.workgroup_local"
@@ -100,26 +105,27 @@ class Tile:
         aligned = (address_of(buffer) + (CACHE_LINE - 1)) & -CACHE_LINE
         return Pointer.at(aligned, self.multiplier.word)
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self, depth: Index) -> Iterator[Block]:
         """The blocks of each product in turn. It points `a`, `b` and `sums` at that product's."""
         if len(self._products) == 1:
-            yield from self._blocks_of_k()
+            yield from self._blocks_of_k(depth)
             return
-        first, step = self.sums, self.local.sums * (self.local.planes - 1)
+        first, step = self._first_sums, self.local.sums * (self.local.planes - 1)
         for number in loop(0, 2):
-            for packer, x, y in zip((self.a, self.b), *self._products, strict=True):
-                address = where(number == 0, *map(self._frame.address, (x, y)))
-                packer.source = self._frame.bind(x, address)
+            for packer, other in zip((self.a, self.b), self._products[1], strict=True):
+                packer.factor.switch(other, number == 0)
             self.sums = first + number * step
-            for block in self._blocks_of_k():
+            for block in self._blocks_of_k(depth):
                 is_first = block.is_first if step else block.is_first & (number == 0)
                 yield block._replace(is_first=is_first, is_last=block.is_last & (number == 1))
         self.sums = first + step
 
-    def _blocks_of_k(self) -> Iterator[Block]:
+    def _blocks_of_k(self, most: Index) -> Iterator[Block]:
         k_end = minimum(self.first_k + self.slices.length, self.slices.k)
-        for k in loop(self.first_k, k_end, self.block_depth):
-            depth = minimum(k_end - k, self.block_depth)
+        # An empty group along K takes one block of no depth, which leaves sums of zero.
+        stop = maximum(k_end, self.first_k + 1) if self.problem.k_groups else k_end
+        for k in loop(self.first_k, stop, most):
+            depth = minimum(k_end - k, most)
             yield Block(k, depth, k == self.first_k, k + depth == k_end)
 
     def sums_of_panel(self, row: Value) -> Pointer:
@@ -144,7 +150,7 @@ class Tile:
         acc = [constant(0, self.wide, lanes)] * len(places)
         with when(~block.is_first, carry=acc):
             acc[:] = [place.load(lanes) for place in places]
-        words = ceil_div(block.depth, self.multiplier.vector_depth) * lanes
+        words = ceil_div(block.depth, self.multiplier.depth)  # the panels are padded with zeros
         for step in loop(0, ceil_div(words, step_words), carry=acc):
             for fetch in fetchers:
                 fetch(step)
@@ -169,18 +175,17 @@ class Tile:
         for word in range(0, self.panel_columns, CACHE_LINE // self.multiplier.word_bytes):
             prefetch(start + word, L1)
 
-    def prefetch_stream(
-        self, row: Value, block: Block, done: Value, piece: tuple[int, int]
-    ) -> None:
-        """Fetches a piece ahead of some rows of A that are read in place, `done` elements in."""
-        corner, shape = (self.batch, self.top + row, block.k), (piece[0], self.block_depth)
-        prefetch_ahead(self.a.source, corner, shape, done, piece)
-
     def store_rows(self, sums: Pointer, first: Index, count: Index) -> None:
         for row in loop(0, minimum(self.height - first, count)):
             at = (self.output_batch, self.top + first + row, self.output_left)
             read = partial(self._accumulators, sums + row * self.columns)
             self.epilogue.store_row(read, at, self.output_width)
+
+    def store_columns(self) -> None:
+        for column in loop(0, self.width):
+            at = (self.output_batch, self.left + column, self.top)
+            read = partial(self._accumulators, self.sums + column * self.tiling.column_pitch)
+            self.epilogue.store_row(read, at, self.height)
 
     def _accumulators(self, row: Pointer, column: Value) -> list[Value]:
         """A vector of each product. `row` lies in the last plane of the sums."""

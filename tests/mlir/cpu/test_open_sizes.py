@@ -70,7 +70,7 @@ def test_each_size_class_at_ragged_sizes(name, dtype):
 @pytest.mark.one_in(4)
 def test_the_packing_of_avx512_on_any_cpu(name, monkeypatch):
     """LLVM splits vectors of 16 pairs to fit this CPU, and plain arithmetic multiplies them."""
-    from epigemm.mlir.cpu.data_tiled import dots, tile
+    from epigemm.mlir.cpu.data_tiled import dots, sweeps, tile
 
     def multiply_add(multiplier, x, y, total):
         for shift in (0, 16):
@@ -81,7 +81,7 @@ def test_the_packing_of_avx512_on_any_cpu(name, monkeypatch):
     host = host_cpu()
     target = replace(host, level=replace(host.level, vector_bytes=64, vector_registers=32))
     monkeypatch.setattr(Multiplier, "of", lambda *_: Multiplier("bf16", 2, 4, 16))
-    for module in (dots, tile):
+    for module in (dots, sweeps, tile):
         monkeypatch.setattr(module, "multiply_add", multiply_add)
     kernel = None
     for arrays, out in calls(name, "bf16"):
