@@ -119,10 +119,12 @@ class Estimator:
     def gain(self, fusion: Fusion) -> float:
         """The seconds that a fusion saves, less a margin for the error of this estimate."""
         library = sum(self._library(product) for product in fusion.region.products)
-        # At a GPU's power limit, even arithmetic that runs under a main loop takes its time.
+        # At a GPU's power limit, even work that runs under a main loop takes its time.
         operations = sum(_INSTRUCTIONS.get(x.op, 1) for x in fusion.epilogue.nodes if x.operands)
-        least = library + self._arithmetic(fusion, operations) if fusion.steps else 0.0
-        ours = max(self._predicted(_described(fusion)), least) + self._wide_functions(fusion)
+        loading = sum(nodes.byte_count(x.node) for x in fusion.sides) / self._target.rates.bandwidth
+        least = library + self._arithmetic(fusion, operations) + _EXPOSED_TRAFFIC / 2 * loading
+        ours = max(self._predicted(_described(fusion)), least * bool(fusion.steps))
+        ours += self._wide_functions(fusion)
         return self._saving(fusion, ours - library * (1 - _LEAST_GAIN))
 
     def _saving(self, fusion: Fusion, longer: float) -> float:
