@@ -134,11 +134,12 @@ class BoundMatrix:
     def transposed(self) -> "BoundMatrix":
         return replace(self, matrix=self.matrix.transposed())
 
-    def above(self, row: Index | None) -> "BoundMatrix":
-        """The same matrix, cut off before `row` if one is given."""
-        batch, rows, columns = self.matrix.shape
-        shape = (batch, rows if row is None else row, columns)
-        return replace(self, matrix=self.matrix._replace(shape=shape))
+    def above(self, end: Index | None) -> "BoundMatrix":
+        """The same matrix, with M cut off before `end` if one is given."""
+        shape = list(self.matrix.shape)
+        if end is not None:
+            shape[1 + self.matrix.axes.index("m")] = end
+        return replace(self, matrix=self.matrix._replace(shape=(shape[0], shape[1], shape[2])))
 
     def pointer(self, *position: Index) -> Pointer:
         """The address of the element at (batch index, row, column)."""

@@ -121,6 +121,10 @@ class Barrier:
         """Arrives once all of this thread's earlier `copy_async`s have landed."""
         asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{0}];", self.address)
 
+    def also_await_copies(self) -> None:
+        """Makes the phase wait for this thread's earlier `copy_async`s. It is no arrival."""
+        asm("cp.async.mbarrier.arrive.shared::cta.b64 [{0}];", self.address)
+
     def expect(self, byte_count: Index) -> None:
         """Arrives, and makes the phase also wait for this many bytes from TMA."""
         arrival = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};"
@@ -160,12 +164,6 @@ class Place(NamedTuple):
 
     base: Value
     offset: int = 0
-
-
-def copy_async_if(condition: Value, destination: Value, source: Value) -> None:
-    """Starts copying 16 bytes from global to shared memory."""
-    copy = "setp.ne.b32 p, {0}, 0; @p cp.async.cg.shared.global [{1}], [{2}], 16;"
-    asm("{{ .reg .pred p; " + copy + " }}", condition.to("i32"), destination, source)
 
 
 def copy_async(
@@ -285,19 +283,23 @@ class Wgmma:
     types: tuple[DType, DType]
     k_major: tuple[bool, bool]
 
-    def __call__(self, acc: list[Value] | None, a: Value, b: Value) -> list[Value]:
-        """Starts `acc += a @ b` from two descriptors. With no `acc`, it starts `a @ b`."""
+    def __call__(
+        self, acc: list[Value], a: Value | list[Value], b: Value, adds: bool = True
+    ) -> list[Value]:
+        """Starts `acc += a @ b`, or unless it `adds`, `acc = a @ b`.
+
+        `b` is a descriptor. So is `a`, unless it is this thread's four registers of a fragment.
+        """
         is_integer, depth = self.types[0].is_integer, self.types[0].count_in(32)
-        names = ".".join(["s32" if is_integer else "f32", *map(_TYPE_NAMES.get, self.types)])  # type: ignore[list-item]
-        options = [int(acc is not None), *[1, 1] * (not is_integer)]
-        options += [int(not k_major) for k_major in self.k_major] * (self.types[0].bits == 16)
-        text = (
-            f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{depth}.{names} "
-            "{{{out}}}, {0}, {1}, " + ", ".join(map(str, options)) + ";"
-        )
-        if acc is None:
-            return asm(text, a, b, results=["f32"] * (self.columns // 2))
-        return asm(text, a, b, updates=acc)
+        total, in_registers = "s32" if is_integer else "f32", isinstance(a, list)
+        names = ".".join([total, *(_TYPE_NAMES[x] for x in self.types)])
+        options = [int(adds), *[1, 1] * (not is_integer)]
+        options += [int(not x) for x in self.k_major[in_registers:]] * (self.types[0].bits == 16)
+        factors = "{{{0}, {1}, {2}, {3}}}, {4}" if in_registers else "{0}, {1}"
+        text = f"wgmma.mma_async.sync.aligned.m64n{self.columns}k{depth}.{names} "
+        text += ", ".join(["{{{out}}}", factors, *map(str, options)]) + ";"
+        operands = [*a, b] if isinstance(a, list) else [a, b]
+        return asm(text, *operands, updates=acc)
 
 
 def begin_wgmmas() -> None:
@@ -338,6 +340,22 @@ def maximum(x: Value, y: Any) -> Value:
 
 def minimum(x: Value, y: Any) -> Value:
     return asm("min.NaN.f32 {out}, {0}, {1};", *unify(x, y), results=["f32"], pure=True)[0]
+
+
+def on_pairs(operation: str, dtype: DType, x: Value, y: Index) -> Value:
+    """ "sub" or "mul" on two words that each hold two 16-bit floats."""
+    text = f"{operation}.rn.{_TYPE_NAMES[dtype]}x2 {{out}}, {{0}}, {{1}};"
+    return asm(text, x, y, results=["i32"], pure=True)[0]
+
+
+def bytes_of(low: Value, high: Index, selector: Index) -> Value:
+    """Picks four of the eight bytes of two words. Each nibble of `selector` numbers one."""
+    return asm("prmt.b32 {out}, {0}, {1}, {2};", low, high, selector, results=["i32"], pure=True)[0]
+
+
+def masked_xor(x: Value, mask: int, bits: int) -> Value:
+    """`x & mask ^ bits` in one instruction. LLVM would make two, for its two constants."""
+    return asm("lop3.b32 {out}, {0}, {1}, {2}, 0x6a;", x, mask, bits, results=["i32"], pure=True)[0]
 
 
 class HardwareMath(Math):

@@ -36,10 +36,10 @@ class WarpReduction:
         self._taken: tuple[list[State], list[State]] = [], []  # of this lane's two rows
 
     def take(self, corner: Position, piece: Value, bottom: Value | None) -> None:
-        """Rows from `bottom` on are another group's."""
+        """From `bottom` on, M is another group's."""
         reducing, (upper, lower) = self._reducing, self._rows_of(corner, piece)
         if self._block[1] == 1:
-            self._store_columns(corner, list(map(reducing.combine, upper, lower)))
+            self._store_columns(corner, list(map(reducing.combine, upper, lower)), bottom)
             return
         upper, lower = self._taken = self._taken[0] + upper, self._taken[1] + lower
         if len(upper) == self._block[1] // 4:
@@ -78,11 +78,9 @@ class WarpReduction:
             for bit in bits:
                 total = self._exchanged(total, total, bit)
             row = corner[1] + first_row(self._lane) + 8 * number
-            is_chosen = self._lane & sum(bits) == 0
-            is_chosen = is_chosen if bottom is None else is_chosen & (row < bottom)
-            self._store(total, (corner[0], row, corner[2]), is_chosen)
+            self._store(total, (corner[0], row, corner[2]), self._lane & sum(bits) == 0, bottom)
 
-    def _store_columns(self, corner: Position, totals: list[State]) -> None:
+    def _store_columns(self, corner: Position, totals: list[State], bottom: Value | None) -> None:
         """Two lanes each finish half of what they both hold, which takes 4 shuffles and not 12."""
         lane = self._lane
         for bit in (16, 8):
@@ -93,9 +91,11 @@ class WarpReduction:
             ]
         total = self._exchanged(totals[0], totals[0], 4)
         column = corner[2] + first_column(lane) + lane // 8 % 2 + lane // 16 * 8
-        self._store(total, (corner[0], corner[1], column), lane & 4 == 0)
+        self._store(total, (corner[0], corner[1], column), lane & 4 == 0, bottom)
 
-    def _store(self, total: State, at: Position, is_chosen: Value) -> None:
+    def _store(self, total: State, at: Position, is_chosen: Value, bottom: Value | None) -> None:
+        if bottom is not None:
+            is_chosen &= self._orientation.pair(*at[1:])[0] < bottom
         row, column = at[1] // self._block[0], at[2] // self._block[1]
         _, height, width = map(as_value, self._terms.matrix.shape)
         is_inside = is_chosen & (row < height) & (column < width)

@@ -2,8 +2,7 @@
 
 The *rows* are wgmma's M, which comes in blocks of 64, and the *columns* its N, which is finer. They
 are the output's own if it is row-major and the warps lie along M. A column-major output transposes
-the product, and so do warps that lie along N. Shared memory is swizzled in lines of 128 bytes, and
-an *atom* is that much of K.
+the product, and so do warps that lie along N.
 """
 
 from collections.abc import Sequence
@@ -12,55 +11,29 @@ from functools import cached_property
 from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
-from epigemm.spec.dtypes import U8, DType
+from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Matrix
+from epigemm.spec.tiling.hopper_feeds import (
+    ATOM_ALIGNMENT,
+    ATOM_BYTES,
+    WGMMA_ROWS,
+    Feed,
+    Stage,
+    operand_types,
+)
 from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
-ATOM_BYTES = 128
-ATOM_ALIGNMENT = 1024  # the swizzle repeats every eight lines
+ASSISTANTS = 3  # the warps of the producer that do not drive TMA
 TMA_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
-WGMMA_ROWS, WGMMA_BYTES = 64, 32  # the M of an instruction, and its K in bytes
 
 _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outputs
 _BARRIER_BYTES, _SCRATCH_BYTES = 1024, 4 * TENSOR_MAP_BYTES
 _HEAD_BYTES = 5 * 2**14  # about what could arrive while the tensor maps are built and fetched
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
-
-
-def operand_types(problem: Problem) -> tuple[DType, DType] | None:
-    """The types in which wgmma multiplies A and B, or None if it would lose precision."""
-    a, b = problem.signature.a.dtype, problem.signature.b.dtype
-    if (a.is_fp8 and b.is_fp8) or a is b is U8:
-        return a, b
-    return (product, product) if (product := problem.product_type).bits <= 16 else None
-
-
-@dataclass(frozen=True)
-class Feed:
-    """How one factor reaches shared memory."""
-
-    binding: int
-    side: int  # 0 if it gives the tile's rows, and 1 if it gives columns
-    product: int  # 1 in the second half of the summed form's main loop, and otherwise 0
-    offset: int  # where its lines start, in bytes from the start of an atom
-    dtype: DType
-    repacked: bool  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
-    k_major: bool
-    lines: int  # how many of the tile's rows or columns are loaded
-    box: tuple[int, int]  # what TMA moves at once, which is one atom wide
-    # TMA fills a line outside the matrix several times more slowly than it loads one. So a last
-    # tile that may be cut short has a tensor map of its own, whose box has only the real lines.
-    has_edge: bool
-
-    @property
-    def atom_bytes(self) -> int:
-        """The bytes that all its lines take for one atom of K."""
-        return self.lines * ATOM_BYTES
 
 
 @dataclass(frozen=True)
@@ -80,10 +53,19 @@ class HopperTiling(NvidiaTiling):
     def columns(self) -> int:
         return self.config.tile[not self.is_turned]
 
+    @cached_property
+    def halves(self) -> tuple[int, int]:
+        """How many products share the rows, and the columns. A pair's take half each."""
+        return self.orientation.pair(1, self.problem.accumulators)
+
+    @property
+    def height(self) -> int:
+        """The rows of the output that a tile covers."""
+        return self.rows // self.halves[0]
+
     @property
     def width(self) -> int:
-        """The columns of the output that a tile covers. A pair's products take half each."""
-        return self.columns // self.problem.accumulators
+        return self.columns // self.halves[1]
 
     @property
     def warp_width(self) -> int:
@@ -115,7 +97,7 @@ class HopperTiling(NvidiaTiling):
     def tile_count(self, call: Extents) -> int:
         """How many tiles a call has, on the host."""
         down, across = self.orientation.pair(max(call.m, 1), max(call.n, 1))
-        return int(ceil_div(down, self.rows) * ceil_div(across, self.width) * max(call.batch, 1))
+        return int(ceil_div(down, self.height) * ceil_div(across, self.width) * max(call.batch, 1))
 
     def tail_slices(self, call: Extents) -> int:
         """How many slices the scheduler cuts each tile of the last wave into."""
@@ -161,6 +143,11 @@ class HopperTiling(NvidiaTiling):
         return self.rows // self.warpgroups_per_tile // WGMMA_ROWS
 
     @property
+    def output_blocks(self) -> int:
+        """How many blocks of the output those give. With a pair as the rows, it is half."""
+        return self.row_blocks // self.halves[0]
+
+    @property
     def accumulators(self) -> int:
         """The registers in which each consumer thread holds sums."""
         return (self.row_blocks + self.promotes) * self.columns // 2
@@ -168,14 +155,15 @@ class HopperTiling(NvidiaTiling):
     # The main loop
 
     @cached_property
-    def _types(self) -> tuple[DType, DType]:
+    def types(self) -> tuple[DType, DType]:
+        """The types in which wgmma multiplies the rows' factor and the columns'."""
         types = operand_types(self.problem)
         assert types
         return self.orientation.pair(*types)
 
     @property
     def atom_depth(self) -> int:
-        return self._types[0].count_in(ATOM_BYTES)
+        return self.types[0].count_in(ATOM_BYTES)
 
     @property
     def atoms(self) -> int:
@@ -184,57 +172,40 @@ class HopperTiling(NvidiaTiling):
 
     @property
     def promotes(self) -> bool:
-        """Whether sums move to f32 after each atom. The fp8 instructions keep about 14 bits."""
-        return self._types[0].is_fp8
+        """Whether sums move to f32 as they go, to be scaled or since fp8's keep about 14 bits."""
+        return self.types[0].is_fp8 or (self.problem.is_quantized and self.types[0].is_integer)
 
     @cached_property
     def feeds(self) -> list[Feed]:
-        """The rows' factor comes first, then the columns', and then any second factors."""
-        operands = self._operands
-        rows = self._feed(operands.a, 0, self.rows, 0)
-        is_halved = operands.b1 and not self.problem.is_summed
-        lines = self.width if is_halved else self.columns
-        feeds = [rows, columns := self._feed(operands.b, 1, lines, rows.atom_bytes)]
-        if operands.a1 and operands.b1:
-            seconds = zip(feeds, (operands.a1, operands.b1), strict=True)
-            return feeds + [replace(x, binding=y.binding, product=1) for x, y in seconds]
-        if operands.b1:
-            end = columns.offset + columns.atom_bytes
-            feeds.append(replace(columns, binding=operands.b1.binding, offset=end))
-        return feeds
+        tile = self.rows, self.columns, self.depth
+        return Stage(self.problem, self._operands, self.types, tile).feeds()
+
+    def feeds_of(self, side: int) -> list[Feed]:
+        """The feeds that fill one side of a stage."""
+        return [feed for feed in self.feeds if feed.side == side and not feed.product]
+
+    @property
+    def widens(self) -> bool:
+        return self.feeds[0].is_widened
 
     @property
     def repacked(self) -> list[tuple[int, DType]]:
         return [(feed.binding, feed.dtype) for feed in self.feeds if feed.repacked]
 
-    def _feed(self, factor: Matrix, side: int, lines: int, offset: int) -> Feed:
-        problem, dtype, height = self.problem, self._types[side], self.atom_depth
-        is_grouped = problem.groups and side == 0
-        is_half = side == 1 and lines < self.columns  # the other half must follow it with no gap
-        # wgmma transposes only 16-bit types, and they are loaded in squares.
-        readable = factor.is_k_major or (dtype.bits == 16 and not (is_half and lines % height))
-        is_aligned = factor.binding in aligned(problem).strides
-        if is_grouped and not factor.is_k_major:
-            is_aligned = False  # a group may start at any row, but a box must start on 16 bytes
-        repacked = not (factor.dtype is dtype and readable and is_aligned)
-        if k_major := repacked or factor.is_k_major:
-            # Lines past the operand's end, or past a group's, only make results that are unused.
-            lines = lines if is_half else min(lines, round_up(max(factor.shape[1], 1), 8))
-            height = min(lines, WGMMA_ROWS) if is_grouped else lines
-        lines, box = round_up(lines, height), (height, self.atom_depth)
-        granule = lines // 2 if side == 1 and problem.is_interleaved else lines
-        is_ragged = not problem.is_multiple(factor.axes[0], granule)
-        has_edge = k_major and is_ragged and not problem.groups
-        return Feed(factor.binding, side, 0, offset, dtype, repacked, k_major, lines, box, has_edge)
+    @property
+    def uses_tma(self) -> bool:
+        return not all(feed.is_copied for feed in self.feeds)
 
     @cached_property
-    def atom_bytes(self) -> int:
-        """The bytes of a stage for each atom of K."""
-        return sum(feed.atom_bytes for feed in self.feeds if not feed.product)
+    def has_assistants(self) -> bool:
+        """Whether the producer's other three warps have a part in each step."""
+        return any(feed.is_copied or feed.table for feed in self.feeds)
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
-        return self.atoms * self.atom_bytes
+        last = self.feeds_of(1)[0]
+        tables = (x.table.byte_count for x in self.feeds if x.table and not x.product)
+        return int(round_up(last.offset + last.atoms * last.pitch + sum(tables), ATOM_ALIGNMENT))
 
     @property
     def head_steps(self) -> int:
@@ -243,7 +214,12 @@ class HopperTiling(NvidiaTiling):
         # It copies 16 bytes at a time, and must not pass the end of a line.
         whole = aligned(self.problem).lines
         is_safe = all(feed.k_major or feed.binding in whole for feed in self.feeds)
-        return int(wanted) if is_safe and not self.problem.groups else 0
+        return int(wanted) if is_safe and self.knows_first_tile else 0
+
+    @property
+    def knows_first_tile(self) -> bool:
+        """Whether a block can place its first tile without reading the offsets."""
+        return not (self.problem.groups or self.problem.k_groups)
 
     # The epilogue. Each warp moves its 16 rows through shared memory, a chunk of columns at a time.
 
@@ -272,7 +248,8 @@ class HopperTiling(NvidiaTiling):
         """
         staged = (self.staged_ds | self.staged_outputs).keys() & aligned(self.problem).lines
         sides = (x for x in self._operands if x.binding in staged)
-        return [x.binding for x in sides if x.layout == "R" or not self.problem.groups]
+        inner = {x.binding: x.axes[x.layout == "R"] for x in sides}
+        return [x for x, axis in inner.items() if axis == "n" or not self.problem.groups]
 
     @property
     def tensor_maps(self) -> int:
@@ -287,7 +264,7 @@ class HopperTiling(NvidiaTiling):
     @property
     def chunks(self) -> int:
         """Columns that do not fill a chunk go straight between registers and global memory."""
-        return self.row_blocks * (self.width // self.chunk_columns)
+        return self.output_blocks * (self.width // self.chunk_columns)
 
     def box_bytes(self, dtype: DType) -> int:
         """The bytes of one chunk of an operand."""
@@ -314,19 +291,23 @@ class HopperTiling(NvidiaTiling):
 
     # Shared memory holds slack for alignment, the stages, the slots, and then the barriers.
 
-    def with_best_stages(self) -> Self:
+    def with_best_stages(self, least: int) -> Self:
         """As many stages as fit, except that beyond four a second slot is worth more."""
         most, roomy = (
             (self._room - self._slots_bytes(slots, slots)) // self.stage_bytes for slots in (1, 2)
         )
-        stages = max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), 2)
+        stages = max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), least)
         return replace(self, config=replace(self.config, stages=stages))
 
     @cached_property
     def _overreach(self) -> int:
         """The bytes past the last stage that wgmma reads where fewer lines are loaded."""
-        ends = self.rows * ATOM_BYTES, self.feeds[1].offset + self.columns * ATOM_BYTES
-        return max(*ends, self.atom_bytes) - self.atom_bytes
+        ends = (
+            x.offset + (x.atoms - 1) * x.pitch + (self.height, self.width)[x.side] * ATOM_BYTES
+            for x in self.feeds
+            if not x.is_widened
+        )
+        return max(*ends, self.stage_bytes) - self.stage_bytes
 
     @property
     def _room(self) -> int:

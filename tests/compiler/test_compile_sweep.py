@@ -10,7 +10,7 @@ import pytest
 import epigemm as eg
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.cpu import CPU_LEVELS
-from epigemm.spec.tiling.hopper import operand_types
+from epigemm.spec.tiling.hopper_feeds import operand_types
 from tests.emulator.cases import PIPELINES, slow_unless
 
 CPUS = [*(f"cpu:{level}" for level in CPU_LEVELS), "cpu:x86-64-v4+avx512bf16+avx512vnni"]

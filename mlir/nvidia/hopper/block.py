@@ -12,12 +12,11 @@ from epigemm.mlir.nvidia.hopper.ring import Ring
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
 from epigemm.mlir.nvidia.repack import Repacking
 from epigemm.spec.signature import Matrix
-from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT, TENSOR_MAP_BYTES, HopperTiling
+from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, HopperTiling
+from epigemm.spec.tiling.hopper_feeds import ATOM_ALIGNMENT
 from epigemm.spec.tiling.nvidia import WARP_ROWS
 
-# The registers of a producer's and of a consumer's threads. The producer gets more if they can be
-# spared, and with groups it must.
-_REGISTERS, _ROOMY_REGISTERS = (24, 240), (40, 232)
+_SHARED_REGISTERS = 504  # of a thread of the producer and of each of two consumers, together
 
 
 class ThreadBlock:
@@ -38,7 +37,7 @@ class ThreadBlock:
         # The producer starts loading once the barriers are initialised, and A and B have maps.
         self.ready_to_load = ptx.NamedBarrier(1, tiling.threads)
 
-        matrices = tiling.operands(frame.matrices)
+        self.matrices = matrices = tiling.operands(frame.matrices)
         self.side_maps = {x: self._side_map(matrices[x], i) for i, x in enumerate(tiling.mapped)}
         self.feed_maps = [self._feed_map(matrices, i) for i in range(len(tiling.feeds))]
 
@@ -58,13 +57,21 @@ class ThreadBlock:
         frame, feed = self.frame, self.tiling.feeds[number]
         matrix = matrices[feed.binding]
         matrix = Repacking(matrix, feed.dtype).destination if feed.repacked else matrix
-        base = frame.address(matrix)
+        base, stored = frame.address(matrix), frame.bind(matrix).matrix  # 4-bit codes as bytes
+        box = feed.box[0], stored.dtype.count_in(feed.box[1])
         address = self.map_address(len(self.side_maps) + number)
-        return TensorMap(matrix if feed.k_major else matrix.transposed(), base, feed.box, address)
+        return TensorMap(stored if feed.k_major else stored.transposed(), base, box, address)
+
+    @property
+    def producer_registers(self) -> int:
+        """The producer gets what can be spared, since groups and its assistants need room."""
+        tiling = self.tiling
+        if tiling.has_assistants:
+            return 120 if tiling.accumulators <= 64 else 56 if tiling.accumulators <= 160 else 40
+        return 40 if tiling.problem.groups or tiling.accumulators <= 128 else 24
 
     def resize_registers(self, is_producer: bool) -> None:
-        tiling = self.tiling
-        is_roomy = tiling.problem.groups or tiling.accumulators <= 128
-        fewer, more = _ROOMY_REGISTERS if is_roomy else _REGISTERS
-        if tiling.consumer_warpgroups > 1:
+        fewer = self.producer_registers
+        if self.tiling.consumer_warpgroups > 1:
+            more = (_SHARED_REGISTERS - fewer) // 2
             ptx.resize_registers(*(("dec", fewer) if is_producer else ("inc", more)))

@@ -7,10 +7,12 @@ from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.epilogue import TileEpilogue, WarpEpilogue
 from epigemm.mlir.nvidia.hopper.head_start import HeadStart
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
+from epigemm.mlir.nvidia.hopper.promotion import PromotingLoop
 from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.staging import Staging
 from epigemm.mlir.nvidia.hopper.tail import TailSums
-from epigemm.spec.tiling.hopper import WGMMA_ROWS
+from epigemm.mlir.nvidia.hopper.widening import WideningLoop
+from epigemm.spec.tiling.hopper_feeds import WGMMA_ROWS
 from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 # The Ds are asked for this many steps before they are needed: any sooner, and L2 may drop them.
@@ -22,7 +24,7 @@ class Consumer:
         self._block, self._tiling = block, block.tiling
         self._warp, self._warpgroup = block.warp - 4, block.warp // 4 - 1
         self._scheduler = Scheduler(block.tiling, block.frame.extents)
-        self._first = self._scheduler.first_place()
+        self._first = self._scheduler.first_place(block.frame)
         self._head = HeadStart.of(block, self._scheduler, self._first) if self._first else None
 
     def run(self) -> None:
@@ -33,9 +35,12 @@ class Consumer:
             self._initialise_barriers()
         block.resize_registers(is_producer=False)
 
-        first_row = self._warpgroup % tiling.warpgroups_per_tile * (tiling.row_blocks * WGMMA_ROWS)
+        first_row = (
+            self._warpgroup % tiling.warpgroups_per_tile * (tiling.output_blocks * WGMMA_ROWS)
+        )
         warp_row = first_row + self._warp % 4 * WARP_ROWS
-        main_loop = MainLoop(tiling, block.ring, self._head, first_row, lane)
+        kind = WideningLoop if tiling.widens else PromotingLoop if tiling.promotes else MainLoop
+        main_loop = kind(block, self._head, first_row)
         warp = WarpEpilogue(frame, tiling, warp_row, lane)
         staging = Staging(block, warp.operands, self._warp)
         own_warp = self._warp % (4 * tiling.warpgroups_per_tile)

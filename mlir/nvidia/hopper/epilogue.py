@@ -19,7 +19,8 @@ from epigemm.mlir.nvidia.hopper.staging import Staging
 from epigemm.mlir.nvidia.reduction import WarpReduction
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
 from epigemm.spec.signature import Matrix
-from epigemm.spec.tiling.hopper import WGMMA_ROWS, HopperTiling
+from epigemm.spec.tiling.hopper import HopperTiling
+from epigemm.spec.tiling.hopper_feeds import WGMMA_ROWS
 
 _MOST_HELD_VECTORS = 3
 
@@ -54,7 +55,7 @@ class TileEpilogue:
             tile.at.left,
         )
         ds = [warp.operands[d.binding] for d in warp.driver.ds]
-        tops = range(0, tiling.row_blocks * WGMMA_ROWS, WGMMA_ROWS)
+        tops = range(0, tiling.output_blocks * WGMMA_ROWS, WGMMA_ROWS)
         self.held = {
             d.matrix.binding: HeldVector(d, self._corner, tops, tiling.width, warp.lane)
             for d in [d for d in ds if HeldVector.suits(d)][:_MOST_HELD_VECTORS]
@@ -79,14 +80,17 @@ class TileEpilogue:
 
     def _pieces(self, acc: Sequence[Value]) -> Iterator[Sequence[Sequence[Value]]]:
         """Lists each piece's registers, for each product. They go across a block, and then down."""
-        problem, count = self._tiling.problem, self._tiling.columns // PIECE_COLUMNS
+        tiling, count = self._tiling, self._tiling.columns // PIECE_COLUMNS
         pieces = [acc[i : i + 8] for i in range(0, len(acc), 8)]
+        if tiling.halves[0] > 1:
+            yield from zip(pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :], strict=True)
+            return
         for first in range(0, len(pieces), count):
-            yield from by_product(pieces[first : first + count], problem, self.warp.lane)
+            yield from by_product(pieces[first : first + count], tiling.problem, self.warp.lane)
 
     def _place_of(self, chunk: int) -> tuple[int, int]:
         """A chunk's block of rows, and its first column in the tile."""
-        block, number = divmod(chunk, self._tiling.chunks // self._tiling.row_blocks)
+        block, number = divmod(chunk, self._tiling.chunks // self._tiling.output_blocks)
         return block, number * self._tiling.chunk_columns
 
     def chunk_position(self, chunk: int) -> Position:

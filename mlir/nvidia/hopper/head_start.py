@@ -10,12 +10,10 @@ from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Value, as_value, constant, maximum, minimum
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
+from epigemm.mlir.nvidia.hopper.copies import copy_step, corner_of
 from epigemm.mlir.nvidia.hopper.scheduler import Place, Scheduler, Tile
 from epigemm.mlir.nvidia.hopper.tensor_map import TensorMap
-from epigemm.spec.tiling.hopper import ATOM_BYTES, Feed
-
-_COPY_BYTES = 16
-_COPIES_PER_LINE = ATOM_BYTES // _COPY_BYTES
+from epigemm.spec.tiling.hopper_feeds import Feed
 
 
 class HeadStart:
@@ -57,26 +55,7 @@ class HeadStart:
             ptx.publish_to_tma()  # wgmma reads shared memory as TMA does
 
     def _copy(self, feed: Feed, source: TensorMap, step: Value, thread: Value) -> None:
-        """Lays a feed's step out as TMA would. Lines outside the matrix keep what they hold."""
-        tiling, at, dtype, side = self._tiling, self._tile.at, feed.dtype, self._tiling.atom_depth
-        own_line, unit = thread // _COPIES_PER_LINE, thread % _COPIES_PER_LINE
-        swizzled = own_line * ATOM_BYTES + (unit ^ own_line % 8) * _COPY_BYTES
-        first, k = self._tile.first_line(feed, tiling.problem), at.first_k + step * tiling.depth
-        row, column = (first, k) if feed.k_major else (k, first)
-        row, column = row + own_line, column + unit * dtype.count_in(_COPY_BYTES)
-        (_, height, width), strides = source.matrix.shape, source.matrix.strides
-        places = zip((at.batch, row, column), strides, strict=True)
-        own = source.base + dtype.bytes_for(sum(x.to("i64") * stride for x, stride in places))
-        lines_left = as_value(height) - row if feed.k_major else as_value(width) - column
-        if feed.k_major:
-            lines_left = minimum(lines_left, feed.lines - own_line)
-        for line in range(0, feed.lines, self._threads // _COPIES_PER_LINE):
-            for atom in range(tiling.atoms):
-                # An operand that is not K-major lies in squares. Each line of one has a single k.
-                down, across, skipped = line, atom * side, line
-                if not feed.k_major:
-                    down, across = atom * side + line % side, (skipped := line - line % side)
-                place = self._ring.offset(feed, atom) + line * ATOM_BYTES
-                address = own + dtype.bytes_for(down * strides[1] + across)
-                destination = self._ring.stage(step) + swizzled + place
-                ptx.copy_async_if(lines_left > skipped, destination, address)
+        at, line = self._tile.at, self._tile.first_line(feed, self._tiling.problem)
+        corner = corner_of(feed, at.batch, line, at.first_k + step * self._tiling.depth)
+        end = as_value(source.matrix.shape[1])
+        copy_step(feed, source, self._ring.stage(step), corner, end, thread, self._threads)

@@ -1,10 +1,14 @@
-"""The producer warpgroup: it builds the tensor maps, and then one of its threads loads A and B."""
+"""The producer warpgroup: it builds the tensor maps, and then keeps the ring full.
+
+One thread of its first warp drives TMA. The other three warps do what TMA cannot.
+"""
 
 from collections.abc import Sequence
 
 from epigemm.mlir.dsl.control import Branch, when
 from epigemm.mlir.dsl.values import Value, where
 from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.hopper.assistant import Assistant
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.head_start import HeadStart
 from epigemm.mlir.nvidia.hopper.loader import Loader
@@ -27,23 +31,26 @@ def produce(block: ThreadBlock) -> None:
 
 def _load(block: ThreadBlock, loader: Loader) -> None:
     scheduler = Scheduler(block.tiling, block.frame.extents)
-    first = scheduler.first_place()
+    first = scheduler.first_place(block.frame)
     head = first and HeadStart.of(block, scheduler, first)
     block.ready_to_load.sync()
+    if not block.tiling.uses_tma:
+        return
     with ptx.one_lane():
         for tile in scheduler.tiles(block.frame, ready=first):
             loader.load(tile, where(tile.number == 0, head.steps, 0) if head else 0)
 
 
 def _assist(block: ThreadBlock) -> None:
-    """The other three warps do what is not urgent."""
     frame, tiling = block.frame, block.tiling
     block.ready_to_load.sync()
     if block.side_maps:
         _build_maps(block, [(x, True) for x in block.side_maps.values()], warps=3)
         with ptx.one_lane():
             block.sides_mapped.arrive()
-    if tiling.problem.groups and not tiling.is_split:
+    if tiling.has_assistants:
+        Assistant(block).run()
+    if tiling.problem.groups and not (tiling.is_split or tiling.problem.gathered):
         blocks = Scheduler(tiling, frame.extents).blocks
         groups.clear_tail(frame, block.number, blocks, frame.thread() - 32, 96)
 

@@ -6,7 +6,7 @@ Steps of K are numbered through all of a block's tiles, and step n uses stage n 
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Index, Value, as_value
 from epigemm.mlir.nvidia.ptx import Barrier
-from epigemm.spec.tiling.hopper import Feed, HopperTiling
+from epigemm.spec.tiling.hopper import HopperTiling
 
 
 class Ring:
@@ -16,9 +16,9 @@ class Ring:
         self.barrier_count = 2 * tiling.config.stages
 
     def initialise_full(self, skipped: Index) -> None:
-        """The first `skipped` steps are loaded and awaited elsewhere, so they start out full."""
+        """TMA has no part in the first `skipped` steps, which are loaded elsewhere."""
         for stage in range(self._stages):
-            self._full[stage].initialise(1)
+            self._full[stage].initialise(self.tiling.uses_tma + self.tiling.has_assistants)
         for step in loop(0, as_value(skipped)):
             self._full[step].arrive()
 
@@ -26,18 +26,13 @@ class Ring:
         for stage in range(self._stages):
             self._empty[stage].initialise(4 * self.tiling.warpgroups_per_tile)
 
-    def offset(self, feed: Feed, atom: int) -> int:
-        """Where in a stage a feed's lines for one atom of K start."""
-        return atom * self.tiling.atom_bytes + feed.offset
-
     def stage(self, number: Value) -> Value:
         return self._memory + number * self.tiling.stage_bytes
 
-    def fill(self, step: Value, byte_count: Index) -> tuple[Value, Barrier]:
+    def fill(self, step: Value) -> tuple[Value, Barrier]:
         """Waits until the step's stage is free. Returns it, and the barrier for its loads."""
         stage = step % self._stages
         self._empty[stage].wait(step // self._stages - 1)
-        self._full[stage].expect(byte_count)
         return self.stage(stage), self._full[stage]
 
     def read(self, step: Value) -> Value:

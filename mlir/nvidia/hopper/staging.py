@@ -12,8 +12,9 @@ from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import fragments, ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
+from epigemm.mlir.nvidia.hopper.tensor_map import swizzled
 from epigemm.spec.limits import round_up
-from epigemm.spec.tiling.hopper import ATOM_ALIGNMENT
+from epigemm.spec.tiling.hopper_feeds import ATOM_ALIGNMENT
 from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 _SHARED = 3  # LLVM's address space
@@ -100,11 +101,13 @@ class Staging:
     def end(self, chunk: int, position: ChunkPosition, bottom: Value | None) -> None:
         """Sends the chunk's outputs, and reuses its slot for a later chunk's Ds.
 
-        Rows from `bottom` on are another group's. TMA would not stop there, so the warp sends a
+        From `bottom` on, M is another group's. TMA would not stop there, so the warp sends a
         chunk that straddles it.
         """
         later, corner = chunk + self._d_slots, position(chunk)
-        is_whole = True if bottom is None else corner[1] + WARP_ROWS <= bottom
+        pair = self.tiling.orientation.pair
+        first, length = pair(*corner[1:])[0], pair(WARP_ROWS, self.tiling.chunk_columns)[0]
+        is_whole = True if bottom is None else first + length <= bottom
         if self._tma_outputs:
             ptx.publish_to_tma()
         ptx.sync_warp()
@@ -119,7 +122,7 @@ class Staging:
                 ptx.commit_stores()
         self._send(self.tiling.staged_outputs.keys() - self._maps, chunk, corner, bottom)
         if bottom is not None:
-            with when((corner[1] < bottom) & (corner[1] + WARP_ROWS > bottom)):
+            with when((first < bottom) & (first + length > bottom)):
                 self._send(self._tma_outputs, chunk, corner, bottom)
         if later < self.tiling.chunks:
             self._fetch(later, position(later))
@@ -212,11 +215,9 @@ class Staging:
         return Pointer.at(self._address(operand, chunk, row, column), element, _SHARED)
 
     def _address(self, operand: int, chunk: int, row: Value, column: Value) -> Value:
-        """TMA's swizzle: an offset's 16-byte unit is XORed with the bits above its 128 bytes."""
         dtype, width = self._operands[operand].matrix.dtype, self.tiling.chunk_columns
         if self._is_turned(operand):
             row, column, width = column, row, WARP_ROWS
         line_bytes = dtype.bytes_for(width)
         offset = row * line_bytes + dtype.bytes_for(column)
-        swizzled: Value = offset ^ ((offset >> 3) & (line_bytes - 16))
-        return self._box(operand, chunk) + swizzled
+        return self._box(operand, chunk) + swizzled(offset, line_bytes)

@@ -14,6 +14,12 @@ _SWIZZLE_MODES = {16: 0, 32: 1, 64: 2, 128: 3}  # by the bytes in a line of the 
 _EVICT_FIRST, _EVICT_NORMALLY = 0x12F0000000000000, 0x1000000000000000
 
 
+def swizzled(offset: Value, line_bytes: int) -> Value:
+    """TMA's swizzle: an offset's 16-byte unit is XORed with the bits above its 128 bytes."""
+    result: Value = offset ^ ((offset >> 3) & (line_bytes - 16))
+    return result
+
+
 @dataclass(frozen=True)
 class TensorMap:
     """Moves boxes of a row-major matrix. Outside it, loads read zeros and stores do nothing."""
