@@ -84,7 +84,7 @@ class Shapes:
         found = []
         if self.is_log:
             counts = f"{len(self.calls)} problem(s) in {sum(self.calls.values())} call(s)"
-            found.append(f"{counts}, from {' and '.join(self.formats)}")
+            found.append(f"{counts}, from {', '.join(self.formats)}")
         if self._defaults:
             used = (f"-{x}={brief(y) if ' ' in y else y}" for x, y in self._defaults.items())
             found.append(f"defaults for what it leaves out: {' '.join(used)}")

@@ -251,3 +251,24 @@ def test_a_compiled_model_is_served(serve, record, served_on, monkeypatch, polic
     serve(served_on[0])
     monkeypatch.setattr(_gemm, "_device_of", lambda *_: served_on[1])
     steps(policy, 5, 70)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("served_on", ["cpu"], indirect=True)
+def test_a_layer_of_experts_is_served_with_its_routines(serve, served_on):
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    torch.manual_seed(0)
+    up, down = (torch.randn(3, 16, 16, requires_grad=True) for _ in range(2))
+
+    def step(t):
+        x, ids, weights = torch.randn(t, 16), torch.randint(3, (t, 2)), torch.rand(t, 2)
+        y = eg.torch.moe(x, ids, weights, up, down, epilogue="relu(acc)")
+        terms = torch.relu(x[:, None, None] @ up[ids]) @ down[ids]
+        exact = (weights[..., None] * terms[:, :, 0]).sum(1)
+        results = [(z, *torch.autograd.grad(z.square().sum(), (up, down))) for z in (y, exact)]
+        torch.testing.assert_close(*results, atol=0.05, rtol=1e-3)
+
+    step(8)
+    serve(served_on[0])
+    for t in (1, 3, 70):
+        step(t)
