@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from epigemm._bench import SUITES, report, sweeps
+from epigemm._bench.contenders import check_quantized
 from epigemm._bench.ours import Ours
 from epigemm._bench.results import BARE
 from epigemm._bench.sweeps import Point
@@ -132,6 +133,7 @@ def _check(options: argparse.Namespace, shapes: Shapes | None, row: Case) -> Non
         raise UsageError(f"{name} has groups or a reduction; time it with epigemm run")
     if problem.is_summed:
         raise UsageError(f"{name} sums two products, which the peers cannot express")
+    check_quantized(problem, name)
     lies_as_halves = problem.is_interleaved or (problem.b.layout == "C" and not problem.batch)
     if options.fixed and problem.accumulators > 1 and not lies_as_halves:
         raise UsageError(f"{name} would have its Bs copied by -fixed=1; time it with epigemm run")

@@ -34,8 +34,12 @@ def test_the_three_commands(command, format, one_turn, monkeypatch, tmp_path):
     }
     code, out, _ = command(f"tune -shapes={name} -candidates=1 -top=1")
     assert code == 0 and out.count("1 tried, 0 failed") == 1
-    code, out, _ = command(f"bench -shapes={name} -peers=numpy")
-    assert code == 0 and "logged call(s)" in out
+    peer = "numpy"
+    if problems[0].is_quantized:
+        pytest.importorskip("torch", reason="needs PyTorch")
+        peer = "eager"
+    code, out, err = command(f"bench -shapes={name} -peers={peer}")
+    assert code == 0 and "logged call(s)" in out, err
 
 
 def test_bench_starts_with_the_most_work_and_keeps_the_counts(command, one_turn):
