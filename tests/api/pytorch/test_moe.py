@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 import epigemm as eg
-from epigemm import _gemm
+from epigemm import _gemm, _routines
 from epigemm.compiler.menu import entry_for
 from epigemm.runtime.store.requests import parse_request
 from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.targets import target_named
-from tests.helpers import python
+from tests.helpers import on_gpus, python
 
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 F = torch.nn.functional
@@ -100,6 +100,21 @@ def test_the_layer_and_its_gradients(place):
 @slow
 def test_pairs_in_any_layout_with_biases(place, pair, dtype):
     Case(place, dtype, pair, biases=True).check()
+
+
+@on_gpus
+@pytest.mark.parametrize("pair", ["halves", "two", "interleaved"])
+@slow
+def test_each_kernel_on_a_gpu_that_pytorch_cannot_see(device, pair, monkeypatch):
+    """The tensors stay on the host, so an emulator can run the whole layer."""
+    product, routine = _gemm.run, _routines.run
+    monkeypatch.setattr(_routines, "run", lambda *given: routine(*given, device))
+    monkeypatch.setattr(
+        _gemm, "run", lambda inputs, out, options, groups: product(inputs, out, (*options[:-1], device), groups)
+    )
+    case = Case(dtype=torch.bfloat16, pair=pair, biases=pair != "halves", experts=3)
+    case.ids[::4, 0] = 3
+    case.check()
 
 
 @pytest.mark.parametrize("routing", ["empty", "one", "twice", "outside", "none"])
