@@ -8,7 +8,7 @@ from typing import Any
 from epigemm.compiler.nvidia import hopper_tiles
 from epigemm.compiler.nvidia.hopper_tiles import Shape, atom_depth
 from epigemm.compiler.search.checks import either, require, spelled
-from epigemm.compiler.search.cost_model import Schedule, tile_count
+from epigemm.compiler.search.cost_model import Schedule, operation_count, tile_count
 from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
@@ -43,7 +43,8 @@ _WAITS_PER_CHUNK = 0.094
 _WAITS_PER_REFILL = 0.43  # of the Ds' slots
 _WAITS_WITHOUT_TMA = 0.12  # for each chunk of an operand that the warp moves itself
 _LONE_EPILOGUE_SHARE = 0.72  # one warpgroup has too few warps to keep an SM's pipes busy
-_CROWDED_EPILOGUE_SHARE = 0.85  # the most accumulators leave few registers, and make long code
+# Beside more accumulators than this, a long epilogue lacks the registers to overlap its elements.
+_ROOMY_ACCUMULATORS, _LONG_EPILOGUE, _CROWDED_SPEED = 128, 26, 0.5
 _WAITS_WHEN_TURNED = 0.25  # for each chunk of a D that comes in lines of only 16 elements
 _WAITS_FOR_A_REST = 0.6  # of columns, whose Ds are not fetched ahead
 _WIDENING_COLUMNS = 60.0  # widening a fragment takes as long as multiplying it by this many
@@ -139,7 +140,6 @@ class Wgmma(PipelineRecord):
         if tiling.widens:
             cost = math.hypot(cost, _WIDENING_COLUMNS * (1 + is_alone))
         speed = tiling.columns / cost * 16 / tiling.types[0].bits
-        is_crowded = tiling.row_blocks * tiling.columns // 2 == _MOST_ACCUMULATORS
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
         extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
@@ -155,8 +155,7 @@ class Wgmma(PipelineRecord):
             in_flight=(tiling.config.stages - 1) * tiling.stage_bytes,
             tail_slices=tiling.tail_slices(call),
             overlaps=tiling.is_pingpong,
-            epilogue_share=(_LONE_EPILOGUE_SHARE if is_alone else 1.0)
-            * (_CROWDED_EPILOGUE_SHARE if is_crowded else 1.0),
+            epilogue_share=_epilogue_share(tiling),
             waits=_waits(tiling),
             repacked=2 * tiling.types[0].bytes_for(repacked * call.k),
         )
@@ -245,6 +244,14 @@ def _check_tile(tiling: HopperTiling, config: Config) -> None:
         config,
         "quantised weights must lie along the waves, with 32, 64 or 128 bytes of a line in a step",
     )
+
+
+def _epilogue_share(tiling: HopperTiling) -> float:
+    if tiling.warpgroups_per_tile > 1:
+        return 1.0
+    is_long = operation_count(tiling.problem.epilogue) > _LONG_EPILOGUE
+    is_crowded = is_long and tiling.accumulators > _ROOMY_ACCUMULATORS
+    return _LONE_EPILOGUE_SHARE * (_CROWDED_SPEED if is_crowded else 1.0)
 
 
 def _waits(tiling: HopperTiling) -> float:

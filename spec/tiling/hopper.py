@@ -258,8 +258,11 @@ class HopperTiling(NvidiaTiling):
 
     @cached_property
     def chunk_columns(self) -> int:
+        """It is 64 where that is at most 128 bytes, unless such slots would cost a needed stage."""
         widths = [x.bits for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
-        return 64 if self.width % 64 < 32 and max(widths, default=16) <= 16 else 32
+        narrow_slots = self.consumer_warps * len(widths) * ATOM_ALIGNMENT
+        is_tight = narrow_slots <= self._room - _ENOUGH_STAGES * self.stage_bytes < 2 * narrow_slots
+        return 32 if is_tight or self.width % 64 >= 32 or max(widths, default=16) > 16 else 64
 
     @property
     def chunks(self) -> int:

@@ -83,7 +83,7 @@ class Consumer:
         def request_ds(k_step: Value) -> None:
             if reads_ds and is_long is not False:
                 with when((k_step == request_step) & is_long):
-                    epilogue.request_ds(prefetch_rest=False)
+                    epilogue.request_ds(prefetch_rest=not tiling.is_pingpong)
 
         def pass_turn() -> None:
             if tiling.is_pingpong:

@@ -2,8 +2,6 @@
 
 import logging
 import re
-import shutil
-import subprocess
 
 import pytest
 
@@ -24,19 +22,6 @@ def compiled(problem, **config):
 
 def kernels(artifact):
     return {x.name: artifact.assembly[x.start : x.stop] for x in artifact.description.launches}
-
-
-@pytest.fixture
-def ptxas(needs, tmp_path):
-    """Assembles one kernel, and returns the finished process."""
-    needs(shutil.which("ptxas"), "ptxas, from the CUDA toolkit or the nvidia-cuda-nvcc wheel")
-
-    def assemble(ptx, architecture):
-        (tmp_path / "kernel.ptx").write_text(ptx)
-        command = ["ptxas", f"-arch={architecture}", "-v", "kernel.ptx", "-o", "kernel.cubin"]
-        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-
-    return assemble
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
