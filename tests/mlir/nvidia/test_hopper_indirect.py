@@ -16,7 +16,7 @@ CALLS = {
     "prefill": eg.Problem(4096, 14336, 4096, a="bf16", b=I4),
     "a gated pair": eg.Problem(4096, 14336, 4096, a="bf16", b=(I4, I4), epilogue="acc0 * acc1"),
     "plain bytes": eg.Problem(16, 8192, 8192, a="bf16", b=eg.Operand("i8", "C")),
-    "blocks": eg.Problem(4096, 4096, 7168, ds=["bf16"], epilogue="acc + d0", **BLOCKS),
+    "blocks": eg.Problem(4096, 4096, 7168, **BLOCKS),
 }
 
 
