@@ -8,7 +8,7 @@ from typing import Any
 from epigemm.mlir import routines
 from epigemm.mlir.amd import pipelines as amd
 from epigemm.mlir.amd.scheduled import kernel as amd_scheduled
-from epigemm.mlir.cpu import data_tiled
+from epigemm.mlir.cpu import data_tiled, launcher
 from epigemm.mlir.cpu import linalg as cpu_linalg
 from epigemm.mlir.linalg import decoding
 from epigemm.mlir.linalg.amendments import amend
@@ -23,6 +23,7 @@ from epigemm.mlir.nvidia.mma import kernel as mma
 from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
 from epigemm.spec.routines import RoutineProblem
+from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
@@ -50,6 +51,9 @@ _PLANNERS: dict[type[Tiling], Callable[[Any], Plan]] = {
 
 def build_module(tiling: Tiling) -> Module:
     plan = listed.plan(_plan(tiling)) if tiling.problem.listed else _plan(tiling)
+    is_routine = isinstance(tiling.problem, RoutineProblem)
+    if isinstance(tiling.target, Cpu) and (is_routine or not isinstance(tiling, LinalgTiling)):
+        plan = launcher.with_launcher(plan, tiling.target)
     return module_of(plan, tiling.problem, tiling.target)
 
 

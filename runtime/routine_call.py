@@ -8,6 +8,9 @@ import numpy as np
 
 from epigemm.runtime.arrays import LIBRARIES, array_over
 from epigemm.runtime.devices import Device, GpuDevice
+from epigemm.runtime.devices.cpu import CpuDevice
+from epigemm.runtime.devices.cpu_code import cpu_kernels
+from epigemm.runtime.devices.cpu_launcher import CpuLauncher
 from epigemm.runtime.devices.streams import TorchStream
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.views import View, locate, packed_strides, to_numpy
@@ -33,9 +36,11 @@ class RoutineCall:
         self._sizes = [x.byte_span for x in matrices]
         self._flop, self._alignment = _FLOP_PER_BYTE * sum(self._sizes), device.target.alignment
         device.load(artifact, self._flop)
-        self._stream = None
+        self._stream: TorchStream | CpuLauncher | None = None
         if isinstance(device, GpuDevice) and home[:2] == ("torch", device.name):
             self._stream = TorchStream(artifact, device, self._extents)
+        elif isinstance(device, CpuDevice) and home.device == "cpu" and cpu_kernels(artifact):
+            self._stream = CpuLauncher(artifact, device, self._extents, home.library == "torch")
         else:
             device.check_launch(artifact, self._extents)
 

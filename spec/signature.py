@@ -53,6 +53,7 @@ class Extents(NamedTuple):
     split: Any = 1  # the most slices that K is cut into
     units: Any = 1  # the device's SMs, CUs or cores
     swapped: Any = 0  # 1 if the first of an interleaved pair is the odd columns
+    cache: Any = 0  # the bytes of L2 that a CPU's thread has, or 0 for what its level usually has
 
     @property
     def work(self) -> int:

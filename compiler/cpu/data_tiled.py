@@ -14,6 +14,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, Cpu
 from epigemm.spec.tiling.cpu import (
+    CACHE_LINE,
     CpuConfig,
     CpuTiling,
     Multiplier,
@@ -89,7 +90,11 @@ class DataTiled(PipelineRecord):
         granules = [x * y for x, y in zip(tiling.granules, (*tiling.sharing, 1), strict=True)]
         require_multiple(tiling.config, tiling.config.tile, granules)
         local = tiling.local_memory.words * multiplier.word_bytes
-        require(local <= MAX_LOCAL_BYTES, config, f"it needs {local} of {MAX_LOCAL_BYTES} bytes")
+        require(
+            local + CACHE_LINE <= MAX_LOCAL_BYTES,
+            config,
+            f"it needs {local} of {MAX_LOCAL_BYTES} bytes",
+        )
         return tiling
 
     def schedule(self, tiling: CpuTiling, call: Extents) -> Schedule:
@@ -182,7 +187,7 @@ def _tiles(
 
     if order is Order.STRIPS:
         rows = round_up(m, panel_rows)
-        widest, words = strip_limits(m, target, multiplier.word_bytes)
+        widest, words = strip_limits(m, target.level.l2_bytes, multiplier.word_bytes)
         if axes[0] in problem.open_ranges and not problem.epilogue.reductions:
             yield rows, across(_STRIP_WIDTHS[0]), deep(words)  # each launch narrows it to suit M
             return
@@ -192,7 +197,9 @@ def _tiles(
     streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.
-        words = block_size(columns := across(most_across), target, multiplier.word_bytes)
+        words = block_size(
+            columns := across(most_across), target.level.l2_bytes, multiplier.word_bytes
+        )
         if {"k", axes[1]} <= problem.open_ranges.keys():
             words = max(words, _MOST_WORDS)  # each launch limits it to suit its own columns
         depth = deep(words if streams else min(words, _MOST_WORDS))

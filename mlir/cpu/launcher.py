@@ -7,6 +7,8 @@ compiled into each kernel, so that a machine without the compiler has them as we
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from iree.compiler import ir
@@ -15,9 +17,10 @@ from iree.compiler.dialects import llvm, scf
 from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, scalar_type
+from epigemm.mlir.module.plan import Plan
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.targets.cpu_launch import JOIN, LAUNCH, RESERVATION, SERVE, Field
+from epigemm.spec.targets.cpu_launch import JOIN, LAUNCH, RESERVATION, ROUTINES, SERVE, Field
 
 _WORK, _JUMP = "work", "jump"
 _MOST_ARGUMENTS = 5
@@ -60,7 +63,14 @@ class _Team:
         _call(_address_of(_WORK), self.address(), thread, 0)
 
 
-def define_routines(target: Cpu) -> None:
+def with_launcher(plan: Plan, target: Cpu) -> Plan:
+    """Adds the routines to the first kernel. Each kernel must place its own workgroups."""
+    define = partial(_define_routines, target)
+    first = [replace(x, routines=ROUTINES, define_routines=define) for x in plan.dispatches[:1]]
+    return replace(plan, dispatches=[*first, *plan.dispatches[1:]])
+
+
+def _define_routines(target: Cpu) -> None:
     _define_jump(target)
     with _function(_WORK) as (team, thread, _), _kernels_floating_point_mode(target):
         _work(_Team(team), thread.address())

@@ -10,6 +10,7 @@ from epigemm.runtime.devices.cpu import CpuDevice, has_chosen_threads
 from epigemm.runtime.devices.cpu_code import cpu_kernels
 from epigemm.runtime.devices.team import Team, pytorchs_openmp, routine, teams
 from epigemm.runtime.store.artifact import Artifact
+from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu_launch import LAUNCH, Field
 
@@ -23,11 +24,15 @@ _THREADS, _PARALLEL, _THREAD_NUMBER = map(int, (Field.THREADS, Field.PARALLEL, F
 
 
 def threads_worth(artifact: Artifact, call: Extents) -> int:
-    a, b = (x.dtype.bits / 8 for x in artifact.problem.signature.factors[:2])
-    groups = min(artifact.problem.groups or 1, call.m)
-    read = call.batch * call.k * (call.m * a + call.n * b * groups)
-    products = len(artifact.problem.signature.products)
-    seconds = products * (call.work / _FLOP_RATE + read / _BYTE_RATE)
+    problem = artifact.problem
+    if isinstance(problem, RoutineProblem):
+        flop, moved = 0, sum(x.byte_span for x in problem.matrices(call))
+    else:
+        a, b = (x.dtype.bits / 8 for x in problem.signature.factors[:2])
+        groups, products = min(problem.groups or 1, call.m), len(problem.signature.products)
+        flop = products * call.work
+        moved = products * call.batch * call.k * (call.m * a + call.n * b * groups)
+    seconds = flop / _FLOP_RATE + moved / _BYTE_RATE
     return max(int(min(seconds / _LEAST_SHARE, math.sqrt(seconds / _WAKING))), 1)
 
 

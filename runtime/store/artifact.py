@@ -23,6 +23,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.routines import read_problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets import target_named
+from epigemm.spec.targets.cpu import host_l2_bytes
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.workspace import Formula, Workspace
 
@@ -35,7 +36,7 @@ _SEAL_SIZE = hashlib.sha256().digest_size + len(_MAGIC)
 _FOOTER_SIZE = _LENGTHS.size + _SEAL_SIZE
 _MAX_BYTES = 2**28
 # The extents that a launch chooses, and a problem does not have.
-_CHOICES = ("split", "units", "swapped")
+_CHOICES = ("split", "units", "swapped", "cache")
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class Description:
         usual = most_slices(self.config)
         if self.problem.is_quantized:
             call = call.with_values(self.problem.scale_strides(call))
-        return call._replace(split=min(split or usual, usual), units=units)
+        cache = host_l2_bytes() if "cache" in self.constants else 0
+        return call._replace(split=min(split or usual, usual), units=units, cache=cache)
 
     def to_json(self) -> bytes:
         document = {

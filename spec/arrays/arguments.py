@@ -337,7 +337,8 @@ class Arguments:
         axes = "".join(axis for axis, step in steps if step)
         if axes == "mn":
             return self._operand(view, self.keeps_steps)
-        step = 2 if self.keeps_steps and view.plain and 2 in view.strides[-2:] else 1
+        # A lone column's step is only its stride, and one value of that deserves no other kernel.
+        step = 2 if self.keeps_steps and view.plain and 2 in view.strides[-2:] and self.n > 1 else 1
         return _operand_of(view.dtype, axes=axes, shared=not any(view.strides[:-2]), step=step)
 
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:

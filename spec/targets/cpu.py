@@ -1,7 +1,9 @@
 """CPU targets: a named level plus optional extensions, as in `cpu:x86-64-v4+avx512bf16`."""
 
+import os
 import platform
 import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -13,7 +15,10 @@ from epigemm.spec.targets.cpu_limits import usable_cpus
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.targets.rates import Rates
 
-MAX_LOCAL_BYTES = 2**21  # the scratch memory that our runtime gives each worker thread
+MAX_LOCAL_BYTES = 2**22  # the scratch memory that our runtime gives each worker thread
+# Kernels fit their blocks to an L2 of any size between these.
+LEAST_L2_BYTES, MOST_L2_BYTES = 2**18, 2**21
+_CACHES = Path("/sys/devices/system/cpu")
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,27 @@ def host_cpu() -> Cpu:
         if level.architecture == architecture and features >= set(level.features):
             return _cpu(name, features)
     raise UnavailableError(f"this {machine} CPU is none of {', '.join(CPU_LEVELS)}")
+
+
+@cache
+def host_l2_bytes() -> int:
+    """The L2 that a core has to itself, or its level's usual size where Linux does not say.
+
+    Of two kinds of core, the first that this process may use is taken. It changes no result.
+    """
+    size = host_cpu().level.l2_bytes
+    with suppress(OSError, ValueError, AttributeError):
+        cpu = _CACHES / f"cpu{min(os.sched_getaffinity(0))}"
+        for folder in cpu.glob("cache/index*"):
+            if int((folder / "level").read_text()) == 2:
+                threads = _count(cpu / "topology/thread_siblings")
+                cores = max(_count(folder / "shared_cpu_map") // max(threads, 1), 1)
+                size = 1024 * int((folder / "size").read_text().strip().removesuffix("K")) // cores
+    return min(max(size, LEAST_L2_BYTES), MOST_L2_BYTES)
+
+
+def _count(mask: Path) -> int:
+    return int(mask.read_text().replace(",", ""), 16).bit_count()
 
 
 def _cpu(level_name: str, available: set[str]) -> Cpu:

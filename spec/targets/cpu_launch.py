@@ -1,4 +1,4 @@
-"""The interface between the runtime and the launcher that each `data_tiled` kernel carries.
+"""The interface between the runtime and the launcher that our own CPU kernels carry.
 
 Stored kernels depend on it, so any change needs new names for the routines.
 """

@@ -12,7 +12,7 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Signature
-from epigemm.spec.targets.cpu import Cpu
+from epigemm.spec.targets.cpu import MOST_L2_BYTES, Cpu
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
@@ -29,8 +29,8 @@ _CODES_GRANULE = (
     128  # a block of K starts on a multiple of this, so that no load of codes straddles
 )
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
-_B_SHARE_OF_L2 = 9 / 16  # the rest is for A and the sums to pass through
-_SUMS_SHARE_OF_L2 = 1 / 4  # in the strips order
+_B_SIXTEENTHS = 9  # of L2; the rest is for A and the sums to pass through
+_SUMS_SIXTEENTHS = 4  # in the strips order
 _USUAL_WORDS = 384  # of K in a block; a shallower one reloads the sums too often
 _SLICE_GRANULES = (64, 2)
 
@@ -139,18 +139,18 @@ def even_part(extent: Any, most: Any, granule: int) -> Any:
     return round_up(ceil_div(extent, ceil_div(extent, most)), granule)
 
 
-def strip_limits(rows: Any, target: Cpu, word_bytes: int, minimum: Minimum = min) -> Any:
+def strip_limits(rows: Any, l2_bytes: Any, word_bytes: int, minimum: Minimum = min) -> Any:
     """The most columns, and words of K, that a block of the strips order should have.
 
     Each block reloads the sums, so with more rows it is deeper, and narrower to keep them in L2.
     """
-    columns = int(_SUMS_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // rows
+    columns = l2_bytes // 16 * _SUMS_SIXTEENTHS // word_bytes // rows
     return columns + 1, minimum(round_up(4 * rows, 16), 64)
 
 
-def block_size(other: Any, target: Cpu, word_bytes: int) -> Any:
+def block_size(other: Any, l2_bytes: Any, word_bytes: int) -> Any:
     """The most columns, or words of K, of a block of B that stays in L2, given the other."""
-    return int(_B_SHARE_OF_L2 * target.level.l2_bytes) // word_bytes // other
+    return l2_bytes // 16 * _B_SIXTEENTHS // word_bytes // other
 
 
 def is_narrow(problem: Problem, panel_columns: int) -> bool:
@@ -194,7 +194,8 @@ class CpuTiling(Tiling):
 
     @property
     def choices(self) -> dict[str, int]:
-        return super().choices | ({"units": self.target.rates.units} if self.is_fitted else {})
+        machine = {"units": self.target.rates.units, "cache": self.target.level.l2_bytes}
+        return super().choices | (machine if self.is_fitted else {})
 
     def cut(self, k: int) -> Slices:
         if self.problem.is_quantized:
@@ -252,13 +253,15 @@ class CpuTiling(Tiling):
         m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, width))
         slices, multiplier = self.slices_in(extents), self.multiplier
         fits_rows, fits_columns = self._fitted_axes
+        is_unknown = isinstance(extents.cache, int) and not extents.cache
+        l2 = self.target.level.l2_bytes if is_unknown else extents.cache
         if self.order is Order.STRIPS:
-            widest, words = strip_limits(m, self.target, multiplier.word_bytes, minimum)
+            widest, words = strip_limits(m, l2, multiplier.word_bytes, minimum)
             columns = minimum(columns, widest) if fits_columns else columns
             depth = minimum(depth, words * multiplier.depth)
         elif self.order is Order.BLOCKS and fits_columns:  # a short K leaves room for more columns
             words = minimum(slices.length // multiplier.depth + 1, _USUAL_WORDS)
-            columns = minimum(columns, block_size(words, self.target, multiplier.word_bytes))
+            columns = minimum(columns, block_size(words, l2, multiplier.word_bytes))
 
         down, across = ceil_div(m, rows), ceil_div(n, columns)
         products = maximum(extents.batch * slices.number, 1)
@@ -276,7 +279,7 @@ class CpuTiling(Tiling):
         if fits_rows:
             rows = round_up(ceil_div(m, more(down, across, m, _LEAST_ROWS)), self.granules[0])
         if self.order is Order.BLOCKS:
-            words = block_size(columns, self.target, multiplier.word_bytes)
+            words = block_size(columns, l2, multiplier.word_bytes)
             depth = minimum(depth, (words + 1) * multiplier.depth)
         return rows, columns, even_part(maximum(slices.length, 1), depth, self.granules[2])
 
@@ -433,7 +436,7 @@ class CpuTiling(Tiling):
             return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums, planes)
         b = words * columns
         if self.is_fitted:  # `tile_in` sizes the block for L2, and then rounds its depth up
-            b = min(b, block_size(1, self.target, self.multiplier.word_bytes) + lanes * columns)
+            b = min(b, block_size(1, MOST_L2_BYTES, self.multiplier.word_bytes) + lanes * columns)
         return LocalMemory(1, panel, b, sums, planes)
 
     def _sums_of_strips(self, m: int) -> int:
@@ -441,7 +444,7 @@ class CpuTiling(Tiling):
 
         Its tallest tile is not its widest, so this is far less than the config's tile.
         """
-        widest, _ = strip_limits(m, self.target, self.multiplier.word_bytes)
+        widest, _ = strip_limits(m, MOST_L2_BYTES, self.multiplier.word_bytes)
         rows, columns, _ = self.granules
         return int(round_up(m, rows) * round_up(min(widest, self.pass_tile[1]), columns))
 

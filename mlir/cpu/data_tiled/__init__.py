@@ -11,9 +11,6 @@ Where a size is open, the register tile and the buffers are still compiled in. T
 depth of its blocks are computed at launch.
 """
 
-from functools import partial
-
-from epigemm.mlir.cpu import launcher
 from epigemm.mlir.cpu.data_tiled import blocks, dots, strips, sweeps
 from epigemm.mlir.cpu.data_tiled.tile import Tile
 from epigemm.mlir.dsl.control import Branch, when
@@ -22,7 +19,7 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
 from epigemm.spec.signature import Extents
-from epigemm.spec.targets.cpu_launch import RESERVATION, ROUTINES
+from epigemm.spec.targets.cpu_launch import RESERVATION
 from epigemm.spec.tiling.cpu import CpuTiling, Order
 
 _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOTS: dots.compute}
@@ -61,5 +58,4 @@ def plan(tiling: CpuTiling) -> Plan:
         grid = TileGrid(tiling, tile, tiling.orientation)
         return [grid.count(extents) * RESERVATION]
 
-    define = partial(launcher.define_routines, tiling.target)
-    return Plan([Dispatch("gemm", body, workgroups, routines=ROUTINES, define_routines=define)])
+    return Plan([Dispatch("gemm", body, workgroups)])

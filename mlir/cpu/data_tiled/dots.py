@@ -4,7 +4,9 @@ The long factor is read where it lies and widened in registers. The lines of a r
 far apart, so that each goes on into the line that follows it, and memory serves long streams.
 """
 
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from epigemm.mlir.cpu.data_tiled.factor import Factor
@@ -16,6 +18,8 @@ from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum, shuffle
 from epigemm.spec.limits import ceil_div
+
+_CHAINS = 4
 
 
 class _Side(NamedTuple):
@@ -78,7 +82,6 @@ def _multiply(
 ) -> list[list[Value]]:
     """The products of the stream's lines and these packed ones, over one block."""
     packer, lanes, width = stream.packer, stream.lanes, len(lines)
-    zeros = [constant(0, tile.wide, lanes)] * (height * width)
 
     def add(sums: list[Value], word: Value, vectors: Sequence[Value]) -> None:
         ys = [(line + word).load(lanes) for line in lines]
@@ -89,7 +92,8 @@ def _multiply(
     def scaled(x: Value) -> Value:
         return x if stream.unit == 1 else x * stream.unit
 
-    acc, whole = [*zeros], block.depth // stream.step * stream.step
+    acc = [constant(0, tile.wide, lanes)] * (height * width)
+    whole = block.depth // stream.step * stream.step
     for done in loop(0, whole, stream.step, carry=acc):
         if not tile.fits_in_cache:
             for row in range(height):
@@ -97,15 +101,23 @@ def _multiply(
         scales = [x for row in range(height) if (x := stream.scale(row, done)) is not None]
         # With one line, scaling a step's sum is less work than scaling each of its planes.
         scales_late = bool(scales) and width == 1
-        sums = [*zeros] if scales_late else acc
+        # Each sum is then several, so that a multiply-add need not wait for the one before it.
+        chains = min(ceil_div(_CHAINS, height), stream.step // lanes) if scales_late else 1
+        sums = (
+            [[constant(-0.0, tile.wide, lanes)] * height for _ in range(chains)]
+            if scales_late
+            else [acc]
+        )
         for offset in range(0, stream.step, stream.chunk):
             readers = [stream.planes(row, done + offset) for row in range(height)]
             for number, vectors in enumerate(zip(*readers, strict=True)):
                 if scales and not scales_late:
                     vectors = tuple(scaled(x) * y for x, y in zip(vectors, scales, strict=True))
-                add(sums, (done + offset) // packer.multiplier.depth + number * lanes, vectors)
+                word = (done + offset) // packer.multiplier.depth + number * lanes
+                add(sums[(offset // lanes + number) % chains], word, vectors)
         if scales_late:
-            acc[:] = map(fma, map(scaled, sums), scales, [*acc])
+            totals = (scaled(reduce(operator.add, x)) for x in zip(*sums, strict=True))
+            acc[:] = map(fma, totals, scales, [*acc])
     for word, mask in packer.steps_along_k(block.depth, acc, whole):
         add(acc, word, [packer.along_k(x, block.k, word, mask) for x in stream.lines])
     return [[*map(_sum_of_lanes, acc[row * width :][:width])] for row in range(height)]

@@ -14,10 +14,11 @@ from epigemm.spec.limits import ceil_div
 from epigemm.spec.tiling.cpu import CACHE_LINE
 
 L1, L2 = 3, 2  # as LLVM numbers them
+L1_LEAD_BYTES = 384  # how far ahead of its loads a loop fetches a stream
 
 _MOST_AT_ONCE = 32  # more would only wait for the first ones
 _FRACTION_BITS = 32
-_STREAM_LEAD_BYTES, _L1_LEAD_BYTES = 1024, 384
+_STREAM_LEAD_BYTES = 1024
 _READ, _DATA = 0, 1
 
 Shape = tuple[Index, Index]
@@ -30,7 +31,7 @@ def prefetch(pointer: Pointer, cache: int) -> None:
 
 def prefetch_stream(pointer: Pointer) -> None:
     """Fetches what a loop that reads straight on from here will soon need."""
-    prefetch(pointer.cast("i8") + _L1_LEAD_BYTES, L1)
+    prefetch(pointer.cast("i8") + L1_LEAD_BYTES, L1)
 
 
 class Walk:

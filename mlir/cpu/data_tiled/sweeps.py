@@ -7,7 +7,7 @@ terms in the order of K, so the bits are those of a register tile.
 from collections.abc import Sequence
 
 from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel, full_or_masked
-from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_stream
+from epigemm.mlir.cpu.data_tiled.prefetching import L1, L1_LEAD_BYTES, prefetch
 from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds, multiply_add
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Value, constant, where
@@ -56,9 +56,8 @@ def _sweep(tile: Tile, a: Panel, block: Block, height: int) -> None:
         words = [first + x for x in range(count)]
         xs = [*map(words_of_a, words)]
         for left in loop(0, whole_columns, step):
-            for row in range(0 if tile.fits_in_cache else _STREAMS):
-                corner = b.corner(tile.left + left, block.k + first * per_word + row)
-                prefetch_stream(b.source.pointer(*corner))
+            if not (tile.fits_in_cache or b.is_gathered):
+                _prefetch(tile, left, block.k + first * per_word)
             for column in (left + x for x in range(0, step, lanes)):
                 add(column, xs, [tile.b.across(tile.left + column, block.k, x) for x in words])
 
@@ -67,3 +66,16 @@ def _sweep(tile: Tile, a: Panel, block: Block, height: int) -> None:
             for mask in full_or_masked(tile.width - column, lanes):
                 y = tile.b.across(tile.left + column, block.k, word, mask, block.depth)
                 add(column, [words_of_a(word)], [y])
+
+
+def _prefetch(tile: Tile, column: Value, k: Value) -> None:
+    """Fetches further along these rows of B, running on into the rows of the next sweep."""
+    b = tile.b.factor
+    ahead = column + b.matrix.dtype.count_in(L1_LEAD_BYTES)
+    wraps = ahead >= tile.width
+    corner = b.corner(
+        tile.left + where(wraps, ahead - tile.width, ahead), where(wraps, k + _STREAMS, k)
+    )
+    first = b.source.pointer(*corner)
+    for row in range(_STREAMS):
+        prefetch(first + row * b.source.matrix.strides[2], L1)

@@ -172,7 +172,7 @@ def test_the_default_problem_is_one_data_tiled_kernel_with_work_for_every_core()
         ({"tile": (48, 40, 64)}, "tile must be a multiple"),
         ({"instruction": (40, 32, 1)}, "vector registers"),
         ({"instruction": (4, 2, 16), "batch_invariant": True}, "another order"),
-        ({"tile": (1200, 1024, 64)}, "bytes"),
+        ({"tile": (2400, 1024, 64)}, "bytes"),
         ({"waves": (2, 2)}, "no waves"),
         ({"pipeline": "wgmma"}, "the nearest is data_tiled"),
     ],

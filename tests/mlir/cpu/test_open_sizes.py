@@ -11,7 +11,7 @@ from epigemm.compiler.build import build
 from epigemm.compiler.cpu.data_tiled import DataTiled
 from epigemm.compiler.menu import entry_for
 from epigemm.runtime.devices import open_device
-from epigemm.spec.targets.cpu import host_cpu
+from epigemm.spec.targets.cpu import LEAST_L2_BYTES, MOST_L2_BYTES, host_cpu
 from epigemm.spec.tiling.cpu import Multiplier
 from tests.helpers import (
     Operands,
@@ -107,14 +107,15 @@ def test_batch_invariance_holds_across_the_size_classes(layout, n, epilogue):
 
 
 @pytest.mark.parametrize("epilogue", ["acc", "sum(acc, axis=0)", "sum(acc, axis=1)"])
-def test_the_number_of_cores_changes_the_tiles_but_no_bit(epilogue, monkeypatch):
+def test_the_cores_and_their_caches_change_the_tiles_but_no_bit(epilogue, monkeypatch):
     draw, results = Operands(), set()
-    a, b = draw((1100, 70), "f32"), draw((70, 450), "f32", "C")
+    a, b = draw((1100, 600), "f32"), draw((600, 450), "f32", "C")
     problem, config, _ = entry_for(
         eg.Problem.like(a, b, epilogue=epilogue), host_cpu(), eg.Config(), 2
     )
     artifact = eg.compile(problem, target="cpu", config=config)
-    for units in (1, 5, 64):
+    for units, cache in (1, MOST_L2_BYTES), (5, 2**19), (64, LEAST_L2_BYTES):
+        monkeypatch.setattr("epigemm.runtime.store.artifact.host_l2_bytes", lambda x=cache: x)
         monkeypatch.setattr(open_device("cpu"), "units", units)
         results.add((result := eg.load(artifact)(a, b)).tobytes())
     assert_right(result, a, b, epilogue=epilogue)
@@ -132,7 +133,8 @@ def test_every_fitted_tile_fits_the_buffers(name, dtype):
     sizes = [*range(1, 66), 193, 288, 337, 1100, 2048, 4095, 2**16]
     for m, n, k in itertools.product(sizes, sizes[::7] + sizes[-7:], (1, 257, 384, 512, 5000)):
         extents = largest._replace(m=min(m, largest.m), n=min(n, largest.n), k=k, batch=1)
-        rows, columns, depth = tiling.tile_in(extents)
+        cache = (LEAST_L2_BYTES, 5 * 2**18, MOST_L2_BYTES)[(m + n) % 3]
+        rows, columns, depth = tiling.tile_in(extents._replace(cache=cache))
         packed = tiling.strip_width if name.startswith("strips") else columns
         assert rows * columns <= local.sums
         assert packed * depth // tiling.multiplier.depth <= local.b

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from epigemm.spec.targets import cpu_limits, target_named
+from epigemm.spec.targets import cpu, cpu_limits, target_named
 from tests.helpers import run_script
 
 V2 = "0::/pod/job", "/", "cgroup2 cgroup2 rw"
@@ -69,3 +69,21 @@ def test_one_thread_means_no_workers_until_set_num_threads_is_called():
             eg.set_num_threads(3)
     """
     assert run_script(script, env=os.environ | {"OMP_NUM_THREADS": "1"}).split() == ["0", "2"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("size", "sharers", "siblings", "expected"),
+    [("1280K", "3", "3", 1280), ("2048K", "00000000,000000f0", "10", 512),
+     ("16384K", "1", "1", 2048), ("64K", "1", "1", 256), ("many", "1", "1", None)],
+)  # fmt: skip
+def test_the_l2_is_a_cores_share(size, sharers, siblings, expected, tmp_path, monkeypatch):
+    files = {"cache/index2/level": "2", "cache/index2/size": size, "cache/index0/level": "1"}
+    files |= {"cache/index2/shared_cpu_map": sharers, "topology/thread_siblings": siblings}
+    for name, text in files.items():
+        path = tmp_path / f"cpu{min(os.sched_getaffinity(0))}" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    monkeypatch.setattr(cpu, "_CACHES", tmp_path)
+    usual = cpu.host_cpu().level.l2_bytes
+    assert cpu.host_l2_bytes.__wrapped__() == (1024 * expected if expected else usual)
