@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from epigemm.compiler.choice import candidates
@@ -12,13 +13,13 @@ from epigemm.runtime.store.recording import at_any_length, is_recording, record
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import E4M3, F32, FLAVOURED
+from epigemm.spec.dtypes import E4M3, E4M3_FNUZ, F32, FLAVOURED
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.routines import RoutineProblem
-from epigemm.spec.signature import Parameter
+from epigemm.spec.routines import Quantize, RoutineProblem
+from epigemm.spec.signature import Parameter, Role
 from epigemm.spec.targets.hardware import Target
 
 _MOST_UNSURE_DS = 3
@@ -64,21 +65,28 @@ def _can_be_built(request: Request) -> bool:
         return False
 
 
-def with_fp8_of(target: Target, problem: Problem) -> Problem:
+def with_fp8_of(target: Target, problem: Problem) -> list[Problem]:
     """A model that ran with one flavour of fp8 uses the other on a target that has only that."""
+    has_only_fnuz = E4M3_FNUZ in target.fp8 and E4M3 not in target.fp8
+    if isinstance(problem, RoutineProblem):
+        routine = problem.routine
+        if has_only_fnuz and isinstance(routine, Quantize) and routine.code_dtype == E4M3.name:
+            routine = replace(routine, code_dtype=E4M3_FNUZ.name)
+        return [RoutineProblem(routine)]
 
-    def operand(x: Parameter) -> Operand:
+    def operand(x: Parameter, moved: Sequence[Role]) -> Operand:
+        own = x.operand
+        if own.block and has_only_fnuz and x.dtype is E4M3:
+            scales = F32 if x.role in moved else own.scale_dtype
+            return replace(own, dtype=E4M3_FNUZ, scale_dtype=scales)
         flavours = next((pair for pair in FLAVOURED.values() if x.dtype in pair), ())
         native = [flavour for flavour in flavours if flavour in target.fp8]
-        if not native or x.dtype in native:
-            return x.operand
-        if not x.operand.block:
-            return replace(x.operand, dtype=native[0])
-        # Any codes can be decoded anywhere, but a Quantized converts these as it moves to an MI300.
-        is_converted = x.dtype is E4M3
-        return replace(x.operand, dtype=native[0], scale_dtype=F32) if is_converted else x.operand
+        is_kept = own.block or not native or x.dtype in native  # any codes can be decoded anywhere
+        return own if is_kept else replace(own, dtype=native[0])
 
-    return problem if isinstance(problem, RoutineProblem) else problem.with_operands(operand)
+    # Codes that are made on an MI300 keep their type of scale, and those moved there get f32.
+    histories = [(), (Role.B,), (Role.A, Role.B)]
+    return [*dict.fromkeys(problem.with_operands(partial(operand, moved=x)) for x in histories)]
 
 
 def general_kernels(recorded: Iterable[Request]) -> list[Request]:

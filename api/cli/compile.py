@@ -83,7 +83,9 @@ def _requests(options: argparse.Namespace) -> tuple[list[Request], list[Request]
         with located(str(problem)):
             for target in targets or ([logged] if logged else default):
                 if isinstance(line, Recorded):
-                    recorded.append(request_for(with_fp8_of(target, problem), target, config))
+                    recorded += [
+                        request_for(x, target, config) for x in with_fp8_of(target, problem)
+                    ]
                 else:
                     requests.append(request_for(problem, target, config))
     return list(dict.fromkeys(requests + recorded)), general_kernels(recorded)

@@ -7,8 +7,9 @@ import pytest
 
 import epigemm as eg
 from epigemm import _gemm, cli
-from epigemm._quantized.array import as_fnuz
+from epigemm._quantized import array, parts
 from epigemm.cli import compile as compile_command
+from epigemm.cli.shapes_file import read_problems
 from epigemm.runtime.store import recording
 from epigemm.spec.targets import GPUS, target_named
 from tests.emulator import CHIPS
@@ -152,16 +153,6 @@ def test_fp8_takes_the_targets_flavour(record, monkeypatch):
     assert {x.problem.a.dtype for x in built} == {"f8e4m3fn", "f8e4m3fnuz"}
 
 
-def test_quantised_fp8_is_built_as_it_will_be_converted(record, monkeypatch):
-    weight = eg.Quantized(new((48, 64), "f8e4m3fn"), new((48, 2)), block=(1, 32))
-    planned([new((5, 64)), weight.T], None)
-    built = []
-    monkeypatch.setattr(compile_command, "write_library", lambda x, *_, **__: built.extend(x) or x)
-    assert cli.main(["compile", f"-problems={record}", "-o=x", "-target=gfx942"]) == 0
-    call = eg.Problem.like(new((70, 64)), as_fnuz(weight).T)
-    assert len(built) == 2 and all(x.problem.covers(call) for x in built)
-
-
 @pytest.fixture(params=["cpu", "gfx942"])
 def served_on(request):
     """A target, and the name of a device that has it."""
@@ -195,6 +186,28 @@ def test_groups_and_a_loaded_kernel_are_served_too(serve, served_on):
     serve(served_on[0])
     for t in (1, 3, 70):
         model(t, *served_on)
+
+
+@pytest.mark.slow
+def test_quantised_fp8_is_served_as_an_mi300_holds_it(record, monkeypatch):
+    """There `eg.quantize` makes FNUZ codes, and a weight that is moved there is converted."""
+    weight = eg.Quantized(new((48, 64), "f8e4m3fn"), new((48, 2)), block=(1, 32))
+
+    def model(t, weight):
+        x = eg.quantize(new((t, 64), "f32"), "f8e4m3fn", block=(1, 32))
+        exact = x.dequantize() @ weight.dequantize().T
+        assert eg.gemm(x, weight.T, out_dtype="f32") == pytest.approx(exact, abs=1e-3)
+
+    model(16, weight)
+    built = []
+    monkeypatch.setattr(compile_command, "write_library", lambda x, *_, **__: built.extend(x) or x)
+    assert cli.main(["compile", f"-problems={record}", "-o=x", "-target=gfx942"]) == 0
+    _gemm.forget()
+    monkeypatch.setenv("EPIGEMM_RECORD", str(there := record.with_name("there.jsonl")))
+    monkeypatch.setattr(parts, "wants_fnuz", lambda device: True)
+    model(70, array.in_native_fp8(weight))
+    for problem, _, _ in read_problems(there):
+        assert any(x.problem.covers(problem) for x in built), problem
 
 
 @pytest.mark.slow
