@@ -5,14 +5,18 @@ A tile's *lines* are its rows of A and its columns of B. A warp holds its part o
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import gcd
+from typing import NamedTuple
 
-from epigemm.spec.dtypes import F32, F64, DType
+from epigemm.spec.dtypes import BF16, E8M0, F32, F64, I8, U8, DType
+from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned, multiplied_types
+from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned
 from epigemm.spec.tiling.slices import Slices
 
 PIECE = WARP_ROWS
@@ -22,7 +26,18 @@ FMA_DEPTH = 8  # a warp copies that many ks of four lines at once
 RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 
 _THIN = 16
+_QUANTIZED_GRANULE = 128  # of the slices of K. Most blocks divide it.
+_MOST_UNSCALED = (
+    64  # the products of 8-bit codes that are summed at once, from one set of fragments
+)
 _REGISTERS_PER_SM, _MOST_REGISTERS = 2**16, 255
+
+
+def multiplied_types(problem: Problem) -> tuple[DType, DType]:
+    """The types that the instructions take A and B in."""
+    a, b = problem.signature.a.dtype, problem.signature.b.dtype
+    is_native = (a.is_fp8 and b.is_fp8) or {a, b} <= {I8, U8}
+    return (a, b) if is_native else (problem.product_type, problem.product_type)
 
 
 def instructions(problem: Problem, target: NvidiaGpu, tf32: bool) -> list[tuple[int, int, int]]:
@@ -33,6 +48,26 @@ def instructions(problem: Problem, target: NvidiaGpu, tf32: bool) -> list[tuple[
     return [(16, 8, dtype.count_in(32))] if dtype.bits < 32 or (dtype is F32 and tf32) else []
 
 
+class Table(NamedTuple):
+    """A quantised feed's scales in a stage: a word for each line and each run of `depth` of K."""
+
+    offset: int  # in the stage, in bytes
+    lines: int
+    runs: int
+    depth: int
+    dtype: DType  # f32, or the type of the 16-bit factor where that holds the scales exactly
+    has_zeros: bool
+
+    @property
+    def pitch(self) -> int:
+        """The words from one line to the next. It is odd, so that lines lie in different banks."""
+        return self.runs | 1
+
+    @property
+    def plane_bytes(self) -> int:
+        return int(round_up(4 * self.lines * self.pitch, BANK_ROW_BYTES))
+
+
 @dataclass(frozen=True)
 class Feed:
     """How the lines of one factor reach a stage."""
@@ -41,14 +76,23 @@ class Feed:
     side: int  # 0 if it gives the tile's rows, and 1 if it gives columns
     lines: int
     offset: int  # in a stage, in bytes
-    dtype: DType
+    dtype: DType  # of what is copied, which for 4-bit codes is bytes
     repacked: bool  # it cannot be copied or read as it lies, so a first kernel copies it
     k_major: bool
     by_element: bool  # each element is copied by itself, to where a loop of FMAs wants it
     has_whole_copies: bool  # no line of memory ends inside a copy
+    codes: DType | None = None  # their type, if it is quantised
+    table: Table | None = None
+
+    @property
+    def packing(self) -> int:
+        """The elements of K in each element that is copied."""
+        return 2 if self.codes and self.codes.bits == 4 else 1
 
     def bytes_for(self, depth: int) -> int:
-        return int(self.dtype.bytes_for((self.lines + FMA_PADDING * self.by_element) * depth))
+        lines = self.lines + FMA_PADDING * self.by_element
+        tables = self.table.plane_bytes * (1 + self.table.has_zeros) if self.table else 0
+        return int(self.dtype.bytes_for(lines * depth // self.packing)) + tables
 
 
 @dataclass(frozen=True)
@@ -71,7 +115,8 @@ class MmaTiling(NvidiaTiling):
     @property
     def slice_granule(self) -> int:
         """A step may stop anywhere, so the slices need not depend on the tile."""
-        return self.types[0].count_in(BANK_ROW_BYTES)
+        plain = self.types[0].count_in(BANK_ROW_BYTES)
+        return _QUANTIZED_GRANULE if self.problem.is_quantized else plain
 
     def cut(self, k: int) -> Slices:
         return Slices.in_multiples(max(k, 1), self.config.split_k, self.slice_granule)
@@ -111,7 +156,8 @@ class MmaTiling(NvidiaTiling):
     @property
     def resident_blocks(self) -> int:
         """How many blocks an SM can hold. ptxas is told this, and fits the registers to it."""
-        registers = min(max(2 * self.accumulators + 40, 128), _MOST_REGISTERS)
+        wanted = (4 if self.problem.is_quantized else 2) * self.accumulators + 40
+        registers = min(max(wanted, 168 if self.problem.is_quantized else 128), _MOST_REGISTERS)
         by_memory = self.target.shared_bytes_per_sm // (self.shared_bytes + RESERVED_BYTES)
         return max(min(_REGISTERS_PER_SM // (registers * self.threads), by_memory), 1)
 
@@ -127,8 +173,8 @@ class MmaTiling(NvidiaTiling):
 
     @property
     def widens(self) -> bool:
-        """Whether fragments become f16 in registers. On Hopper only wgmma multiplies fp8."""
-        return self.types[0].is_fp8 and self.target.has_wgmma
+        """Whether fp8 becomes f16 in registers. Ampere has no fp8, and Hopper only in wgmma."""
+        return self.types[0].is_fp8 and (self.target.has_wgmma or not self.target.fp8)
 
     @property
     def promotes(self) -> bool:
@@ -162,12 +208,34 @@ class MmaTiling(NvidiaTiling):
         if not factor.is_k_major:
             # ldmatrix cannot transpose bytes, and a group may start at any row.
             is_aligned &= dtype.bits > 8 and not (self.problem.groups and side == 0)
-        repacked = factor.dtype is not dtype or not (is_aligned or by_element)
-        return Feed(
+        dtype = factor.in_bytes().dtype if factor.scaling else dtype
+        repacked = (factor.dtype is not dtype and not factor.scaling) or not (
+            is_aligned or by_element
+        )
+        feed = Feed(
             tuple(x.binding for x in factors), side, lines, offset, dtype, repacked,
             k_major=repacked or factor.is_k_major, by_element=by_element,
             has_whole_copies=repacked or by_element or factor.binding in found.lines,
         )  # fmt: skip
+        if not factor.scaling:
+            return feed
+        feed = replace(feed, codes=factor.dtype)
+        return replace(feed, table=self._table(factor, lines, offset + feed.bytes_for(self.depth)))
+
+    def _table(self, factor: Matrix, lines: int, offset: int) -> Table:
+        """A run of K lies in one block, wherever a slice or a step starts."""
+        assert factor.scaling
+        (_, length), _, scales, zeros, tensor_scale = factor.scaling
+        dtype = self.types[0]
+        most = _MOST_UNSCALED if dtype.bits == 8 else _QUANTIZED_GRANULE
+        depth = gcd(most, self.depth, 0 if length == WHOLE else length)
+        is_exact = (
+            scales.dtype is dtype or scales.dtype.is_fp8 or (scales.dtype, dtype) == (E8M0, BF16)
+        )
+        is_narrow = is_exact and dtype.bits == 16 and not (tensor_scale or factor.dtype.is_fp8)
+        return Table(
+            offset, lines, self.depth // depth, depth, dtype if is_narrow else F32, bool(zeros)
+        )
 
     @property
     def repacked(self) -> list[tuple[int, DType]]:

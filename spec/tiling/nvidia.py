@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from epigemm.spec.dtypes import I8, U8, DType
+from epigemm.spec.dtypes import DType
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Signature
 from epigemm.spec.targets.nvidia import NvidiaGpu
@@ -17,13 +17,6 @@ from epigemm.spec.tiling.orientation import Orientation
 
 WIDE_BYTES = 16  # the widest access of a thread, and the alignment that TMA needs
 WARP_ROWS = 16  # of a matrix instruction, in each warp
-
-
-def multiplied_types(problem: Problem) -> tuple[DType, DType]:
-    """The types in which A and B are multiplied. Each holds every value of its factor."""
-    a, b = problem.signature.a.dtype, problem.signature.b.dtype
-    is_native = (a.is_fp8 and b.is_fp8) or {a, b} <= {I8, U8}
-    return (a, b) if is_native else (problem.product_type, problem.product_type)
 
 
 def orientation_of(problem: Problem) -> Orientation:

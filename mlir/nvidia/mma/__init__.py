@@ -7,6 +7,9 @@ both copies and multiplies. f32 and i32 go through the same loop with plain FMAs
     panels      how a window of a matrix lies in shared memory, and how threads copy it there
     loader      the copies of A and B for one step of K
     products    a warp's fragments and its multiplications: on the tensor cores, or with FMAs
+    quantized   the same for quantised factors
+    scales      their tables of scales in the stages
+    codes       their codes as 16-bit floats
     main_loop   the stages, and how the copies and the multiplications overlap
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory

@@ -14,7 +14,8 @@ from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
 from epigemm.mlir.nvidia.mma.loader import Loader
 from epigemm.mlir.nvidia.mma.main_loop import MainLoop
-from epigemm.mlir.nvidia.mma.products import WarpProduct
+from epigemm.mlir.nvidia.mma.products import Fmas, TensorCores, WarpProduct
+from epigemm.mlir.nvidia.mma.quantized import BlockScaled, NarrowWeights
 from epigemm.mlir.nvidia.repack import with_repacking
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
@@ -51,7 +52,7 @@ def _gemm(tiling: MmaTiling, frame: Frame) -> None:
     at = _locate(tiling, frame, extents)
     with when(not tiling.problem.groups or at.top < at.bottom):
         _compute(tiling, frame, extents, at, memory)
-    if tiling.problem.groups and not tiling.is_split:
+    if tiling.problem.groups and not (tiling.is_split or tiling.problem.gathered):
         teams = minimum(_tiles(tiling).count(extents), tiling.target.compute_units)
         with when(frame.workgroup() < teams):
             groups.clear_tail(frame, frame.workgroup(), teams, frame.thread(), tiling.threads)
@@ -71,7 +72,17 @@ def _locate(tiling: MmaTiling, frame: Frame, extents: Extents) -> TilePosition:
     is_tall = down * tiling.rows > across * tiling.columns
     cell = order(frame.workgroup(), where(is_tall, across, down), where(is_tall, down, across))
     row, column = where(is_tall, cell.column, cell.row), where(is_tall, cell.row, cell.column)
-    return tiles.position(Cell(cell.product, row, column), extents)
+    at = tiles.position(Cell(cell.product, row, column), extents)
+    if problem.k_groups:
+        first_k, depth = groups.range_of_k(frame, at.batch)
+        return replace(at, first_k=first_k, depth=depth)
+    return at
+
+
+def _product(tiling: MmaTiling) -> type[WarpProduct]:
+    if tiling.problem.is_quantized:
+        return BlockScaled if tiling.types[0].bits == 8 else NarrowWeights
+    return Fmas if tiling.uses_fmas else TensorCores
 
 
 def _compute(
@@ -80,7 +91,7 @@ def _compute(
     number, lane = frame.thread() // 32, frame.thread() % 32
     warp = number // tiling.warp_grid[1], number % tiling.warp_grid[1]
     loader = Loader(frame, tiling, extents, at)
-    main_loop = MainLoop(tiling, loader, WarpProduct.of(tiling, warp, lane), memory)
+    main_loop = MainLoop(tiling, loader, _product(tiling)(tiling, warp, lane), memory)
     main_loop.fill()
 
     epilogue = WarpEpilogue(frame, tiling, at, warp, lane, memory + number * tiling.warp_bytes)

@@ -1,11 +1,16 @@
 """The copies that bring a tile's lines of A and B to the stages, one step of K at a time."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from epigemm.mlir.dsl.values import Index, Value, as_value, minimum, multiple_of, where
 from epigemm.mlir.module.frame import Frame
+from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.mma import scales
 from epigemm.mlir.nvidia.mma.panels import FmaPanel, Panel, SwizzledPanel, Window
 from epigemm.mlir.nvidia.repack import Repacking
+from epigemm.mlir.parts import groups
+from epigemm.mlir.parts.quantization import Decoder
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
@@ -14,7 +19,8 @@ from epigemm.spec.tiling.nvidia import WIDE_BYTES
 
 
 def panel_of(tiling: MmaTiling, feed: Feed) -> Panel:
-    shape = (feed.lines, tiling.depth) if feed.k_major else (tiling.depth, feed.lines)
+    depth = tiling.depth // feed.packing
+    shape = (feed.lines, depth) if feed.k_major else (depth, feed.lines)
     if feed.by_element:
         has_four_rows = feed.side == 0 and tiling.warp_rows % (2 * PIECE) == 0
         group = PIECE * (1 + has_four_rows)
@@ -27,54 +33,102 @@ def suits_ldmatrix(feed: Feed) -> bool:
     return feed.dtype.bits <= (32 if feed.k_major else 16)
 
 
+class Step(NamedTuple):
+    """What one thread does to fill a stage."""
+
+    copies: list[Callable[[], None]]  # those past the end of K write zeros, and read nothing
+    finish: Callable[[], None]  # it follows the last of them
+
+
 class Loader:
     """In the summed form, the steps of the second product follow those of the first."""
 
     def __init__(self, frame: Frame, tiling: MmaTiling, extents: Extents, at: TilePosition) -> None:
-        self._tiling, self._length = tiling, extents.k
+        self._tiling, self._length = tiling, at.depth if tiling.problem.k_groups else extents.k
         if tiling.is_split:
             self._length = minimum(extents.k - at.first_k, tiling.slices_in(extents).length)
         self._product_steps = ceil_div(self._length, tiling.depth)
         self.steps: Index = self._product_steps * tiling.products
         self._sources = [_Source(frame, tiling, feed, at) for feed in tiling.feeds]
 
-    def copies(self, step: Value, stage: Value) -> list[Callable[[], None]]:
-        """Lists this thread's copies. Those past the end of K write zeros, and read nothing."""
-        is_second = step >= self._product_steps if self._tiling.problem.is_summed else None
+    def step(self, number: Value, stage: Value) -> Step:
+        is_second = number >= self._product_steps if self._tiling.problem.is_summed else None
         if is_second is not None:
-            step = where(is_second, step - self._product_steps, step)
-        k = step * self._tiling.depth
-        return [y for x in self._sources for y in x.copies(stage, k, self._length - k, is_second)]
+            number = where(is_second, number - self._product_steps, number)
+        k = number * self._tiling.depth
+        depth = self._length - k
+        stores = [store for x in self._sources if (store := x.fetch_scales(k, depth))]
+
+        def finish() -> None:
+            for store in stores:
+                store(stage)
+            ptx.commit_copies()
+
+        return Step(
+            [y for x in self._sources for y in x.copies(stage, k, depth, is_second)], finish
+        )
 
 
 class _Source:
-    """Where one thread finds its part of a feed."""
+    """Where one thread finds its part of a feed.
+
+    A step starts at the `k`th element of the tile's slice of K, of which `depth` is then left.
+    """
 
     def __init__(self, frame: Frame, tiling: MmaTiling, feed: Feed, at: TilePosition) -> None:
-        self._feed, self._panel = feed, panel_of(tiling, feed)
+        self._frame, self._tiling, self._feed, self._at = frame, tiling, feed, at
+        self._panel = panel_of(tiling, feed)
         self._sweep = sweep = self._panel.sweep(frame.thread(), tiling.threads)
         operands = tiling.operands(frame.matrices)
         matrices = [operands[binding] for binding in feed.bindings]
         if feed.repacked:
             matrices = [Repacking(x, feed.dtype).destination for x in matrices]
-        first, end = at.top, at.bottom
+        self._matrix, self._first, end = matrices[0], at.top, at.bottom
         if feed.side:
-            first, end = at.left * (1 + tiling.problem.is_interleaved), matrices[0].shape[1]
-        is_ragged = multiple_of(end) % feed.lines
-        self._lines = as_value(end) - first if is_ragged else None
-        line, k = (sweep.row, sweep.column) if feed.k_major else (sweep.column, sweep.row)
-        own = at.batch, first.to("i64") + line, at.first_k.to("i64") + k
-        self._addresses = [frame.bind(x).pointer(*own).address() for x in matrices]
-        self._stride = matrices[0].strides[1 if feed.k_major else 2]
+            self._first, end = at.left * (1 + tiling.problem.is_interleaved), self._matrix.shape[1]
+        self._lines = as_value(end) - self._first if multiple_of(end) % feed.lines else None
+
+        order = 1 if feed.k_major else -1
+        corner = (self._first, at.first_k // feed.packing)[::order]
+        self._is_gathered = self._matrix.name == tiling.problem.gathered
+        row = 0 if self._is_gathered else corner[0].to("i64") + sweep.row
+        own = (row, corner[1].to("i64") + sweep.column)[::order]
+        bound = [frame.bind(x) for x in matrices]
+        self._addresses = [x.pointer(at.batch, *own).address() for x in bound]
+        self._stride = bound[0].matrix.strides[1 if feed.k_major else 2]
+        self._rows = self._gathered(self._first) if feed.k_major else None
+
+    def _gathered(self, first: Value) -> dict[int, Value] | None:
+        """The thread's rows of a gathered factor's array, for the panel that starts at `first`."""
+        if not self._is_gathered:
+            return None
+        matrix = self._matrix if self._feed.k_major else self._matrix.transposed()
+        last, own = as_value(matrix.shape[1]) - 1, first + self._sweep.row
+        return {
+            down: as_value(groups.in_array(self._frame, matrix, minimum(own + down, last), 0)[0])
+            for down in dict(self._sweep.steps)
+        }
 
     def copies(
         self, stage: Value, k: Value, depth: Value, is_second: Value | None
     ) -> list[Callable[[], None]]:
-        """`depth` is what is left of the slice, from its `k`th element on."""
-        feed, address = self._feed, self._addresses[0]
+        feed, address, lines = self._feed, self._addresses[0], self._lines
         if is_second is not None:
             address = where(is_second, self._addresses[1], address)
-        skipped = feed.dtype.bytes_for(k.to("i64") * (1 if feed.k_major else self._stride))
-        rows, columns = (self._lines, depth) if feed.k_major else (depth, self._lines)
-        window = Window(address + skipped, self._stride, rows, columns, feed.has_whole_copies)
+        if feed.packing > 1:
+            k, depth = k >> 1, (depth + 1) >> 1
+        if feed.k_major:
+            address += feed.dtype.bytes_for(k.to("i64"))
+            window = Window(address, self._stride, lines, depth, feed.has_whole_copies, self._rows)
+        else:
+            rows = self._gathered(self._at.first_k + k)
+            address += 0 if rows else feed.dtype.bytes_for(k.to("i64") * self._stride)
+            window = Window(address, self._stride, depth, lines, feed.has_whole_copies, rows)
         return self._panel.copies(stage + feed.offset, self._sweep, window)
+
+    def fetch_scales(self, k: Value, depth: Value) -> Callable[[Value], None] | None:
+        if not (table := self._feed.table):
+            return None
+        decoder = Decoder(self._frame, self._matrix)
+        corner = self._at.batch, self._first, self._at.first_k + k
+        return scales.fetch(self._tiling, table, decoder, corner, depth, self._frame.thread())

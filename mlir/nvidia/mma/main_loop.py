@@ -28,9 +28,10 @@ class MainLoop:
     def fill(self) -> None:
         """Starts the copies to all the stages but one."""
         for step in loop(0, as_value(self._tiling.config.stages - 1)):
-            for copy in self._loader.copies(step, self._memory + step * self._tiling.stage_bytes):
+            copies, finish = self._loader.step(step, self._memory + step * self._tiling.stage_bytes)
+            for copy in copies:
                 copy()
-            ptx.commit_copies()
+            finish()
 
     def run(self, stages_are_free: Callable[[], None]) -> list[Value]:
         """Returns this thread's accumulators."""
@@ -43,14 +44,14 @@ class MainLoop:
             (full, free), acc, fragments = state[:2], state[2 : 2 + count], state[2 + count :]
             ptx.await_copies(stages - 2)
             self._barrier.sync()  # every warp has now read the stage before, so that is free
-            copies = self._loader.copies(step + (stages - 1), self._memory + free)
+            copies, finish = self._loader.step(step + (stages - 1), self._memory + free)
             for k, share in zip(self._ks, self._shares(copies), strict=True):
                 following = product.load(self._memory + full, k)
                 for copy in share:
                     copy()
                 product.multiply(acc, fragments)
                 fragments = following
-            ptx.commit_copies()
+            finish()
             state[:] = where(full == last, 0, full + tiling.stage_bytes), full, *acc, *fragments
         ptx.await_copies(0)
         self._barrier.sync()

@@ -5,7 +5,7 @@ threads. Most of that distance ends up in the instruction, so few addresses stay
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +13,7 @@ from math import gcd
 from typing import Any, NamedTuple
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.values import Index, Value, maximum, minimum, where
+from epigemm.mlir.dsl.values import Index, Value, as_value, maximum, minimum, where
 from epigemm.mlir.nvidia import ptx
 from epigemm.spec.dtypes import DType
 from epigemm.spec.tiling.mma import BANK_ROW_BYTES, FMA_DEPTH, FMA_PADDING
@@ -42,6 +42,8 @@ class Window(NamedTuple):
     rows: Index | None  # from the panel's corner to the matrix's end, or None if that is never near
     columns: Index | None
     has_whole_copies: bool  # no row ends inside one
+    # If the rows are gathered, `address` is in row 0, and this has the real row of each step down.
+    gathered: Mapping[int, Value] | None = None
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,10 @@ class Panel(ABC):
                 real_bytes = size(maximum(minimum(columns - across, sweep.unit), 0))
             elif columns is not None and rows is not None:
                 wanted = where(columns > across, rows, 0), down
-            source = ptx.Place(ptx.moved(window.address, window.stride, size(down)), size(across))
+            distance, times = window.stride, down
+            if window.gathered:  # such an array spans less than 2 GiB
+                distance, times = window.gathered[down] * as_value(window.stride), 1
+            source = ptx.Place(ptx.moved(window.address, distance, size(times)), size(across))
             destination = self.place(start, (sweep.row, sweep.column), (down, across))
             with sweep.inside(across):
                 ptx.copy_async(destination, source, size(sweep.unit), wanted, real_bytes)

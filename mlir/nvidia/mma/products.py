@@ -11,10 +11,13 @@ from itertools import chain
 from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.fragments import ELEMENT_OFFSETS, first_column, first_row
+from epigemm.mlir.nvidia.mma.codes import f16_pair
 from epigemm.mlir.nvidia.mma.loader import panel_of, suits_ldmatrix
 from epigemm.mlir.nvidia.mma.panels import FmaPanel
 from epigemm.spec.dtypes import F16, F32, F64
 from epigemm.spec.tiling.mma import PIECE, Feed, MmaTiling
+
+_Registers = list[list[Value]]
 
 
 class WarpProduct(ABC):
@@ -23,10 +26,6 @@ class WarpProduct(ABC):
     depth: int  # of a fragment
     _register: str  # the type
     _counts: tuple[int, int]  # the registers for a piece of A, and of B
-
-    @staticmethod
-    def of(tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> "WarpProduct":
-        return (_Fmas if tiling.uses_fmas else _TensorCores)(tiling, warp, lane)
 
     def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
         """`warp` is the warp's place in the tile's grid of warps."""
@@ -39,16 +38,18 @@ class WarpProduct(ABC):
         return [constant(0, self._register)] * count
 
     def load(self, stage: Value, k: int) -> list[Value]:
-        fragments: list[Value] = []
+        loads = (self._load(feed, stage, first, lines, k) for feed, first, lines in self._parts())
+        return [*chain(*loads)]
+
+    def _parts(self) -> Iterator[tuple[Feed, Value, int]]:
+        """Lists each feed with the warp's first line of it, and the number of its lines."""
         for feed in self._tiling.feeds:
             lines = feed.lines // self._tiling.warp_grid[feed.side]
-            first = self._warp[feed.side] * lines
-            fragments += self._load(feed, stage + feed.offset, first, lines, k)
-        return fragments
+            yield feed, self._warp[feed.side] * lines, lines
 
     @abstractmethod
-    def _load(self, feed: Feed, start: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
-        """Loads the fragment of the warp's `lines`, which start at `first`."""
+    def _load(self, feed: Feed, stage: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
+        """Loads the fragment of the warp's lines of one feed."""
 
     @abstractmethod
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None: ...
@@ -61,12 +62,12 @@ class WarpProduct(ABC):
         return fragments[:middle], fragments[middle:]
 
 
-def _serpentine(outer: int, inner: int) -> Iterator[tuple[int, int]]:
+def serpentine(outer: int, inner: int) -> Iterator[tuple[int, int]]:
     """Each step keeps one of its operands, which the register file then need not read again."""
     return ((x, y) for x in range(outer) for y in range(inner)[:: (-1) ** x])
 
 
-class _TensorCores(WarpProduct):
+class TensorCores(WarpProduct):
     """A register holds a lane's part of 8 lines by 16 bytes of K, or for f64 by 32 bytes.
 
     A piece's registers go down its two halves first in A, and along K first in B, as mma.sync
@@ -75,65 +76,72 @@ class _TensorCores(WarpProduct):
 
     def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
         super().__init__(tiling, warp, lane)
-        dtype, self.depth = tiling.types[0], tiling.config.instruction[2]
-        self._mma = ptx.Mma(tiling.config.instruction, tiling.types)
-        self._mma = ptx.Mma((16, 8, 16), (F16, F16)) if tiling.widens else self._mma
+        dtype, shape = tiling.types[0], tiling.config.instruction
+        self._mma = (
+            ptx.Mma((16, 8, 16), (F16, F16)) if tiling.widens else ptx.Mma(shape, tiling.types)
+        )
         self._register, self._span = ("f64", 4) if dtype is F64 else ("i32", dtype.count_in(16))
-        self._counts = (2 * self.depth // self._span,) * 2
+        self.depth, self._counts = shape[2], (2 * shape[2] // self._span,) * 2
 
-    def _load(self, feed: Feed, start: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
-        panel, lane, ks = panel_of(self._tiling, feed), self._lane, range(0, self.depth, self._span)
-        if not suits_ldmatrix(feed):
-            own = first + first_row(lane), lane % 4
-            parts = sorted([(x, y) for x in (0, 8) for y in ks], key=lambda x: x[1 - feed.side])
-        else:  # each lane gives the address of a row of one of the four registers
+    def _registers(self, feed: Feed) -> list[tuple[int, int]]:
+        """Lists the first line and the first k of each register of a piece."""
+        ks = range(0, self._tiling.config.instruction[2], self._span)
+        return sorted([(line, k) for line in (0, 8) for k in ks], key=lambda x: x[1 - feed.side])
+
+    def _load(self, feed: Feed, stage: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
+        panel, lane, order = panel_of(self._tiling, feed), self._lane, 1 if feed.k_major else -1
+
+        def place(own: tuple[Value, Value], line: int, further: int) -> ptx.Place:
+            return panel.place(stage + feed.offset, own[::order], (line, k + further)[::order])
+
+        if suits_ldmatrix(feed):  # each lane gives the address of a row of one of four registers
             half, deeper = (lane // 8 % 2, lane // 16)[:: (-1) ** feed.side]
             own = first + half * 8, deeper * self._span
             own = (own[0] + lane % 8, own[1]) if feed.k_major else (own[0], own[1] + lane % 8)
-            parts = [(0, 0)]
-        order = 1 if feed.k_major else -1
+            for base, offset in (place(own, piece, 0) for piece in range(0, lines, PIECE)):
+                yield from ptx.load_matrices(base, not feed.k_major, offset)
+            return
+        own = first + first_row(lane), lane % 4
         for piece in range(0, lines, PIECE):
-            for line, further in parts:
-                place = panel.place(start, own[::order], (piece + line, k + further)[::order])
-                if suits_ldmatrix(feed):
-                    yield from ptx.load_matrices(place.base, not feed.k_major, place.offset)
-                else:
-                    yield from ptx.load_shared(place, self._register)
+            for line, further in self._registers(feed):
+                yield from ptx.load_shared(place(own, piece + line, further), self._register)
 
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None:
-        tiling, count, height = self._tiling, self._counts[0], self._mma.shape[0]
-        if tiling.types[0] is F32:
-            fragments = list(map(ptx.to_tf32, fragments))
+        height = self._mma.shape[0]
+        for a, b in self._operands(fragments):
+            for row, column in serpentine(len(a), len(b)):
+                piece, half = divmod(row * height // 8, 2)
+                first = (piece * len(b) + column) * 4 + 2 * half
+                own = slice(first, first + height // 4)
+                if self._tiling.promotes:
+                    sums = self._mma([constant(0, "f32")] * 4, a[row], b[column])
+                    acc[own] = [x + y for x, y in zip(acc[own], sums, strict=True)]
+                else:
+                    acc[own] = self._mma(acc[own], a[row], b[column])
+
+    def _operands(self, fragments: list[Value]) -> Iterator[tuple[_Registers, _Registers]]:
+        """Lists the registers of each instruction's A and B. Widened bytes make two such sets."""
+        tiling, count = self._tiling, self._counts[0]
+        fragments = list(map(ptx.to_tf32, fragments)) if tiling.types[0] is F32 else fragments
+        sizes = count * self._mma.shape[0] // PIECE, count // 2
         a, b = (
             [side[i : i + size] for i in range(0, len(side), size)]
-            for side, size in zip(
-                self._sides(fragments), (count * height // PIECE, count // 2), strict=True
-            )
+            for side, size in zip(self._sides(fragments), sizes, strict=True)
         )
         if not tiling.widens:
-            self._add_products(acc, a, b)
+            yield a, b
             return
-        # Each register of bytes becomes two. That reorders K, but in A just as in B.
-        for half in range(2):
-            wide = ([ptx.to_f16_pairs(y, tiling.types[0]) for y in x[2 * half :][:2]] for x in a)
-            wide_a = [[upper[0], lower[0], upper[1], lower[1]] for upper, lower in wide]
-            self._add_products(acc, wide_a, [ptx.to_f16_pairs(x[half], tiling.types[1]) for x in b])
 
-    def _add_products(self, acc: list[Value], a: list[list[Value]], b: list[list[Value]]) -> None:
-        """Takes the registers of each instruction's A, and of its B."""
-        height = self._mma.shape[0]
-        for row, column in _serpentine(len(a), len(b)):
-            piece, half = divmod(row * height // 8, 2)
-            first = (piece * len(b) + column) * 4 + 2 * half
-            own = slice(first, first + height // 4)
-            if self._tiling.promotes:
-                sums = self._mma([constant(0, "f32")] * 4, a[row], b[column])
-                acc[own] = [x + y for x, y in zip(acc[own], sums, strict=True)]
-            else:
-                acc[own] = self._mma(acc[own], a[row], b[column])
+        def widened(side: int, *words: Value) -> list[Value]:
+            """Each word of bytes becomes two. That reorders K, but in A just as in B."""
+            halves = (word >> shift for shift in (0, 16) for word in words)
+            return [f16_pair(x, tiling.types[side], tiling.target) for x in halves]
+
+        for i in range(2):
+            yield [widened(0, *x[2 * i : 2 * i + 2]) for x in a], [widened(1, x[i]) for x in b]
 
 
-class _Fmas(WarpProduct):
+class Fmas(WarpProduct):
     """A fragment has the lane's two rows of each piece of A, and its four columns of each of B.
 
     Its registers go along K first. A load of 16 bytes takes half as long if lanes whose numbers
@@ -147,12 +155,12 @@ class _Fmas(WarpProduct):
         self.depth = 1 if all(feed.by_element for feed in tiling.feeds) else 4
         self._counts = 2 * self.depth, 4 * self.depth
 
-    def _load(self, feed: Feed, start: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
+    def _load(self, feed: Feed, stage: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
         panel, order = panel_of(self._tiling, feed), 1 if feed.k_major else -1
         own = first + (first_column if feed.side else first_row)(self._lane), constant(0)
 
         def load(line: int, k: int, count: int) -> list[Value]:
-            place = panel.place(start, own[::order], (line, k)[::order])
+            place = panel.place(stage + feed.offset, own[::order], (line, k)[::order])
             return ptx.load_shared(place, self._register, count)
 
         if isinstance(panel, FmaPanel):
@@ -166,7 +174,7 @@ class _Fmas(WarpProduct):
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None:
         for k in range(self.depth):
             a, b = (side[k :: self.depth] for side in self._sides(fragments))
-            for column, row in _serpentine(len(b), len(a)):
+            for column, row in serpentine(len(b), len(a)):
                 within = ELEMENT_OFFSETS.index((row % 2 * 8, column % 4 // 2 * 8 + column % 2))
                 own = (row // 2 * self._across + column // 4) * len(ELEMENT_OFFSETS) + within
                 x, y = a[row], b[column]
