@@ -42,6 +42,7 @@ _ELEMENT_COPY_COST = 5
 _OPERATIONS_PER_CODE = 5
 _STEP_SECONDS = 70e-9
 _WAITS = 2.0  # for the first stage and for the Ds
+_WAITS_PER_SLICE = 0.1  # in the kernel that adds them
 
 
 class _Shape(NamedTuple):
@@ -179,7 +180,7 @@ class Mma(PipelineRecord):
             loaded=loaded,
             in_flight=resident * (tiling.config.stages - 1) * depth * loaded,
             overlaps=resident > 1,
-            waits=_WAITS / resident,
+            waits=_WAITS / resident + _WAITS_PER_SLICE * (slices.number - 1),
             repacked=2 * dtype.bytes_for(repacked * call.k * tiling.products),
         )
 
