@@ -154,6 +154,11 @@ class MmaTiling(NvidiaTiling):
         return self.warp_rows * self.warp_columns * self.problem.accumulator_type.bits // 32**2
 
     @property
+    def is_crowded(self) -> bool:
+        """Whether the sums leave the main loop no registers to spare."""
+        return self.accumulators > 128
+
+    @property
     def resident_blocks(self) -> int:
         """How many blocks an SM can hold. ptxas is told this, and fits the registers to it."""
         wanted = (4 if self.problem.is_quantized else 2) * self.accumulators + 40

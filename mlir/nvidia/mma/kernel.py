@@ -23,7 +23,6 @@ from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.mma import BANK_ROW_BYTES, MmaTiling
 
 _BAND_HEIGHT = 8  # in tiles
-_ROOMY_ACCUMULATORS = 128  # with more, no register is free for a vector during the main loop
 
 
 def plan(tiling: MmaTiling) -> Plan:
@@ -95,12 +94,12 @@ def _compute(
     main_loop.fill()
 
     epilogue = WarpEpilogue(frame, tiling, at, warp, lane, memory + number * tiling.warp_bytes)
-    if is_roomy := tiling.accumulators <= _ROOMY_ACCUMULATORS:
+    if not tiling.is_crowded:
         epilogue.hold_vectors()
 
     def request_ds() -> None:
         epilogue.staging.request()
-        if not is_roomy:
+        if tiling.is_crowded:
             epilogue.hold_vectors()
 
     epilogue.store(main_loop.run(request_ds))

@@ -46,11 +46,12 @@ class MainLoop:
             self._barrier.sync()  # every warp has now read the stage before, so that is free
             copies, finish = self._loader.step(step + (stages - 1), self._memory + free)
             for k, share in zip(self._ks, self._shares(copies), strict=True):
-                following = product.load(self._memory + full, k)
+                following = None if tiling.is_crowded else product.load(self._memory + full, k)
                 for copy in share:
                     copy()
                 product.multiply(acc, fragments)
-                fragments = following
+                # With no room for two sets, ptxas moves each load up as far as its registers allow.
+                fragments = following or product.load(self._memory + full, k)
             finish()
             state[:] = where(full == last, 0, full + tiling.stage_bytes), full, *acc, *fragments
         ptx.await_copies(0)
