@@ -37,7 +37,7 @@ def test_the_three_commands(command, format, one_turn, monkeypatch, tmp_path):
     peer = "numpy"
     if problems[0].is_quantized:
         pytest.importorskip("torch", reason="needs PyTorch")
-        peer = "eager"
+        peer = "dequantized"
     code, out, err = command(f"bench -shapes={name} -peers={peer}")
     assert code == 0 and "logged call(s)" in out, err
 
