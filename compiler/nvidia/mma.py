@@ -1,10 +1,10 @@
 """The record of the `mma` pipeline: the configs worth trying, their limits, and their costs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from math import log2, prod
-from typing import Any, NamedTuple
+from typing import Any
 
+from epigemm.compiler.nvidia.mma_tiles import LEAST_STAGES, MOST_ACCUMULATORS, WARPS, offered
 from epigemm.compiler.search.checks import either, require, require_multiple, spelled
 from epigemm.compiler.search.cost_model import Schedule, tile_count
 from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
@@ -18,22 +18,17 @@ from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
 from epigemm.spec.tiling.mma import (
-    BANK_ROW_BYTES,
     FMA_DEPTH,
     PIECE,
-    RESERVED_BYTES,
     MmaTiling,
     instructions,
     multiplied_types,
 )
-from epigemm.spec.tiling.nvidia import aligned, orientation_of
+from epigemm.spec.tiling.nvidia import aligned
 
-_LEAST_STAGES, _ENOUGH_STAGES, _MOST_STAGES = 2, 3, 16
-_WARPS = (1, 2, 4, 8, 16)
-_MOST_ACCUMULATORS = 160
+_MOST_STAGES = 16
 _MOST_SLICES = 128
 _LEAST_SLICE_BYTES = 256
-_LEAST_STEP_BYTES = 64
 _SCHEDULERS = 4  # of an SM
 
 # These were fitted on Hopper.
@@ -43,54 +38,6 @@ _OPERATIONS_PER_CODE = 5
 _STEP_SECONDS = 70e-9
 _WAITS = 2.0  # for the first stage and for the Ds
 _WAITS_PER_SLICE = 0.1  # in the kernel that adds them
-
-
-class _Shape(NamedTuple):
-    """A tile, as the kernel's rows and columns. Its depth and stages shrink to fit the target."""
-
-    rows: int
-    columns: int
-    warps: tuple[int, int]
-    depth_bytes: int
-    stages: int
-    blocks: int = 1  # that an SM should have room for
-    splits: bool = False  # whether the menu also has it with split-K
-
-
-_TENSOR_CORE_SHAPES = (
-    _Shape(160, 256, (2, 4), 128, 4),
-    _Shape(256, 128, (4, 2), 128, 4),
-    _Shape(128, 128, (2, 2), 128, 4, blocks=2),
-    _Shape(64, 128, (2, 2), 128, 4, blocks=2),
-    _Shape(64, 64, (2, 2), 256, 4, blocks=2, splits=True),
-    _Shape(32, 64, (2, 2), 256, 4, blocks=2, splits=True),
-    _Shape(32, 32, (2, 2), 512, 3),
-    _Shape(16, 64, (1, 4), 256, 4, splits=True),
-    _Shape(16, 32, (1, 2), 512, 4),
-)
-_F64_SHAPES = (
-    _Shape(128, 64, (2, 2), 128, 3, blocks=2),
-    _Shape(64, 64, (2, 2), 128, 3, splits=True),
-    _Shape(32, 32, (2, 2), 256, 6, splits=True),
-    _Shape(16, 32, (1, 2), 512, 4, splits=True),
-)
-# The warps lie side by side, so that each code is widened only once.
-_NARROW_WEIGHT_SHAPES = (
-    _Shape(128, 128, (1, 4), 128, 4, blocks=2),
-    _Shape(64, 128, (1, 4), 128, 4, blocks=2, splits=True),
-    _Shape(32, 128, (1, 4), 256, 4, blocks=2, splits=True),
-    _Shape(16, 64, (1, 4), 512, 3, blocks=2, splits=True),
-)
-# Sums that move to f32 need registers on their way.
-_PROMOTING_SHAPES = (_Shape(128, 128, (2, 4), 128, 4), *_TENSOR_CORE_SHAPES[3:])
-_FMA_SHAPES = (
-    _Shape(256, 128, (4, 2), 32, 4),
-    _Shape(128, 128, (2, 2), 32, 4),
-    _Shape(128, 64, (2, 2), 64, 3, splits=True),
-    _Shape(64, 64, (2, 2), 64, 4),
-    _Shape(32, 128, (1, 4), 64, 4, splits=True),
-    _Shape(16, 64, (1, 4), 256, 4, splits=True),
-)
 
 
 class Mma(PipelineRecord):
@@ -109,8 +56,7 @@ class Mma(PipelineRecord):
 
     def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:
         depth = multiplied_types(problem)[0].bytes_for(problem.typical.k)
-        for shape in _shapes_for(problem, target, given):
-            config = _config(shape, problem, target, given)
+        for config in offered(problem, target, given):
             tiles = tile_count(problem, config.tile or ())
             for split_k in _splits(tiles, depth, target.compute_units, _MOST_SLICES):
                 yield replace(config, split_k=split_k)
@@ -126,18 +72,17 @@ class Mma(PipelineRecord):
             f"for {dtype}, the matrix instruction of {target} is "
             f"{either(map(spelled, shapes)) or 'none'}",
         )
-        require(tiling.warps in _WARPS, config, f"it takes {either(_WARPS)} warps")
+        require(tiling.warps in WARPS, config, f"it takes {either(WARPS)} warps")
         m, n = (PIECE * count for count in complete.waves)
-        depth = (
-            max(complete.instruction[2], 32 if problem.is_quantized else 8) if shapes else FMA_DEPTH
-        )
+        least = 32 if problem.is_quantized else FMA_DEPTH  # a whole copy, or a swizzle's rows
+        depth = max((*complete.instruction[2:], least))
         require_multiple(complete, complete.tile, (m, n * problem.accumulators, depth))
         require(
-            _LEAST_STAGES <= complete.stages <= _MOST_STAGES,
+            LEAST_STAGES <= complete.stages <= _MOST_STAGES,
             config,
-            f"it takes {_LEAST_STAGES} to {_MOST_STAGES} stages",
+            f"it takes {LEAST_STAGES} to {_MOST_STAGES} stages",
         )
-        most = _MOST_ACCUMULATORS if tiling.warps <= 8 else 64
+        most = MOST_ACCUMULATORS if tiling.warps <= 8 else 64
         require(
             tiling.accumulators <= most,
             config,
@@ -159,11 +104,7 @@ class Mma(PipelineRecord):
         dtype, slices, (m, n, depth) = tiling.types[0], tiling.slices_in(call), tiling.config.tile
         blocks = tile_count(tiling.problem, (m, n), call) * slices.number
         resident = min(tiling.resident_blocks, ceil_div(blocks, call.units))
-        limits = (
-            _multiplying(tiling),
-            _shared_bytes(tiling) / tiling.target.shared_rate,
-            _decoding(tiling),
-        )
+        limits = _multiplying(tiling), _sharing(tiling), _decoding(tiling)
         seconds = sum(x**3 for x in limits) ** (1 / 3)  # they overlap, but not fully
         if resident * tiling.warps <= _SCHEDULERS:  # no other warp runs while one waits
             seconds += _STEP_SECONDS / depth
@@ -190,12 +131,10 @@ def _quantized_refusal(problem: Problem) -> str | None:
     if not quantized:
         return None
     dtype, granule = multiplied_types(problem)[0], 16 * len(quantized)
-    if dtype.bits != 16 // len(quantized) or (
-        dtype is I8 and any(x.operand.zeros for x in quantized)
-    ):
-        return (
-            "mma takes a quantised factor beside f16 or bf16, or two of fp8 or of i8 with no zeros"
-        )
+    if dtype.bits != 16 // len(quantized):
+        return "mma takes a quantised factor only beside f16 or bf16, or two of fp8 or of i8"
+    if dtype is I8 and any(x.operand.zeros for x in quantized):
+        return "mma takes zero points only beside f16 or bf16"
     for factor in quantized:
         length = (factor.operand.block or ())[factor.role.axes.index("k")]
         if factor.dtype.is_fp8 and factor.dtype not in (E4M3, E5M2):
@@ -208,15 +147,13 @@ def _quantized_refusal(problem: Problem) -> str | None:
 
 
 def _indirect_refusal(problem: Problem) -> str | None:
-    """Such a factor cannot be repacked."""
+    """A factor that is gathered, or in groups along K, cannot be repacked."""
     dtype = multiplied_types(problem)[0]
     for factor in problem.signature.factors:
         is_aligned = factor.binding in aligned(problem).strides and dtype.bits >= 16
         is_readable = factor.dtype is dtype and (is_aligned or dtype in (F32, I32))
         if (problem.k_groups or factor.name == problem.gathered) and not is_readable:
-            return (
-                "mma gathers, or groups along K, only aligned lines of one type of 16 bits or more"
-            )
+            return "mma gathers, or groups along K, only aligned lines of one type above 8 bits"
     return None
 
 
@@ -235,12 +172,14 @@ def _decoding(tiling: MmaTiling) -> float:
     return codes * _OPERATIONS_PER_CODE * (tiling.types[0].bits == 16) / tiling.target.shared_rate
 
 
-def _shared_bytes(tiling: MmaTiling) -> float:
-    """What passes through shared memory for one element of K. A narrow access counts for more."""
+def _sharing(tiling: MmaTiling) -> float:
+    """The same for its shared memory. A narrow access counts for more."""
     read = tiling.warp_rows + tiling.warp_columns
     read = 2 * tiling.warp_rows + 4 * tiling.warp_columns if tiling.uses_fmas else read
     written = sum(x.lines * (_ELEMENT_COPY_COST if x.by_element else 1) for x in tiling.feeds)
-    return float(tiling.types[0].bytes_for(tiling.warps * read + written))
+    return float(
+        tiling.types[0].bytes_for(tiling.warps * read + written) / tiling.target.shared_rate
+    )
 
 
 def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:
@@ -250,62 +189,5 @@ def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:
 
 
 def stock(size_class: Problem, target: NvidiaGpu, tf32: bool) -> Iterator[Config]:
-    given = Config(tf32=tf32)
-    for shape in _shapes_for(size_class, target, given):
-        config = _config(shape, size_class, target, given)
-        yield from (replace(config, split_k=x) for x in (1, _MOST_SLICES)[: 1 + shape.splits])
-
-
-def _shapes_for(problem: Problem, target: NvidiaGpu, given: Config) -> list[_Shape]:
-    """The tiles that agree with what is given, without those that are mostly padding."""
-    sides, dtype = orientation_of(problem).pair, multiplied_types(problem)[0]
-    granule = PIECE * problem.accumulators  # a warp has both products of a pair
-    if given.tile:
-        rows, columns = sides(*given.tile[:2])
-        registers = PIECE * granule * problem.accumulator_type.bits // 32**2
-        warps = _warps_for(rows // PIECE, columns // granule, registers)
-        depth, blocks = dtype.bytes_for(given.tile[2]), 1 if prod(warps) == 8 else 2
-        return [_Shape(rows, columns, warps, depth, 4, blocks)]
-    table = _table(problem, target, given.tf32)
-    shapes = [x._replace(columns=round_up(x.columns, granule * x.warps[1])) for x in table]
-    height, _ = sides(problem.largest.m, problem.largest.n)
-    return [x for x in shapes if given.waves or x.rows < 2 * max(height, PIECE)]
-
-
-def _table(problem: Problem, target: NvidiaGpu, tf32: bool) -> Sequence[_Shape]:
-    dtype = multiplied_types(problem)[0]
-    if not instructions(problem, target, tf32):
-        return _FMA_SHAPES
-    if problem.is_quantized:
-        return _PROMOTING_SHAPES if dtype.bits == 8 else _NARROW_WEIGHT_SHAPES
-    if dtype.is_fp8 and not target.has_wgmma:
-        return _PROMOTING_SHAPES
-    return _F64_SHAPES if dtype is F64 else _TENSOR_CORE_SHAPES
-
-
-def _warps_for(down: int, across: int, registers: int) -> tuple[int, int]:
-    """Four warps if the tile has the pieces and they the registers, with about square parts."""
-
-    def rank(warps: tuple[int, int]) -> tuple[bool, float, int]:
-        rows, columns = down // warps[0], across // warps[1]
-        is_crowded = rows * columns * registers > _MOST_ACCUMULATORS
-        return is_crowded, abs(log2(prod(warps)) - 2), rows + columns
-
-    grids = [(x, y) for x in _WARPS for y in _WARPS if x * y <= 8 and down % x == across % y == 0]
-    return min(grids, key=rank)
-
-
-def _config(shape: _Shape, problem: Problem, target: NvidiaGpu, given: Config) -> Config:
-    sides, dtype = orientation_of(problem).pair, multiplied_types(problem)[0]
-    shapes, tile = instructions(problem, target, given.tf32), sides(shape.rows, shape.columns)
-    room = min(target.shared_bytes, target.shared_bytes_per_sm // shape.blocks - RESERVED_BYTES)
-    depth = shape.depth_bytes
-    while True:
-        config = GpuConfig(
-            pipeline=Pipeline.MMA, tile=(*tile, dtype.count_in(depth)), waves=sides(*shape.warps),
-            instruction=shapes[0] if shapes else (), stages=0, split_k=1, batch_invariant=False,
-        )  # fmt: skip
-        stages = (room - BANK_ROW_BYTES) // max(MmaTiling(problem, config, target).stage_bytes, 1)
-        if stages >= (given.stages or _ENOUGH_STAGES) or depth <= _LEAST_STEP_BYTES or given.tile:
-            return replace(config, stages=max(min(stages, shape.stages), _LEAST_STAGES)).stored
-        depth //= 2
+    for config, splits in offered(size_class, target, Config(tf32=tf32)).items():
+        yield from (replace(config, split_k=x) for x in (1, _MOST_SLICES)[: 1 + splits])

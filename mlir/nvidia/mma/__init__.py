@@ -4,6 +4,7 @@ It is the loop of CUTLASS's multistage kernels. Each thread block takes one tile
 both copies and multiplies. f32 and i32 go through the same loop with plain FMAs.
 
     kernel      the plan, which tile a block takes, and the order of its phases
+    groups      the search for a tile's group of rows
     panels      how a window of a matrix lies in shared memory, and how threads copy it there
     loader      the copies of A and B for one step of K
     products    a warp's fragments and its multiplications: on the tensor cores, or with FMAs

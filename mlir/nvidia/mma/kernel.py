@@ -12,6 +12,7 @@ from epigemm.mlir.dsl.values import Value, as_value, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
+from epigemm.mlir.nvidia.mma.groups import search
 from epigemm.mlir.nvidia.mma.loader import Loader
 from epigemm.mlir.nvidia.mma.main_loop import MainLoop
 from epigemm.mlir.nvidia.mma.products import Fmas, TensorCores, WarpProduct
@@ -48,34 +49,37 @@ def _gemm(tiling: MmaTiling, frame: Frame) -> None:
     shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
     start = address_of(memref.alloc(shared, [], []), "i32")
     memory = (start + (BANK_ROW_BYTES - 1)) & -BANK_ROW_BYTES
-    at = _locate(tiling, frame, extents)
-    with when(not tiling.problem.groups or at.top < at.bottom):
+    tiles, cell = _tiles(tiling), _cell(tiling, frame, extents)
+    at = tiles.position(cell, extents)
+    if tiling.problem.k_groups:
+        first_k, depth = groups.range_of_k(frame, at.batch)
+        at = replace(at, first_k=first_k, depth=depth)
+    if not tiling.problem.groups:
         _compute(tiling, frame, extents, at, memory)
-    if tiling.problem.groups and not (tiling.is_split or tiling.problem.gathered):
-        teams = minimum(_tiles(tiling).count(extents), tiling.target.compute_units)
-        with when(frame.workgroup() < teams):
+        return
+    (group, top, bottom), end = search(frame, cell.row, tiling.rows)
+    with when(top < bottom):
+        _compute(tiling, frame, extents, replace(at, batch=group, top=top, bottom=bottom), memory)
+    if not (tiling.is_split or tiling.problem.gathered):
+        teams = minimum(tiles.count(extents), tiling.target.compute_units)
+        with when((end < extents.m) & (frame.workgroup() < teams)):
             groups.clear_tail(frame, frame.workgroup(), teams, frame.thread(), tiling.threads)
 
 
-def _locate(tiling: MmaTiling, frame: Frame, extents: Extents) -> TilePosition:
-    """The GPU gives consecutive blocks to the SMs of one GPC, and merges their requests for a line
-    of L2. So consecutive blocks take the same lines of the larger factor.
+def _cell(tiling: MmaTiling, frame: Frame, extents: Extents) -> Cell:
+    """The block's place in the grid of tiles.
+
+    The GPU gives consecutive blocks to the SMs of one GPC, and merges their requests for a line of
+    L2. So consecutive blocks take the same lines of the larger factor.
     """
-    tiles, problem = _tiles(tiling), tiling.problem
-    order = in_bands(_BAND_HEIGHT, problem.largest.batch == 1 and not tiling.is_split)
-    down, across = map(as_value, tiles.shape(extents))
-    if problem.groups:
-        cell = order(frame.workgroup(), down, across)
-        group, top, bottom = groups.rows_of_tile(frame, cell.row, tiling.rows)
-        return replace(tiles.position(cell, extents), batch=group, top=top, bottom=bottom)
-    is_tall = down * tiling.rows > across * tiling.columns
+    order = in_bands(_BAND_HEIGHT, tiling.problem.largest.batch == 1 and not tiling.is_split)
+    down, across = map(as_value, _tiles(tiling).shape(extents))
+    if tiling.problem.groups:
+        return order(frame.workgroup(), down, across)
+    is_tall = down.to("i64") * tiling.rows > across.to("i64") * tiling.columns
     cell = order(frame.workgroup(), where(is_tall, across, down), where(is_tall, down, across))
     row, column = where(is_tall, cell.column, cell.row), where(is_tall, cell.row, cell.column)
-    at = tiles.position(Cell(cell.product, row, column), extents)
-    if problem.k_groups:
-        first_k, depth = groups.range_of_k(frame, at.batch)
-        return replace(at, first_k=first_k, depth=depth)
-    return at
+    return Cell(cell.product, row, column)
 
 
 def _product(tiling: MmaTiling) -> type[WarpProduct]:

@@ -6,6 +6,7 @@ import pytest
 import epigemm as eg
 from epigemm.compiler.menu import entry_for, stock_of
 from epigemm.spec.pairs import Addends
+from tests.formats import BOTH, WEIGHTS
 from tests.helpers import (
     Operands,
     assert_gaps_untouched,
@@ -206,3 +207,34 @@ def test_steps_and_a_d_that_is_overwritten(device):
     outs = eg.gemm(a, b, both[:, 1::2], d, out=(both[:, 1::2], d), config=mma(), **options)
     assert_right(outs, a, b, before[0][:, 1::2], before[1], exact=True, **options)
     np.testing.assert_array_equal(both[:, ::2], before[0][:, ::2])
+
+
+def test_more_groups_than_a_warp_has_lanes(device):
+    draw, generator = Operands(exact=True), np.random.default_rng(0)
+    sizes = generator.multinomial(900, generator.dirichlet([0.4] * 70))
+    a, b = draw((910, 40)), draw((70, 40, 72), layout="C")
+    options = {"config": mma(tile="16x64x64"), "device": device, "exact": True}
+    check_groups(a, b, offsets=sizes.cumsum(), **options)
+
+
+@pytest.mark.parametrize("fields", [{"tile": "128x128x64"}, {"split_k": 3}], ids=["large", "split"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("i4", "bf16"), ("awq", "f16"), ("i4_zeros", "bf16"), ("mxfp4", "bf16"), ("nvfp4", "f16"),
+        ("i8_channel", "bf16"), ("i8_groups", "f16"), ("fp8_blocks", "bf16"),
+    ],
+)  # fmt: skip
+def test_narrow_weights(device, name, dtype, fields):
+    """A column-major output makes the weights the tile's rows."""
+    draw, (m, n, k) = Operands(), (19, 131, 416)
+    out = poisoned((m, n), "f32", "C" if name in ("awq", "i8_channel") else "R")
+    a, w = draw((m, k), dtype), WEIGHTS[name]((n, k))
+    check(a, w.T, draw((n,)), epilogue="acc + d0", out=out, config=mma(**fields), device=device)
+
+
+@pytest.mark.parametrize("fields", [{"tile": "64x128x128"}, {"split_k": 3}], ids=["large", "split"])
+@pytest.mark.parametrize("name", ["fp8_blocks", "i8_rows", "mxfp8"])
+def test_two_quantised_factors(device, name, fields):
+    of_a, of_b = BOTH[name]
+    check(of_a((70, 416), 1), of_b((131, 416)).T, config=mma(**fields), device=device)
