@@ -12,7 +12,7 @@ from math import gcd
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, math, vector
+from iree.compiler.dialects import arith, llvm, math, vector
 
 _Operator = Callable[["Value", Any], "Value"]
 _may_contract = ContextVar("may_contract", default=True)
@@ -146,13 +146,19 @@ class Value:
         return Value(arith.extui(shaped_type(name, self.lanes), self.ir))
 
     def bitcast(self, name: str) -> "Value":
-        """The same bits as another type. The lane count changes if the width does."""
+        """The same bits as another type. The lane count changes if the width does.
+
+        IREE turns a `vector.bitcast` of integers that is then sign-extended into shifts that lose
+        the sign. It leaves LLVM's alone, but that takes neither fp8 nor parts of a byte.
+        """
         width = scalar_type(name).width
         if width == self.bits:
             return Value(arith.bitcast(shaped_type(name, self.lanes), self.ir))
         source = self if self.lanes else self.splat(1)
         lanes = (source.lanes or 1) * self.bits // width
-        cast = Value(vector.bitcast(shaped_type(name, lanes), source.ir))
+        is_integral = name[0] == self.type[0] == "i" and min(width, self.bits) >= 8
+        convert = llvm.bitcast if is_integral else vector.bitcast
+        cast = Value(convert(shaped_type(name, lanes), source.ir))
         return cast if lanes > 1 else cast[0]
 
     def splat(self, lanes: int | None) -> "Value":

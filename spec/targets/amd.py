@@ -35,6 +35,8 @@ class AmdGpu(Gpu):
     lds_line: int = 128  # the bytes that cover each LDS bank once
     direct_loads: bool = False  # a lane can load 16 bytes into LDS, bypassing its registers
     transposing_reads: bool = False  # LDS reads can transpose, as ds_read_b64_tr_b16 does
+    microscaling: bool = False  # matrix instructions and conversions take fp4, and e8m0 scales
+    converts_to_bf16: bool = False  # an instruction rounds f32 to it
     pingpong_types: tuple[DType, ...] = ()  # those that IREE has a hand-scheduled loop for
     byte_flops: float  # the peak for i8 and fp8
     f32_flops: float
@@ -142,6 +144,7 @@ AMD_GPUS = (
         name="gfx950", model="MI355X", products=("mi350x", "mi355x"), chiplets=8,
         compute_units=256, wave_size=64, simd=_CDNA, shared_bytes=160 << 10, lds_pool=160 << 10,
         lds_line=256, direct_loads=True, transposing_reads=True,
+        microscaling=True, converts_to_bf16=True,
         fp8=_OCP, pingpong_types=(*_HALVES, E4M3),
         instructions=_family(
             "MFMA", (_HALVES, 16, 32), (_HALVES, 32, 16), (_OCP, 16, 128), (_OCP, 32, 64),

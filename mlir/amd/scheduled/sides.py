@@ -7,14 +7,12 @@ is named by its first row and column within the wave's part of the tile.
 from collections.abc import Callable
 from typing import NamedTuple
 
-from iree.compiler.dialects import llvm
-
 from epigemm.mlir.amd.intrinsics import share_within_wave
 from epigemm.mlir.amd.scheduled.buffer import Buffer, only_if
 from epigemm.mlir.amd.scheduled.tile import Tile
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, bytes_of, is_known
-from epigemm.mlir.dsl.values import Index, Value, as_value, pack, shaped_type, shuffle
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, is_known
+from epigemm.mlir.dsl.values import Index, Value, as_value, pack, shuffle
 from epigemm.spec.signature import Role
 from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
 from epigemm.spec.tiling.amd_scheduled import FRAGMENT, RUN
@@ -78,7 +76,7 @@ class Side:
 
         def elements_of() -> Value:
             parts = map(buffer.mended, offsets, loaded) if self._mends else loaded
-            return _as_elements(pack([x for part in parts for x in part.elements()]), self._type)
+            return pack([x for part in parts for x in part.elements()]).bitcast(self._type)
 
         return elements_of
 
@@ -150,9 +148,3 @@ class TurnedSide:
             for place, element in zip(self._along, value.elements(), strict=True):
                 place.store(element)
         self._side.store(left, top, self._down.load(self._length, align=self._alignment))
-
-
-def _as_elements(dwords: Value, element: str) -> Value:
-    """IREE turns a `vector.bitcast` that is then sign-extended into shifts that lose the sign."""
-    lanes = (dwords.lanes or 1) * DWORD // bytes_of(element)
-    return Value(llvm.bitcast(shaped_type(element, lanes), dwords.ir))

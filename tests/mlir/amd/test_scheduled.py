@@ -229,6 +229,13 @@ def test_many_ds_and_two_outputs(pipeline):
 
 
 @on("gfx942")
+def test_a_d_of_bytes_keeps_its_sign():
+    make = Operands(exact=True)
+    inputs = make((3, 64), "i8"), make((64, 40), "i8", "C"), np.full((3, 40), -3, np.int8)
+    check(*inputs, epilogue="acc + d0", exact=True, config=small("decode", tile=None), device="hip")
+
+
+@on("gfx942")
 @both
 def test_an_output_may_be_one_of_the_ds(pipeline):
     make, config = Operands(exact=True), small(pipeline, split_k=2 if pipeline == "decode" else 1)

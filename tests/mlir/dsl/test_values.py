@@ -26,6 +26,12 @@ def test_a_constant_that_does_not_fit_is_refused(number):
         constant(number)
 
 
+@pytest.mark.parametrize(("source", "name"), [("i32", "i8"), ("i32", "i16"), ("i8", "i32")])
+def test_irees_rewrite_of_a_bitcast_cannot_drop_the_sign(module, source, name):
+    constant(-1, source, 8).bitcast(name).to("i64")
+    assert "llvm.bitcast" in str(module) and "vector.bitcast" not in str(module)
+
+
 def test_an_element_narrower_than_a_byte_has_no_address():
     assert bytes_of("bf16") == 2
     with pytest.raises(TypeError, match="no address"):
