@@ -1,5 +1,6 @@
 """The custom operator `epigemm::quantize`, and a Quantized as the tensors that a graph holds."""
 
+import operator
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -26,6 +27,24 @@ def types_of(form: Format) -> list[DType]:
     return [codes, scales, *[zero_type(form.dtype)] * form.zeros, *[F32] * form.tensor_scale]
 
 
+def as_tensors(w: Quantized) -> tuple[str, list[Tensor]]:
+    """The text of its format, and its codes and parts. Dynamo can follow this."""
+    form = w._format
+    return _text(form.dtype.name, form.scale_dtype.name, *_constants(form.block), *form[3:]), [
+        w._stored,
+        *w._parts,
+    ]
+
+
+def _constants(block: Sequence[int]) -> list[int]:
+    """Dynamo may have made the numbers symbolic. This makes it guard on their values."""
+    return [operator.index(x) for x in block]
+
+
+def _text(codes: str, scales: str, rows: int, columns: int, *others: Any) -> str:
+    return str(Format(_TYPES[codes], _TYPES[scales], (rows, columns), *others))
+
+
 def from_tensors(text: str, tensors: Sequence[Tensor]) -> Quantized:
     """Takes the codes and the parts, in their own types or in any others of the same widths."""
     form = read_format(text)
@@ -49,7 +68,9 @@ def quantize_in_a_graph(
     x: Tensor, dtype: Any, block: Any, scale_dtype: Any, zeros: bool
 ) -> Quantized:
     is_column_major = x.ndim > 1 and x.stride(-2) == 1 and x.stride(-1) != 1
-    text = _format_text(x.dtype, x.device, bool(is_column_major), *block, dtype, scale_dtype, zeros)
+    text = _format_text(
+        x.dtype, x.device, bool(is_column_major), *_constants(block), dtype, scale_dtype, zeros
+    )
     if _is_packed(text) and x.shape[_inner_axis(text)] % 2:
         text += " odd"
     return in_a_graph(text, torch.ops.epigemm.quantize.default(x.detach(), text, zeros))
@@ -93,5 +114,5 @@ def _shapes_only(x: Tensor, form: str, zeros: bool) -> list[Tensor]:
 _TYPES = {x.name: x for x in (*CODE_TYPES, *SCALE_TYPES)}
 
 torch.library.custom_op("epigemm::quantize", _run, mutates_args=()).register_fake(_shapes_only)
-for _function in (_fields, _format_text, _is_packed, _inner_axis):
+for _function in (_text, _fields, _format_text, _is_packed, _inner_axis):
     torch.compiler.assume_constant_result(_function)

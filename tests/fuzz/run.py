@@ -22,6 +22,7 @@ from epigemm.cli.shapes_file import read_problems, read_shapes
 from epigemm.runtime.store import artifact, tunings
 from epigemm.spec.epilogue.expressions import CK_EPILOGUES, as_epilogue
 from epigemm.spec.epilogue.op_table import OPS
+from tests.api.quantized.fuzzing import CHECKPOINT_SEEDS, checkpoint
 from tests.api.shapes import samples
 
 DATA = Path(__file__).parents[1] / "data"
@@ -131,6 +132,7 @@ def stored_description(path):
 
 _LAUNCH = b'[{"name": "gemm", "threads": 128, "shared_bytes": 0, "start": 0, "stop": 8}]'
 SEEDS = {
+    checkpoint: CHECKPOINT_SEEDS,
     expression: [
         *(text.encode() for text in CK_EPILOGUES.values()),
         b"t = np.clip(acc, -1, max=2.5); round(t, 2), frexp(d0)[1] << 2 ** 3, t if d1 > 0 else -1",
