@@ -58,7 +58,7 @@ class Case:
     ):  # fmt: skip
         shapes = [(tokens, width), (tokens, choices), PAIRS[pair][0](experts, width, hidden)]
         shapes += [(experts, width, hidden), *[(experts, 2 * hidden), (experts, width)] * biases]
-        scales = 1, 1, width**-0.5, hidden**-0.5, 1, 1
+        scales = 1, 1, width**-0.5, max(hidden, 1) ** -0.5, 1, 1
         drawn = (torch.randn(x) * scale for x, scale in zip(shapes, scales, strict=False))
         self.leaves = [x.to(place, dtype).requires_grad_() for x in drawn]
         self.ids = torch.randint(experts, (tokens, choices)).to(place)
@@ -149,6 +149,7 @@ def test_no_slots(place, tokens, choices):
     [
         {"tokens": 1},
         {"tokens": 1, "choices": 1, "experts": 1},
+        {"tokens": 3, "hidden": 0},
         {"tokens": 3, "width": 1, "hidden": 1},
         {"tokens": 33, "width": 37, "hidden": 21, "choices": 9},
         {"tokens": 700, "width": 256, "hidden": 384, "experts": 5},
@@ -292,6 +293,7 @@ def test_a_second_derivative_is_refused():
         of_x.sum().backward()
 
 
+@slow
 def test_two_ranks_match_the_unsplit_layer(monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)
