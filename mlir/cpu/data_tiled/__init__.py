@@ -14,7 +14,7 @@ depth of its blocks are computed at launch.
 from epigemm.mlir.cpu.data_tiled import blocks, dots, strips, sweeps
 from epigemm.mlir.cpu.data_tiled.tile import Tile
 from epigemm.mlir.dsl.control import Branch, when
-from epigemm.mlir.dsl.values import Index, minimum
+from epigemm.mlir.dsl.values import Index, Value, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
@@ -41,6 +41,15 @@ def _compute(tile: Tile) -> None:
             usual(tile)
 
 
+def _across_groups(number: Value, grid: TileGrid, extents: Extents) -> Value:
+    """Renumbers the tiles so that those which run together belong to different groups along K.
+
+    Such a product does little but write new memory, and two threads would fault on the same pages.
+    """
+    down, across = grid.shape(extents)
+    return number % extents.batch * (down * across) + number // extents.batch
+
+
 def plan(tiling: CpuTiling) -> Plan:
     def body(frame: Frame) -> None:
         # A thread takes a run of workgroups, which would leave cores idle if each had a tile.
@@ -48,6 +57,8 @@ def plan(tiling: CpuTiling) -> Plan:
             size = tiling.tile_in(frame.extents, minimum)
             grid = TileGrid(tiling, tiling.output_tile(size), tiling.orientation)
             number = frame.workgroup().to("i64") // RESERVATION
+            if tiling.problem.k_groups:
+                number = _across_groups(number, grid, frame.extents)
             position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
             tile = Tile(frame, tiling, position, size)
             with when(tile.height > 0):
