@@ -1,6 +1,8 @@
 """Allocates and fills arrays in the caller's own library: NumPy, PyTorch or any with DLPack."""
 
+import ctypes
 import math
+import mmap
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -28,6 +30,7 @@ from epigemm.spec.signature import Matrix
 
 # These packages promise that an array never changes, but their DLPack capsules need not say so.
 _IMMUTABLE_PACKAGES = frozenset({"jax", "jaxlib", "tensorflow", "pyarrow"})
+_LARGE_BYTES = 2**25  # from this size on, the C library maps new pages for every array
 
 
 class ArrayLibrary(ABC):
@@ -104,7 +107,13 @@ class _Torch(ArrayLibrary):
         dtype = self._types[view.dtype]
         # Inductor's own allocators skip the dispatcher, but know only the current device.
         if view.device == "cpu":
-            return partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
+            on_host = partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)
+            is_large = view.dtype.bytes_for(math.prod(shape)) >= _LARGE_BYTES
+            return (
+                partial(_in_huge_pages, on_host)
+                if is_large and sys.platform == "linux"
+                else on_host
+            )
         quick, current = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice
         index = int(view.device.partition(":")[2])
 
@@ -137,6 +146,15 @@ class _Torch(ArrayLibrary):
                 f"every array as a PyTorch tensor on {self._device(device)}, and no other device="
             )
         self.torch.cuda.current_stream(self._device(device)).synchronize()
+
+
+def _in_huge_pages(make: Callable[[], Any]) -> Any:
+    """Asks for what NumPy's arrays have. Faulting in small pages can outlast a shallow product."""
+    tensor = make()
+    skipped = tensor.data_ptr() % mmap.PAGESIZE
+    start, size = tensor.data_ptr() - skipped, tensor.nbytes + skipped
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return tensor
 
 
 class _Exported:

@@ -365,7 +365,13 @@ class CpuTiling(Tiling):
 
     def _dot_words(self, lines: int) -> int:
         words = self.dot_depth // self.dot_multiplier.depth + self.multiplier.lanes
-        return self.scale_words + lines * words
+        return self.scale_words + max(lines, 2) * words
+
+    @property
+    def limbs_offset(self) -> int:
+        """A lone packed line keeps its limbs where a second would lie. It is 0 if one may."""
+        has_more = self.order is Order.DOTS and oriented_operands(self.problem).b.shape[1] > 1
+        return 0 if has_more else self.dot_depth + self.multiplier.lanes
 
     @property
     def stores_columns(self) -> bool:

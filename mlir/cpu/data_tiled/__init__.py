@@ -47,7 +47,8 @@ def _across_groups(number: Value, grid: TileGrid, extents: Extents) -> Value:
     Such a product does little but write new memory, and two threads would fault on the same pages.
     """
     down, across = grid.shape(extents)
-    return number % extents.batch * (down * across) + number // extents.batch
+    renumbered: Value = number % extents.batch * (down * across) + number // extents.batch
+    return renumbered
 
 
 def plan(tiling: CpuTiling) -> Plan:

@@ -4,20 +4,23 @@ The long factor is read where it lies and widened in registers. The lines of a r
 far apart, so that each goes on into the line that follows it, and memory serves long streams.
 """
 
+import itertools
 import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
 from epigemm.mlir.cpu.data_tiled.factor import Factor
+from epigemm.mlir.cpu.data_tiled.limbs import Limbs
 from epigemm.mlir.cpu.data_tiled.packing import Packer
 from epigemm.mlir.cpu.data_tiled.prefetching import prefetch_stream
 from epigemm.mlir.cpu.data_tiled.streams import Stream, stream_of
 from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds, multiply_add
-from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum, shuffle
 from epigemm.spec.limits import ceil_div
+from epigemm.spec.tiling.cpu import Multiplier
 
 _CHAINS = 4
 
@@ -57,12 +60,17 @@ def _compute(tile: Tile, long: _Side, few: _Side, block_depth: Index) -> None:
         Packer(x.factor, multiplier, words, tile.slices) for x in (long, few)
     )
     scales = tile.packed_b.cast(multiplier.word)
+    to = scales + tiling.scale_words
     stream, heights = stream_of(long_packer, tiling, scales), {y: x for x, y in tiling.dot_shapes}
+    limbs = Limbs.of(stream, few.factor.matrix, tiling.target, to + tiling.limbs_offset)
     for block in tile.blocks(block_depth):
-        to = scales + tiling.scale_words
         packed = few_packer.pack_lines(to, few.first, few.size, block.k, block.depth)
-        stream.reorder(packed, few.size, block.depth)
         for width in least_that_holds(few.size, list(heights)):
+            own_limbs = limbs if width == 1 and tiling.limbs_offset else None
+            whole = block.depth - block.depth % (own_limbs or stream).step
+            if own_limbs:
+                own_limbs.cut(packed.start, whole)
+            stream.reorder(packed, few.size, whole)
             spread = ceil_div(long.size, heights[width])
             for number in loop(0, spread):
                 rows = [number + x * spread for x in range(heights[width])]
@@ -70,7 +78,7 @@ def _compute(tile: Tile, long: _Side, few: _Side, block_depth: Index) -> None:
                 for left in loop(0, few.size, width):
                     columns = [minimum(left + x, few.size - 1) for x in range(width)]
                     lines = [packed.start + x * packed.line_step for x in columns]
-                    totals = _multiply(tile, stream, len(rows), lines, block)
+                    totals = _multiply(tile, stream, own_limbs, lines, block, whole)
                     for row, own in zip(rows, totals, strict=True):
                         with when(row < long.size):
                             sums = tile.sums + row * long.sums_step
@@ -78,49 +86,63 @@ def _compute(tile: Tile, long: _Side, few: _Side, block_depth: Index) -> None:
 
 
 def _multiply(
-    tile: Tile, stream: Stream, height: int, lines: Sequence[Pointer], block: Block
-) -> list[list[Value]]:
+    tile: Tile, stream: Stream, limbs: Limbs | None, lines: Sequence[Pointer], block: Block,
+    whole: Value,
+) -> list[list[Value]]:  # fmt: skip
     """The products of the stream's lines and these packed ones, over one block."""
-    packer, lanes, width = stream.packer, stream.lanes, len(lines)
+    packer, rows, width = stream.packer, range(len(stream.lines)), len(lines)
+    acc = [constant(0, tile.wide, stream.lanes)] * (len(rows) * width)
+    for done in loop(0, whole, limbs.step if limbs else stream.step, carry=acc):
+        for row in () if tile.fits_in_cache else rows:
+            prefetch_stream(stream.pointer(row, done))
+        if not limbs:
+            _add_step(acc, stream, lines, done)
+            continue
+        branch = Branch(limbs.is_exact(done), carry=acc)
+        with branch.taken():
+            acc[:] = limbs.add(done, acc)
+        with branch.otherwise():
+            for part in loop(done, done + limbs.step, stream.step, carry=acc):
+                _add_step(acc, stream, lines, part)
+    for word, mask in packer.steps_along_k(block.depth, acc, whole):
+        vectors = [packer.along_k(x, block.k, word, mask) for x in stream.lines]
+        _add_products(acc, packer.multiplier, vectors, lines, word)
+    return [[*map(_sum_of_lanes, acc[row * width :][:width])] for row in rows]
 
-    def add(sums: list[Value], word: Value, vectors: Sequence[Value]) -> None:
-        ys = [(line + word).load(lanes) for line in lines]
-        for row, x in enumerate(vectors):
-            for at, y in enumerate(ys, row * width):
-                sums[at] = multiply_add(packer.multiplier, x, y, sums[at])
 
-    def scaled(x: Value) -> Value:
+def _add_step(acc: list[Value], stream: Stream, lines: Sequence[Pointer], done: Value) -> None:
+    rows, lanes, multiplier = range(len(stream.lines)), stream.lanes, stream.packer.multiplier
+
+    def in_units(x: Value) -> Value:
         return x if stream.unit == 1 else x * stream.unit
 
-    acc = [constant(0, tile.wide, lanes)] * (height * width)
-    whole = block.depth // stream.step * stream.step
-    for done in loop(0, whole, stream.step, carry=acc):
-        if not tile.fits_in_cache:
-            for row in range(height):
-                prefetch_stream(stream.pointer(row, done))
-        scales = [x for row in range(height) if (x := stream.scale(row, done)) is not None]
-        # With one line, scaling a step's sum is less work than scaling each of its planes.
-        scales_late = bool(scales) and width == 1
-        # Each sum is then several, so that a multiply-add need not wait for the one before it.
-        chains = min(ceil_div(_CHAINS, height), stream.step // lanes) if scales_late else 1
-        sums = (
-            [[constant(-0.0, tile.wide, lanes)] * height for _ in range(chains)]
-            if scales_late
-            else [acc]
-        )
-        for offset in range(0, stream.step, stream.chunk):
-            readers = [stream.planes(row, done + offset) for row in range(height)]
-            for number, vectors in enumerate(zip(*readers, strict=True)):
-                if scales and not scales_late:
-                    vectors = tuple(scaled(x) * y for x, y in zip(vectors, scales, strict=True))
-                word = (done + offset) // packer.multiplier.depth + number * lanes
-                add(sums[(offset // lanes + number) % chains], word, vectors)
-        if scales_late:
-            totals = (scaled(reduce(operator.add, x)) for x in zip(*sums, strict=True))
-            acc[:] = map(fma, totals, scales, [*acc])
-    for word, mask in packer.steps_along_k(block.depth, acc, whole):
-        add(acc, word, [packer.along_k(x, block.k, word, mask) for x in stream.lines])
-    return [[*map(_sum_of_lanes, acc[row * width :][:width])] for row in range(height)]
+    # With one line, scaling a step's sum is less work than scaling each of its planes. That sum
+    # is then kept in parts, so that a multiply-add need not wait for the one before it.
+    scales = [x for row in rows if (x := stream.scale(row, done)) is not None]
+    scales_late, chains = bool(scales) and len(lines) == 1, [acc]
+    if scales_late:
+        count = min(ceil_div(_CHAINS, len(rows)), stream.step // lanes)
+        chains = [[acc[0].like(-0.0)] * len(rows) for _ in range(count)]
+    for offset in range(0, stream.step, stream.chunk):
+        readers = [stream.planes(row, done + offset) for row in rows]
+        for number, vectors in enumerate(zip(*readers, strict=True)):
+            if scales and not scales_late:
+                vectors = tuple(in_units(x) * y for x, y in zip(vectors, scales, strict=True))
+            word = (done + offset) // multiplier.depth + number * lanes
+            sums = chains[(offset // lanes + number) % len(chains)]
+            _add_products(sums, multiplier, vectors, lines, word)
+    if scales_late:
+        totals = (in_units(reduce(operator.add, x)) for x in zip(*chains, strict=True))
+        acc[:] = map(fma, totals, scales, [*acc])
+
+
+def _add_products(
+    sums: list[Value], multiplier: Multiplier, vectors: Sequence[Value], lines: Sequence[Pointer],
+    word: Value,
+) -> None:  # fmt: skip
+    ys = [(line + word).load(multiplier.lanes) for line in lines]
+    for at, (x, y) in enumerate(itertools.product(vectors, ys)):
+        sums[at] = multiply_add(multiplier, x, y, sums[at])
 
 
 def _add(places: Sequence[Pointer], totals: list[Value], block: Block) -> None:

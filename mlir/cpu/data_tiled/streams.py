@@ -34,11 +34,11 @@ class Stream:
         self.step = max(self.factor.matrix.dtype.count_in(CACHE_LINE), self.chunk)
 
     def reorder(self, few: Panel, count: Index, depth: Value) -> None:
-        """Puts each whole step of the other factor's packed lines in the order of the planes."""
+        """Puts some whole steps of the other factor's packed lines in the order of the planes."""
         if len(self.fields) > 1:
             order = [x + len(self.fields) * y for x in self.fields for y in range(self.lanes)]
             for line in loop(0, count):
-                for k in loop(0, depth // self.step * self.step, self.chunk):
+                for k in loop(0, depth, self.chunk):
                     elements = (place := few.start + (k + line * few.line_step)).load(self.chunk)
                     place.store(shuffle(elements, elements, order))
 
@@ -68,7 +68,7 @@ class _Bf16(Stream):
         yield (words & 0xFFFF0000).bitcast("f32")
 
 
-class _Codes(Stream):
+class Codes(Stream):
     """A quantised factor. Its lines' scales and zero points are first widened into `buffer`."""
 
     def __init__(self, packer: Packer, buffer: Pointer, room: int) -> None:
@@ -76,15 +76,19 @@ class _Codes(Stream):
         assert self.factor.matrix.scaling
         self._dtype, self._length = self.factor.matrix.dtype, self.factor.matrix.scaling.block[1]
         self._buffer, self._room = buffer, room
-        if self._length != WHOLE:
-            self.step = max(gcd(self.step, self._length), self.chunk)
+        self.has_zeros = self.factor.matrix.scaling.zeros is not None
+        self.step = self.step_for(self.chunk, most=self.step)
 
-    @property
-    def suits_blocks(self) -> bool:
+    def step_for(self, chunk: int, most: int) -> int:
+        """The chunks that share their scales, up to `most` elements or a cache line."""
+        most = min(most, self._dtype.count_in(CACHE_LINE))
+        return max(most if self._length == WHOLE else gcd(most, self._length), chunk)
+
+    def suits(self, step: int, per_word: int) -> bool:
         """Whether each step lies in one block, or has whole blocks of whole words."""
-        length, has_whole_blocks = self._length, self.step % self._length == 0
-        is_in_one = length == WHOLE or length % self.step == 0
-        return is_in_one or (has_whole_blocks and length % len(self.fields) == 0)
+        length = self._length
+        is_in_one = length == WHOLE or length % step == 0
+        return is_in_one or (step % length == 0 and length % per_word == 0)
 
     def start(self, lines: Sequence[Value], k: Value, depth: Value) -> None:
         super().start(lines, k, depth)
@@ -113,23 +117,23 @@ class _Codes(Stream):
     def _block_at(self, k: Value) -> Value:
         return k * 0 if self._length == WHOLE else k // self._length
 
-    def _widened(self, part: int, row: int, done: Value) -> Value:
+    def widened(self, part: int, row: int, done: Value, step: int) -> Value:
         """The scale (part 0) or the zero point of each lane of a step."""
         block = self._block_at(self._k + done) - self._block_at(self._k)
         place = self._buffer + (block + (2 * row + part) * self._room)
-        if (count := 1 if self._length == WHOLE else ceil_div(self.step, self._length)) == 1:
+        if (count := 1 if self._length == WHOLE else ceil_div(step, self._length)) == 1:
             return place.load().splat(self.lanes)
         each = place.load(count)
         return shuffle(each, each, [lane * count // self.lanes for lane in range(self.lanes)])
 
     def scale(self, row: int, done: Value) -> Value:
-        return self._widened(0, row, done)
+        return self.widened(0, row, done, self.step)
 
     def planes(self, row: int, done: Value) -> Iterator[Value]:
         yield code_value(self.pointer(row, done).load(self.lanes), self._dtype)
 
 
-class _Integers(_Codes):
+class _Integers(Codes):
     """A code that is masked out beside a suitable exponent is a float: a power of two plus itself.
 
     So each plane takes an `and`, and an exact subtraction of that power and the zero point.
@@ -141,12 +145,12 @@ class _Integers(_Codes):
         super().__init__(packer, buffer, room)
 
     def planes(self, row: int, done: Value) -> Iterator[Value]:
-        bits, parts = self._bits, self.factor.decoder.parts
+        bits = self._bits
         words = self.pointer(row, done).cast("i32").load(self.lanes, align=1)
         bias = 0 if self._dtype is U4 else 1 << bits - 1  # which makes a signed code unsigned
         words ^= sum(bias << x for x in range(0, 32, bits))
         halves = words | _F32_EXPONENT, words >> 16 | _F32_EXPONENT
-        zero = self._widened(1, row, done) if parts and parts.zeros else None
+        zero = self.widened(1, row, done, self.step) if self.has_zeros else None
         for shift in range(0, 16, bits):
             power = _F32_MANTISSA - shift
             mask = (_F32_BIAS + power) << _F32_MANTISSA | (2**bits - 1) << shift
@@ -155,7 +159,7 @@ class _Integers(_Codes):
                 yield (half & mask).bitcast("f32") - offset
 
 
-class _Floats(_Codes):
+class _Floats(Codes):
     """A code's bits are moved to their places in an f16, whose widening copes with subnormals."""
 
     def __init__(self, packer: Packer, buffer: Pointer, room: int) -> None:
@@ -182,7 +186,8 @@ def stream_of(packer: Packer, tiling: CpuTiling, buffer: Pointer) -> Stream:
     if not matrix.scaling:
         return _Bf16(packer) if matrix.dtype is BF16 else Stream(packer)
     widens_f16 = not target.is_x86 or "f16c" in target.features
-    kind = _Floats if widens_f16 and matrix.dtype in (E2M1, E4M3, E5M2) else _Codes
+    kind = _Floats if widens_f16 and matrix.dtype in (E2M1, E4M3, E5M2) else Codes
     stream = (_Integers if matrix.dtype.is_integer else kind)(packer, buffer, tiling.scale_room)
     has_addresses = matrix.dtype.bits >= 8 or len(stream.fields) > 1
-    return stream if has_addresses and stream.suits_blocks else Stream(packer)
+    is_usable = has_addresses and stream.suits(stream.step, len(stream.fields))
+    return stream if is_usable else Stream(packer)

@@ -110,7 +110,9 @@ def test_each_kernel_on_a_gpu_that_pytorch_cannot_see(device, pair, monkeypatch)
     product, routine = _gemm.run, _routines.run
     monkeypatch.setattr(_routines, "run", lambda *given: routine(*given, device))
     monkeypatch.setattr(
-        _gemm, "run", lambda inputs, out, options, groups: product(inputs, out, (*options[:-1], device), groups)
+        _gemm,
+        "run",
+        lambda inputs, out, options, groups: product(inputs, out, (*options[:-1], device), groups),
     )
     case = Case(dtype=torch.bfloat16, pair=pair, biases=pair != "halves", experts=3)
     case.ids[::4, 0] = 3

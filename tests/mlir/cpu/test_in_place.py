@@ -9,7 +9,7 @@ import epigemm as eg
 from epigemm.compiler.build import build
 from epigemm.compiler.menu import entry_for
 from epigemm.spec.targets.cpu import host_cpu
-from tests.formats import WEIGHTS, Format
+from tests.formats import WEIGHTS, Format, from_codes
 from tests.helpers import Operands, assert_right, check, check_groups
 
 FORMATS = WEIGHTS | {
@@ -68,3 +68,27 @@ def test_reductions_after_dots(shape):
     draw = Operands(exact=True)
     a, b = draw((shape[0], 70), "f32"), draw((70, shape[1]), "f32", "C")
     check(a, b, epilogue="acc, sum(acc, 0), argmax(acc, 1), max(acc)", exact=True)
+
+
+@pytest.mark.parametrize("name", ["i4", "awq", "nvfp4"])
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+@pytest.mark.one_in(3)
+def test_one_row_loses_no_element_however_far_below_its_neighbours(name, dtype):
+    """Each line of the weight picks one element of the row, so the product must be exact."""
+    (codes, block, _, zeros, _), k, random = FORMATS[name], 512, np.random.default_rng(0)
+    blocks, zero = (k, k // block[1]), 0 if not zeros else 5
+    parts = {"zeros": np.full(blocks, zero)} if zeros else {}
+    w = from_codes(zero + 7 * np.eye(k), np.ones(blocks), block, codes, **parts)
+    a = Operands()((1, k), dtype)
+    for spread in (0, 6, 14 if dtype == "f16" else 90):
+        a[0] = random.standard_normal(k) * 2.0 ** random.integers(-spread, spread + 1, k) / 2
+        check(a, w.T, out_dtype="f32", exact=True)
+    for special in (np.inf, np.nan):
+        a[0, 200] = special
+        check(a, w.T, out_dtype="f32", exact=True)
+
+
+def test_a_zero_point_may_be_any_byte():
+    a = np.full((1, 128), 1.9921875).astype(Operands()((), "bf16").dtype)
+    w = from_codes(np.zeros((256, 128)), np.ones((256, 1)), (1, 128), "u4", zeros=np.c_[:256])
+    check(a, w.T, out_dtype="f32", exact=True)
