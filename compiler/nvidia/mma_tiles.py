@@ -63,8 +63,13 @@ _NARROW_WEIGHT_SHAPES = (
     _Shape(32, 128, (1, 4), 256, 4, blocks=2, splits=True),
     _Shape(16, 64, (1, 4), 512, 3, blocks=2, splits=True),
 )
-# Sums that move to f32 need registers on their way.
-_PROMOTING_SHAPES = (_Shape(128, 128, (2, 4), 128, 4), *_TENSOR_CORE_SHAPES[3:])
+# Sums that move to f32 need registers on their way, and in a deeper step ptxas spills.
+_PROMOTING_SHAPES = (
+    _Shape(128, 128, (2, 4), 64, 5),
+    _Shape(64, 128, (2, 2), 64, 4, blocks=2),
+    _Shape(64, 64, (2, 2), 128, 4, blocks=2, splits=True),
+    *_TENSOR_CORE_SHAPES[-4:],
+)
 _FMA_SHAPES = (
     _Shape(256, 128, (4, 2), 32, 4),
     _Shape(128, 128, (2, 2), 32, 4),
@@ -103,8 +108,8 @@ def _table(problem: Problem, target: NvidiaGpu, tf32: bool) -> Sequence[_Shape]:
         return _FMA_SHAPES
     if problem.is_quantized:
         return _PROMOTING_SHAPES if dtype.bits == 8 else _NARROW_WEIGHT_SHAPES
-    if dtype.is_fp8 and not target.has_wgmma:
-        return _PROMOTING_SHAPES
+    if dtype.is_fp8:  # the largest tile has no registers for widening it
+        return _TENSOR_CORE_SHAPES[1:] if target.has_wgmma else _PROMOTING_SHAPES
     return _F64_SHAPES if dtype is F64 else _TENSOR_CORE_SHAPES
 
 

@@ -156,7 +156,7 @@ class MmaTiling(NvidiaTiling):
     @property
     def is_crowded(self) -> bool:
         """Whether the sums leave the main loop no registers to spare."""
-        return self.accumulators > 128
+        return self.accumulators > (96 if self.problem.is_quantized else 128)
 
     @property
     def resident_blocks(self) -> int:

@@ -9,6 +9,7 @@ from tests.mlir.nvidia.test_ptx import CASES, kernels
 
 MMA = eg.Config(pipeline="mma")
 FP8_BLOCKS = eg.Operand("f8e4m3fn", block=(1, 128)), eg.Operand("f8e4m3fn", "C", block=(128, 128))
+NVFP4 = eg.Operand("f4e2m1", "C", block=(16, 1), scale_dtype="f8e4m3fn", tensor_scale=True)
 
 
 def fused(a, b=None, side="f16"):
@@ -23,6 +24,8 @@ CALLS = {
     "f32": fused("f32", side="f32"),
     "f64": fused("f64", side="f64"),
     "i4": fused("bf16", eg.Operand("i4", "C", block=(128, 1), scale_dtype="bf16")),
+    "awq": fused("bf16", eg.Operand("u4", "C", block=(32, 1), scale_dtype="f16", zeros=True)),
+    "nvfp4": fused("bf16", NVFP4),
     "fp8_blocks": fused(*FP8_BLOCKS),
 }
 
