@@ -9,6 +9,7 @@ from epigemm.compiler.amd import listing, scheduled, scheduled_classes, scratch,
 from epigemm.compiler.amd.pipelines import RECORDS
 from epigemm.compiler.search.loop import search
 from epigemm.compiler.search.record import Family, PipelineRecord
+from epigemm.compiler.search.size_classes import opened
 from epigemm.runtime.store.artifact import Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
@@ -75,12 +76,14 @@ class AmdFamily(Family):
     def size_class(self, call: Problem, target: AmdGpu) -> Problem:
         if scheduled_classes.pipeline_for(call, target, self._given):
             return scheduled_classes.size_class(call, target, self._given)
-        return size_classes.size_class(call, target)
+        return opened(call) if call.is_indirect else size_classes.size_class(call, target)
 
     def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
         """The menu has no second attempt, so it leaves out the configs that may take scratch."""
         if pipeline := scheduled_classes.pipeline_for(size_class, target, self._given):
-            configs = scheduled_classes.stock(size_class, pipeline)
+            configs = scheduled_classes.stock(size_class, target, pipeline, self._given)
+        elif size_class.is_indirect:  # its config or its strides are unusual, so the search decides
+            return []
         else:
             configs = size_classes.stock(size_class, target)
 

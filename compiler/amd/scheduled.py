@@ -6,14 +6,20 @@ from dataclasses import replace
 
 from epigemm.compiler.search.checks import either, require, require_multiple, spelled
 from epigemm.compiler.search.cost_model import Prediction, Schedule, filling_split, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES, MIXED_TYPES
+from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Extents
+from epigemm.spec.signature import Extents, Role
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
+from epigemm.spec.tiling.amd_formats import (
+    instruction_for,
+    may_keep_codes,
+    operand_type,
+    requirement,
+)
 from epigemm.spec.tiling.amd_scheduled import FRAGMENT, STEP_BYTES, STRIP, WAVE, ScheduledTiling
 from epigemm.spec.tiling.base import GpuConfig, Tiling
 
@@ -24,6 +30,8 @@ MOST_DECODING_SLICES = 256
 # Rows and columns. With 224 rows, 4096 x 4096 has a tile for each of an MI300X's 304 CUs.
 _TILES = ((256, 256), (224, 256), (192, 256), (256, 192), (256, 128), (128, 256), (128, 128))
 _MOST_SLICES = 64
+_ACCUMULATORS_BESIDE_TABLES = 64
+_DEEP_STAGES = 2  # a step of codes has as many bytes as two to four usual ones
 _LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS takes half the time
 _BUSY_SHARE = 0.8  # of the CUs, that a decoding kernel should have work for
 
@@ -42,12 +50,21 @@ def default_for(problem: Problem) -> Pipeline | None:
 
 
 def least_side(problem: Problem) -> int:
-    """The least M and N that get `scheduled`. Two products have no other prefetching pipeline."""
-    return 1 if len(problem.signature.products) > 1 else LARGE
+    """The least M and N that get `scheduled`. The others prefetch only one plain product well."""
+    is_plain = len(problem.signature.products) == 1 and problem.a.dtype == problem.b.dtype
+    return LARGE if is_plain and not (problem.is_indirect or problem.listed) else 1
+
+
+def depth_of(problem: Problem, target: AmdGpu, pipeline: Pipeline, given: Config) -> int:
+    """The K of a step. `decode` takes 128 bytes of narrow weights, which changes K's order."""
+    is_deep = pipeline is Pipeline.DECODE and not given.batch_invariant
+    if is_deep and may_keep_codes(problem, target):
+        return problem.signature.b.dtype.count_in(STEP_BYTES)
+    return operand_type(problem, target).count_in(STEP_BYTES)
 
 
 class _Record(PipelineRecord):
-    features = ALL_FEATURES - {MIXED_TYPES}
+    features = ALL_FEATURES | INDIRECT_FEATURES
     stages: Sequence[int]  # the tiles of K on their way or in use at once; the first is usual
     waves: Sequence[int]
     most_accumulators: int
@@ -56,8 +73,10 @@ class _Record(PipelineRecord):
         return target.wave_size == WAVE
 
     def refusal(self, problem: Problem, target: AmdGpu) -> str | None:
-        types = dict.fromkeys(x.dtype for x in target.instructions if x.dtype.bits <= 16)
-        if problem.product_type not in types:
+        if needed := requirement(problem, target):
+            return f"{self.pipeline} needs {needed}; the nearest is {Pipeline.LINALG}"
+        if not instruction_for(problem, target):
+            types = dict.fromkeys(x.dtype for x in target.instructions if x.dtype.bits <= 16)
             needed = f"{self.pipeline} needs A and B of type {either(types)}"
             return f"{needed}; the nearest is {Pipeline.COMPUTE_V3}"
         return super().refusal(problem, target)
@@ -66,10 +85,11 @@ class _Record(PipelineRecord):
         self, problem: Problem, target: AmdGpu, tile: Sequence[int], waves: Sequence[int],
         split: int,
     ) -> Config:  # fmt: skip
+        is_deep = tile[2] > operand_type(problem, target).count_in(STEP_BYTES)
         return Config(
-            pipeline=self.pipeline, tile=(*tile[:2], problem.product_type.count_in(STEP_BYTES)),
-            waves=tuple(waves), instruction=_instruction(problem, target), stages=self.stages[0],
-            split_k=split,
+            pipeline=self.pipeline, tile=tuple(tile), waves=tuple(waves),
+            instruction=instruction_for(problem, target),
+            stages=_DEEP_STAGES if is_deep else self.stages[0], split_k=split,
         )  # fmt: skip
 
     def checked(self, problem: Problem, config: Config, target: AmdGpu) -> ScheduledTiling:
@@ -79,7 +99,8 @@ class _Record(PipelineRecord):
             advice = f"{self.pipeline} needs {what}; the nearest is {Pipeline.COMPUTE_V3}"
             require(condition, config, advice)
 
-        depth, best = problem.product_type.count_in(STEP_BYTES), _instruction(problem, target)
+        depth = depth_of(problem, target, self.pipeline, config)
+        best = instruction_for(problem, target) or ()
         need(config.instruction == best, f"instruction={spelled(best)}")
         need(config.stages in self.stages, f"{either(sorted(self.stages))} stages")
         need(tiling.waves in self.waves, f"{either(self.waves)} waves")
@@ -90,14 +111,20 @@ class _Record(PipelineRecord):
         require_multiple(tiling.config, tiling.config.tile, (*granules, depth))
         is_in_order = not (problem.is_summed and config.batch_invariant)
         require(is_in_order, config, f"only {Pipeline.LINALG} sums two products batch-invariantly")
+        is_cut_evenly = not (problem.is_quantized and tiling.slice_multiple % depth)
+        need(is_cut_evenly, f"slices of a quantised K that are multiples of {depth}")
         most = self.most_accumulators
+        most = min(most, _ACCUMULATORS_BESIDE_TABLES) if tiling.has_tables else most
         need(tiling.accumulator_registers <= most, f"at most {most} accumulators a lane")
         require(
             tiling.lds_bytes <= target.shared_bytes,
             config,
             f"it needs {tiling.lds_bytes} bytes of LDS, and {target} has {target.shared_bytes}",
         )
-        reached = (x for x in tiling.operands if x.binding not in tiling.reduced_blocks)
+        roles = Role.A, Role.B, Role.D, Role.OUTPUT
+        reached = (
+            x for x in tiling.operands if x.role in roles and x.binding not in tiling.reduced_blocks
+        )
         are_in_reach = all(tiling.span_bytes(x) <= DESCRIPTOR_BYTES for x in reached)
         need(are_in_reach, "strides with which each operand's tile spans under 2 GiB")
         return tiling
@@ -110,12 +137,14 @@ class _Record(PipelineRecord):
         resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, by_registers)
         reuse = 1 / sum(waves / x for waves, x in zip(tiling.config.waves, (m, n), strict=True))
         speed = min(tiling.waves / 4, 1) * reuse / (reuse + _LDS_BOUND_REUSE)
-        loaded = problem.product_type.bytes_for(min(m, max(call.m, 1)) + n)
+        a, b = problem.signature.a.dtype, problem.signature.b.dtype
+        loaded = a.bytes_for(min(m, max(call.m, 1))) + b.bytes_for(n)
+        peak = target.matrix_flops if tiling.operand_type.bits == 16 else target.byte_flops
         return Schedule(
             tile=(m, n),
             depth=round_up(slices.length, k),
             slices=slices.number,
-            flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
+            flops=peak / target.compute_units * speed,
             loaded=loaded,
             in_flight=loaded * k * resident * (tiling.config.stages - 1),
             overlaps=resident > 1,
@@ -124,6 +153,7 @@ class _Record(PipelineRecord):
 
 class _Scheduled(_Record):
     pipeline, stages, waves, most_accumulators = Pipeline.SCHEDULED, (2,), (8,), 128
+    features = _Record.features | {LISTED}
 
     def proposals(self, problem: Problem, target: AmdGpu, given: Config) -> Iterator[Config]:
         is_transposed = (
@@ -133,9 +163,9 @@ class _Scheduled(_Record):
         sizes = problem.typical.m, problem.typical.n * problem.accumulators
         most_m, most_n = (max(2 * x - 1, _TILES[-1][0]) for x in sizes)
         oriented = (x[::-1] if is_transposed else x for x in _TILES)
-        usual = [(m, n) for m, n in oriented if m <= most_m and n <= most_n]
+        depth = depth_of(problem, target, self.pipeline, given)
+        usual = [(m, n, depth) for m, n in oriented if m <= most_m and n <= most_n]
         for tile in [given.tile] if given.tile else usual:
-            depth = problem.product_type.count_in(STEP_BYTES)
             most = min(filling_split(problem, tile, target.compute_units, 3 * depth), _MOST_SLICES)
             for waves in (2, 4), (4, 2):
                 for split in sorted({1, max(most // 2, 1), most}):
@@ -155,13 +185,15 @@ class _Decode(_Record):
         rows = ceil_div(problem.typical.m, problem.groups or 1)
         if rows > DECODING_ROWS and not given.pipeline:
             return
-        tile = given.tile or (FRAGMENT if rows <= FRAGMENT else DECODING_ROWS, DECODING_COLUMNS)
+        depth = depth_of(problem, target, self.pipeline, given)
+        height = FRAGMENT if rows <= FRAGMENT else DECODING_ROWS
+        tile = given.tile or (height, DECODING_COLUMNS, depth)
         strip = STRIP * (1 if problem.is_interleaved else problem.accumulators)
         waves = 1, 2 if tile[1] % (4 * strip) else 4
         call = problem.typical._replace(units=target.compute_units)
-        depth = problem.product_type.count_in(STEP_BYTES)
-        split = _filling_slices(tile_count(problem, tile), depth, call)
-        yield self.config(problem, target, tile, waves, split)
+        whole = self.config(problem, target, tile, waves, 1)
+        split = _filling_slices(tile_count(problem, tile), depth, whole.stages or 1, call)
+        yield replace(whole, split_k=split)
 
     def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
         """The model charges a second kernel for adding slices. This one waits for an atomic."""
@@ -172,25 +204,21 @@ class _Decode(_Record):
     def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
         assert isinstance(tiling, ScheduledTiling)
         tiles = tile_count(tiling.problem, tiling.config.tile, call)
-        return [min(_filling_slices(tiles, tiling.depth, call), tiling.choices["split"])]
+        filling = _filling_slices(tiles, tiling.depth, tiling.config.stages, call)
+        return [min(filling, tiling.choices["split"])]
 
 
 SCHEDULED, DECODE = _Scheduled(), _Decode()
 PIPELINES = Pipeline.SCHEDULED, Pipeline.DECODE
 
 
-def _instruction(problem: Problem, target: AmdGpu) -> tuple[int, ...]:
-    """The deepest 16x16 one. The 32x32 ones draw more power, which lowers the clock."""
-    return max(x.shape for x in target.instructions_for(problem.product_type) if x.shape[0] == 16)
-
-
-def _filling_slices(tiles: int, depth: int, call: Extents) -> int:
-    """The fewest slices that give most CUs a workgroup, unless they would have under four steps.
+def _filling_slices(tiles: int, depth: int, stages: int, call: Extents) -> int:
+    """The fewest slices that give most CUs a workgroup, unless they would not fill the stages.
 
     Streaming is bound by the bytes in flight on each CU, which the cost model is too coarse to see.
     """
     steps = max(ceil_div(call.k, depth), 1)
     wanted = min(math.ceil(_BUSY_SHARE * call.units / tiles), MOST_DECODING_SLICES)
     longest = (steps - 1) // (wanted - 1) if wanted > 1 else steps
-    even = ceil_div(steps, ceil_div(steps, max(longest, 4)))
+    even = ceil_div(steps, ceil_div(steps, max(longest, stages)))
     return min(ceil_div(steps, even), MOST_DECODING_SLICES)

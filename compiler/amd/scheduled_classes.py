@@ -11,13 +11,15 @@ from epigemm.compiler.amd.scheduled import DECODING_COLUMNS, DECODING_ROWS, LARG
 from epigemm.compiler.amd.size_classes import LONGEST_STRIDE, MOST_SLICES, has_strides_within
 from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
+from epigemm.spec.dtypes import I8
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Parameter
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import DWORD
-from epigemm.spec.tiling.amd_scheduled import STEP_BYTES
+from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
+from epigemm.spec.tiling.amd_formats import Form, form_of, needs_whole_loads, operand_type
+from epigemm.spec.tiling.amd_scheduled import EXACT_I8_DEPTH, FRAGMENT, STEP_BYTES
 
 EDGES = (DWORD - 1, DECODING_ROWS)
 
@@ -40,7 +42,7 @@ def pipeline_for(problem: Problem, target: AmdGpu, given: Config) -> Pipeline | 
 
 
 def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
-    sizes, dtype, matrices = call.largest, call.product_type, call.matrices(call.largest)
+    sizes, dtype, matrices = call.largest, operand_type(call, target), call.matrices(call.largest)
     factors, per_dword = (matrices.a, matrices.b), dtype.count_in(DWORD)
     is_decode = pipeline_for(call, target, given) is Pipeline.DECODE
     least = dict.fromkeys("mn", 1 if given.pipeline or is_decode else least_side(call)) | {"k": 1}
@@ -50,20 +52,25 @@ def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
         most[whole.inner_axis] = min(line, most.get(whole.inner_axis, line))
     if is_decode and sizes.m <= (rows := DECODING_ROWS * (call.groups or 1)):
         most["m"] = rows
+    if form_of(call, target) is Form.SCALED and dtype is I8 and sizes.k <= EXACT_I8_DEPTH:
+        most["k"] = EXACT_I8_DEPTH
 
     # A main loop that keeps K's order needs masks without these promises.
     steps = dict.fromkeys("mnk", 1)
-    for x in factors:
-        axis = x.axes[x.layout == "R"]
-        step = dtype.count_in(STEP_BYTES) if axis == "k" else per_dword
+    for x in call.signature.factors:
+        axis = x.inner_axis
+        step = dtype.count_in(STEP_BYTES) if axis == "k" else x.dtype.count_in(DWORD)
         if given.batch_invariant and sizes.named(axis) % step == 0:
-            steps[axis] = step
-        if axis == "n" and dtype.bits == 8 and sizes.n >= DWORD:
+            steps[axis] = max(steps[axis], step)
+        if needs_whole_loads(call, x):
+            steps[axis] = max(steps[axis], x.dtype.count_in(LOAD_BYTES))
+        if axis == "n" and x.dtype.bits == 8 and sizes.n >= DWORD:
             least[axis] = max(least[axis], DWORD)
 
     strides = (x.strides[i] for x in factors for i in (0, 1 if x.layout == "R" else 2))
     is_aligned = all(stride % per_dword == 0 for stride in strides)
     is_direct = target.direct_loads and is_aligned and not is_decode
+    is_direct = is_direct and form_of(call, target) in (Form.PLAIN, Form.SCALED)
     general = opened(call, alignment=1)
 
     def operand(x: Parameter) -> Operand:
@@ -78,11 +85,18 @@ def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
     return general.with_operands(operand, **ranges)
 
 
-def stock(size_class: Problem, pipeline: Pipeline) -> list[Config]:
-    depth = size_class.product_type.count_in(STEP_BYTES)
-    if pipeline is Pipeline.DECODE:  # fewer rows would not stream the weights any faster
-        tile = DECODING_ROWS, DECODING_COLUMNS, depth
-        return [Config(pipeline=pipeline, tile=tile, split_k=scheduled.MOST_DECODING_SLICES)]
+def stock(size_class: Problem, target: AmdGpu, pipeline: Pipeline, given: Config) -> list[Config]:
+    depth = scheduled.depth_of(size_class, target, pipeline, given)
+    if pipeline is Pipeline.DECODE:
+        # Fewer rows save time only where each byte of weights takes more matrix instructions.
+        is_widened = form_of(size_class, target) is Form.WIDENED
+        return [
+            Config(
+                pipeline=pipeline, tile=(rows, DECODING_COLUMNS, depth),
+                split_k=scheduled.MOST_DECODING_SLICES,
+            )
+            for rows in [DECODING_ROWS, *[FRAGMENT] * is_widened]
+        ]  # fmt: skip
     best = Config(pipeline=pipeline, split_k=1)
     largest, small = (replace(best, tile=(side, side, depth)) for side in (LARGE, LARGE // 2))
     return [best, largest, small, replace(small, split_k=MOST_SLICES)]

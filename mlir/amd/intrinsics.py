@@ -1,7 +1,7 @@
 """The AMD instructions that IREE does not emit by itself."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,10 +13,11 @@ from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import Pointer, address_of, bytes_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, pack, shaped_type
 from epigemm.mlir.numerics.elementary import Math
-from epigemm.spec.dtypes import DType
+from epigemm.spec.dtypes import E2M1, E4M3, E4M3_FNUZ, E5M2, DType
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
 
 GLOBAL, _LDS = 1, 3  # LLVM's address spaces
+_MX_FORMATS = {E4M3: 0, E5M2: 1, E2M1: 4}  # as a scaled matrix instruction numbers them
 
 
 class HardwareMath(Math):
@@ -52,12 +53,33 @@ def leave_unless(has_work: Value) -> None:
         llvm.call_intrinsic(None, "llvm.amdgcn.endpgm", [], [], [])
 
 
+# Conversions
+
+
+def from_fp8(dword: Value, dtype: DType) -> Value:
+    """Four elements of one of the chip's own fp8 types, as f32."""
+    convert = rocdl.cvt_pk_f32_fp8 if dtype in (E4M3, E4M3_FNUZ) else rocdl.cvt_pk_f32_bf8
+    pairs = (Value(convert(shaped_type("f32", 2), dword.ir, is_high)) for is_high in (False, True))
+    return pack([x for pair in pairs for x in pair.elements()])
+
+
+def from_fp4(dword: Value, byte: int, scale: Value, dtype: DType) -> Value:
+    """The two E2M1 codes of one byte, times the power of two that is `scale`'s exponent."""
+    convert = getattr(rocdl, f"cvt_scalef32_pk_{dtype}_fp4")
+    return Value(convert(shaped_type(dtype.mlir, 2), dword.ir, scale.ir, byte))
+
+
 # Scheduling
 
 
 def pin() -> None:
     """LLVM's scheduler moves no instruction across this point."""
     llvm.call_intrinsic(None, "llvm.amdgcn.sched.barrier", [constant(0).ir], [], [])
+
+
+def settled(value: Value) -> Value:
+    """`value`, computed here. LLVM would put that off until its use, and hold its operands."""
+    return Value(llvm.inline_asm(value.ir.type, [value.ir], "", "=v,0", has_side_effects=True))
 
 
 def barrier() -> None:
@@ -118,9 +140,9 @@ def read_transposed(place: Pointer, element_bits: int) -> Value:
     return Value(rocdl.ds_read_tr16_b64_(shaped_type("i16", 4), place.ir)).bitcast("i32")
 
 
-def permuted_bytes(high: Value, low: Value, selector: int) -> Value:
+def permuted_bytes(high: Value, low: Value, selector: Index) -> Value:
     """Each byte of `selector` picks a byte: 0 to 3 are those of `low`, and 4 to 7 of `high`."""
-    operands = [high.ir, low.ir, constant(selector).ir]
+    operands = [high.ir, low.ir, as_value(selector).ir]
     return Value(llvm.call_intrinsic(low.ir.type, "llvm.amdgcn.perm", operands, [], []))
 
 
@@ -152,3 +174,16 @@ def mfma(first: Value, second: Value, sums: Value, dtype: DType) -> Value:
     x, y = first.bitcast(dtype.mlir), second.bitcast(dtype.mlir)
     assert x.lanes
     return Value(amdgpu.mfma(16, 16, 4 * x.lanes, x.ir, y.ir, sums.ir))
+
+
+def scaled_mfma(
+    first: Sequence[Value], second: Sequence[Value], sums: Value, dtype: DType
+) -> Value:
+    """The same for 128 elements of K in an MX format. An operand is its dwords and an exponent.
+
+    Quarter q of the wave gives the exponent of the q'th 32 elements.
+    """
+    (x, x_scale), (y, y_scale), kind = first, second, constant(_MX_FORMATS[dtype])
+    operands = x, y, sums, kind, kind, constant(0), x_scale, constant(0), y_scale
+    name = "llvm.amdgcn.mfma.scale.f32.16x16x128.f8f6f4"
+    return Value(llvm.call_intrinsic(sums.ir.type, name, [z.ir for z in operands], [], []))

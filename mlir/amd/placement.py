@@ -1,6 +1,7 @@
 """Which tile a workgroup takes, in an order that suits the chiplets' L2 caches."""
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from epigemm.mlir.amd.intrinsics import leave_unless
@@ -46,4 +47,7 @@ def place(frame: Frame, grid: TileGrid, sizes: Extents, target: AmdGpu) -> Place
         leave_unless(frame.workgroup() < count)
     cell = tile_of(frame.workgroup(), count, down, across, target)
     at = grid.locate(frame, cell, lambda x: x) if is_grouped else grid.position(cell, sizes)
+    if frame.problem.k_groups:
+        first_k, depth = groups.range_of_k(frame, at.batch)
+        at = replace(at, first_k=first_k, depth=depth)
     return Placement(at, (cell.product % sizes.batch * down + cell.row) * across + cell.column)

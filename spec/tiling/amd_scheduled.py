@@ -6,14 +6,19 @@ for each column. A pair of Bs gives the columns two factors, or if it is interle
 lines for each column.
 """
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from epigemm.spec.config import Pipeline
+from epigemm.spec.dtypes import BF16, I8, DType
 from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Extents, Matrix, Signature
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import DWORD, INVARIANT_GRANULE, LOAD_BYTES
+from epigemm.spec.tiling.amd_formats import Form, form_of, operand_type
 from epigemm.spec.tiling.base import GpuConfig, Tiling
 from epigemm.spec.tiling.intermediates import all_partial_sums, product_operands
 from epigemm.spec.tiling.orientation import Orientation
@@ -26,6 +31,24 @@ STRIP = 2 * FRAGMENT  # columns, of which each lane ends up with `RUN` adjacent 
 RUN = 8
 BLOCK_BYTES = WAVE * LOAD_BYTES  # what one load of a wave moves
 D_REGISTERS = 48  # that the epilogue fills with Ds ahead of their use
+EXACT_I8_DEPTH = 2**17 - STEP_BYTES  # the longest K whose sum of i8 products always fits an i32
+
+
+class ScaleTable(NamedTuple):
+    """One step's scales of a factor in LDS, as dwords. Each row is for a `granule` of K."""
+
+    granule: int
+    rows: int
+    lines: int  # the factor's, and as many more as give every thread the same share
+    has_zeros: bool
+
+    @property
+    def pitch(self) -> int:
+        return self.lines + 4  # so that the rows start on different banks
+
+    @property
+    def bytes(self) -> int:
+        return self.rows * self.pitch * DWORD * (1 + self.has_zeros)
 
 
 @dataclass(frozen=True)
@@ -39,10 +62,30 @@ class FactorTile:
     lines_per_column: int  # 2 for an interleaved pair, and otherwise 1
     threads: int
     target: AmdGpu
+    held: DType  # its type in LDS
+    depth: int
+    is_gathered: bool
+    has_table: bool  # its scales, if it has any, pass through LDS
 
     @property
     def element_bytes(self) -> int:
-        return self.matrix.dtype.bits // 8
+        """In LDS. Only a K-major factor holds 4-bit codes there, and its layout does not ask."""
+        return int(self.held.bytes_for(1))
+
+    @property
+    def planes(self) -> int:
+        """The times that a step fills 128 bytes of each line. Beside narrower codes, 2 or 4."""
+        return int(self.held.bytes_for(self.depth)) // STEP_BYTES
+
+    @property
+    def table(self) -> ScaleTable | None:
+        if not (self.has_table and (parts := self.matrix.scaling)):
+            return None
+        granule = self.depth if parts.block[1] == WHOLE else math.gcd(parts.block[1], self.depth)
+        rows = self.depth // granule
+        return ScaleTable(
+            granule, rows, round_up(self.lines, self.threads // rows), bool(parts.zeros)
+        )
 
     @property
     def is_read_transposed(self) -> bool:
@@ -69,8 +112,12 @@ class FactorTile:
         return FRAGMENT * self.element_bytes if self.is_read_transposed else 0
 
     @property
-    def lds_bytes(self) -> int:
+    def plane_bytes(self) -> int:
         return self.stored_lines * STEP_BYTES // BLOCK_BYTES * (BLOCK_BYTES + self.padding)
+
+    @property
+    def lds_bytes(self) -> int:
+        return self.planes * self.plane_bytes + (self.table.bytes if self.table else 0)
 
 
 @dataclass(frozen=True)
@@ -132,7 +179,14 @@ class ScheduledTiling(Tiling):
     @property
     def operand_bytes(self) -> int:
         """The bytes of a fragment that a lane gives to one matrix instruction."""
-        return int(self.problem.product_type.bytes_for(self.config.instruction[2])) // 4
+        return int(self.operand_type.bytes_for(self.config.instruction[2])) // 4
+
+    @property
+    def joins_halves(self) -> bool:
+        """Whether a step's halves are multiplied together: by one instruction, or for one scale."""
+        granules = {x.table.granule for x in self.factors if x.table}
+        shares_scales = self.form is Form.SCALED and granules == {self.depth}
+        return shares_scales or self.operand_bytes > LOAD_BYTES
 
     @cached_property
     def operands(self) -> Signature[Matrix]:
@@ -150,7 +204,11 @@ class ScheduledTiling(Tiling):
         def factor(matrix: Matrix, axis: int) -> FactorTile:
             step = 2 if axis and self.problem.is_interleaved else 1
             lines = self.shape[axis] * step, self.wave_shape[axis] * step
-            return FactorTile(matrix, axis, *lines, step, self.threads, self.target)
+            held = matrix.dtype if self.keeps_codes else self.operand_type
+            return FactorTile(
+                matrix, axis, *lines, step, self.threads, self.target, held, self.depth,
+                is_gathered=matrix.name == self.problem.gathered, has_table=self.has_tables,
+            )  # fmt: skip
 
         rows, *columns = self.factors_in(self.operands)
         return factor(rows, 0), *(factor(x, 1) for x in columns)
@@ -175,6 +233,37 @@ class ScheduledTiling(Tiling):
             if x.reduction and self.may_reduce(x)
         }
 
+    # Types and scales
+
+    @cached_property
+    def form(self) -> Form:
+        return form_of(self.problem, self.target)
+
+    @cached_property
+    def operand_type(self) -> DType:
+        return operand_type(self.problem, self.target)
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether B is widened only on its way out of LDS. A step then has 128 bytes of codes."""
+        return self.depth > self.operand_type.count_in(STEP_BYTES)
+
+    @cached_property
+    def has_tables(self) -> bool:
+        """Whether each step takes its scales through LDS."""
+        if self.form is not Form.SCALED:
+            return self.keeps_codes or self.form is Form.MICROSCALED
+        problem = self.problem
+        lengths = {x.block[axis] for x, axis in ((problem.a, 1), (problem.b, 0)) if x.block}
+        return lengths != {WHOLE} or (
+            self.operand_type is I8 and problem.largest.k > EXACT_I8_DEPTH
+        )
+
+    @property
+    def rounds_by_adding(self) -> bool:
+        """Whether weights become bf16 by integer arithmetic, for want of an instruction."""
+        return self.operand_type is BF16 and not self.target.converts_to_bf16
+
     # The way into LDS
 
     @cached_property
@@ -186,10 +275,10 @@ class ScheduledTiling(Tiling):
             for x in (promised.a, promised.b)
             for step in (x.strides[0], x.strides[1 if x.layout == "R" else 2])
         )
-        per_dword = self.problem.product_type.count_in(DWORD)
+        per_dword = self.operand_type.count_in(DWORD)
         return (
             self.target.direct_loads
-            and not self.is_decode
+            and not (self.is_decode or self.has_tables or self.form is Form.WIDENED)
             and all(step % per_dword == 0 for step in (*steps, self.slice_multiple))
             and not any(map(self.trims_every_step, self.factors))
         )
@@ -229,16 +318,18 @@ class ScheduledTiling(Tiling):
         """
         smallest = self.problem.smallest
         return self.config.batch_invariant or any(
-            x.element_bytes == 1 and smallest.named(x.matrix.axes[0]) < DWORD
+            x.matrix.dtype.bits <= 8 and smallest.named(x.matrix.axes[0]) < DWORD
             for x in self.factors
             if not x.matrix.is_k_major
         )
 
     def needs_trimming(self, factor: FactorTile) -> bool:
         """Whether a descriptor alone may not give the last step its data, and zeros after that."""
+        if factor.is_gathered:
+            return False  # its loader masks each load
         if factor.matrix.is_k_major:
             return not self.has_whole_steps
-        per_dword = DWORD // (factor.element_bytes * factor.lines_per_column)
+        per_dword = factor.matrix.dtype.count_in(DWORD) // factor.lines_per_column
         return not self.problem.is_multiple(factor.matrix.axes[0], per_dword)
 
     def trims_every_step(self, factor: FactorTile) -> bool:
@@ -250,6 +341,8 @@ class ScheduledTiling(Tiling):
 
     def has_slices_of(self, granule: int) -> bool:
         """Whether the length of every slice is a multiple of `granule`."""
+        if self.problem.k_groups:
+            return granule == 1
         return self.problem.is_multiple("k", granule) and self.slice_multiple % granule == 0
 
     @property
@@ -260,7 +353,7 @@ class ScheduledTiling(Tiling):
 
     @property
     def slice_granule(self) -> int:
-        return INVARIANT_GRANULE if self.config.batch_invariant else self.depth
+        return max(INVARIANT_GRANULE, self.depth) if self.config.batch_invariant else self.depth
 
     def cut(self, k: int) -> Slices:
         if self.config.split_k == 1 or not k:

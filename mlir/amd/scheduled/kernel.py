@@ -6,15 +6,22 @@ from itertools import accumulate
 from epigemm.mlir.amd.intrinsics import allocate_lds
 from epigemm.mlir.amd.scheduled import arrival, streaming, turns
 from epigemm.mlir.amd.scheduled.epilogue import WaveEpilogue
-from epigemm.mlir.amd.scheduled.lds import layout_of
+from epigemm.mlir.amd.scheduled.gathering import KGatherer, RowGatherer
+from epigemm.mlir.amd.scheduled.lds import Layout, layout_of
 from epigemm.mlir.amd.scheduled.loader import Loader
 from epigemm.mlir.amd.scheduled.product import WaveProduct
+from epigemm.mlir.amd.scheduled.scaled_products import Microscaled, ScaledEachStep, ScaledOnce
+from epigemm.mlir.amd.scheduled.scales import TableLoader
 from epigemm.mlir.amd.scheduled.tile import Tile, grid_of
+from epigemm.mlir.amd.scheduled.widening import CodeLoader, WideningLoader
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import BoundMatrix
+from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
 from epigemm.mlir.dsl.values import Value, constant, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
+from epigemm.mlir.parts.quantization import Decoder
+from epigemm.spec.signature import Matrix
+from epigemm.spec.tiling.amd_formats import Form
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 
 
@@ -37,23 +44,49 @@ def _workgroup(frame: Frame, tiling: ScheduledTiling) -> None:
     main_loop = streaming if tiling.is_decode else turns
     for factors in _products(frame, tiling, sums):
         places = (lds + x for x in accumulate((x.lds_bytes for x in tiling.factors), initial=0))
-        loaders = list(map(Loader, layouts, factors, places))
-        sums[:] = main_loop.multiply(tile, WaveProduct(tiling, loaders), sums)
+        product = _product(tiling, list(map(_loader, layouts, factors, places)))
+        sums[:] = product.finish(main_loop.multiply(tile, product, product.start(sums)))
     if slices:
         slices.add_slices(sums)
     WaveEpilogue(tile, layouts[-1], lds).run(sums)
 
 
-def _products(
-    frame: Frame, tiling: ScheduledTiling, sums: list[Value]
-) -> Iterator[list[BoundMatrix]]:
+def _loader(layout: Layout, source: Decoder, lds: Pointer) -> Loader:
+    tiling, factor, kind = layout.tile.tiling, layout.factor, Loader
+    if factor.is_gathered:
+        kind = RowGatherer if factor.matrix.is_k_major else KGatherer
+    elif factor.held is not factor.matrix.dtype:
+        kind = WideningLoader
+    elif factor.held is not tiling.operand_type:
+        kind = CodeLoader
+    elif tiling.has_tables:
+        kind = TableLoader
+    return kind(layout, source, lds)
+
+
+def _product(tiling: ScheduledTiling, loaders: list[Loader]) -> WaveProduct:
+    scaled = ScaledEachStep if tiling.has_tables else ScaledOnce
+    kinds: dict[Form, type[WaveProduct]] = {Form.SCALED: scaled, Form.MICROSCALED: Microscaled}
+    return kinds.get(tiling.form, WaveProduct)(tiling, loaders)
+
+
+def _products(frame: Frame, tiling: ScheduledTiling, sums: list[Value]) -> Iterator[list[Decoder]]:
     """The factors of the main loop. For the sum of two products, this is a loop in the kernel."""
     operands = tiling.orientation.operands(frame.matrices)
     if not tiling.problem.is_summed:
-        yield list(map(frame.bind, tiling.factors_in(operands)))
+        yield [Decoder(frame, x) for x in tiling.factors_in(operands)]
         return
     for number in loop(0, 2, carry=sums):
-        yield [
-            frame.bind(first, where(number == 0, frame.address(first), frame.address(second)))
-            for first, second in zip(*operands.products, strict=True)
-        ]
+        yield [_either(frame, number == 0, *x) for x in zip(*operands.products, strict=True)]
+
+
+def _either(frame: Frame, is_first: Value, first: Matrix, second: Matrix) -> Decoder:
+    def bind(x: Matrix, y: Matrix) -> BoundMatrix:
+        return frame.bind(x, where(is_first, frame.address(x), frame.address(y)))
+
+    source = Decoder(frame, first)
+    source.codes = bind(first, second)
+    if first.scaling and second.scaling:
+        others = iter(second.scaling.parts)
+        source.parts = first.scaling.map(lambda x: bind(x, next(others)))
+    return source

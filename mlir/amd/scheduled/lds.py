@@ -14,6 +14,7 @@ from epigemm.mlir.amd.scheduled.tile import Tile
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Value, pack, shuffle
 from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
+from epigemm.spec.tiling.amd_formats import Form
 from epigemm.spec.tiling.amd_scheduled import (
     BLOCK_BYTES,
     FRAGMENT,
@@ -38,7 +39,7 @@ class Layout(ABC):
 
     def __init__(self, tile: Tile, factor: FactorTile) -> None:
         self.tile, self.factor, self.axis = tile, factor, factor.axis
-        self.chunk_elements = LOAD_BYTES // factor.element_bytes
+        self.chunk_elements = factor.held.count_in(LOAD_BYTES)
         self.loads = factor.stored_lines * _CHUNKS // factor.threads
         self._first_line = tile.wave_corner[factor.axis] * factor.lines_per_column  # of this wave
 
@@ -60,6 +61,15 @@ class Layout(ABC):
     def read(self, start: Pointer, fragment: int, half: int) -> Value:
         """This lane's four dwords of one of its wave's fragments."""
 
+    def line(self, fragment: int, within: Value | None = None) -> Value:
+        """Where in the tile this lane's line of a fragment lies, or another of its sixteen."""
+        line, ahead = self._line(fragment, self.tile.line if within is None else within)
+        return self._first_line + line + ahead
+
+    def _line(self, fragment: int, within: Value) -> tuple[Value, int]:
+        """The same within the wave's lines, as the lane's part and the fragment's."""
+        return within, fragment * FRAGMENT
+
     @abstractmethod
     def run_of(self, first: Value, second: Value) -> Value:
         """Adjacent columns of a strip, from the accumulators of its two fragments."""
@@ -71,7 +81,8 @@ class Layout(ABC):
 
     def chunk(self, half: int) -> Value:
         tiling = self.tile.tiling
-        if tiling.keeps_order and tiling.operand_bytes > LOAD_BYTES:  # one instruction takes both
+        takes_both = tiling.operand_bytes > LOAD_BYTES  # one instruction does
+        if tiling.keeps_order and takes_both and tiling.form is not Form.MICROSCALED:
             return self.tile.quarter * 2 + half
         return self.tile.quarter + 4 * half
 
@@ -114,11 +125,14 @@ class _Swizzled(Layout):
                 eight_bytes = shuffle(dwords, dwords, (2 * part, 2 * part + 1))
                 (start + (offset + chunk // 2 % 2 * 8)).store(eight_bytes, align=8)
 
-    def read(self, start: Pointer, fragment: int, half: int) -> Value:
+    def _line(self, fragment: int, within: Value) -> tuple[Value, int]:
         """A strip's two fragments take four columns in turn, so a lane's sums are adjacent."""
-        line, ahead = self.tile.line, fragment * FRAGMENT
-        if self.axis:
-            line, ahead = line // 4 * RUN + line % 4, fragment // 2 * STRIP + fragment % 2 * 4
+        if not self.axis:
+            return super()._line(fragment, within)
+        return within // 4 * RUN + within % 4, fragment // 2 * STRIP + fragment % 2 * 4
+
+    def read(self, start: Pointer, fragment: int, half: int) -> Value:
+        line, ahead = self._line(fragment, self.tile.line)
         # What does not change the swizzle becomes the instruction's own offset.
         swizzled = ahead & 3 * self._group
         offset = self._offset(self._first_line + line + swizzled, self.chunk(half))
@@ -230,9 +244,7 @@ class _Panels(Layout):
         offset = block * pitch + chunk // 2 * (2 * STEP_BYTES) + tile.line % lanes_on_a_row * 8
         place = start + (offset + line % self._lines * factor.element_bytes)
         place += panels * self._blocks * pitch + later + is_regular * ahead * factor.element_bytes
-        parts = [
-            read_transposed(place + row * STEP_BYTES, factor.matrix.dtype.bits) for row in (0, 1)
-        ]
+        parts = [read_transposed(place + row * STEP_BYTES, factor.held.bits) for row in (0, 1)]
         return shuffle(parts[0], parts[1], range(4))
 
     def run_of(self, first: Value, second: Value) -> Value:

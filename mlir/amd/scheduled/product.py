@@ -7,12 +7,12 @@ from typing import NamedTuple
 from epigemm.mlir.amd.intrinsics import mfma
 from epigemm.mlir.amd.scheduled.loader import Loader
 from epigemm.mlir.dsl.values import Index, Value, shuffle
-from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
+from epigemm.spec.tiling.amd import DWORD
 from epigemm.spec.tiling.amd_scheduled import FRAGMENT, ScheduledTiling
 
 
 class Fragment(NamedTuple):
-    """Sixteen of a wave's lines, in one half of a step, or in both if an instruction takes both."""
+    """Sixteen of a wave's lines, in one half of a step, or in both if one task takes both."""
 
     loader: Loader
     number: int
@@ -32,6 +32,7 @@ class WaveProduct:
 
     def __init__(self, tiling: ScheduledTiling, loaders: Sequence[Loader]) -> None:
         self._tiling, self.loaders = tiling, loaders
+        self._sum_type = "i32" if tiling.operand_type.is_integer else "f32"
         rows, columns = (
             [
                 (x, number)
@@ -41,12 +42,20 @@ class WaveProduct:
             ]
             for axis in (0, 1)
         )
-        parts = [(0, 1)] if tiling.operand_bytes > LOAD_BYTES else [(0,), (1,)]
+        parts = [(0, 1)] if tiling.joins_halves else [(0,), (1,)]
         self.tasks = [
             Task(Fragment(*row, halves), Fragment(*column, halves), accumulator)
             for halves in parts
             for accumulator, (row, column) in enumerate(product(rows, columns))
         ]
+
+    def start(self, sums: Sequence[Value]) -> list[Value]:
+        """The main loop's accumulators, from the sums so far."""
+        return list(sums)
+
+    def finish(self, sums: Sequence[Value]) -> list[Value]:
+        """The reverse."""
+        return list(sums)
 
     @staticmethod
     def fragments_of(tasks: Sequence[Task]) -> list[Fragment]:
@@ -58,10 +67,12 @@ class WaveProduct:
         return {x: list(self._operands(step, x)) for x in fragments}
 
     def _operands(self, step: Index, fragment: Fragment) -> Iterator[Value]:
-        halves = [fragment.loader.read(step, fragment.number, half) for half in fragment.halves]
+        loader, number, halves = fragment
+        runs = [run for half in halves for run in loader.read(step, number, half)]
         width = self._tiling.operand_bytes // DWORD
-        for first in range(0, 4 * len(halves), width):
-            yield shuffle(halves[0], halves[-1], range(first, first + width))
+        for first in range(0, 4 * len(runs), width):
+            low, high = runs[first // 4], runs[(first + width - 1) // 4]
+            yield shuffle(low, high, range(first % 4, first % 4 + width))
 
     def multiply(
         self, tasks: Sequence[Task], operands: Mapping[Fragment, Sequence[Value]], sums: list[Value]
@@ -70,7 +81,7 @@ class WaveProduct:
 
         Two instructions that add to one accumulator are kept apart, or the second would stall.
         """
-        dtype = self._tiling.problem.product_type
+        dtype = self._tiling.operand_type
         for half in (list(x) for _, x in groupby(tasks, lambda task: task.rows.halves)):
             for part, (rows, columns, at) in product(range(len(operands[half[0].rows])), half):
                 sums[at] = mfma(operands[columns][part], operands[rows][part], sums[at], dtype)

@@ -7,9 +7,9 @@ LDS, so that the loads take whole cache lines in every layout, and several workg
 from itertools import islice
 
 from epigemm.mlir.amd import intrinsics
+from epigemm.mlir.amd.scheduled.loader import each_step
 from epigemm.mlir.amd.scheduled.product import WaveProduct
 from epigemm.mlir.amd.scheduled.tile import Tile
-from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.values import Value
 
 
@@ -24,11 +24,11 @@ def multiply(tile: Tile, product: WaveProduct, sums: list[Value]) -> list[Value]
     trimmed = (x.trim_first(loaded) for x, loaded in zip(loaders, first, strict=True))
     state = [*sums, *(dwords for loaded in trimmed for dwords in loaded), *later]
 
-    for oldest in loop(0, tile.steps, stages, carry=state):
+    for oldest in each_step(loaders, tile.steps, stages, carry=state):
         sums, arriving, in_flight = state[:count], iter(state[count:]), list[Value]()
         for step in (oldest + stage for stage in range(stages)):
             for loader in loaders:
-                loader.stash(step, list(islice(arriving, loader.layout.loads)))
+                loader.stash(step, list(islice(arriving, loader.loads)))
             intrinsics.pin()
             in_flight += (dwords for x in loaders for dwords in x.fetch(step + stages))
             intrinsics.lds_barrier()

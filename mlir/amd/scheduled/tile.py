@@ -38,8 +38,10 @@ class Tile:
         slices = tiling.slices_in(sizes)
         self.slice_count = _uniform(slices.number)
         self.first_k: Index = 0
-        self.length: Index = sizes.k  # of its slice of K
-        if tiling.has_slices:
+        self.length: Index = sizes.k  # of its slice of K, or of its group
+        if tiling.problem.k_groups:
+            self.first_k, self.length = at.first_k, at.depth
+        elif tiling.has_slices:
             self.first_k = _uniform(at.slice * slices.length)
             self.length = _uniform(minimum(sizes.k - self.first_k, slices.length))
         self.steps: Index = ceil_div(self.length, tiling.depth)

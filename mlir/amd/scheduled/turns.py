@@ -13,10 +13,10 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from epigemm.mlir.amd import intrinsics
-from epigemm.mlir.amd.scheduled.loader import Loader
+from epigemm.mlir.amd.scheduled.loader import Loader, each_step
 from epigemm.mlir.amd.scheduled.product import Fragment, Task, WaveProduct
 from epigemm.mlir.amd.scheduled.tile import Tile
-from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.values import Index, Value
 from epigemm.spec.limits import ceil_div
 
@@ -36,7 +36,7 @@ def multiply(tile: Tile, product: WaveProduct, sums: list[Value]) -> list[Value]
     count = len(sums)
     with when(tile.wave >= _GROUP_WAVES):
         intrinsics.barrier()
-    for step in loop(0, tile.steps, carry=state):
+    for step in each_step(loaders, tile.steps, carry=state):
         sums, in_flight = state[:count], state[count:]
         operands: dict[Fragment, list[Value]] = {}
         for turn, (fragments, tasks) in enumerate(_turns(product, tiling.turns)):
@@ -85,7 +85,7 @@ class _RegisterSupply:
             loaded = iter(in_flight)
             intrinsics.pin()
             for loader in self._loaders:
-                loader.stash(step + 1, list(islice(loaded, loader.layout.loads)))
+                loader.stash(step + 1, list(islice(loaded, loader.loads)))
             in_flight[:] = self._fetch(self._loaders, step + 2) if self._is_early else []
         elif not self._is_early and turn < 2:
             due = [x for x in self._loaders if x.layout.axis != turn]
