@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from epigemm._quantized.array import Quantized
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_GATHERED_BYTES, MAX_GROUPS
 from epigemm.torch._autograd import is_unobserved
 from epigemm.torch._grouped import autocast
-from epigemm.torch._moe_operator import operator
+from epigemm.torch._moe_operator import as_arguments, operator
 from epigemm.torch._moe_passes import Layer, forward
 from epigemm.torch._options import spelled
 from epigemm.torch._slices import stacked
@@ -34,7 +35,7 @@ def moe(
     """A mixture-of-experts layer, with gradients for all but `ids`. Nothing waits for the host.
 
     `x` is [T, H], and `ids` and `weights` are [T, k]. `up` is [E, H, I] or a pair of those, and
-    `down` is [E, I, H]. With `e = ids[t, j]`, row t of the result is the sum over j of
+    `down` is [E, I, H]; they may be quantised. With `e = ids[t, j]`, row t of the result is the sum over j of
 
         weights[t, j] * (epilogue(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])
 
@@ -48,7 +49,8 @@ def moe(
         raise UsageError("up is one matrix, so give its activation, such as epilogue='gelu(acc)'")
     accumulators = 1 if up1 is None else 2
     text = _SWIGLU if epilogue is None else _activation(spelled(epilogue, 0, accumulators)[0])
-    if up1 is not None and (whole := stacked(up, up1)) is not None:
+    is_plain_pair = isinstance(up, Tensor) and isinstance(up1, Tensor)
+    if is_plain_pair and (whole := stacked(up, up1)) is not None:
         layer = layer._replace(up=whole, up1=None)
     return run_layer(layer, text)
 
@@ -64,11 +66,12 @@ def run_layer(layer: Layer, epilogue: str) -> Tensor:
     if x.shape[0] > most:
         parts = zip(x.split(most), ids.split(most), weights.split(most), strict=True)
         return torch.cat([run_layer(Layer(*y, up, up1, down, *biases), epilogue) for y in parts])
-    tensors = x, ids, weights, up, up1, down, *biases
-    saves = torch.is_grad_enabled() and any(y is not None and y.requires_grad for y in tensors)
+    layer = Layer(x, ids, weights, up, up1, down, *biases)
+    tensors = [y._stored if isinstance(y, Quantized) else y for y in layer if y is not None]
+    saves = torch.is_grad_enabled() and any(y.requires_grad for y in tensors)
     if not saves and is_unobserved(tensors):
-        return forward(Layer(*tensors), epilogue, False)[0]
-    return operator(*tensors, epilogue, saves)[0]
+        return forward(layer, epilogue, False)[0]
+    return operator(*as_arguments(layer), epilogue, saves)[0]
 
 
 def _one_or_two(name: str, given: Any) -> tuple[Any, Any]:
@@ -94,7 +97,9 @@ def _check(layer: Layer) -> None:
         wanted = "a pair, as up is" if is_pair else "one tensor, as up is"
         raise UsageError(f"up_bias must be {wanted}")
     for name, given in zip(_NAMES[is_pair], layer, strict=True):
-        if not isinstance(given, Tensor) and (given is not None or name in _REQUIRED):
+        if isinstance(given, Quantized) and name in _EXPERTS:
+            _check_quantized(name, given)
+        elif not isinstance(given, Tensor) and (given is not None or name in _REQUIRED):
             raise UsageTypeError(f"{name} is {brief(given)}; give a torch.Tensor")
     if x.ndim != 2 or ids.ndim != 2 or up.ndim != 3 or not 1 <= up.shape[0] <= MAX_GROUPS:
         raise UsageError(
@@ -113,17 +118,26 @@ def _check(layer: Layer) -> None:
             raise UsageError(
                 f"{name} has shape {tuple(given.shape)}; it must be {axes} = {tuple(shape)}{hint}"
             )
-        if given.device != device:
-            raise UsageError(f"x is on {device} but {name} is on {given.device}; move it")
+        own = given._stored if isinstance(given, Quantized) else given
+        if own.device != device:
+            raise UsageError(f"x is on {device} but {name} is on {own.device}; move it")
         if name == "ids":
             if given.dtype.is_floating_point or given.dtype.is_complex or given.dtype == torch.bool:
                 raise UsageTypeError(f"ids holds {given.dtype}; give integers")
-        elif given.dtype not in _FLOATS:
+        elif own is given and given.dtype not in _FLOATS:
             raise UsageTypeError(f"{name} holds {given.dtype}; give bf16, f16, f32 or f64")
     if is_pair and up.dtype != up1.dtype:
         raise UsageTypeError(f"up[0] is {up.dtype} and up[1] is {up1.dtype}; a pair has one type")
 
 
+def _check_quantized(name: str, stack: Quantized) -> None:
+    if not isinstance(stack._stored, Tensor):
+        raise UsageTypeError(f"{name} is {brief(stack)}; give one that was made from tensors")
+    if stack._order is not None:
+        raise UsageError(f"{name} comes from a checkpoint with desc_act; give its dequantize()")
+
+
+_EXPERTS = "up", "up[0]", "up[1]", "down"
 _REQUIRED = "x", "ids", "weights", "up", "down"
 _NAMES = {
     False: Layer._fields,

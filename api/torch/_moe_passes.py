@@ -173,6 +173,8 @@ class _Columns(NamedTuple):
         first, last = parts[0], parts[-1]
         if len(parts) == 1:
             return _Columns(first, 1, False)
+        if not isinstance(first, Tensor):  # quantised parts have their own scales
+            return None
         is_alike = first.stride() == last.stride() and torch._C._is_alias_of(first, last)
         gap, (*outer, width) = last.storage_offset() - first.storage_offset(), first.shape
         *strides, step = first.stride()

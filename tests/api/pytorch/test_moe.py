@@ -203,7 +203,7 @@ def test_opcheck():
     x, weights, up, down = case.leaves
     both = up.detach().mT.unflatten(-1, (2, -1)).movedim(-2, 0).requires_grad_()
     tensors = x, case.ids, weights, both, None, down.detach().mT.requires_grad_(), None, None, None
-    torch.library.opcheck(torch.ops.epigemm.moe.default, (*tensors, "silu(acc0) * acc1", True))
+    torch.library.opcheck(torch.ops.epigemm.moe.default, (*tensors, [], "", "silu(acc0) * acc1", True))
 
 
 @pytest.mark.parametrize(
@@ -232,6 +232,30 @@ def test_autocast(place):
 
     y, *grads = case.check(layer, torch.bfloat16)
     assert y.dtype == torch.bfloat16 and {x.dtype for x in grads} == {torch.float32}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block", "pair"),
+    [("i4", (1, 32), "halves"), ("f8e4m3fn", (16, 16), "halves"), ("f4e2m1", (1, 32), "rows"), ("i8", (1, -1), "one")],
+)
+@slow
+def test_quantised_experts_are_frozen(place, dtype, block, pair):
+    case = Case(place, torch.bfloat16, pair, biases=True, width=96, hidden=64)
+    up, down = case.leaves[2:4]
+    stored = up.detach() if pair != "one" else up.detach().mT.contiguous()
+    first, second = (eg.quantize(w, dtype, block=block) for w in (stored, down.detach()))
+    first = first.mT if pair == "one" else first
+    case.leaves[2:4] = first.dequantize("bf16"), second.dequantize("bf16")
+
+    def quantised(x, ids, weights, *_, **given):
+        return layer(x, ids, weights, PAIRS[pair][1](first, 64), second.mT, **given)
+
+    torch.compiler.reset()
+    for layer in (eg.torch.moe, torch.compile(eg.torch.moe, backend="aot_eager", fullgraph=True)):  # noqa: B007
+        y, *_ = case.check(quantised)
+    layer = eg.torch.moe
+    with torch.no_grad():
+        torch.testing.assert_close(case(quantised), y)
 
 
 def test_only_the_routing_and_the_pre_activations_are_saved():
