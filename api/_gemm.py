@@ -100,14 +100,16 @@ def run(
     return call.run(placed, addresses)
 
 
-def bound(inputs: list[Any], options: Options, later: Iterable[Wanted] = ()) -> Call:
+def bound(
+    inputs: list[Any], options: Options, later: Iterable[Wanted] = (), offsets: Any = None
+) -> Call:
     """The call that `run` would make. It serves any arrays with the same `View`s as these.
 
     A caller that keeps it must do so in a memo from `new_memo`.
     """
-    how, options = _options_key(inputs, options, None)
-    key, arrays, _ = _identified(how, inputs, None, None)
-    return _calls.get(key) or _new_call(key, _like(inputs, arrays), None, options, None, later)
+    how, options = _options_key(inputs, options, offsets)
+    key, arrays, _ = _identified(how, inputs, None, offsets)
+    return _calls.get(key) or _new_call(key, _like(inputs, arrays), None, options, offsets, later)
 
 
 def prepare(calls: Iterable[Wanted]) -> None:

@@ -27,6 +27,13 @@ def run(
 
     The caller answers for the inputs: they are packed, in one place, and as the routine lists them.
     """
+    return bound(routine, inputs, sizes, device).run(inputs)
+
+
+def bound(
+    routine: Routine, inputs: Sequence[Any], sizes: tuple[int, int, int], device: Any = None
+) -> RoutineCall:
+    """The call that `run` would make. Keep it only in a memo from `_gemm.new_memo`."""
     home, _ = locate(inputs[0], "an input")
     key = routine, sizes, home.library, home.device, device
     if (call := _calls.get(key)) is None:
@@ -34,7 +41,7 @@ def run(
         record_kernel(RoutineProblem(routine), _PLAIN, place.target)
         artifact = _artifact(routine, place.target)
         call = _calls.keep(key, RoutineCall(artifact, place, Extents(*sizes, 1, {}), home))
-    return call.run(inputs)  # type: ignore[no-any-return]
+    return call  # type: ignore[no-any-return]
 
 
 def _artifact(routine: Routine, target: Target) -> Artifact:

@@ -64,4 +64,6 @@ def autocast(factors: list[Any]) -> list[Any]:
     if not torch.is_autocast_enabled(kind):
         return factors
     dtype = torch.get_autocast_dtype(kind)
-    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES else x for x in factors]
+    return [
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES else x for x in factors
+    ]

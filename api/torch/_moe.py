@@ -12,7 +12,8 @@ from epigemm.spec.limits import MAX_GATHERED_BYTES, MAX_GROUPS
 from epigemm.torch._autograd import is_unobserved
 from epigemm.torch._grouped import autocast
 from epigemm.torch._moe_operator import as_arguments, operator
-from epigemm.torch._moe_passes import Layer, forward
+from epigemm.torch._moe_passes import Layer
+from epigemm.torch._moe_repeats import repeated, run_and_remember
 from epigemm.torch._options import spelled
 from epigemm.torch._slices import stacked
 
@@ -35,7 +36,8 @@ def moe(
     """A mixture-of-experts layer, with gradients for all but `ids`. Nothing waits for the host.
 
     `x` is [T, H], and `ids` and `weights` are [T, k]. `up` is [E, H, I] or a pair of those, and
-    `down` is [E, I, H]; they may be quantised. With `e = ids[t, j]`, row t of the result is the sum over j of
+    `down` is [E, I, H]. Both may be quantised. With `e = ids[t, j]`, row t of the result is the
+    sum over j of
 
         weights[t, j] * (epilogue(x[t] @ up[e] + up_bias[e]) @ down[e] + down_bias[e])
 
@@ -44,11 +46,14 @@ def moe(
     up, up1 = _one_or_two("up", up)
     up_bias, up_bias1 = _one_or_two("up_bias", up_bias)
     layer = Layer(x, ids, weights, up, up1, down, up_bias, up_bias1, down_bias)
+    accumulators = 1 if up1 is None else 2
+    text = _SWIGLU if epilogue is None else spelled(epilogue, 0, accumulators)[0]
+    if (y := repeated(layer, text)) is not None:
+        return y
     _check(layer)
     if epilogue is None and up1 is None:
         raise UsageError("up is one matrix, so give its activation, such as epilogue='gelu(acc)'")
-    accumulators = 1 if up1 is None else 2
-    text = _SWIGLU if epilogue is None else _activation(spelled(epilogue, 0, accumulators)[0])
+    _check_activation(text, accumulators)
     is_plain_pair = isinstance(up, Tensor) and isinstance(up1, Tensor)
     if is_plain_pair and (whole := stacked(up, up1)) is not None:
         layer = layer._replace(up=whole, up1=None)
@@ -70,7 +75,10 @@ def run_layer(layer: Layer, epilogue: str) -> Tensor:
     tensors = [y._stored if isinstance(y, Quantized) else y for y in layer if y is not None]
     saves = torch.is_grad_enabled() and any(y.requires_grad for y in tensors)
     if not saves and is_unobserved(tensors):
-        return forward(layer, epilogue, False)[0]
+        if up.ndim == 4:
+            layer = layer._replace(up=up[0], up1=up[1])
+        y = repeated(layer, epilogue)
+        return run_and_remember(layer, epilogue) if y is None else y
     return operator(*as_arguments(layer), epilogue, saves)[0]
 
 
@@ -82,12 +90,10 @@ def _one_or_two(name: str, given: Any) -> tuple[Any, Any]:
     return given
 
 
-def _activation(text: str) -> str:
-    """Refuses an epilogue that does not give one value for each hidden feature."""
-    graph = as_epilogue(text, 0, 2 if "acc0" in text or "acc1" in text else 1)
+def _check_activation(text: str, accumulators: int) -> None:
+    graph = as_epilogue(text, 0, accumulators)
     if len(graph.results) > 1 or graph.reductions:
         raise UsageError(f"the epilogue is {text!r}; it must return one value, and not reduce it")
-    return text
 
 
 def _check(layer: Layer) -> None:
@@ -155,4 +161,4 @@ _NAMES = {
 }
 _AXES = "[T, H]", *["[T, k]"] * 2, *["[E, H, I]"] * 2, "[E, I, H]", *["[E, I]"] * 2, "[E, H]"
 
-torch.compiler.assume_constant_result(_activation)
+torch.compiler.assume_constant_result(_check_activation)

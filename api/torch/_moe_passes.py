@@ -21,7 +21,7 @@ from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.graph import ACCUMULATORS, Kind
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of, inputs_of, lift, reduce
 from epigemm.spec.pairs import Addends
-from epigemm.spec.routines import Combine, Route
+from epigemm.spec.routines import Combine, Route, Routine
 from epigemm.torch._grouped_operator import LINES, is_column_major
 from epigemm.torch._options import compacted
 
@@ -62,23 +62,28 @@ class Routing(NamedTuple):
     rows: Tensor
 
 
-def forward(layer: Layer, epilogue: str, saves: bool) -> list[Tensor]:
-    """The result. If it `saves`, the routing and the pre-activations follow."""
+def forward(
+    layer: Layer, epilogue: str, saves: bool, calls: list[Any] | None = None
+) -> list[Tensor]:
+    """The result. If it `saves`, the routing and the pre-activations follow.
+
+    `calls` receives the four calls that it makes, for `_moe_repeats`.
+    """
     x, ids, ups = layer.x.contiguous(), layer.ids.contiguous(), layer.ups
     if not ids.numel():
         return [y.zero_() for y in blank_outputs(layer, saves)]
     sizes = ids.shape[0], layer.down.shape[0], ids.shape[1]
-    routing = Routing(*_routines.run(_route(ids.dtype), [ids], sizes))
+    routing = Routing(*_routine(_route(ids.dtype), [ids], sizes, calls))
     biases = _per_group(layer.up_biases)
     text = _forward_text(epilogue, len(ups), bool(biases), saves)
     inputs = [x, ups if len(ups) > 1 else ups[0], *biases]
     gathering = Groups(routing.ends, routing.tokens, "a")
-    hidden, *saved = as_sequence(_product(inputs, gathering, text, x.dtype))
+    hidden, *saved = as_sequence(_product(inputs, gathering, text, x.dtype, calls=calls))
     biases = _per_group([] if layer.down_bias is None else [layer.down_bias])
     text = "acc + d0" if biases else "acc"
-    terms = _product([hidden, layer.down, *biases], routing.ends, text, x.dtype)
+    terms = _product([hidden, layer.down, *biases], routing.ends, text, x.dtype, calls=calls)
     del hidden
-    y = _combined(terms, routing.rows, layer.weights.contiguous(), x.dtype)
+    y = _combined(terms, routing.rows, layer.weights.contiguous(), x.dtype, calls)
     return [y, *routing, *saved] if saves else [y]
 
 
@@ -228,9 +233,21 @@ def _bias_gradient(
 
 
 def _product(
-    inputs: list[Any], groups: Any, epilogue: str | None, dtype: Any = None, out: Any = None
-) -> Any:
-    return _gemm.run(inputs, out, (epilogue, dtype, None, None, None), groups)
+    inputs: list[Any], groups: Any, epilogue: str | None, dtype: Any = None, out: Any = None,
+    calls: list[Any] | None = None,
+) -> Any:  # fmt: skip
+    options = epilogue, dtype, None, None, None
+    if calls is not None:
+        calls.append(_gemm.bound(inputs, options, offsets=groups))
+    return _gemm.run(inputs, out, options, groups)
+
+
+def _routine(
+    routine: Routine, inputs: list[Tensor], sizes: tuple[int, int, int], calls: list[Any] | None
+) -> list[Tensor]:
+    if calls is not None:
+        calls.append(_routines.bound(routine, inputs, sizes))
+    return _routines.run(routine, inputs, sizes)
 
 
 def _per_group(biases: Sequence[Tensor]) -> list[Tensor]:
@@ -238,13 +255,14 @@ def _per_group(biases: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _combined(
-    terms: Tensor, rows: Tensor, weights: Tensor | None = None, dtype: Any = None
-) -> Tensor:
+    terms: Tensor, rows: Tensor, weights: Tensor | None = None, dtype: Any = None,
+    calls: list[Any] | None = None,
+) -> Tensor:  # fmt: skip
     (tokens, count), (length, width) = rows.shape, terms.shape
     types = terms.dtype, dtype or terms.dtype, None if weights is None else weights.dtype
     inputs = [terms, rows] if weights is None else [terms, rows, weights]
     routine = _combine(*types, count, 1 if width % 8 else 8)
-    return _routines.run(routine, inputs, (tokens, width, length))[0]
+    return _routine(routine, inputs, (tokens, width, length), calls)[0]
 
 
 @lru_cache(maxsize=2)

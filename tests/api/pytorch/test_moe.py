@@ -163,6 +163,21 @@ def test_other_sizes(place, sizes):
     Case(place, torch.bfloat16, biases=True, **sizes).check()
 
 
+@pytest.mark.parametrize(
+    "pair", ["halves", pytest.param("interleaved", marks=slow), pytest.param("one", marks=slow)]
+)
+def test_repeated_inference_follows_its_arguments(place, pair):
+    dtype = torch.float32 if place == "cpu" else torch.bfloat16
+    for _ in range(3):
+        case = Case(place, dtype, pair, biases=pair != "halves")
+        with torch.no_grad():
+            y, wanted = case(eg.torch.moe), case(plain)
+        assert (
+            torch.dist(y.double(), wanted) <= max(2 * torch.finfo(dtype).eps, 2e-6) * wanted.norm()
+        )
+    assert case(eg.torch.moe).requires_grad
+
+
 def test_new_routings_and_lengths_never_compile(compiles):
     Case().check()
     count = len(compiles)
@@ -203,7 +218,9 @@ def test_opcheck():
     x, weights, up, down = case.leaves
     both = up.detach().mT.unflatten(-1, (2, -1)).movedim(-2, 0).requires_grad_()
     tensors = x, case.ids, weights, both, None, down.detach().mT.requires_grad_(), None, None, None
-    torch.library.opcheck(torch.ops.epigemm.moe.default, (*tensors, [], "", "silu(acc0) * acc1", True))
+    torch.library.opcheck(
+        torch.ops.epigemm.moe.default, (*tensors, [], "", "silu(acc0) * acc1", True)
+    )
 
 
 @pytest.mark.parametrize(
@@ -231,12 +248,19 @@ def test_autocast(place):
             return eg.torch.moe(*tensors, **options)
 
     y, *grads = case.check(layer, torch.bfloat16)
+    with torch.no_grad():
+        assert [case(x).dtype for x in (eg.torch.moe, layer) * 2] == [torch.float32, y.dtype] * 2
     assert y.dtype == torch.bfloat16 and {x.dtype for x in grads} == {torch.float32}
 
 
 @pytest.mark.parametrize(
     ("dtype", "block", "pair"),
-    [("i4", (1, 32), "halves"), ("f8e4m3fn", (16, 16), "halves"), ("f4e2m1", (1, 32), "rows"), ("i8", (1, -1), "one")],
+    [
+        ("i4", (1, 32), "halves"),
+        ("f8e4m3fn", (16, 16), "halves"),
+        ("f4e2m1", (1, 32), "rows"),
+        ("i8", (1, -1), "one"),
+    ],
 )
 @slow
 def test_quantised_experts_are_frozen(place, dtype, block, pair):
