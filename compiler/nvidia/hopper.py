@@ -30,7 +30,7 @@ from epigemm.spec.tiling.nvidia import aligned, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 
 _LEAST_STAGES, _MOST_STAGES = 2, 32  # their barriers must fit in 1 KiB
-_MOST_ACCUMULATORS = 192
+_MOST_ACCUMULATORS, _MOST_ACCUMULATORS_OF_FOUR = 192, 32  # four consumers have 96 registers each
 _LEAST_STEPS_PER_SLICE = 2
 _MOST_SLICES = 128
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -47,13 +47,15 @@ _LONE_EPILOGUE_SHARE = 0.72  # one warpgroup has too few warps to keep an SM's p
 _ROOMY_ACCUMULATORS, _LONG_EPILOGUE, _CROWDED_SPEED = 128, 26, 0.5
 _WAITS_WHEN_TURNED = 0.25  # for each chunk of a D that comes in lines of only 16 elements
 _WAITS_FOR_A_REST = 0.6  # of columns, whose Ds are not fetched ahead
-_WIDENING_COLUMNS = 60.0  # widening a fragment takes as long as multiplying it by this many
+# Widening a fragment takes as long as multiplying it by this many columns, for each number of
+# warpgroups. It is bound by latency, which more warps hide.
+_WIDENING_COLUMNS = {1: 140.0, 2: 100.0, 4: 65.0}
 
 
 class Wgmma(PipelineRecord):
     pipeline, splits_tail = Pipeline.WGMMA, True
     features = ALL_FEATURES | INDIRECT_FEATURES | {LISTED}
-    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (1, 4), (1, 8))
+    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (16, 1), (1, 4), (1, 8), (1, 16))
 
     def exists_on(self, target: NvidiaGpu) -> bool:
         return target.has_wgmma
@@ -138,7 +140,7 @@ class Wgmma(PipelineRecord):
         target, is_alone = tiling.target, tiling.warpgroups_per_tile == 1
         cost = tiling.columns + _ISSUE_COLUMNS
         if tiling.widens:
-            cost = math.hypot(cost, _WIDENING_COLUMNS * (1 + is_alone))
+            cost = math.hypot(cost, _WIDENING_COLUMNS[tiling.warpgroups_per_tile])
         speed = tiling.columns / cost * 16 / tiling.types[0].bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
@@ -234,6 +236,7 @@ def _check_tile(tiling: HopperTiling, config: Config) -> None:
     own = (*sides(WGMMA_ROWS, tiling.columns), tiling.atom_depth * WGMMA_BYTES // ATOM_BYTES)
     require(tiling.config.instruction == own, config, f"its instruction must be {spelled(own)}")
     most = _MOST_ACCUMULATORS - 32 * tiling.widens  # the widened fragments need the rest
+    most = most if tiling.consumer_warpgroups <= 2 else _MOST_ACCUMULATORS_OF_FOUR
     require(
         tiling.accumulators <= most,
         config,

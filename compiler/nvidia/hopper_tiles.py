@@ -60,12 +60,14 @@ class Shape(NamedTuple):
         sides, halves = Orientation(self.is_turned).pair, 1
         if self.factors(problem)[0].name == "b":
             halves = problem.accumulators
-        is_shared = pipeline is Pipeline.WGMMA and self.rows % (2 * halves * WGMMA_ROWS) == 0
+        blocks = self.rows // (halves * WGMMA_ROWS) if pipeline is Pipeline.WGMMA else 1
+        is_thin = blocks == 4 and self.columns <= 64 and widened_factor(problem)
+        warpgroups = 4 if is_thin else 1 if blocks % 2 else 2
         part = atom_depth(problem) * WGMMA_BYTES // ATOM_BYTES
         return Config(
             pipeline=pipeline,
             tile=(*sides(self.rows, self.columns), depth),
-            waves=sides(8 if is_shared else 4, 1),
+            waves=sides(4 * warpgroups, 1),
             instruction=(*sides(WGMMA_ROWS, self.columns), part),
         )
 
@@ -95,7 +97,9 @@ _UNSTOCKED = {
     Pipeline.WGMMA_PINGPONG: _shapes((128, 64), (64, 128), (64, 64)),
 }
 # The rows of these count for each product of a pair.
-_WIDENING = _shapes((128, 256), (128, 192), (128, 128), (128, 64), (128, 32), (64, 32))
+_WIDENING = _shapes(
+    (128, 256), (128, 192), (128, 128), (128, 64), (128, 32), (256, 64), (256, 32), (64, 32)
+)
 
 
 def stocked(pipeline: Pipeline, problem: Problem) -> list[Shape]:

@@ -208,6 +208,9 @@ class Stage:
         """An entry covers as much as never straddles two blocks, wherever the tile lies."""
         if not (scaling := factor.scaling):
             return None
+        is_even = scaling.block[1] == WHOLE and not (scaling.zeros or self.problem.is_summed)
+        if is_even and self.widens:  # the sums are scaled, once
+            return None
         sizes = lines, self.tile[2]
         down, along = (
             x if y == WHOLE else math.gcd(x, y) for x, y in zip(sizes, scaling.block, strict=True)

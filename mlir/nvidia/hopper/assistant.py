@@ -11,7 +11,7 @@ from epigemm.mlir.dsl.values import Value, as_value, minimum
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.copies import copy_step, corner_of
-from epigemm.mlir.nvidia.hopper.scales import fill_table
+from epigemm.mlir.nvidia.hopper.scales import TableFill
 from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.tiling.hopper import ASSISTANTS
@@ -36,6 +36,14 @@ class Assistant:
         feeds = zip(self._tiling.feeds, block.feed_maps, strict=True)
         own = [(x, y, tile.first_line(x, problem)) for x, y in feeds if x.product == product]
         indices = [self._indices(feed, line if feed.k_major else k) for feed, _, line in own]
+        scaled = [(x.table, block.matrices[x.binding], line) for x, _, line in own if x.table]
+        in_flight = min(block.producer_registers // 4, 16) // problem.accumulators
+        tables = [
+            TableFill(
+                table, Decoder(self._frame, matrix), (tile.at.batch, line, k), lane, in_flight
+            )
+            for table, matrix, line in scaled
+        ]
         stage, full = block.ring.fill(step)
         for (feed, source, line), gathered in zip(own, indices, strict=True):
             if feed.is_copied:
@@ -44,19 +52,8 @@ class Assistant:
                 copy_step(feed, source, stage, corner, end, lane, 32, gathered)
         if any(feed.is_copied for feed, _, _ in own):
             full.also_await_copies()
-        for feed, _, line in own:
-            if feed.table:
-                decoder = Decoder(self._frame, block.matrices[feed.binding])
-                in_flight = block.producer_registers // 7
-                fill_table(
-                    self._tiling,
-                    feed.table,
-                    decoder,
-                    stage,
-                    (tile.at.batch, line, k),
-                    lane,
-                    in_flight,
-                )
+        for table in tables:
+            table.store(stage, self._tiling.types[0])
         ptx.sync_warp()
         with ptx.one_lane():
             full.arrive()

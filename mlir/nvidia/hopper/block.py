@@ -66,12 +66,14 @@ class ThreadBlock:
     def producer_registers(self) -> int:
         """The producer gets what can be spared, since groups and its assistants need room."""
         tiling = self.tiling
+        if tiling.consumer_warpgroups > 2:  # no registers change hands
+            return 96
         if tiling.has_assistants:
             return 120 if tiling.accumulators <= 64 else 56 if tiling.accumulators <= 160 else 40
         return 40 if tiling.problem.groups or tiling.accumulators <= 128 else 24
 
     def resize_registers(self, is_producer: bool) -> None:
         fewer = self.producer_registers
-        if self.tiling.consumer_warpgroups > 1:
+        if self.tiling.consumer_warpgroups == 2:
             more = (_SHARED_REGISTERS - fewer) // 2
             ptx.resize_registers(*(("dec", fewer) if is_producer else ("inc", more)))

@@ -1,6 +1,6 @@
 """The main kernel.
 
-One warpgroup produces; one or two consume. In `wgmma` the consumers share each tile. In
+One warpgroup produces, and the others consume. In `wgmma` the consumers share each tile. In
 `wgmma_pingpong` each has its own tiles, and one's epilogue runs under the other's main loop.
 """
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Value, as_value, constant, where
-from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia import fragments, ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.head_start import HeadStart
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
@@ -15,6 +15,7 @@ from epigemm.spec.tiling.hopper_feeds import (
     WGMMA_ROWS,
     Feed,
 )
+from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 _SWIZZLE_128 = 1 << 62
 WGMMAS_PER_ATOM = ATOM_BYTES // WGMMA_BYTES
@@ -28,6 +29,7 @@ class MainLoop:
 
     def __init__(self, block: ThreadBlock, head: HeadStart | None, first_row: Value) -> None:
         self.block, self.tiling, self.first_row, self._head = block, block.tiling, first_row, head
+        self.own_row = first_row + block.warp % 4 * WARP_ROWS + fragments.first_row(block.lane)
         self.parts = self.tiling.atoms * WGMMAS_PER_ATOM
         a, b = (self.tiling.feeds_of(side)[0] for side in (0, 1))
         self.wgmma = ptx.Wgmma(self.tiling.columns, self.tiling.types, (a.k_major, b.k_major))

@@ -9,11 +9,10 @@ from collections.abc import Iterator
 
 from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.fragments import first_column, first_row
+from epigemm.mlir.nvidia.fragments import first_column
 from epigemm.mlir.nvidia.hopper.main_loop import WGMMAS_PER_ATOM, MainLoop
 from epigemm.mlir.nvidia.hopper.scales import Entries
 from epigemm.spec.tiling.hopper_feeds import WGMMA_BYTES
-from epigemm.spec.tiling.nvidia import WARP_ROWS
 
 
 class PromotingLoop(MainLoop):
@@ -59,8 +58,7 @@ class PromotingLoop(MainLoop):
     def _scales(self, stage: Value, block: int, k: int) -> Iterator[Value | None]:
         """The scale of each of a block's registers, which is its row's times its column's."""
         (feed, line), lane = self.place_of(block), self.block.lane
-        own_row = self.first_row + self.block.warp % 4 * WARP_ROWS + first_row(lane)
-        rows = feed.table and Entries(feed.table, stage, own_row)
+        rows = feed.table and Entries(feed.table, stage, self.own_row)
         for half in self.tiling.feeds_of(1):
             columns = half.table and Entries(half.table, stage, first_column(lane))
             shared = half.table.lines if half.table else 1

@@ -6,34 +6,53 @@ from epigemm.mlir.dsl.values import Index, Value, minimum, pack
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.dtypes import F32, DType
-from epigemm.spec.tiling.hopper import HopperTiling
+from epigemm.spec.limits import round_up
 from epigemm.spec.tiling.hopper_feeds import Table
 
 _SHARED = 3  # LLVM's address space
 
+_Entry = tuple[Value, Value, Value | None]  # its place in the table, its scale and its zero point
 
-def fill_table(
-    tiling: HopperTiling, table: Table, decoder: Decoder, stage: Value, corner: Position,
-    lane: Value, in_flight: int,
-) -> None:  # fmt: skip
-    """One warp converts the scales of a step, with this many loads in flight in each lane."""
-    (batch, line, k), (down, along) = corner, table.shape
-    count = down * along
-    in_flight = min(in_flight // (1 + table.has_zeros), -(-count // 32))
-    tensor_scale = decoder.tensor_scale(batch) if table.dtype is F32 else None
-    entries = Pointer.at(stage + table.offset, "i32", _SHARED)
-    for first in loop(0, count, 32 * in_flight):
+
+class TableFill:
+    """One warp's filling of a step's table, with `in_flight` loads in each lane at a time.
+
+    The first loads start when this is made, which may be before the stage is free.
+    """
+
+    def __init__(
+        self, table: Table, decoder: Decoder, corner: Position, lane: Value, in_flight: int
+    ) -> None:
+        self._table, self._decoder, self._corner, self._lane = table, decoder, corner, lane
+        self._count = table.shape[0] * table.shape[1]
+        self._batch = min(32 * (in_flight // (1 + table.has_zeros)), round_up(self._count, 32))
+        self._tensor_scale = decoder.tensor_scale(corner[0]) if table.dtype is F32 else None
+        self._first = self._load(0)
+
+    def store(self, stage: Value, zero_type: DType) -> None:
+        entries = Pointer.at(stage + self._table.offset, "i32", _SHARED)
+        self._store(entries, self._first, zero_type)
+        for first in (
+            loop(self._batch, self._count, self._batch) if self._batch < self._count else ()
+        ):
+            self._store(entries, self._load(first), zero_type)
+
+    def _load(self, first: Index) -> list[_Entry]:
+        table, decoder, (batch, line, k) = self._table, self._decoder, self._corner
         found = []
-        for offset in range(0, 32 * in_flight, 32):
-            number = minimum(first + offset + lane, count - 1)
-            row, column = number // along, number % along
+        for offset in range(0, self._batch, 32):
+            number = minimum(self._lane + (first + offset), self._count - 1)
+            row, column = number // table.shape[1], number % table.shape[1]
             at = batch, line + row * table.lines, k + column * table.depth
             found.append((row * table.pitch + column, decoder.scale_at(*at), decoder.zero_at(*at)))
-        for place, scale, zero in found:
-            scale = scale if tensor_scale is None else scale * tensor_scale
-            (entries + place).store(_as_entry(scale, table.dtype))
+        return found
+
+    def _store(self, entries: Pointer, loaded: list[_Entry], zero_type: DType) -> None:
+        for place, scale, zero in loaded:
+            scale = scale if self._tensor_scale is None else scale * self._tensor_scale
+            (entries + place).store(_as_entry(scale, self._table.dtype))
             if zero is not None:
-                (entries + (place + table.plane_bytes // 4)).store(_as_entry(zero, tiling.types[0]))
+                (entries + (place + self._table.plane_bytes // 4)).store(_as_entry(zero, zero_type))
 
 
 def _as_entry(value: Value, dtype: DType) -> Value:

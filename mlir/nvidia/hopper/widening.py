@@ -10,7 +10,7 @@ from collections.abc import Callable
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Value, pack
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column, first_row
+from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
 from epigemm.mlir.nvidia.hopper.scales import Entries
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
@@ -18,9 +18,7 @@ from epigemm.mlir.nvidia.hopper.tensor_map import swizzled
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.dtypes import BF16, E2M1, F16, F32, I4, I8, DType
 from epigemm.spec.tiling.hopper_feeds import Feed
-from epigemm.spec.tiling.nvidia import WARP_ROWS
 
-K: dict[str, int] = {}
 _SHARED = 3  # LLVM's address space
 _PART_DEPTH = 16
 _BOTH = 0x10001  # it copies 16 bits into both halves of a word
@@ -33,27 +31,38 @@ class WideningLoop(MainLoop):
     def multiply(
         self, tile: Tile, each_step: Callable[[Value], None], all_issued: Callable[[], None]
     ) -> list[Value]:
-        """A tensor's scale is not in a table of 16-bit scales, so it multiplies the sums."""
-        feeds = (self.place_of(block)[0] for block in range(self.tiling.row_blocks))
+        row = tile.at.top + self.own_row
         scales = [
-            Decoder(self.block.frame, self.block.matrices[x.binding]).tensor_scale(tile.at.batch)
-            if x.table and x.table.dtype is not F32
-            else None
-            for x in feeds
+            self._scale_of_sums(tile, *self.place_of(x), row) for x in range(self.tiling.row_blocks)
         ]
         acc = super().multiply(tile, each_step, all_issued)
-        for (_, own), scale in zip(self.blocks(len(scales)), scales, strict=True):
-            acc[own] = acc[own] if scale is None else [x * scale for x in acc[own]]
+        for (_, own), rows in zip(self.blocks(len(scales)), scales, strict=True):
+            if rows:
+                acc[own] = [x * rows[number // 2 % 2] for number, x in enumerate(acc[own])]
         return acc
+
+    def _scale_of_sums(self, tile: Tile, feed: Feed, line: int, row: Value) -> list[Value]:
+        """What is left of the scales for a thread's two rows of a block, if anything is.
+
+        Scales that do not vary along K have no table, and a 16-bit table lacks the tensor's scale.
+        """
+        matrix = self.block.matrices[feed.binding]
+        if not matrix.scaling or (feed.table and feed.table.dtype is F32):
+            return []
+        decoder = Decoder(self.block.frame, matrix)
+        whole = decoder.tensor_scale(tile.at.batch)
+        if feed.table:
+            return [] if whole is None else [whole, whole]
+        scales = [decoder.scale_at(tile.at.batch, row + (line + x), 0) for x in (0, 8)]
+        return scales if whole is None else [x * whole for x in scales]
 
     def step(
         self, acc: list[Value], blocks: int, stage: Value, first: Value, k_step: Value
     ) -> None:
         """While wgmma multiplies a few parts, the next few are widened."""
-        lane, tiling = self.block.lane, self.tiling
-        row = self.first_row + self.block.warp % 4 * WARP_ROWS + first_row(lane)
+        lane, tiling, row = self.block.lane, self.tiling, self.own_row
         weights = {x: _Weights(x, tiling.types[0], stage, row, lane) for x in tiling.feeds_of(0)}
-        count = K.get("G") or min(self.parts // 2, 4 // tiling.row_blocks or 1)
+        count = min(self.parts // 2, 4 // tiling.row_blocks or 1)
         for start in range(0, self.parts, count):
             work = [
                 (part, own, weights[feed].fragment(line, part * _PART_DEPTH))
@@ -109,17 +118,6 @@ class _Weights:
         if self._feed.k_major:
             unit, within = divmod(k * bits // 8, 16)
             own = swizzled(self._row * width, width) + self._k * bits // 8
-            if K.get("W") and bits == 4:
-                key = line, unit
-                words = self.__dict__.setdefault("_words", {})
-                if key not in words:
-                    at = (
-                        self._start
-                        + (swizzled(self._row * width, width) ^ unit * 16)
-                        + line * width
-                    )
-                    words[key] = Pointer.at(at, "i32", _SHARED).load(4, align=16)
-                return ptx.bytes_of(words[key][within // 4], 0, (self._k >> 1) + 0x4440)
             return self._load((own ^ unit * 16) + (line * width + within), 2 * bits)
         # Each row of the box has one k, and the swizzle repeats every eight rows.
         column = (self._row + line) * bits // 8
