@@ -80,6 +80,7 @@ class Feed:
     repacked: bool  # it cannot be copied or read as it lies, so a first kernel copies it
     k_major: bool
     by_element: bool  # each element is copied by itself, to where a loop of FMAs wants it
+    has_one_row: bool  # of memory, so its stride may be anything
     has_whole_copies: bool  # no line of memory ends inside a copy
     codes: DType | None = None  # their type, if it is quantised
     table: Table | None = None
@@ -220,6 +221,7 @@ class MmaTiling(NvidiaTiling):
         feed = Feed(
             tuple(x.binding for x in factors), side, lines, offset, dtype, repacked,
             k_major=repacked or factor.is_k_major, by_element=by_element,
+            has_one_row=not repacked and factor.shape[1 if factor.is_k_major else 2] == 1,
             has_whole_copies=repacked or by_element or factor.binding in found.lines,
         )  # fmt: skip
         if not factor.scaling:
@@ -275,7 +277,8 @@ class MmaTiling(NvidiaTiling):
     @cached_property
     def staged_ds(self) -> list[Matrix]:
         strides = aligned(self.problem).strides
-        ds = [x for x in self._operands.ds if x.dtype.bits <= 32 and x.binding in strides]
+        narrow = (x for x in self._operands.ds if x.dtype.bits <= 32)
+        ds = [x for x in narrow if x.binding in strides and x.shape[1] > 1]
         return self._staged(ds, self.warp_bytes - self.slot_bytes(*self.staged_outputs))
 
     def _staged(self, sides: Sequence[Matrix], room: int) -> list[Matrix]:

@@ -91,11 +91,13 @@ class _Source:
         order = 1 if feed.k_major else -1
         corner = (self._first, at.first_k // feed.packing)[::order]
         self._is_gathered = self._matrix.name == tiling.problem.gathered
-        row = 0 if self._is_gathered else corner[0].to("i64") + sweep.row
+        # Even a copy that reads nothing gets an aligned address, which a lone row's stride lacks.
+        is_still = feed.has_one_row and not self._is_gathered
+        row = 0 if self._is_gathered or is_still else corner[0].to("i64") + sweep.row
         own = (row, corner[1].to("i64") + sweep.column)[::order]
         bound = [frame.bind(x) for x in matrices]
         self._addresses = [x.pointer(at.batch, *own).address() for x in bound]
-        self._stride = bound[0].matrix.strides[1 if feed.k_major else 2]
+        self._stride = 0 if is_still else bound[0].matrix.strides[1 if feed.k_major else 2]
         self._rows = self._gathered(self._first) if feed.k_major else None
 
     def _gathered(self, first: Value) -> dict[int, Value] | None:

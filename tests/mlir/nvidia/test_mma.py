@@ -209,6 +209,17 @@ def test_steps_and_a_d_that_is_overwritten(device):
     np.testing.assert_array_equal(both[:, ::2], before[0][:, ::2])
 
 
+@pytest.mark.parametrize(("sizes", "layouts"), [((1, 77, 77), "RC"), ((77, 77, 1), "CR")])
+def test_a_lone_line_may_have_any_stride(device, sizes, layouts):
+    draw, (m, n, k) = Operands(exact=True), sizes
+    arrays = draw((m, k), layout=layouts[0]), draw((k, n), layout=layouts[1]), draw((m, n))
+    problem = eg.Problem.like(*arrays, epilogue="Add")
+    kernel = eg.load(
+        eg.compile(problem, target=target_of(device).name, config=mma()), device=device
+    )
+    assert_right(kernel(*arrays), *arrays, epilogue="Add", exact=True, device=device)
+
+
 def test_more_groups_than_a_warp_has_lanes(device):
     draw, generator = Operands(exact=True), np.random.default_rng(0)
     sizes = generator.multinomial(900, generator.dirichlet([0.4] * 70))
