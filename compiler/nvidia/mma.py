@@ -32,7 +32,8 @@ _LEAST_SLICE_BYTES = 256
 _SCHEDULERS = 4  # of an SM
 
 # These were fitted on Hopper.
-_FMA_SHARE = 0.8  # of the peak, since loads and copies take the same issue slots
+_FMA_SHARE = 0.8  # of the peak
+_OTHER_ISSUES = 8  # the loads and copies for one k take the issue slots of this many FMAs
 _ELEMENT_COPY_COST = 5
 _OPERATIONS_PER_CODE = 5
 _STEP_SECONDS = 70e-9
@@ -110,7 +111,7 @@ class Mma(PipelineRecord):
             seconds += _STEP_SECONDS / depth
         extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
         loaded = sum(
-            min(x.lines, extents[x.side]) * (x.codes or x.dtype).bits / 8 for x in tiling.feeds
+            min(x.lines, extents[x.side] or 1) * (x.codes or x.dtype).bits / 8 for x in tiling.feeds
         )
         repacked = sum(min(extents[x.side], 2**16) for x in tiling.feeds if x.repacked)
         return Schedule(
@@ -161,8 +162,9 @@ def _multiplying(tiling: MmaTiling) -> float:
     """The seconds that an SM's arithmetic takes for a tile and one element of K."""
     target, dtype = tiling.target, tiling.types[0]
     flops = target.matrix_flops * target.mma_share * (1 if tiling.widens else 16 / dtype.bits)
-    if tiling.uses_fmas or dtype is F64:
-        flops = target.f32_flops * _FMA_SHARE if tiling.uses_fmas else target.f64_flops
+    flops = target.f64_flops if dtype is F64 else flops
+    if tiling.uses_fmas:
+        flops = target.f32_flops * _FMA_SHARE / (1 + _OTHER_ISSUES / tiling.accumulators)
     return 2 * tiling.rows * tiling.columns * target.compute_units / flops
 
 

@@ -71,11 +71,10 @@ _PROMOTING_SHAPES = (
     *_TENSOR_CORE_SHAPES[-4:],
 )
 _FMA_SHAPES = (
-    _Shape(256, 128, (4, 2), 32, 4),
     _Shape(128, 128, (2, 2), 32, 4),
     _Shape(128, 64, (2, 2), 64, 3, splits=True),
     _Shape(64, 64, (2, 2), 64, 4),
-    _Shape(32, 128, (1, 4), 64, 4, splits=True),
+    _Shape(32, 128, (1, 4), 128, 4, blocks=2, splits=True),
     _Shape(16, 64, (1, 4), 256, 4, splits=True),
 )
 

@@ -25,7 +25,7 @@ FMA_PADDING = 4  # the elements that follow each k's lines, so that eight ks sta
 FMA_DEPTH = 8  # a warp copies that many ks of four lines at once
 RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 
-_THIN = 16
+_THIN = 32  # the rows or columns of a tile that is bound by its copies
 _QUANTIZED_GRANULE = 128  # of the slices of K. Most blocks divide it.
 _MOST_UNSCALED = (
     64  # the products of 8-bit codes that are summed at once, from one set of fragments
@@ -206,7 +206,7 @@ class MmaTiling(NvidiaTiling):
     def _feed(self, factors: Sequence[Matrix], side: int, lines: int, offset: int) -> Feed:
         """Copies by element take any alignment, and transpose, which lets FMAs run at their best.
 
-        A thin tile is bound by its copies, so it keeps the wide ones where it can.
+        A thin tile keeps the wide ones where it can.
         """
         factor, dtype, found = factors[0], self.types[side], aligned(self.problem)
         is_aligned, is_thin = factor.binding in found.strides, min(self.rows, self.columns) <= _THIN
