@@ -6,7 +6,7 @@ but the call and the device, and never on what was run or compiled before.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -55,11 +55,11 @@ def entry_in(size_class: Problem, target: Target, given: Config, call: Extents) 
 def menu(problem: Problem, target: Target, given: Config, units: int) -> list[Entry]:
     """Every kernel that a call within `problem` may get."""
     if problem.open_ranges.keys() <= {"m"}:
-        chosen = (entry_for(call, target, given, units) for call in _calls(problem, _buckets()))
+        calls = _calls(problem, lambda _: _buckets())
+        chosen = (entry_for(call, target, given, units) for call in calls)
         return list(dict.fromkeys(entry._replace(split=None) for entry in chosen))
-    family = family_of(target)
-    edges = [1, *(edge + past for edge in family.class_edges for past in (0, 1)), 4095, 4096]
-    classes = dict.fromkeys(_size_class(x, target, given) for x in _calls(problem, edges))
+    calls = _calls(problem, family_of(target).probes)
+    classes = dict.fromkeys(_size_class(x, target, given) for x in calls)
     return [
         Entry(size_class, tiling.config.stored)
         for size_class in classes
@@ -155,19 +155,18 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
     return leanest(tilings) or valid([given])
 
 
-def _calls(problem: Problem, near: Iterable[int]) -> Iterator[Problem]:
-    """Calls within `problem` whose open dimensions are near each of these sizes."""
-    sizes = list(near)
+def _calls(problem: Problem, near: Callable[[str], Iterable[int]]) -> Iterator[Problem]:
+    """Calls within `problem` whose open dimensions are near each of the sizes given for them."""
     choices = [
         dict.fromkeys(
-            nearest(problem.ranges[name], x) for x in (sizes if name != "batch" else (1, 2))
+            nearest(problem.ranges[name], x) for x in (near(name) if name != "batch" else (1, 2))
         )
         for name in DIMENSIONS
     ]
     for dimensions in itertools.product(*choices):
-        yield problem.fixed(
-            call := problem.packed(**dict(zip(DIMENSIONS, dimensions, strict=True)))
-        )
-        if call.strides:  # they may also be less well aligned than the packed ones are
-            wider = {x: nearest(problem.ranges[x], y + 1) for x, y in call.strides.items()}
-            yield problem.fixed(call.with_values(wider))
+        call = problem.packed(**dict(zip(DIMENSIONS, dimensions, strict=True)))
+        with suppress(UsageError):  # an operand would be larger than any call may have
+            yield problem.fixed(call)
+            if call.strides:  # they may also be less well aligned than the packed ones are
+                wider = {x: nearest(problem.ranges[x], y + 1) for x, y in call.strides.items()}
+                yield problem.fixed(call.with_values(wider))

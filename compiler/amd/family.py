@@ -15,7 +15,7 @@ from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.amd import AmdTiling, linalg_operand_type
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
 
@@ -24,7 +24,7 @@ _MOST_CANDIDATES = 32
 
 class AmdFamily(Family):
     records = (*RECORDS, scheduled.SCHEDULED, scheduled.DECODE)
-    listing_suffix, class_edges = ".rocmasm", (*scheduled_classes.EDGES, *size_classes.EDGES)
+    listing_suffix = ".rocmasm"
 
     def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
         self._given = given
@@ -64,7 +64,7 @@ class AmdFamily(Family):
         for tiling in ranked:
             if tiling.accumulator_registers < lighter[-1].accumulator_registers:
                 lighter.append(tiling)
-        dtype = ranked[0].problem.product_type
+        dtype = linalg_operand_type(ranked[0].problem, ranked[0].target)
         depth = dtype.count_in(128) if ranked[0].target.instructions_for(dtype) else 8
         return [
             *(tiling.config.stored for tiling in lighter[1:4]),
@@ -77,6 +77,9 @@ class AmdFamily(Family):
         if scheduled_classes.pipeline_for(call, target, self._given):
             return scheduled_classes.size_class(call, target, self._given)
         return opened(call) if call.is_indirect else size_classes.size_class(call, target)
+
+    def probes(self, dimension: str) -> Sequence[int]:
+        return size_classes.PROBES[dimension]
 
     def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
         """The menu has no second attempt, so it leaves out the configs that may take scratch."""

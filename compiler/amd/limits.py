@@ -13,7 +13,7 @@ _REGISTERS_BESIDE_ACCUMULATORS = 32  # for addresses, and one instruction's A an
 def check_resources(tiling: AmdTiling) -> None:
     """The limits that hold for every pipeline."""
     config, target = tiling.config, tiling.target
-    check_tile_and_fuse(config, target, tiling.problem.product_type)
+    check_tile_and_fuse(config, target, tiling.operand_type)
     require(
         tiling.lds_bytes <= target.shared_bytes,
         config,

@@ -14,7 +14,7 @@ from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import AmdTiling
+from epigemm.spec.tiling.amd import AmdTiling, linalg_operand_type
 from epigemm.spec.tiling.base import GpuConfig
 
 Tiles = Sequence[tuple[int, int, int]]  # M and N in elements, and K in bytes
@@ -49,7 +49,7 @@ class AmdRecord(PipelineRecord):
                 )  # fmt: skip
 
     def _usual_tiles(self, problem: Problem, target: AmdGpu) -> list[tuple[int, ...]]:
-        dtype = problem.product_type
+        dtype = linalg_operand_type(problem, target)
         tiles = self.tiles if target.instructions_for(dtype) else _FMA_TILES
         tiles = (*tiles, *self.extra_tiles(problem))
         # A tile that is half empty is worth trying only if there is no smaller one.
@@ -64,7 +64,7 @@ class AmdRecord(PipelineRecord):
         self, problem: Problem, target: AmdGpu, tile: Sequence[int]
     ) -> tuple[int, ...] | None:
         """The best 16x16 matrix instruction whose K divides the tile's."""
-        shapes = [x.shape for x in target.instructions_for(problem.product_type)]
+        shapes = [x.shape for x in target.instructions_for(linalg_operand_type(problem, target))]
         fitting = [shape for shape in shapes if tile[2] % shape[2] == 0 and shape[0] == 16]
         return next(iter(fitting or shapes), None)
 
@@ -90,12 +90,12 @@ class AmdRecord(PipelineRecord):
         busy_simds = min(tiling.waves * resident / 4, 1)
         reuse = 1 / (config.waves[0] / m + config.waves[1] / n)  # products for each element of LDS
         speed = self.speed * busy_simds * reuse / (reuse + _LDS_BOUND_REUSE)
-        loaded = problem.product_type.bytes_for(m + n)
+        loaded = tiling.operand_type.bytes_for(m + n)
         return Schedule(
             tile=(m, n),
             depth=round_up(slices.length, k),
             slices=slices.number,
-            flops=target.peak_flops(problem.product_type) / target.compute_units * speed,
+            flops=target.peak_flops(tiling.operand_type) / target.compute_units * speed,
             loaded=loaded,
             in_flight=loaded * k * resident * (0.5 if config.stages == 1 else 1),
             overlaps=resident > 1,

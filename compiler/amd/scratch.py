@@ -55,7 +55,7 @@ def _scheduled_registers(tiling: ScheduledTiling) -> int:
 
 def loop_registers(tiling: AmdTiling) -> int:
     """The accumulators, the tiles on their way to LDS, and a lane's share of A and B."""
-    config, dtype, wave_size = tiling.config, tiling.problem.product_type, tiling.target.wave_size
+    config, dtype, wave_size = tiling.config, tiling.operand_type, tiling.target.wave_size
     dwords = tiling.tile["k"] * dtype.bits / 32
     # An i32 multiply-add has a 64-bit result.
     total: float = tiling.accumulator_registers * (2 if dtype is I32 else 1)

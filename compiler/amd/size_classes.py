@@ -26,7 +26,14 @@ _DECODING_ROWS, MOST_SLICES = 32, 32
 LONGEST_STRIDE = 2**19
 _NEAR_K, _LOOP_EXCESS = 2**15 - 2**11, 2**10
 
-EDGES = (_NARROW - 1, _MIDDLING - 1, _LARGE - 1, _NEAR_K, LONGEST_STRIDE)
+# A size in each range that these classes and the scheduled ones tell apart, and with each promise
+# that they make. Listing a menu tries every combination, so none is spare.
+_FAR = LONGEST_STRIDE, LONGEST_STRIDE + 1
+PROBES = {
+    "m": (1, _DECODING_ROWS, _DECODING_ROWS + 1, _MIDDLING, _LARGE, 2 * _LARGE - 1, *_FAR),
+    "n": (1, _NARROW, 2 * _NARROW + 1, _MIDDLING, _LARGE, 2 * _LARGE - 1, *_FAR),
+    "k": (1, 31, 32, 64, 256, _DEEP_BYTES, _NEAR_K + 1, *_FAR),
+}
 
 
 def size_class(call: Problem, target: AmdGpu) -> Problem:

@@ -108,6 +108,10 @@ class Family(ABC):
         It must cover the call, and a few classes must take in all calls. See `compiler.menu`.
         """
 
+    def probes(self, dimension: str) -> Sequence[int]:
+        """Values of M, N or K. Every size class has a call that is made of them."""
+        return [1, *(edge + past for edge in self.class_edges for past in (0, 1)), 4095, 4096]
+
     @abstractmethod
     def stock(self, size_class: Problem, target: Any) -> Iterable[Config]:
         """The configs that a size class has kernels of. They may be partial, or be refused.

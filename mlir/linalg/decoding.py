@@ -3,9 +3,13 @@
 IREE cannot fuse a load of packed codes, of a block's scale or of an index into a contraction. So at
 each step of K the workgroup decodes its tiles of A and B into its own memory, with zeros past the
 edges, and a `linalg.matmul` adds their product to the stage.
+
+Two factors of codes are decoded to f32, unless the target has no matrix instruction for that and
+its tiling has a `block_depth`.
 """
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from iree.compiler import ir
@@ -13,7 +17,7 @@ from iree.compiler.dialects import linalg
 
 from epigemm.mlir.dsl.control import when, while_loop
 from epigemm.mlir.dsl.memory import LocalArray, Pointer, address_of
-from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, where
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum, where
 from epigemm.mlir.linalg import tiles
 from epigemm.mlir.linalg.builder import indexing_map
 from epigemm.mlir.linalg.lowering import Lowering
@@ -38,12 +42,16 @@ _SHARED_MEMORY = 3  # LLVM's address space
 def plan(tiling: LinalgTiling) -> Plan:
     assert tiling.stage
     lowering: Lowering = _OnCpu()
+    kind = _Workgroup
     if isinstance(tiling, TileAndFuseTiling):
-        whole = _OnGpu(tiling.config, tiling.target, tiling.operand_type, is_one_tile=True)
+        config = tiling.config
+        if tiling.block_depth:
+            kind, config = _BlockSums, replace(config, tile=(*config.tile[:2], tiling.block_depth))
+        whole = _OnGpu(config, tiling.target, tiling.operand_type, is_one_tile=True)
         lowering = whole.with_columns(tiling.stage.columns)
 
     def body(frame: Frame, grid: TileGrid) -> None:
-        _Workgroup(frame, grid, tiling, lowering).multiply()
+        kind(frame, grid, tiling, lowering).multiply()
 
     return tiles.plan(tiling, lowering, (tiling.stage.rows, tiling.stage.width), body)
 
@@ -95,7 +103,8 @@ class _Workgroup:
         self._on_gpu, self._step = False, _CPU_DEPTH
         self._dtype: DType = frame.problem.product_type
         if isinstance(tiling, TileAndFuseTiling):
-            self._on_gpu, self._step, self._dtype = True, tiling.tile["k"], tiling.operand_type
+            self._on_gpu, self._dtype = True, tiling.operand_type
+            self._step = tiling.block_depth or tiling.tile["k"]
 
     def multiply(self) -> None:
         frame, stage, at = self._frame, self._stage, self._at
@@ -107,9 +116,7 @@ class _Workgroup:
                 [(products[0][0], Decoder(frame, frame.matrices.b.interleaved()))],
                 2 * left,
             )
-        sums = self._pointer(staging.array)
-        for element in self._dealt(stage.passes * stage.plane):
-            (sums + element).store(constant(0, sums.type))
+        self._clear(staging.array, stage.passes * stage.plane)
         for step in while_loop(ceil_div(self._depth, self._step), carry=[]):
             passes: Iterable[Index] = while_loop(len(products), carry=[]) if products[1:] else [0]
             for number in passes:
@@ -119,11 +126,17 @@ class _Workgroup:
                             self._decode(a, a_tile, at.top, step * self._step)
                         self._decode(b, b_tile, left, step * self._step)
                 staging.array.share()
-                self._add_product(
-                    a_tile, b_tile, staging.plane(number, [stage.rows, stage.columns])
-                )
+                self._add_step(a_tile, b_tile, staging, number)
                 staging.array.share()
         staging.run_epilogue(self._lowering.math)
+
+    def _clear(self, array: LocalArray, count: int) -> None:
+        sums = self._pointer(array)
+        for element in self._dealt(count):
+            (sums + element).store(constant(0, sums.type))
+
+    def _add_step(self, a: _Tile, b: _Tile, staging: Staging, number: Index) -> None:
+        self._add_product(a, b, staging.plane(number, [self._stage.rows, self._stage.columns]))
 
     def _tile(self, axes: str, lines: int) -> _Tile:
         """A matrix instruction reads along K. The CPU's vectors run along N."""
@@ -217,3 +230,48 @@ class _Workgroup:
     def _pointer(self, array: LocalArray) -> Pointer:
         address = address_of(array.ir, "i32" if self._on_gpu else "i64")
         return Pointer.at(address, array.type, _SHARED_MEMORY * self._on_gpu)
+
+
+class _Unscaled(Decoder):
+    """Gives each code less its zero point."""
+
+    def scale_at(self, *position: Index) -> Value:
+        return constant(1, "f32")
+
+    def tensor_scale(self, batch: Index) -> None:
+        return None
+
+
+class _BlockSums(_Workgroup):
+    """A step lies within one block. Its codes' product is scaled on its way to the stage."""
+
+    def multiply(self) -> None:
+        stage = self._stage
+        self._block = Staging(self._frame, self._tiling, stage._replace(passes=1), self._at)
+        self._scales = {
+            axes: self._pointer(LocalArray("f32", lines, on_gpu=True))
+            for axes, lines in (("mk", stage.rows), ("kn", stage.columns))
+        }
+        self._clear(self._block.array, stage.plane)
+        super().multiply()
+
+    def _decode(self, factor: Decoder, tile: _Tile, first_line: Value, first_k: Value) -> None:
+        axes, at = factor.matrix.axes, self._at
+        super()._decode(_Unscaled(self._frame, factor.matrix), tile, first_line, first_k)
+        for line in self._dealt(tile.extents[axes.replace("k", "")]):
+            position = (at.first_k + first_k if x == "k" else first_line + line for x in axes)
+            scale = factor.scale_at(at.batch, *position) if factor.parts else constant(1, "f32")
+            whole = factor.tensor_scale(at.batch)
+            (self._scales[axes] + line).store(scale if whole is None else scale * whole)
+
+    def _add_step(self, a: _Tile, b: _Tile, staging: Staging, number: Index) -> None:
+        stage, block = self._stage, self._pointer(self._block.array)
+        super()._add_step(a, b, self._block, 0)
+        staging.array.share()
+        for element in self._dealt(stage.rows * stage.columns):
+            row, column = element // stage.columns, element % stage.columns
+            place = row * stage.row_step + column
+            scale = (self._scales["mk"] + row).load() * (self._scales["kn"] + column).load()
+            total = self._pointer(staging.array) + (number * stage.plane + place)
+            total.store(fma((block + place).load(), scale, total.load()))
+            (block + place).store(constant(0, "f32"))

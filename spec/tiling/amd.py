@@ -1,9 +1,13 @@
 """What a config implies on an AMD GPU: slices, buffer descriptors, and the way into LDS."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from epigemm.spec.config import Pipeline
+from epigemm.spec.dtypes import BF16, F32, DType
+from epigemm.spec.problem import Problem
+from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Matrix, Role, Signature
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.intermediates import partial_sums, product_operands
@@ -14,6 +18,26 @@ DESCRIPTOR_BYTES = 2**31 - 1  # how far a buffer instruction's offset reaches
 LOAD_BYTES = 16  # the widest load
 DWORD = 4
 INVARIANT_GRANULE = 128
+_WMMA_DEPTH = 16
+
+
+def linalg_operand_type(problem: Problem, target: AmdGpu) -> DType:
+    """The type that the `linalg` pipelines multiply in.
+
+    RDNA has no matrix instruction for f32. But bf16 holds any code less its zero point, so there
+    two factors of codes are multiplied in that, block by block, and the sums are scaled.
+    """
+    factors = problem.signature.a, problem.signature.b
+    are_codes = problem.is_quantized and all(x.dtype.bits <= 8 for x in factors)
+    if are_codes and not target.instructions_for(F32) and _blocks_of_k(problem) % _WMMA_DEPTH == 0:
+        return BF16
+    return problem.product_type
+
+
+def _blocks_of_k(problem: Problem) -> int:
+    """Every block of A and of B starts at a multiple of this. It is 0 if none cuts K."""
+    lengths = (x.block[axis] for x, axis in ((problem.a, 1), (problem.b, 0)) if x.block)
+    return math.gcd(*(x for x in lengths if x != WHOLE))
 
 
 @dataclass(frozen=True)
@@ -35,10 +59,29 @@ class AmdTiling(TileAndFuseTiling):
         elements = self.tile["m"] * self.tile["n"] // self.threads
         return elements * self.problem.accumulator_type.bits // 32
 
+    @cached_property
+    def operand_type(self) -> DType:
+        return linalg_operand_type(self.problem, self.target)
+
+    @property
+    def block_depth(self) -> int | None:
+        """Under `batch_invariant` it must not follow the tile."""
+        if self.operand_type is self.problem.product_type:
+            return None
+        most = _WMMA_DEPTH if self.config.batch_invariant else self.slice_granule
+        return math.gcd(_blocks_of_k(self.problem), most)
+
+    @property
+    def staged_bytes(self) -> int:
+        """With a `block_depth`, a block's sums and scales lie beside the stage."""
+        if not (self.block_depth and (stage := self.stage)):
+            return super().staged_bytes
+        return super().staged_bytes + int(F32.bytes_for(stage.plane + stage.rows + stage.columns))
+
     def tile_bytes(self, factor: Matrix) -> int:
         """The LDS that one step's tile of A or B takes."""
         rows, columns = (self.tile[axis] for axis in factor.axes)
-        return int(self.problem.product_type.bytes_for(rows * columns))
+        return int(self.operand_type.bytes_for(rows * columns))
 
     @property
     def lds_bytes(self) -> int:
@@ -55,6 +98,8 @@ class AmdTiling(TileAndFuseTiling):
 
     def cut(self, k: int) -> Slices:
         split_k = self.config.split_k
+        if self.block_depth and k:  # no product may cross the end of a block
+            return Slices.in_multiples(k, split_k, self.slice_granule)
         return Slices.of(k, 1) if split_k == 1 else Slices.of(k, split_k, self.slice_granule, 16)
 
     @property
@@ -255,7 +300,7 @@ class AmdTiling(TileAndFuseTiling):
     @property
     def read_width(self) -> int:
         """The elements of K that a lane reads from LDS at once."""
-        dtype, shape = self.problem.product_type, self.config.instruction
+        dtype, shape = self.operand_type, self.config.instruction
         if not shape:
             return dtype.count_in(LOAD_BYTES)
         copies = self.target.instructions_for(dtype)[0].copies

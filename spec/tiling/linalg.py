@@ -123,6 +123,11 @@ class TileAndFuseTiling(LinalgTiling):
         """The type that A and B are converted to on their way into shared memory."""
         return self.problem.product_type
 
+    @property
+    def block_depth(self) -> int | None:
+        """The K of each product of codes, if the sums are scaled in place of the factors."""
+        return None
+
     def _stage(self) -> Stage:
         (rows, columns, _), waves = self.config.tile, self.config.waves
         granule = waves[1] * (self.config.instruction or self.target.fma_shape)[1]

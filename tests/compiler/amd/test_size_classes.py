@@ -6,7 +6,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.choice import best_tiling
-from epigemm.compiler.menu import entry_for
+from epigemm.compiler.menu import entry_for, menu
 from epigemm.spec.targets import target_named
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
@@ -77,6 +77,21 @@ def test_ragged_sizes_share_the_class_of_even_ones(target, layouts, m, pipeline)
     tilings = [chosen(call(*x, layouts), target)[0] for x in sizes]
     assert {(x.problem, x.config.pipeline) for x in tilings} == {(tilings[0].problem, pipeline)}
     assert all(x.loads_directly == (target == "gfx950" and m > 32) for x in tilings)
+
+
+@pytest.mark.parametrize(
+    ("target", "dtype", "layouts"),
+    [("gfx942", "f32", "RCR"), ("gfx950", "f16", "RRR"), ("gfx942", "bf16", "CRR"),
+     ("gfx1201", "i8", "CCC")],
+)  # fmt: skip
+@pytest.mark.one_in(4)
+def test_the_listed_menu_has_the_class_of_every_packed_call(target, dtype, layouts):
+    a, b, e = (eg.Operand(dtype, x, None) for x in layouts)
+    gpu, pick = target_named(target), random.Random(0).choice
+    listed = menu(eg.Problem(None, None, None, a=a, b=b, e=e), gpu, eg.Config(), gpu.compute_units)
+    for _ in range(60):
+        problem = call(pick(SIZES[:-1]), pick(SIZES[:-1]), pick(SIZES), layouts, dtype)
+        assert chosen(problem, target)[0].problem in {x.problem for x in listed}, problem
 
 
 def test_a_batch_invariant_call_of_whole_steps_has_no_masks():

@@ -165,17 +165,31 @@ def test_decoding_reads_the_codes_once_in_whole_cache_lines(emulator, target, na
     assert all(x.values("width") == {16} and x.values("is_nontemporal") == {True} for x in loads)
 
 
+@on("gfx1100", "gfx1201")
+@pytest.mark.parametrize("name", ["fp8_blocks", "i8_rows", "mxfp4", "i8_by_awq"])
+@pytest.mark.parametrize("split_k", [1, 3])
+@pytest.mark.one_in(16)
+def test_rdna_multiplies_two_factors_of_codes_on_its_matrix_cores(gpu, name, split_k):
+    (of_a, of_b), config = BOTH[name], eg.Config(split_k=split_k)
+    a, pair = of_a((21, 171)), tuple(of_b((37, 171), seed).T for seed in (1, 2))
+    options = {"epilogue": "acc0 - 2 * acc1", "out_dtype": "f32"}
+    artifact = eg.compile(eg.Problem.like(a, pair, **options), target=gpu, config=config)
+    assert "wmma" in artifact.resources.instruction and artifact.resources.scratch_bytes == 0
+    result = eg.load(artifact, device="hip")(a, pair)
+    assert_right(result, a, pair, epilogue=options["epilogue"], device="hip")
+
+
 def operand(of, layout):
     block = of.block if layout == "R" else of.block[::-1]
     return eg.Operand(layout=layout, **of._replace(block=block)._asdict())
 
 
-def assert_a_fast_menu(problem, target, instruction="mfma"):
+def assert_a_fast_menu(problem, target, instruction="mfma", pipelines=("scheduled", "decode")):
     gpu = target_named(target)
     size_class = entry_for(problem, gpu, eg.Config(), gpu.compute_units).problem
     for tiling in stock_of(size_class, gpu, eg.Config()):
         artifact = eg.compile(size_class, target=target, config=tiling.config.stored)
-        assert artifact.config.pipeline in ("scheduled", "decode")
+        assert artifact.config.pipeline in pipelines
         assert instruction in artifact.resources.instruction, artifact
         assert artifact.resources.scratch_bytes == 0, artifact
 
@@ -197,3 +211,12 @@ def test_no_kernel_for_two_quantised_factors_takes_scratch(target, name, m):
     a, b = map(operand, formats(name, target), "RC")
     problem = eg.Problem(m, 50257, 4096, a=a, b=b, ds=["bf16"], epilogue="gelu(acc) + d0")
     assert_a_fast_menu(problem, target, "mfma_scale" if name[:2] == "mx" else "mfma")
+
+
+@on("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1150", "gfx1201")
+@pytest.mark.parametrize("name", [*BOTH, "awq"])
+@pytest.mark.one_in(54)
+def test_what_is_left_to_linalg_has_matrix_instructions_and_no_scratch(target, name):
+    a, b = map(operand, BOTH[name], "RC") if name in BOTH else ("bf16", operand(WEIGHTS[name], "C"))
+    problem = eg.Problem(4096, 4096, 4099, a=a, b=b, ds=["bf16"], epilogue="gelu(acc) + d0")
+    assert_a_fast_menu(problem, target, "mfma" if target[3] == "9" else "wmma", ["linalg"])
