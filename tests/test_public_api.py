@@ -52,6 +52,9 @@ SIGNATURES = {
         for name in ["sum", "max", "min", "argmax", "argmin", "logsumexp"]
     },
     "torch.gemm": "(a, b, *ds, epilogue=None, out_dtype=None, split_k=None, config=None)",
+    "torch.Linear.from_quantized": "(w, bias=None, *, activations=None, epilogue=None, "
+    "out_dtype=None)",
+    "torch.load_quantized": "(model, folder)",
     "torch.Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, "
     "epilogue=None, out_dtype=None)",
 }

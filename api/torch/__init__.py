@@ -16,8 +16,17 @@ from epigemm.torch._function import gemm
 from epigemm.torch._grouped import grouped_gemm
 from epigemm.torch._linear import Linear
 from epigemm.torch._moe import moe
+from epigemm.torch._quantized_models import load_quantized
 from epigemm.torch._wrappers import check_new_child
 
 torch.nn.modules.module.register_module_module_registration_hook(check_new_child)
 
-__all__ = ["Linear", "gemm", "grouped_gemm", "linear_cross_entropy", "moe", "register_experts"]
+__all__ = [
+    "Linear",
+    "gemm",
+    "grouped_gemm",
+    "linear_cross_entropy",
+    "load_quantized",
+    "moe",
+    "register_experts",
+]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from epigemm import _gemm
+from epigemm._quantized.array import Quantized
 from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.kernel import INPUT_NAMES
 from epigemm.spec.arrays.arguments import scalar_array, scalar_type
@@ -21,6 +22,7 @@ from epigemm.spec.epilogue.tracer import is_number, python_number
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
 from epigemm.spec.pairs import factor_count, regrouped
+from epigemm.torch import _quantized
 from epigemm.torch._absent import without_absent
 from epigemm.torch._autograd import Saving, apply_gemm, is_unobserved
 from epigemm.torch._guards import GuardedMemo
@@ -38,8 +40,8 @@ _recorded_calls, _address = GuardedMemo(), Tensor.data_ptr
 
 
 def gemm(
-    a: Tensor,
-    b: Tensor | tuple[Tensor, Tensor],
+    a: Tensor | Quantized,
+    b: Tensor | Quantized | tuple[Tensor, Tensor] | tuple[Quantized, Quantized],
     *ds: Tensor | float | None,
     epilogue: EpilogueLike = None,
     out_dtype: Any = None,
@@ -50,14 +52,20 @@ def gemm(
 
     A D may be None, as a layer's bias may be, and then drops out of the epilogue.
     Under autocast `a` and `b` are converted as for `torch.matmul`. The Ds keep their types.
+    `a` and `b` may be `eg.Quantized`, and then get no gradient.
     """
-    factors = [a, b] if isinstance(a, Tensor) and isinstance(b, Tensor) else _checked_pair(a, b)
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        factors = [a, b]
+    elif _quantized.is_among(a, b):
+        return quantized_gemm(a, b, ds, (epilogue, out_dtype, split_k, config, None))
+    else:
+        factors = _checked_pair(a, b)
     count = len(factors)
     for d in ds:
         if d is None:
             epilogue, ds = without_absent(epilogue, ds, count - 1)
             break
-    kind = "cuda" if a.is_cuda else "cpu"
+    kind = "cuda" if factors[0].is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         factors = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in factors]
@@ -79,6 +87,31 @@ def gemm(
         return _after_all_reduce(factors, [*ds], options)
     texts, result_count, is_tuple = _as_text(operands, count, options, flags)
     results = operator(*factors[:2], operands[count:], *texts, *factors[2:])
+    return tuple(results[:result_count]) if is_tuple else results[0]
+
+
+def quantized_gemm(
+    a: Any, b: Any, ds: Sequence[Any], options: _gemm.Options, activations: str = ""
+) -> Any:
+    """`gemm` with a quantised factor. With `activations`, A is quantised to that type first."""
+    factors = _quantized.checked_factors(a, b)
+    count, epilogue = len(factors), options[0]
+    for d in ds:
+        if d is None:
+            epilogue, ds = without_absent(epilogue, ds, count - 1)
+            break
+    options, plain = (epilogue, *options[1:]), [x for x in factors if isinstance(x, Tensor)]
+    if plain and torch.is_autocast_enabled(kind := plain[0].device.type):
+        dtype = torch.get_autocast_dtype(kind)
+        factors = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in factors]
+    is_direct = is_unobserved(given := [*plain, *ds]) and (plain or is_unobserved([a._stored]))
+    if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
+        return _quantized.run(factors, ds, options, activations)
+    like = _quantized.stand_ins(factors)
+    flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
+    ds = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", *like[:2]) for i, d in enumerate(ds)]
+    texts, result_count, is_tuple = _as_text([*like, *ds], count, options, flags)
+    results = _quantized.through_operator(factors, ds, *texts, activations)
     return tuple(results[:result_count]) if is_tuple else results[0]
 
 

@@ -4,17 +4,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from epigemm import _gemm
+from epigemm._quantized.array import Quantized
 from epigemm.runtime.kernel import with_outs
 from epigemm.spec.arrays.views import fingerprints
+from epigemm.spec.dtypes import CODE_TYPES, dtype_of
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.limits import MAX_DS
 from epigemm.torch._absent import without_absent
 from epigemm.torch._autograd import is_unobserved
-from epigemm.torch._function import gemm
+from epigemm.torch._function import gemm, quantized_gemm
 from epigemm.torch._options import after_bias
+from epigemm.torch._quantized_weight import QuantizedWeight
 
 _inference_calls = _gemm.new_memo()
 
@@ -40,6 +44,35 @@ class Linear(nn.Linear):  # type: ignore[misc]
             raise UsageTypeError(f"epilogue is {brief(epilogue)}; give a function or a string")
         super().__init__(in_features, out_features, bias, device, dtype)
         self.epilogue, self.out_dtype = epilogue, out_dtype
+
+    @staticmethod
+    def from_quantized(
+        w: Quantized,
+        bias: Tensor | None = None,
+        *,
+        activations: Any = None,
+        epilogue: EpilogueLike = None,
+        out_dtype: Any = None,
+    ) -> "Linear":
+        """A layer whose frozen weight is `w`, which is [N, K] and is not copied.
+
+        With `activations`, such as "f8e4m3fn" or "i8", each call quantises its input to that type,
+        in the weight's blocks of K.
+        """
+        if not isinstance(w, Quantized) or w.ndim != 2 or (w._order and w._order.axis != -1):
+            raise UsageTypeError(f"w is {brief(w)}; give an eg.Quantized of shape [N, K]")
+        if bias is not None and not (isinstance(bias, Tensor) and bias.shape == w.shape[:1]):
+            raise UsageTypeError(f"bias is {brief(bias)}; give a tensor of shape {w.shape[:1]}")
+        layer = QuantizedLinear(1, 1, False, "meta", epilogue=epilogue, out_dtype=out_dtype)
+        del layer.weight
+        layer.hold(w)
+        layer.out_features, layer.in_features = w.shape
+        if activations is not None:
+            layer.activations = dtype_of(activations, "activations", CODE_TYPES).name
+        if bias is not None:
+            is_own = isinstance(bias, nn.Parameter)
+            layer.bias = bias if is_own else nn.Parameter(bias.detach(), bias.is_floating_point())
+        return layer
 
     def forward(self, input: Tensor, *ds: Tensor | float | None) -> Any:
         if isinstance(input, Tensor) and input.is_nested and not ds:
@@ -86,6 +119,35 @@ class Linear(nn.Linear):  # type: ignore[misc]
     def extra_repr(self) -> str:
         shown = isinstance(self.epilogue, str)  # a module is listed as a child
         return str(super().extra_repr()) + (f", epilogue={self.epilogue!r}" if shown else "")
+
+
+class QuantizedLinear(QuantizedWeight, Linear):
+    """What `Linear.from_quantized` makes. `quantized` is its weight."""
+
+    activations: str | None = None
+
+    def forward(self, input: Tensor, *ds: Tensor | float | None) -> Any:
+        if isinstance(input, Tensor) and input.is_nested and not ds:
+            return self._of_nested(input)
+        if self.activations and input.ndim == 1:  # only a matrix can be quantised
+            return tree_map(lambda x: x[0] if x.ndim else x, self.forward(input[None], *ds))
+        epilogue: EpilogueLike = self.epilogue
+        for d in ds:
+            if d is None:
+                epilogue, ds = without_absent(epilogue, ds, 1)
+                break
+        if (bias := self.bias) is not None:
+            epilogue, ds = after_bias(epilogue, len(ds)), (*ds, bias)
+        options = epilogue, self.out_dtype, None, None, None
+        return quantized_gemm(input, self.quantized.mT, ds, options, self.activations or "")
+
+    def reset_parameters(self) -> None:
+        """A frozen weight has no initial value to go back to."""
+
+    def extra_repr(self) -> str:
+        activations = f", activations={self.activations}" if self.activations else ""
+        w = self.quantized
+        return f"{super().extra_repr()}, weight={w.dtype} in blocks of {w.block}{activations}"
 
 
 def _is_plain_inference(operands: list[Any]) -> bool:

@@ -154,8 +154,9 @@ def test_a_recorded_run_needs_no_compiler(cold_cache, tmp_path, monkeypatch, rem
     "flags",
     [
         "-dtype=fp8 -a_block=1x128 -b_block=128x128 -m=* -ds=mn -epilogue=acc+d0",
-        "-dtype=bf16 -b_dtype=u4 -b_block=32x1 -b_zeros=1 -m=9 -k=131 -groups=3 -ds=none -epilogue=acc",
-        "-b_dtype=f4e2m1 -b_block=16x1 -b_scale_dtype=fp8 -b_tensor_scale=1 -m=9 -batch=2 -b_count=2",
+        "-dtype=bf16 -b_dtype=u4 -b_block=32x1 -b_zeros=1 -m=9 -k=131 -groups=3 -epilogue=acc",
+        "-b_dtype=f4e2m1 -b_block=16x1 -b_scale_dtype=fp8 -b_tensor_scale=1 "
+        "-m=9 -batch=2 -b_count=2",
     ],
 )
 def test_epigemm_run(flags, device, capsys):
