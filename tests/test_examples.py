@@ -19,6 +19,7 @@ PAGES = [
     "sizes",
     "cli",
     "logs",
+    "quantised",
     "numerics",
     "deployment",
     "tuning",

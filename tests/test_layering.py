@@ -131,7 +131,7 @@ def test_the_only_cycle_is_inside_problem_like():
 
 def test_the_tests_mirror_the_source():
     spellings = {"api/pytorch": "api/torch", "api/bench": "api/_bench", "api/tuning": "api/_tuning"}
-    spellings["api/shapes"] = "api/_shapes"
+    spellings |= {"api/shapes": "api/_shapes", "api/quantized": "api/_quantized"}
     files = (path for path in (ROOT / "tests").glob("*/**/test_*.py"))
     folders = {path.parent.relative_to(ROOT / "tests").as_posix() for path in files}
     mirrored = {spellings.get(x, x) for x in folders - {"emulator", "fuzz"}}

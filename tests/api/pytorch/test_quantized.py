@@ -154,6 +154,7 @@ def test_graphs(place):
     assert all(torch.equal(compiled(x), result) for _ in range(3))
 
 
+@pytest.mark.slow
 def test_lora_on_a_frozen_layer():
     peft = pytest.importorskip("peft")
     layer = eg.torch.Linear.from_quantized(weight("awq", (48, 128), "cpu"), torch.ones(48))
