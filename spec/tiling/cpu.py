@@ -31,7 +31,7 @@ _CODES_GRANULE = (
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
 _B_SIXTEENTHS = 9  # of L2; the rest is for A and the sums to pass through
 _SUMS_SIXTEENTHS = 4  # in the strips order
-_USUAL_WORDS = 384  # of K in a block; a shallower one reloads the sums too often
+_USUAL_WORDS = 320  # of K in a block; a shallower one reloads the sums too often
 _SLICE_GRANULES = (64, 2)
 
 Minimum = Callable[[Any, Any], Any]  # `min` for numbers, or its like for a kernel's values
@@ -252,7 +252,7 @@ class CpuTiling(Tiling):
         width = 2 * extents.n if self.problem.is_interleaved else extents.n
         m, n = (maximum(x, 1) for x in self.orientation.pair(extents.m, width))
         slices, multiplier = self.slices_in(extents), self.multiplier
-        fits_rows, fits_columns = self._fitted_axes
+        fits_rows, fits_columns = self.fitted_axes
         is_unknown = isinstance(extents.cache, int) and not extents.cache
         l2 = self.target.level.l2_bytes if is_unknown else extents.cache
         if self.order is Order.STRIPS:
@@ -284,7 +284,7 @@ class CpuTiling(Tiling):
         return rows, columns, even_part(maximum(slices.length, 1), depth, self.granules[2])
 
     @property
-    def _fitted_axes(self) -> tuple[bool, bool]:
+    def fitted_axes(self) -> tuple[bool, bool]:
         """Whether a launch fits the tile's rows, and its columns.
 
         It does not know the rows of a group. The order of a reduction must follow only the config.
@@ -437,7 +437,7 @@ class CpuTiling(Tiling):
             lines = min(columns, oriented_operands(self.problem).b.shape[1])
             return LocalMemory(0, 0, self._dot_words(lines), self.column_pitch * columns, planes)
         if self.order is Order.STRIPS:
-            if self.is_fitted and all(self._fitted_axes):
+            if self.is_fitted and all(self.fitted_axes):
                 sums = min(sums, max(map(self._sums_of_strips, range(1, SHORT + 1))))
             return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums, planes)
         b = words * columns

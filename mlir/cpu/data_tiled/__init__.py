@@ -11,6 +11,8 @@ Where a size is open, the register tile and the buffers are still compiled in. T
 depth of its blocks are computed at launch.
 """
 
+from dataclasses import replace
+
 from epigemm.mlir.cpu.data_tiled import blocks, dots, strips, sweeps
 from epigemm.mlir.cpu.data_tiled.tile import Tile
 from epigemm.mlir.dsl.control import Branch, when
@@ -18,6 +20,7 @@ from epigemm.mlir.dsl.values import Index, Value, minimum
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.tile_order import TileGrid, down_columns
+from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu_launch import RESERVATION
 from epigemm.spec.tiling.cpu import CpuTiling, Order
@@ -51,6 +54,16 @@ def _across_groups(number: Value, grid: TileGrid, extents: Extents) -> Value:
     return renumbered
 
 
+def _edge(column: Value, tiling: CpuTiling, grid: TileGrid, extents: Extents) -> Value:
+    """Where a column of tiles starts. Fitted tiles share the panels out, so that none is short."""
+    if not (tiling.is_fitted and tiling.fitted_axes[1]):
+        return column * grid.tile[1]
+    _, panel = tiling.output_tile(tiling.granules)
+    _, width = tiling.orientation.pair(extents.m, extents.n)
+    edge: Value = column * ceil_div(width, panel) // grid.shape(extents)[1] * panel
+    return edge
+
+
 def plan(tiling: CpuTiling) -> Plan:
     def body(frame: Frame) -> None:
         # A thread takes a run of workgroups, which would leave cores idle if each had a tile.
@@ -60,8 +73,9 @@ def plan(tiling: CpuTiling) -> Plan:
             number = frame.workgroup().to("i64") // RESERVATION
             if tiling.problem.k_groups:
                 number = _across_groups(number, grid, frame.extents)
-            position = grid.locate(frame, down_columns(number, *grid.shape(frame.extents)))
-            tile = Tile(frame, tiling, position, size)
+            cell = down_columns(number, *grid.shape(frame.extents))
+            left, right = (_edge(cell.column + x, tiling, grid, frame.extents) for x in (0, 1))
+            tile = Tile(frame, tiling, replace(grid.locate(frame, cell), left=left), right, size)
             with when(tile.height > 0):
                 _compute(tile)
 

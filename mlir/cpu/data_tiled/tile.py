@@ -57,7 +57,7 @@ class Tile:
     """A *word* is what a lane multiplies at once: one element of K, or a packed pair of them."""
 
     def __init__(
-        self, frame: Frame, tiling: CpuTiling, position: TilePosition,
+        self, frame: Frame, tiling: CpuTiling, position: TilePosition, right: Value,
         size: tuple[Index, Index, Index],
     ) -> None:  # fmt: skip
         self.problem, self.tiling = frame.problem, tiling
@@ -84,11 +84,13 @@ class Tile:
 
         self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
-        self.left = 2 * self.left if self.problem.is_interleaved else self.left
+        if self.problem.is_interleaved:
+            self.left, right = 2 * self.left, 2 * right
         if isinstance(columns := b.lines, int) and columns <= self.panel_columns:
             self.left = constant(0, "i64")  # so that the width and its mask are constants
+            right = constant(columns, "i64")
         self.height = minimum(position.bottom - self.top, self.rows)
-        self.width = minimum(columns - self.left, self.columns)
+        self.width = minimum(columns, right) - self.left
         _, self.output_left = tiling.output_tile((0, self.left))
         _, self.output_width = tiling.output_tile((0, self.width))
 

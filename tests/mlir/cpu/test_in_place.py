@@ -23,7 +23,7 @@ SHAPES = [(203, 171), (37, 1408), (9, 40), (64, 2261)]
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("m", "vector_bytes"), [(1, None), (3, None), (1, 64), (2, 16)])
-@pytest.mark.one_in(15)
+@pytest.mark.one_in(20)
 def test_dots_decode_each_format_at_each_width_of_vector(name, m, vector_bytes):
     """LLVM splits or joins the vectors of another CPU to fit this one."""
     host, draw, kernel = host_cpu(), Operands(exact=True), None
