@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from epigemm._bench import contenders, numpy_peer
+from epigemm._bench import QUANTIZED_PEERS, contenders, numpy_peer
 from epigemm._bench.fma_peak import fma_peak
 from epigemm._bench.ours import Ours
 from epigemm._bench.results import BARE, OURS, CaseResult, Run, Timing
@@ -37,9 +37,9 @@ from epigemm.spec.tiling.cpu import Multiplier
 
 log = logging.getLogger("epigemm")
 
-PEERS = ("numpy", "eager", "torch.compile", "torch.dynamic", BARE)
-USUAL_PEERS = ("numpy", "eager", "torch.compile")
-SWEEP_PEERS = ("numpy", "eager")
+PEERS = ("numpy", "eager", "torch.compile", "torch.dynamic", BARE, *QUANTIZED_PEERS)
+USUAL_PEERS = ("numpy", "eager", "torch.compile", *QUANTIZED_PEERS)
+SWEEP_PEERS = ("numpy", "eager", *QUANTIZED_PEERS)
 
 _HALVED_ABOVE_FLOP, _MOST_FLOP_OF_A_PAIR = 100e9, 20e9
 _ROUNDS = 7
@@ -90,11 +90,14 @@ class Bench:
 
     def measure(self, case: Point) -> CaseResult:
         problem, ceilings = case.problem.on(self._ours.device.target), self.run.ceilings
-        element = Multiplier.of(problem, host_cpu()).element
+        plain = Problem(1, 1, 1, a=problem.product_type.name) if problem.is_quantized else problem
+        element = Multiplier.of(plain, host_cpu()).element
         if element not in ceilings:
-            ceilings[element] = fma_peak(problem, self._ours.device)
+            ceilings[element] = fma_peak(plain, self._ours.device)
         result = contenders.new_result(case, problem, ceilings[element], ceilings["bytes"])
         result.config = self._ours.config_of(case)
+        if problem.is_quantized:
+            return _timed(result, self._quantized_contenders(case, result))
 
         matrices, inputs = contenders.input_matrices(problem), random_inputs(problem)
         if problem.accumulators > 1:
@@ -106,7 +109,10 @@ class Bench:
         self._ours.check(case, whole, as_sequence(ours()))
 
         error_of, admitted = _error_meter(problem, whole), {}
-        for name in (OURS, *(peer for peer in PEERS if peer in self._peers)):
+        for name in (
+            OURS,
+            *(peer for peer in PEERS if peer in {*self._peers} - {*QUANTIZED_PEERS}),
+        ):
             try:
                 call = ours if name == OURS else _peer(name, problem, arrays)
                 outputs = as_sequence(call())
@@ -116,9 +122,22 @@ class Bench:
                 continue
             if contenders.admit(result, name, problem, error):
                 admitted[name] = call, error
-        for name, seconds in _interleaved({x: call for x, (call, _) in admitted.items()}).items():
-            result.timings[name] = Timing(1e6 * seconds, admitted[name][1])
-        return result
+        return _timed(result, admitted)
+
+    def _quantized_contenders(
+        self, case: Point, result: CaseResult
+    ) -> dict[str, tuple[Call, float]]:
+        from epigemm._bench import quantized  # which imports PyTorch
+
+        admitted, count = quantized.contest(case, self._ours, self._peers, result)
+        copies = itertools.cycle(range(count))
+        return {x: (partial(lambda run: run(next(copies)), y), z) for x, (y, z) in admitted.items()}
+
+
+def _timed(result: CaseResult, admitted: dict[str, tuple[Call, float]]) -> CaseResult:
+    for name, seconds in _interleaved({x: call for x, (call, _) in admitted.items()}).items():
+        result.timings[name] = Timing(1e6 * seconds, admitted[name][1])
+    return result
 
 
 def _peer(name: str, problem: Problem, arrays: Sequence[Array]) -> Call:
