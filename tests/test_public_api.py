@@ -55,6 +55,10 @@ SIGNATURES = {
     "torch.Linear.from_quantized": "(w, bias=None, *, activations=None, epilogue=None, "
     "out_dtype=None)",
     "torch.load_quantized": "(model, folder)",
+    "torch.grouped_gemm": "(a, b, *ds, offsets, epilogue=None, out_dtype=None, split_k=None, "
+    "config=None)",
+    "torch.moe": "(x, ids, weights, up, down, *, epilogue=None, up_bias=None, down_bias=None)",
+    "torch.register_experts": "()",
     "torch.Linear": "(in_features, out_features, bias=True, device=None, dtype=None, *, "
     "epilogue=None, out_dtype=None)",
 }
