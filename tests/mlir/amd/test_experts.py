@@ -3,9 +3,12 @@
 import pytest
 
 import epigemm as eg
+from epigemm import _gemm
+from epigemm.spec.dtypes import dtype_of
+from tests.emulator.cases import PIPELINES
 from tests.formats import WEIGHTS
 from tests.helpers import Operands
-from tests.mlir.amd.test_quantized import assert_a_fast_menu, operand
+from tests.mlir.amd.test_quantized import assert_a_fast_menu
 from tests.mlir.amd.test_scheduled import both, cdna
 from tests.mlir.parts.test_expert_forms import TOKENS, check_along_k, check_gathered
 
@@ -40,29 +43,58 @@ def test_groups_along_k(gpu, pipeline, gathered, m, n, layout, is_invariant):
     check_along_k([0, 5, 0, 330, 64], m, n, gathered, "bf16", "hip", config, layout)
 
 
-def products_of_a_layer(tokens, experts=128, chosen=8, hidden=2048, inner=768):
-    """Those that `eg.torch.moe` launches, forward and backward. The sizes are Qwen3-30B's."""
-    rows, by_rows, by_columns = tokens * chosen, eg.Operand("bf16"), eg.Operand("bf16", "C")
-    grouped, gated = {"a": "bf16", "groups": experts}, "silu(acc0) * acc1"
-    first = rows, inner, hidden
-    for b in by_columns, operand(WEIGHTS["mxfp4"], "C"), eg.Operand("bf16", step=2):
-        yield eg.Problem(*first, **grouped, b=(b, b), gathered="a", epilogue=gated)
-    pair, kept = (by_columns, by_columns), f"{gated}, acc0, acc1"
-    yield eg.Problem(*first, **grouped, b=pair, gathered="a", epilogue=kept)
-    derivative = (
-        "s = sigmoid(d0); g = acc * d2; "
-        "g * d1 * s * (1 + d0 * (1 - s)), g * d0 * s, d0 * s * d1 * d2, sum(acc * d0 * s * d1, -1)"
-    )
-    ds = "bf16", "bf16", eg.Operand("f32", axes="m")
-    yield eg.Problem(*first, **grouped, b=by_rows, gathered="a", ds=ds, epilogue=derivative)
-    a, b = (eg.Operand("bf16", layout, shared=True) for layout in "CR")
-    for m, n, gathered in (hidden, inner, "a"), (2 * inner, hidden, "b"), (8, hidden, "b"):
-        yield eg.Problem(m, n, rows, a=a, b=b, batch=experts, k_groups=True, gathered=gathered)
+# The experts, those that a token takes, the width, the hidden features, and how the pair is stored
+LAYERS = {
+    "qwen3": (128, 8, 2048, 768, "halves"),
+    "mixtral": (8, 2, 4096, 14336, "two"),
+    "gpt_oss": (32, 4, 2880, 2880, "interleaved"),
+}
+
+
+def products_of_a_layer(monkeypatch, tokens, experts, chosen, width, hidden, form):
+    """The problems that `eg.torch.moe` launches, forward and backward. None of them is run."""
+    torch, problems = pytest.importorskip("torch", reason="needs PyTorch"), []
+
+    def blank(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype)
+
+    def product(inputs, out, options, groups):
+        arguments, graph, out_dtype, *_ = _gemm._described(inputs, out, options, groups)
+        problems.append(problem := arguments.problem(graph, out_dtype))
+        types = (getattr(torch, dtype_of(x.dtype).numpy.name) for x in problem.outputs)
+        outputs = tuple(blank(problem.m, problem.n, dtype=x) for x in types)
+        return out if out is not None else outputs if outputs[1:] else outputs[0]
+
+    def combined(terms, rows, weights=None, dtype=None, calls=None):
+        return blank(len(rows), terms.shape[1], dtype=dtype or terms.dtype)
+
+    monkeypatch.setattr(_gemm, "run", product)
+    monkeypatch.setattr("epigemm.torch._moe_passes._combined", combined)
+    from epigemm.torch import _moe_passes as passes
+
+    ups = blank(experts, hidden, width).mT, blank(experts, hidden, width).mT
+    biases = None, None, None
+    if form == "halves":
+        ups = blank(experts, 2, hidden, width).permute(1, 0, 3, 2), None
+    if form == "interleaved":
+        ups = blank(experts, width, hidden, 2).permute(3, 0, 1, 2), None
+        biases = blank(experts, hidden), blank(experts, hidden), blank(experts, width)
+    ids, x = torch.zeros(tokens, chosen, dtype=torch.int32), blank(tokens, width)
+    down = blank(experts, hidden, width) if biases[0] is not None else blank(experts, width, hidden).mT
+    layer = passes.Layer(x, ids, blank(tokens, chosen), *ups, down, *biases)
+    _, *saved = passes.forward(layer, "silu(acc0) * acc1", saves=True)
+    needs = passes.Layer(*(y is not None and y is not ids for y in layer))
+    passes.backward(layer, "silu(acc0) * acc1", saved, x, needs)
+    return problems
 
 
 @cdna
 @pytest.mark.parametrize("tokens", [16, 4096])
-@pytest.mark.parametrize("number", range(8))
-@pytest.mark.one_in(48)
-def test_no_kernel_of_a_layer_takes_scratch(target, tokens, number):
-    assert_a_fast_menu([*products_of_a_layer(tokens)][number], target)
+@pytest.mark.parametrize("model", LAYERS)
+@pytest.mark.slow
+def test_no_kernel_of_a_layer_takes_scratch(monkeypatch, target, tokens, model):
+    problems = products_of_a_layer(monkeypatch, tokens, *LAYERS[model])
+    assert len(problems) >= 6
+    for problem in problems:
+        pipelines = ("scheduled", "decode") if problem.is_indirect else PIPELINES[target]
+        assert_a_fast_menu(problem, target, pipelines=pipelines)
