@@ -59,7 +59,7 @@ class WarpEpilogue:
         tiling, across = self._tiling, self._tiling.warp_columns // PIECE
         pieces = [acc[i : i + 8] for i in range(0, len(acc), 8)]
         registers = sum(8 * max(d.dtype.bits // 32, 1) for d in self._driver.ds)  # for a piece
-        at_once = max(_REGISTERS_FOR_DS // max(registers, 1), 1)
+        at_once = 2 if 2 * registers <= _REGISTERS_FOR_DS else 1
         for band in range(tiling.warp_rows // PIECE):
             row = by_product(pieces[band * across : (band + 1) * across], tiling.problem, self.lane)
             fragments = (_Fragment(self, band, i * PIECE, x) for i, x in enumerate(row))
