@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from epigemm.runtime.devices import streams
+
 NANOSECONDS = 1000  # what the profiler says that every kernel takes
 _PRODUCTS = {"matmul", "addmm", "_addmm_activation", "_scaled_mm", "copy_"}
 
@@ -75,10 +77,15 @@ def installed(patch, emulator, library):
     def empty_strided(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
+    def new_workspace(driver, size, allocate=streams._new_workspace):
+        with gpu:  # a mode belongs to one thread, and the workspace is allocated on another
+            return allocate(driver, size)
+
     def nothing(*_):
         return 0
 
     stand_ins = {
+        streams: {"_new_workspace": new_workspace},
         torch.version: {"hip": "7.0"},
         torch.Tensor: {
             "is_cuda": True,
@@ -93,6 +100,7 @@ def installed(patch, emulator, library):
         ),
         torch.cuda: {
             **dict.fromkeys(["set_device", "synchronize", "current_device", "init"], nothing),
+            **dict.fromkeys(["current_stream", "set_stream"], nothing),
             "is_current_stream_capturing": nothing,
             "is_available": lambda: True,
             "device": nullcontext,

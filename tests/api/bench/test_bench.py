@@ -13,7 +13,9 @@ from epigemm._validation import random_inputs
 from epigemm.cli import main
 from epigemm.cli.shapes_file import read_shapes
 
-SHAPES = "name,m,n,k,dtype,ds,epilogue\n$small$,48,40,64,bf16,n mn,gelu_tanh(acc + d0) + d1\n"
+SHAPES = """name,m,n,k,dtype,a_layout,b_layout,ds,epilogue
+$small$,48,40,64,bf16,R,C,n mn,gelu_tanh(acc + d0) + d1
+"""
 
 
 @pytest.fixture
