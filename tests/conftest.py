@@ -1,5 +1,6 @@
 """Options and fixtures for all the tests."""
 
+import gc
 import math
 import os
 import zlib
@@ -44,6 +45,24 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if bool(config.getoption("prebuild")) != bool(config.getoption("library")):
         raise pytest.UsageError("--prebuild and --library go together")
+    # The workers and their children share the cores, so an idle thread must sleep and not spin.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported and collected lasts to the end, so no garbage collection need scan it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or IREE's bindings report their objects as leaked
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
@@ -63,7 +82,9 @@ def _leave_only_samples_quick(items):
     sweeps = defaultdict(list)
     for item in items:
         sampled, is_slow = (item.get_closest_marker(name) for name in ("one_in", "slow"))
-        if sampled and not is_slow and _device_of(item) in (None, "cpu"):
+        if item.get_closest_marker("slow_on_cpu") and _device_of(item) in (None, "cpu"):
+            item.add_marker(pytest.mark.slow)
+        elif sampled and not is_slow and _device_of(item) in (None, "cpu"):
             sweeps[item.function, *sampled.args].append(item)
     for (_, step), cases in sweeps.items():
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))
