@@ -27,7 +27,7 @@ from epigemm.torch._pre_activation import SAVES, gradients_from_saved, without_s
 from epigemm.torch._products import sum_to, through_product, wide_type
 from epigemm.torch._scaling import keeps_magnitude, rounded_type, scaled
 
-_AMAX = "amax"
+AMAX = "amax"
 
 
 class Pass(NamedTuple):
@@ -39,17 +39,17 @@ class Pass(NamedTuple):
     residual: int | None  # a D that is the same tensor as A, as in x + x @ w
 
 
-class _Wanted(NamedTuple):
+class Wanted(NamedTuple):
     """An output of the elementwise kernel in the backward pass."""
 
     of: int  # whose gradient it is, among the accumulators and then the Ds
     dtype: Any
-    reduction: str = ""  # the letters of the axes to sum over, or _AMAX
+    reduction: str = ""  # the letters of the axes to sum over, or AMAX
     is_partial: bool = False  # whether `sum_to` will finish it, and so takes it in any type
     may_share: bool = False  # whether the gradient of acc, if equal, may serve as the terms
 
     def taken_of(self, terms: Traced) -> Traced:
-        if self.reduction == _AMAX:  # one infinity must not decide the scale of all the rest
+        if self.reduction == AMAX:  # one infinity must not decide the scale of all the rest
             finite = tracer.where(tracer.apply("isfinite", terms), abs(terms), 0.0)
             return tracer.reduce("max", finite)
         return tracer.reduce("sum", terms, self.reduction) if self.reduction else terms
@@ -80,26 +80,26 @@ def backward(call: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
         if not torch.is_grad_enabled():  # a second derivative must pass through the product
             saved += kept[-accumulators:]
     grads = [g if g is not None and g.is_floating_point() else None for g in tensors[end:]]
-    graph, ds, grads = _before_reductions(factors, own_ds, graph, kept, grads)
+    graph, ds, grads = before_reductions(factors, own_ds, graph, kept, grads)
     given = [g for g in grads if g is not None]
     if not given:
         return [None] * len(needs)
     (shape, axes), wide = result_of(a, b), wide_type(a, b, *ds, *given)
 
-    wanted = _wanted_of_products(a, b, graph, grads) if any(needs[:count]) else []
+    wanted = wanted_of_products(a, b, graph, grads) if any(needs[:count]) else []
     for index, (d, needed) in enumerate(zip(own_ds, needs[count:], strict=True), accumulators):
         # A bias counts as broadcast for one row too, so that every length shares its kernel.
         if needed and d.ndim >= min(len(shape), 2) and d.numel() == given[0].numel():
-            wanted.append(_Wanted(index, d.dtype))
+            wanted.append(Wanted(index, d.dtype))
         elif needed:
             # A kernel with no product would write out the terms of a fused sum, in the wide type.
-            may_share = bool(saved) and _Wanted(0, d.dtype) in wanted
-            wanted.append(_Wanted(index, wide, _fused_sum(d, axes), True, may_share))
+            may_share = bool(saved) and Wanted(0, d.dtype) in wanted
+            wanted.append(Wanted(index, wide, _fused_sum(d, axes), True, may_share))
     found: list[Any] = [None] * (accumulators + len(own_ds))
     amaxes = []
     computed = _per_element(factors, ds, saved, graph, grads, wanted)
     for output, x in zip(wanted, computed, strict=True):
-        if x is not None and output.reduction == _AMAX:
+        if x is not None and output.reduction == AMAX:
             amaxes.append(x)
         elif x is not None:
             is_whole = x.ndim == len(shape)
@@ -117,9 +117,7 @@ def backward(call: Pass, tensors: Sequence[Any]) -> Sequence[Any]:
     return *through_product(factors, gs, amaxes, needs[:count], addend), *of_ds
 
 
-def _wanted_of_products(
-    a: Tensor, b: Tensor, graph: Epilogue, grads: Sequence[Any]
-) -> list[_Wanted]:
+def wanted_of_products(a: Tensor, b: Tensor, graph: Epilogue, grads: Sequence[Any]) -> list[Wanted]:
     """The outputs for the gradient of each accumulator.
 
     It is rounded to the operands' type, as in PyTorch, unless it might leave f16's range. Then it
@@ -130,10 +128,10 @@ def _wanted_of_products(
     if narrow != torch.float16 or (
         all(grads[index].dtype == narrow for index in used) and keeps_magnitude(graph, used)
     ):
-        return [_Wanted(index, narrow) for index in each]
+        return [Wanted(index, narrow) for index in each]
     # With a second derivative, the gradient of a scaled value would leave f16's range in turn.
-    reductions = [""] if torch.is_grad_enabled() else ["", _AMAX]
-    return [_Wanted(index, torch.float32, x) for x in reductions for index in each]
+    reductions = [""] if torch.is_grad_enabled() else ["", AMAX]
+    return [Wanted(index, torch.float32, x) for x in reductions for index in each]
 
 
 def _fused_sum(d: Tensor, axes: str) -> str:
@@ -150,7 +148,7 @@ def _kept(shape: Sequence[Any], axes: str, letters: str) -> list[Any]:
     return [1 if axis in letters else n for n, axis in zip(shape, axes, strict=True)]
 
 
-def _before_reductions(
+def before_reductions(
     factors: Factors, ds: Sequence[Tensor], graph: Epilogue, kept: Sequence[Tensor],
     grads: Sequence[Any],
 ) -> tuple[Epilogue, Sequence[Tensor], list[Any]]:  # fmt: skip
@@ -204,7 +202,7 @@ def _to_extremes(factors: Factors, ds: Sequence[Tensor], both: Epilogue, g: Tens
 
 def _per_element(
     factors: Factors, ds: Sequence[Tensor], saved: Sequence[Tensor], graph: Epilogue,
-    grads: Sequence[Any], wanted: Sequence[_Wanted],
+    grads: Sequence[Any], wanted: Sequence[Wanted],
 ) -> list[Any]:  # fmt: skip
     """Computes each wanted gradient, or None where it is zero.
 
@@ -214,24 +212,24 @@ def _per_element(
     types = *[acc_type] * graph.accumulators, *(dtype_of(d.dtype) for d in ds)
     kinds = tuple(map(Kind.of, types))
     seeds = tuple(None if g is None else len(ds) + i for i, g in enumerate(grads))
-    plan = _plan(graph, kinds, seeds, tuple(wanted), bool(saved))
+    plan = plan_for(graph, kinds, seeds, tuple(wanted), bool(saved))
     if all(len(step.reads) <= MAX_DS for step in plan.steps):
         return _follow(plan, factors, [*ds, *grads, *saved])
 
     # The Ds and the gradients exceed MAX_DS, so find each result's slopes and then weigh them.
     wide = wide_type(*factors.tensors, *ds)
-    whole = tuple(_Wanted(x.of, wide) for x in wanted)
+    whole = tuple(Wanted(x.of, wide) for x in wanted)
     terms: list[list[Tensor]] = [[] for _ in wanted]
     for index, g in enumerate(grads):
         if g is not None:
             unit = tuple(_ONE if i == index else None for i in range(len(grads)))
-            slopes = _follow(_plan(graph, kinds, unit, whole), factors, ds)
+            slopes = _follow(plan_for(graph, kinds, unit, whole), factors, ds)
             for pairs, slope in zip(terms, slopes, strict=True):
                 pairs += [] if slope is None else [slope, g]
     return [_weighed(factors, x, y) if x else None for x, y in zip(terms, wanted, strict=True)]
 
 
-def _weighed(factors: Factors, pairs: Sequence[Tensor], wanted: _Wanted) -> Tensor:
+def _weighed(factors: Factors, pairs: Sequence[Tensor], wanted: Wanted) -> Tensor:
     first, *rest = (_d(i) * _d(i + 1) for i in range(0, len(pairs), 2))
     text = str(graph_of(wanted.taken_of(sum(rest, first))))
     return operator(*factors.without_k(), pairs, text, str(wanted.dtype), "")[0]
@@ -256,9 +254,9 @@ _ONE = -1  # as a seed: the number 1, in place of a D
 
 
 @lru_cache(maxsize=256)
-def _plan(
+def plan_for(
     graph: Epilogue, kinds: tuple[Kind, ...], seeds: tuple[int | None, ...],
-    wanted: tuple[_Wanted, ...], is_saved: bool = False,
+    wanted: tuple[Wanted, ...], is_saved: bool = False,
 ) -> _Plan:  # fmt: skip
     """Splits the gradients among kernels. Equal ones, as of acc and a residual, are shared."""
     accumulators, d_count = graph.accumulators, len(kinds) - graph.accumulators

@@ -32,7 +32,7 @@ from epigemm.torch._pre_activation import with_saved_output
 from epigemm.torch._sharding import all_reduced, is_linear, is_split_along_k
 from epigemm.torch._slices import as_parts_of_one
 
-_AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 _WIDE_TYPES = (torch.float32, torch.float64)
 
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
@@ -59,7 +59,7 @@ def gemm(
     elif _quantized.is_among(a, b):
         return quantized_gemm(a, b, ds, (epilogue, out_dtype, split_k, config, None))
     else:
-        factors = _checked_pair(a, b)
+        factors = checked_pair(a, b)
     count = len(factors)
     for d in ds:
         if d is None:
@@ -68,7 +68,7 @@ def gemm(
     kind = "cuda" if factors[0].is_cuda else "cpu"
     if torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        factors = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in factors]
+        factors = [x.to(dtype) if x.dtype in AUTOCAST_TYPES else x for x in factors]
         if out_dtype is None and factors[0].dtype == dtype:
             _check_residuals(factors[0], factors[1], ds)
     operands, options = [*factors, *ds], (epilogue, out_dtype, split_k, config, None)
@@ -77,7 +77,7 @@ def gemm(
         return _gemm.run(operands if count == 2 else regrouped(operands, count), None, options)
     for index, d in enumerate(ds):
         if not isinstance(d, Tensor):
-            operands[count + index] = _scalar(d, f"d{index}", factors[0], factors[1])
+            operands[count + index] = as_scalar(d, f"d{index}", factors[0], factors[1])
     if is_direct:
         return _recorded(operands, count, options)
     flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
@@ -85,7 +85,7 @@ def gemm(
         spelled(epilogue, len(ds), count - 1)[0], len(ds), count - 1
     ):
         return _after_all_reduce(factors, [*ds], options)
-    texts, result_count, is_tuple = _as_text(operands, count, options, flags)
+    texts, result_count, is_tuple = as_text(operands, count, options, flags)
     results = operator(*factors[:2], operands[count:], *texts, *factors[2:])
     return tuple(results[:result_count]) if is_tuple else results[0]
 
@@ -103,19 +103,21 @@ def quantized_gemm(
     options, plain = (epilogue, *options[1:]), [x for x in factors if isinstance(x, Tensor)]
     if plain and torch.is_autocast_enabled(kind := plain[0].device.type):
         dtype = torch.get_autocast_dtype(kind)
-        factors = [x.to(dtype) if x.dtype in _AUTOCAST_TYPES else x for x in factors]
+        factors = [x.to(dtype) if x.dtype in AUTOCAST_TYPES else x for x in factors]
     is_direct = is_unobserved(given := [*plain, *ds]) and (plain or is_unobserved([a._stored]))
     if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
         return _quantized.run(factors, ds, options, activations)
     like = _quantized.stand_ins(factors)
     flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
-    ds = [d if isinstance(d, Tensor) else _scalar(d, f"d{i}", *like[:2]) for i, d in enumerate(ds)]
-    texts, result_count, is_tuple = _as_text([*like, *ds], count, options, flags)
+    ds = [
+        d if isinstance(d, Tensor) else as_scalar(d, f"d{i}", *like[:2]) for i, d in enumerate(ds)
+    ]
+    texts, result_count, is_tuple = as_text([*like, *ds], count, options, flags)
     results = _quantized.through_operator(factors, ds, *texts, activations)
     return tuple(results[:result_count]) if is_tuple else results[0]
 
 
-def _checked_pair(a: Any, b: Any) -> list[Tensor]:
+def checked_pair(a: Any, b: Any) -> list[Tensor]:
     """A and the two Bs. Any other operands that reach this are refused."""
     is_pair = type(b) is tuple and factor_count(None, b) == 3
     if is_pair and isinstance(a, Tensor) and isinstance(b[0], Tensor) and isinstance(b[1], Tensor):
@@ -142,7 +144,7 @@ def _recorded(operands: list[Any], count: int, options: _gemm.Options) -> Any:
     if 0 in addresses:  # this refuses a tensor that has no memory, unless it is empty
         addresses = fingerprints([], operands, INPUT_NAMES[count])[1]
     if found is None:
-        texts, _, is_tuple = _as_text(operands, count, (epilogue, *options[1:]))
+        texts, _, is_tuple = as_text(operands, count, (epilogue, *options[1:]))
         call = _gemm.bound(regrouped(operands, count), call_options(*texts))
         saving = Saving.of(texts[0], count, d_count)
         found = _recorded_calls.keep(key, operands, (call, saving, is_tuple))
@@ -151,7 +153,7 @@ def _recorded(operands: list[Any], count: int, options: _gemm.Options) -> Any:
     return results if is_tuple or type(results) is not tuple else results[0]
 
 
-def _as_text(
+def as_text(
     operands: Sequence[Any], count: int, options: _gemm.Options, flags: tuple[str, ...] = ()
 ) -> tuple[tuple[str, str, str], int, bool]:
     """The operator's three texts, how many results the caller gets, and whether as a tuple."""
@@ -208,7 +210,7 @@ def _warn_of_narrowing(index: int, wide: Any, narrow: Any) -> None:
     )
 
 
-def _scalar(number: Any, name: str, a: Tensor, b: Tensor) -> Tensor:
+def as_scalar(number: Any, name: str, a: Tensor, b: Tensor) -> Tensor:
     """A number among the Ds, as a tensor of the type that `eg.gemm` would give it."""
     if torch.compiler.is_compiling():
         dtype = _scalar_type(isinstance(number, (float, torch.SymFloat)), a.dtype, b.dtype)

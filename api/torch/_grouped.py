@@ -13,16 +13,18 @@ from epigemm.spec.config import Config
 from epigemm.spec.epilogue.expressions import EpilogueLike
 from epigemm.spec.errors import UsageTypeError, brief
 from epigemm.spec.pairs import regrouped
-from epigemm.torch import _grouped_backward as _grouped_backward  # it registers the gradients
+from epigemm.torch import _quantized
 from epigemm.torch._absent import without_absent
 from epigemm.torch._autograd import is_unobserved
-from epigemm.torch._function import _AUTOCAST_TYPES, _as_text, _checked_pair, _scalar
+from epigemm.torch._function import AUTOCAST_TYPES, as_scalar, as_text, checked_pair
 from epigemm.torch._grouped_operator import operator
+from epigemm.torch._grouped_quantized import through_operator
+from epigemm.torch._operator import Factors
 
 
 def grouped_gemm(
     a: Tensor,
-    b: Tensor | tuple[Tensor, Tensor],
+    b: Any,
     *ds: Tensor | float | None,
     offsets: Tensor | Sequence[int],
     epilogue: EpilogueLike = None,
@@ -33,8 +35,13 @@ def grouped_gemm(
     """`eg.grouped_gemm` with offsets as a PyTorch operator, with gradients as in `eg.torch.gemm`.
 
     The weights of an empty group get a gradient of zero, and so do the rows past the last group.
+    `b` is a stack or a pair of stacks, which may be `eg.Quantized` and then get no gradient.
     """
-    factors = [a, b] if isinstance(a, Tensor) and isinstance(b, Tensor) else _checked_pair(a, b)
+    is_quantized = isinstance(a, Tensor) and _quantized.is_among(a, b)
+    if is_quantized:
+        factors = _quantized.checked_factors(a, b)
+    else:
+        factors = [a, b] if isinstance(a, Tensor) and isinstance(b, Tensor) else checked_pair(a, b)
     count = len(factors)
     if any(d is None for d in ds):
         epilogue, ds = without_absent(epilogue, ds, count - 1)
@@ -45,16 +52,21 @@ def grouped_gemm(
         raise UsageTypeError(f"offsets is {brief(offsets)}; give a tensor or a list of integers")
     factors = autocast(factors)
     operands, options = [*factors, *ds], (epilogue, out_dtype, split_k, config, None)
-    if is_unobserved([*operands, offsets]) and not (
-        torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)
+    plain = [factors[0], *ds] if is_quantized else operands
+    if is_unobserved([*plain, offsets]) and not (
+        torch.is_grad_enabled() and torch._C._any_requires_grad(*plain)
     ):
         return _gemm.run(regrouped(operands, count), None, options, as_offsets(offsets, a))
-    for index, d in enumerate(ds):
-        if not isinstance(d, Tensor):
-            operands[count + index] = _scalar(d, f"d{index}", factors[0], factors[1])
+    like = _quantized.stand_ins(factors) if is_quantized else factors
     flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
-    texts, result_count, is_tuple = _as_text(operands, count, options, flags)
-    results = operator(*factors[:2], operands[count:], offsets, *texts, *factors[2:])
+    sides = [
+        d if isinstance(d, Tensor) else as_scalar(d, f"d{i}", *like[:2]) for i, d in enumerate(ds)
+    ]
+    texts, result_count, is_tuple = as_text([*like, *sides], count, options, flags)
+    if is_quantized:
+        results = through_operator(Factors.of(*factors), sides, offsets, *texts)
+    else:
+        results = operator(*factors[:2], sides, offsets, *texts, *factors[2:])
     return tuple(results[:result_count]) if is_tuple else results[0]
 
 
@@ -65,5 +77,5 @@ def autocast(factors: list[Any]) -> list[Any]:
         return factors
     dtype = torch.get_autocast_dtype(kind)
     return [
-        x.to(dtype) if isinstance(x, Tensor) and x.dtype in _AUTOCAST_TYPES else x for x in factors
+        x.to(dtype) if isinstance(x, Tensor) and x.dtype in AUTOCAST_TYPES else x for x in factors
     ]

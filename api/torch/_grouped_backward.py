@@ -16,11 +16,11 @@ from epigemm.spec.epilogue.graph import Epilogue, Kind
 from epigemm.spec.errors import UsageError
 from epigemm.torch._autograd import Saving
 from epigemm.torch._backward import (
-    _AMAX,
-    _before_reductions,
-    _plan,
-    _Wanted,
-    _wanted_of_products,
+    AMAX,
+    Wanted,
+    before_reductions,
+    plan_for,
+    wanted_of_products,
 )
 from epigemm.torch._grouped_operator import (
     LINES,
@@ -46,31 +46,41 @@ def _set_up(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
 
 def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
     needs_a, needs_b, needs_ds, _, _, _, _, *needs_more = ctx.needs_input_grad
-    saving, (offsets, *tensors) = ctx.saving, ctx.saved_tensors
-    count, needs_ds = saving.factor_count, needs_ds or ()
-    product = _Grouped(Factors.of(*tensors[:count]), offsets)
-    ds, kept = tensors[count : count + len(needs_ds)], tensors[count + len(needs_ds) :]
-    graph = as_epilogue(saving.epilogue, len(ds), product.factors.accumulators)
-    saved: Sequence[Tensor] = []
-    if saving.hidden:
-        graph, grads = without_saved_outputs(graph), grads[: -saving.hidden]
-        # A second derivative must pass through the product.
-        saved = [] if torch.is_grad_enabled() else kept[-saving.hidden :]
+    (offsets, *tensors), count = ctx.saved_tensors, ctx.saving.factor_count
+    product = Grouped(Factors.of(*tensors[:count]), offsets)
     needs = needs_a, needs_b, *needs_more[: count - 2]
-    gs, amaxes, of_ds = product.through_epilogue(
-        graph, ds, kept, saved, grads, any(needs), needs_ds
+    (of_a, of_b, *more), of_ds = product.gradients(
+        ctx.saving, tensors[count:], grads, needs, needs_ds or ()
     )
-    of_a, of_b, *more = product.through_product(gs, amaxes, needs)
     return of_a, of_b, of_ds, None, None, None, None, *[*more, None, None][: len(needs_more)]
 
 
-class _Grouped:
+class Grouped:
+    """A call's factors and offsets, in its backward pass."""
+
     def __init__(self, factors: Factors, offsets: Tensor) -> None:
         self.factors, self.offsets = factors, offsets
 
     def run(self, factors: Factors, ds: Sequence[Tensor], epilogue: str, *types: Any) -> Any:
         a, b, more = factors
         return operator(a, b, [*ds], self.offsets, epilogue, " ".join(map(str, types)), "", *more)
+
+    def gradients(
+        self, saving: Saving, tensors: Sequence[Tensor], grads: Sequence[Any],
+        needs: Sequence[bool], needs_ds: Sequence[bool],
+    ) -> tuple[list[Any], list[Any]]:  # fmt: skip
+        """Those of the factors and of the Ds. `tensors` are the Ds, then the kept outputs."""
+        ds, kept = tensors[: len(needs_ds)], tensors[len(needs_ds) :]
+        graph = as_epilogue(saving.epilogue, len(ds), self.factors.accumulators)
+        saved: Sequence[Tensor] = []
+        if saving.hidden:
+            graph, grads = without_saved_outputs(graph), grads[: -saving.hidden]
+            # A second derivative must pass through the product.
+            saved = [] if torch.is_grad_enabled() else kept[-saving.hidden :]
+        gs, amaxes, of_ds = self.through_epilogue(
+            graph, ds, kept, saved, grads, any(needs), needs_ds
+        )
+        return self.through_product(gs, amaxes, needs), of_ds
 
     def through_epilogue(
         self, graph: Epilogue, own_ds: Sequence[Tensor], kept: Sequence[Tensor],
@@ -85,21 +95,21 @@ class _Grouped:
                     f"eg.torch.grouped_gemm has no gradient through {reduction.op}; detach that "
                     "result, or return its terms and reduce them in PyTorch"
                 )
-        graph, ds, grads = _before_reductions(Factors(a, b[0]), own_ds, graph, kept, grads)
+        graph, ds, grads = before_reductions(Factors(a, b[0]), own_ds, graph, kept, grads)
         found: list[Any] = [None] * (accumulators + len(own_ds))
         if all(g is None for g in grads):
             return found[:accumulators], [], found[accumulators:]
-        wanted = _wanted_of_products(a, b, graph, grads) if needs_product else []
+        wanted = wanted_of_products(a, b, graph, grads) if needs_product else []
         wide = wide_type(a, b, *ds, *(g for g in grads if g is not None))
         for index, (d, is_needed) in enumerate(zip(own_ds, needs, strict=True), accumulators):
             if is_needed and not _has_rows(d):
-                wanted.append(_Wanted(index, wide, "", True, _Wanted(0, d.dtype) in wanted))
+                wanted.append(Wanted(index, wide, "", True, Wanted(0, d.dtype) in wanted))
             elif is_needed:
                 is_whole = d.shape[1] == b.shape[2]
-                wanted.append(_Wanted(index, d.dtype) if is_whole else _Wanted(index, wide, "n"))
+                wanted.append(Wanted(index, d.dtype) if is_whole else Wanted(index, wide, "n"))
         amaxes = []
         for output, x in zip(wanted, self._follow(graph, ds, saved, grads, wanted), strict=True):
-            if x is not None and output.reduction == _AMAX:
+            if x is not None and output.reduction == AMAX:
                 amaxes.append(x)
             elif x is not None:
                 found[output.of] = x
@@ -113,14 +123,14 @@ class _Grouped:
 
     def _follow(
         self, graph: Epilogue, ds: Sequence[Tensor], saved: Sequence[Tensor],
-        grads: Sequence[Any], wanted: Sequence[_Wanted],
+        grads: Sequence[Any], wanted: Sequence[Wanted],
     ) -> list[Any]:  # fmt: skip
         """A result's gradient is passed on as it came, if only grouped products will read it."""
         a, b, _ = self.factors
         acc_type = accumulator_type(dtype_of(a.dtype), dtype_of(b.dtype))
         types = *[acc_type] * graph.accumulators, *(dtype_of(d.dtype) for d in ds)
         seeds = tuple(None if g is None else len(ds) + i for i, g in enumerate(grads))
-        plan = _plan(graph, tuple(map(Kind.of, types)), seeds, tuple(wanted), bool(saved))
+        plan = plan_for(graph, tuple(map(Kind.of, types)), seeds, tuple(wanted), bool(saved))
         handed_over = {
             place
             for x, place in zip(wanted, plan.places, strict=True)
@@ -157,7 +167,7 @@ class _Grouped:
         """The gradient of each factor, from that of each accumulator. None stands for zero."""
         a, b, more = self.factors
         if len(more) == 2:  # each product of a summed form has the same gradient
-            first, second = (_Grouped(Factors(*x), self.offsets) for x in ((a, b), more[::-1]))
+            first, second = (Grouped(Factors(*x), self.offsets) for x in ((a, b), more[::-1]))
             later = second.through_product(gs, amaxes, needs[:1:-1])
             return [*first.through_product(gs, amaxes, needs[:2]), *later[::-1]]
         epilogue, found = unscaled(len(amaxes)), list[Any]([None])

@@ -83,13 +83,18 @@ def through_operator(
     factors: Sequence[Any], ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str,
     activations: str = "",
 ) -> list[Tensor]:  # fmt: skip
+    arguments = *as_arguments(factors), [*ds], epilogue, out_dtypes, config, activations
+    return [*torch.ops.epigemm.quantized_gemm.default(*arguments)]
+
+
+def as_arguments(factors: Sequence[Any]) -> tuple[list[Tensor], str]:
+    """The factors' tensors and their formats, which `read_factors` puts together again."""
     texts, tensors = [], []
     for x in factors:
         text, own = as_tensors(x) if isinstance(x, Quantized) else ("", [x])
         texts.append(text)
         tensors += own
-    arguments = tensors, _SEPARATOR.join(texts), [*ds], epilogue, out_dtypes, config, activations
-    return [*torch.ops.epigemm.quantized_gemm.default(*arguments)]
+    return tensors, _SEPARATOR.join(texts)
 
 
 def _places(formats: str) -> list[tuple[str, slice]]:
@@ -101,7 +106,7 @@ def _places(formats: str) -> list[tuple[str, slice]]:
     return places
 
 
-def _factors(tensors: Sequence[Tensor], formats: str) -> list[Any]:
+def read_factors(tensors: Sequence[Tensor], formats: str) -> list[Any]:
     return [from_tensors(x, tensors[at]) if x else tensors[at.start] for x, at in _places(formats)]
 
 
@@ -110,19 +115,19 @@ def _run(
     config: str, activations: str,
 ) -> list[Tensor]:  # fmt: skip
     options = call_options(epilogue, out_dtypes, config)
-    return [*as_sequence(run(_factors(tensors, formats), ds, options, activations))]
+    return [*as_sequence(run(read_factors(tensors, formats), ds, options, activations))]
 
 
 def _shapes_only(
     tensors: Sequence[Tensor], formats: str, ds: Sequence[Tensor], epilogue: str, out_dtypes: str,
     config: str, activations: str,
 ) -> list[Tensor]:  # fmt: skip
-    a, b, *more = stand_ins(_factors(tensors, formats))
+    a, b, *more = stand_ins(read_factors(tensors, formats))
     return _operator._shapes_only(a, b, ds, epilogue, out_dtypes, config, *more[::-1])
 
 
 def _flop_count(tensors: Sequence[Tensor], formats: str, *_: Any, out_val: Any = None) -> Any:
-    a, b, *more = stand_ins(_factors(tensors, formats))
+    a, b, *more = stand_ins(read_factors(tensors, formats))
     return _operator._flop_count(a, b, (), "", "", "", *more[::-1])
 
 
@@ -169,7 +174,7 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     """Quantising the activations passes their gradient straight through."""
     (formats, saving), (needs_tensors, _, needs_ds, *_) = ctx.signature, ctx.needs_input_grad
     saved, count = ctx.saved_tensors, len(needs_tensors)
-    factors = _factors(saved[:count], formats)
+    factors = read_factors(saved[:count], formats)
     like = stand_ins(factors)
     frozen = [
         _Frozen(x, y) if isinstance(x, Quantized) else x for x, y in zip(factors, like, strict=True)

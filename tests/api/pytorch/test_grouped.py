@@ -71,6 +71,31 @@ def test_gradients_of_a_pair(place, cut):
     check(lambda f: f(a, (w[..., cut[0]], w[..., cut[1]]), **options), tensors)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+@slow
+def test_gradients_flow_through_a_quantised_pair(place, compiles):
+    torch.compiler.reset()
+    a, bias, w = leaves((ROWS, 64), (4, 1, 48), (4, 96, 64), place=place, dtype=torch.bfloat16)
+    stack = eg.quantize(w.detach() / 8, "i4", block=(1, 32))
+    options = {
+        "offsets": torch.tensor(ENDS, device=place),
+        "epilogue": lambda x, y, d: F.silu(x + d) * y,
+    }
+
+    def call(function):
+        own = stack.dequantize("bf16") if function is plain else stack
+        return function(a, (own[:, :48].mT, own[:, 48:].mT), bias, **options)
+
+    ours = eg.torch.grouped_gemm
+    check(
+        call,
+        [a, bias],
+        torch.compile(ours, backend="aot_eager", fullgraph=True) if compiles else ours,
+    )
+    with torch.no_grad():
+        torch.testing.assert_close(call(ours).double(), call(plain), rtol=0.02, atol=0.02)
+
+
 @pytest.mark.parametrize("reduction", ["sum", "logsumexp"])
 @slow
 def test_gradients_through_a_reduction(reduction):

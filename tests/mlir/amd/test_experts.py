@@ -80,7 +80,9 @@ def products_of_a_layer(monkeypatch, tokens, experts, chosen, width, hidden, for
         ups = blank(experts, width, hidden, 2).permute(3, 0, 1, 2), None
         biases = blank(experts, hidden), blank(experts, hidden), blank(experts, width)
     ids, x = torch.zeros(tokens, chosen, dtype=torch.int32), blank(tokens, width)
-    down = blank(experts, hidden, width) if biases[0] is not None else blank(experts, width, hidden).mT
+    down = (
+        blank(experts, hidden, width) if biases[0] is not None else blank(experts, width, hidden).mT
+    )
     layer = passes.Layer(x, ids, blank(tokens, chosen), *ups, down, *biases)
     _, *saved = passes.forward(layer, "silu(acc0) * acc1", saves=True)
     needs = passes.Layer(*(y is not None and y is not ids for y in layer))
