@@ -342,22 +342,6 @@ def minimum(x: Value, y: Any) -> Value:
     return asm("min.NaN.f32 {out}, {0}, {1};", *unify(x, y), results=["f32"], pure=True)[0]
 
 
-def on_pairs(operation: str, dtype: DType, x: Value, y: Index) -> Value:
-    """ "sub" or "mul" on two words that each hold two 16-bit floats."""
-    text = f"{operation}.rn.{_TYPE_NAMES[dtype]}x2 {{out}}, {{0}}, {{1}};"
-    return asm(text, x, y, results=["i32"], pure=True)[0]
-
-
-def bytes_of(low: Value, high: Index, selector: Index) -> Value:
-    """Picks four of the eight bytes of two words. Each nibble of `selector` numbers one."""
-    return asm("prmt.b32 {out}, {0}, {1}, {2};", low, high, selector, results=["i32"], pure=True)[0]
-
-
-def masked_xor(x: Value, mask: int, bits: int) -> Value:
-    """`x & mask ^ bits` in one instruction. LLVM would make two, for its two constants."""
-    return asm("lop3.b32 {out}, {0}, {1}, {2}, 0x6a;", x, mask, bits, results=["i32"], pure=True)[0]
-
-
 class HardwareMath(Math):
     """The special function unit's exponential and reciprocal, good to about 22 bits.
 

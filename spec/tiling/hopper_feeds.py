@@ -47,7 +47,7 @@ def widened_factor(problem: Problem) -> str | None:
 
 
 class Table(NamedTuple):
-    """The scales of a feed's step, as 32-bit entries. Any zero points follow, in a second plane."""
+    """The scales of a feed's step, as 32-bit entries. Any zero points follow, negated."""
 
     lines: int  # how many lines share an entry
     depth: int  # and how many elements of K

@@ -2,8 +2,8 @@
 
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import Pointer, Position
-from epigemm.mlir.dsl.values import Index, Value, minimum, pack
-from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.dsl.values import Index, Value, as_value, minimum, where
+from epigemm.mlir.nvidia.codes import as_pair
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.dtypes import F32, DType
 from epigemm.spec.limits import round_up
@@ -44,19 +44,18 @@ class TableFill:
             number = minimum(self._lane + (first + offset), self._count - 1)
             row, column = number // table.shape[1], number % table.shape[1]
             at = batch, line + row * table.lines, k + column * table.depth
-            found.append((row * table.pitch + column, decoder.scale_at(*at), decoder.zero_at(*at)))
+            # Past K the sums are zeros, which an infinite scale would turn into NaN.
+            scale = where(at[2] < as_value(decoder.matrix.shape[2]), decoder.scale_at(*at), 0)
+            found.append((row * table.pitch + column, scale, decoder.zero_at(*at)))
         return found
 
     def _store(self, entries: Pointer, loaded: list[_Entry], zero_type: DType) -> None:
         for place, scale, zero in loaded:
             scale = scale if self._tensor_scale is None else scale * self._tensor_scale
-            (entries + place).store(_as_entry(scale, self._table.dtype))
+            dtype = self._table.dtype
+            (entries + place).store(scale.bitcast("i32") if dtype is F32 else as_pair(scale, dtype))
             if zero is not None:
-                (entries + (place + self._table.plane_bytes // 4)).store(_as_entry(zero, zero_type))
-
-
-def _as_entry(value: Value, dtype: DType) -> Value:
-    return (value if dtype is F32 else ptx.round_pairs(pack([value, value]), dtype)).bitcast("i32")
+                (entries + (place + self._table.plane_bytes // 4)).store(as_pair(-zero, zero_type))
 
 
 class Entries:
@@ -66,7 +65,7 @@ class Entries:
     """
 
     def __init__(self, table: Table, stage: Value, line: Value, k: Index = 0) -> None:
-        self._table, self._line = table, line
+        self._table, self._line, self.has_zeros = table, line, table.has_zeros
         self._start = stage + table.offset + (4 * k if table.depth == 1 else 0)
         self._loaded: dict[tuple[int, int, int], Value] = {}
 
@@ -74,7 +73,7 @@ class Entries:
         entry = self._entry(line, k, 0)
         return entry.bitcast("f32") if self._table.dtype is F32 else entry
 
-    def zero(self, line: int, k: int) -> Value:
+    def minus_zero(self, line: int, k: int) -> Value:
         return self._entry(line, k, self._table.plane_bytes)
 
     def _entry(self, line: int, k: int, plane: int) -> Value:

@@ -9,22 +9,19 @@ from collections.abc import Callable
 
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Value, pack
-from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia import codes, ptx
 from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
 from epigemm.mlir.nvidia.hopper.scales import Entries
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.tensor_map import swizzled
 from epigemm.mlir.parts.quantization import Decoder
-from epigemm.spec.dtypes import BF16, E2M1, F16, F32, I4, I8, DType
+from epigemm.spec.dtypes import F32
+from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.hopper_feeds import Feed
 
 _SHARED = 3  # LLVM's address space
 _PART_DEPTH = 16
-_BOTH = 0x10001  # it copies 16 bits into both halves of a word
-_SPREAD = 0x1001  # a byte times this has its low nibble at bit 0, and its high one at bit 16
-# An integer that is ORed into the low bits of this number is added to it: 1024 and 128.
-_CARRIERS = {F16: 0x6400, BF16: 0x4300}
 
 
 class WideningLoop(MainLoop):
@@ -61,7 +58,7 @@ class WideningLoop(MainLoop):
     ) -> None:
         """While wgmma multiplies a few parts, the next few are widened."""
         lane, tiling, row = self.block.lane, self.tiling, self.own_row
-        weights = {x: _Weights(x, tiling.types[0], stage, row, lane) for x in tiling.feeds_of(0)}
+        weights = {x: _Weights(x, tiling, stage, row, lane) for x in tiling.feeds_of(0)}
         count = min(self.parts // 2, 4 // tiling.row_blocks or 1)
         for start in range(0, self.parts, count):
             work = [
@@ -82,8 +79,10 @@ class WideningLoop(MainLoop):
 class _Weights:
     """A thread's view of a feed's stage. Lines and k count from its own first ones."""
 
-    def __init__(self, feed: Feed, dtype: DType, stage: Value, row: Value, lane: Value) -> None:
-        self._feed, self._dtype, self._start = feed, dtype, stage + feed.offset
+    def __init__(
+        self, feed: Feed, tiling: HopperTiling, stage: Value, row: Value, lane: Value
+    ) -> None:
+        self._feed, self._tiling, self._start = feed, tiling, stage + feed.offset
         self._row, self._k = row, first_column(lane)
         self._table = feed.table and Entries(feed.table, stage, row, self._k)
 
@@ -91,26 +90,17 @@ class _Weights:
         return ptx.settled([self._pair(line + down, k + along) for down, along in PAIR_OFFSETS])
 
     def _pair(self, line: int, k: int) -> Value:
-        """The weights at k and k + 1. Each is exact until it is scaled, and is rounded once."""
-        feed, dtype, table = self._feed, self._dtype, self._table
-        held = F16 if feed.dtype.is_fp8 else dtype
-        pair = _exact_pair(self._codes(line, k), feed.dtype, held)
-        if table and feed.table and feed.table.has_zeros:
-            pair = ptx.on_pairs("sub", held, pair, self._two(table.zero, line, k))
-        in_f32 = feed.table and feed.table.dtype is F32
-        if in_f32 or held is not dtype:
-            wide = pair.bitcast(held.mlir).to("f32")
-            if table and in_f32:
-                wide *= pack([table.scale(line, k), table.scale(line, k + 1)])
-            pair = ptx.round_pairs(wide, dtype).bitcast("i32")
-        if table and not in_f32:
-            pair = ptx.on_pairs("mul", dtype, pair, self._two(table.scale, line, k))
-        return pair
-
-    @staticmethod
-    def _two(entry: Callable[[int, int], Value], line: int, k: int) -> Value:
-        low, high = entry(line, k), entry(line, k + 1)
-        return low if low is high else ptx.bytes_of(low, high, 0x7610)
+        """The weights at k and k + 1, whose scales differ if the blocks are one deep."""
+        table, scale, minus_zero = self._table, None, None
+        if table:
+            low, high = table.scale(line, k), table.scale(line, k + 1)
+            scale = pack([low, high]) if low.is_real else codes.joined(low, high)
+        if table and table.has_zeros:
+            minus_zero = codes.joined(table.minus_zero(line, k), table.minus_zero(line, k + 1))
+        stored, tiling = self._codes(line, k), self._tiling
+        return codes.weights(
+            stored, self._feed.dtype, scale, minus_zero, tiling.types[0], tiling.target
+        )
 
     def _codes(self, line: int, k: int) -> Value:
         """The codes at k and k + 1, in the low bits of a word whose others are zero."""
@@ -125,31 +115,8 @@ class _Weights:
         low, high = (self._load(place, 8) for place in places)
         if bits == 4:
             low, high = (x >> (self._row & 1) * 4 & 15 for x in (low, high))
-        codes: Value = low | high << bits
-        return codes
+        both: Value = low | high << bits
+        return both
 
     def _load(self, offset: Value, bits: int) -> Value:
         return Pointer.at(self._start + offset, f"i{bits}", _SHARED).load().zero_extended("i32")
-
-
-def _exact_pair(codes: Value, code_type: DType, dtype: DType) -> Value:
-    """Two adjacent codes as two floats of 16 bits, mostly by moving their bits into place."""
-    if code_type.is_fp8:
-        return ptx.to_f16_pairs(codes, code_type)[0]
-    carrier = _CARRIERS[dtype] * _BOTH
-    if code_type is I8:
-        spread, sign = ptx.bytes_of(codes, 0, 0x4140), 0x80 * _BOTH
-        if dtype is F16:
-            return ptx.on_pairs("sub", dtype, spread ^ (carrier | sign), carrier | sign)
-        # bf16 has room for only seven bits, so the sign bit goes into what is subtracted.
-        low, high = (ptx.masked_xor(spread, mask, carrier) for mask in (0x7F * _BOTH, sign))
-        return ptx.on_pairs("sub", dtype, low, high)
-    if code_type is E2M1:
-        # The exponent and the mantissa go where the float has its own, so 0.5 becomes subnormal.
-        shift, exponent_bits = dtype.info.nmant - 1, 15 - dtype.info.nmant
-        magnitude = codes * (_SPREAD << shift) & (7 * _BOTH << shift)
-        tiny = magnitude | codes * (_SPREAD << 12) & 0x8000 * _BOTH
-        greatest_power = (2**exponent_bits - 3) << dtype.info.nmant
-        return ptx.on_pairs("mul", dtype, tiny, greatest_power * _BOTH)
-    carrier |= 8 * _BOTH if code_type is I4 else 0  # flipping the sign bit adds 8
-    return ptx.on_pairs("sub", dtype, ptx.masked_xor(codes * _SPREAD, 15 * _BOTH, carrier), carrier)

@@ -10,8 +10,8 @@ from itertools import chain
 
 from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia.codes import f16_pair
 from epigemm.mlir.nvidia.fragments import ELEMENT_OFFSETS, first_column, first_row
-from epigemm.mlir.nvidia.mma.codes import f16_pair
 from epigemm.mlir.nvidia.mma.loader import panel_of, suits_ldmatrix
 from epigemm.mlir.nvidia.mma.panels import FmaPanel
 from epigemm.spec.dtypes import F16, F32, F64

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Value, constant, fma
-from epigemm.mlir.nvidia import ptx
+from epigemm.mlir.nvidia import codes, ptx
 from epigemm.mlir.nvidia.fragments import first_column, first_row
-from epigemm.mlir.nvidia.mma import codes, scales
+from epigemm.mlir.nvidia.mma import scales
 from epigemm.mlir.nvidia.mma.loader import panel_of
 from epigemm.mlir.nvidia.mma.products import TensorCores, serpentine
 from epigemm.spec.dtypes import F32

@@ -10,7 +10,7 @@ from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, minimum, where
 from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.mma.codes import as_pair
+from epigemm.mlir.nvidia.codes import as_pair
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.dtypes import F32
 from epigemm.spec.tiling.mma import MmaTiling, Table

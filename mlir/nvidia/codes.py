@@ -14,24 +14,31 @@ _NIBBLES = 0x1001  # a byte times this has its low nibble at bit 0, and its high
 
 
 def weights(
-    codes: Value, code_type: DType, scale: Value, minus_zero: Value | None, dtype: DType,
+    codes: Value, code_type: DType, scale: Value | None, minus_zero: Value | None, dtype: DType,
     target: NvidiaGpu,
 ) -> Value:  # fmt: skip
     """The pair for the two codes in the low bits of a word, rounded once.
 
-    `scale` is an f32, or else a pair as `minus_zero` is.
+    `scale` is one f32 or two, or else a pair as `minus_zero` is.
     """
     held = F16 if code_type.is_fp8 else dtype
     pair = f16_pair(codes, code_type, target) if code_type.is_fp8 else _pair(codes, code_type, held)
     pair = pair if minus_zero is None else _plus(pair, minus_zero, held)
-    if not scale.is_real:
-        return _times(pair, scale, dtype)
-    return ptx.round_pairs(pair.bitcast(held.mlir).to("f32") * scale, dtype).bitcast("i32")
+    is_wide = scale is not None and scale.is_real
+    if is_wide or held is not dtype:
+        wide = pair.bitcast(held.mlir).to("f32")
+        pair = ptx.round_pairs(wide * scale if is_wide else wide, dtype).bitcast("i32")
+    return pair if scale is None or is_wide else _times(pair, scale, dtype)
 
 
 def as_pair(value: Value, dtype: DType) -> Value:
     """An f32 in both halves."""
     return ptx.round_pairs(pack([value, value]), dtype).bitcast("i32")
+
+
+def joined(low: Value, high: Value) -> Value:
+    """The pair of the first's low half and the second's high one."""
+    return low if low is high else _instruction("prmt.b32", low, high, 0x7610)
 
 
 def f16_pair(codes: Value, code_type: DType, target: NvidiaGpu) -> Value:
