@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from epigemm import _gemm, _routines
+from epigemm.runtime.arrays import LIBRARIES
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.grouped_arguments import Groups
+from epigemm.spec.arrays.views import locate
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.epilogue.derivative import gradients
 from epigemm.spec.epilogue.expressions import as_epilogue
@@ -143,7 +145,7 @@ def backward(
         found["x"] = _combined(terms, routing.rows, None, x.dtype)
         del terms
     if weighted is not None:
-        found["down"] = blank_gradient(layer, "down")
+        found["down"] = _new_experts(layer, "down")
         _outer(weighted, g, routing, "b", found["down"])
         del weighted
     if needs.down_bias:
@@ -154,7 +156,7 @@ def backward(
         for name, part in zip(("up_bias", "up_bias1"), parts, strict=False):
             found[name] = blank_gradient(layer, name).copy_(part) if getattr(needs, name) else None
     if needs_up and of_pre:
-        found |= {x: blank_gradient(layer, x) for x in ("up", "up1") if getattr(needs, x)}
+        found |= {x: _new_experts(layer, x) for x in ("up", "up1") if getattr(needs, x)}
         _gradient_of_ups(x, of_pre, routing, Layer(**found))
     return Layer(**found)
 
@@ -163,6 +165,12 @@ def blank_gradient(layer: Layer, name: str) -> Tensor:
     """The experts' gradients lie as the experts do, so that autograd has no need to copy them."""
     own = getattr(layer, name)
     return torch.empty_like(own) if name in ("up", "up1", "down") else own.new_empty(own.shape)
+
+
+def _new_experts(layer: Layer, name: str) -> Tensor:
+    """On a CPU, a product's own outputs get huge pages. Small ones would take most of a step."""
+    blank = blank_gradient(layer, name)
+    return LIBRARIES["torch"].empty(locate(blank, name)[0]) if blank.is_cpu else blank
 
 
 class _Columns(NamedTuple):
