@@ -98,11 +98,15 @@ class _Shelf:
         self.offers: Memo[dict[Hashable, _Offer]] = Memo(_MOST_KEPT)  # then by M's cell
         self._artifacts: Memo[Artifact] = Memo(_MOST_KEPT)
 
-    def cell(self, size: int) -> Hashable:
-        """A key that two sizes share only if every kernel's range has both or neither."""
+    def cell(self, size: int, groups: int | None) -> Hashable:
+        """A key that two sizes share only if every kernel's range has both or neither.
+
+        With groups, a class may also bound their mean size.
+        """
         if size > _LARGEST_SHARING:
             return size
-        return bisect_left(self._edges, size), math.gcd(size, self._granule)
+        mean = groups and bisect_left(self._edges, size / groups)
+        return bisect_left(self._edges, size), mean, math.gcd(size, self._granule)
 
     def batches(self, arguments: Arguments) -> list[Any]:
         """The `batch` of each batched problem here that has room for the call's sizes."""
@@ -164,10 +168,10 @@ def plan(
     units = math.ceil(device.units * flat.share)
     sizes = Extents(flat.m, flat.n, flat.k, flat.batch_count, {}, 1, units)
     is_plain = not (arguments.batch and any(isinstance(x.batch, int) for x in shelf.batched))
-    may_stay_batch = bool(arguments.batch and shelf.batched)
+    may_stay_batch, groups = bool(arguments.batch and shelf.batched), arguments.groups
 
     def for_rows(m: int) -> tuple[Artifact, int | None] | None:
-        other = by_rows.get(shelf.cell(m))
+        other = by_rows.get(shelf.cell(m, groups))
         if not other or (may_stay_batch and not other.is_users_own):
             return None
         kernel, split = _chosen(shelf, other, sizes._replace(m=m))
@@ -260,7 +264,7 @@ def _offer(
     inner.update(["mn"[y.layout == "R"] for y in (*x.ds, *x.outputs) if y.axes == "mn"])
     outer = "m" if arguments.groups or given.batch_invariant else "mnk"
     free = [y for y in outer if y not in inner and arguments.batch is None]
-    m, n, k = [shelf.cell(sizes[y]) if y in free else sizes[y] for y in "mnk"]
+    m, n, k = [shelf.cell(sizes[y], arguments.groups) if y in free else sizes[y] for y in "mnk"]
     options = graph, repr(out_dtype), given, arguments.flags, arguments.result_axes
     form = arguments.k_groups, arguments.gathered, arguments.listed
     key = x, options, form, n, k, None if "m" in free else m, arguments.batch, arguments.groups

@@ -24,7 +24,7 @@ _MOST_CANDIDATES = 32
 
 class AmdFamily(Family):
     records = (*RECORDS, scheduled.SCHEDULED, scheduled.DECODE)
-    listing_suffix = ".rocmasm"
+    listing_suffix, class_edges = ".rocmasm", (*scheduled_classes.EDGES, *size_classes.EDGES)
 
     def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
         self._given = given

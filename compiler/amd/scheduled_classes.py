@@ -21,6 +21,8 @@ from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
 from epigemm.spec.tiling.amd_formats import Form, form_of, needs_whole_loads, operand_type
 from epigemm.spec.tiling.amd_scheduled import EXACT_I8_DEPTH, FRAGMENT, STEP_BYTES
 
+EDGES = (DWORD - 1, DECODING_ROWS, EXACT_I8_DEPTH)
+
 
 def pipeline_for(problem: Problem, target: AmdGpu, given: Config) -> Pipeline | None:
     """Which of the two has the kernels of a call or a size class, if either does."""

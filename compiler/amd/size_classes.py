@@ -26,6 +26,9 @@ _DECODING_ROWS, MOST_SLICES = 32, 32
 LONGEST_STRIDE = 2**19
 _NEAR_K, _LOOP_EXCESS = 2**15 - 2**11, 2**10
 
+# Two calls may be taken for one class only if none of these lies between their sizes.
+EDGES = (_NARROW - 1, _MIDDLING - 1, _LARGE - 1, _NEAR_K, LONGEST_STRIDE)
+
 # A size in each range that these classes and the scheduled ones tell apart, and with each promise
 # that they make. Listing a menu tries every combination, so none is spare.
 _FAR = LONGEST_STRIDE, LONGEST_STRIDE + 1

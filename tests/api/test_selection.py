@@ -16,6 +16,7 @@ from epigemm.runtime.call import Call
 from epigemm.runtime.devices import Device, open_device
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
+from epigemm.spec.arrays.grouped_arguments import GroupedArguments
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.targets import target_named
 from tests.helpers import Operands, assert_right, check
@@ -82,6 +83,16 @@ def test_calls_that_share_a_search_get_what_their_own_would_give(target, cold_ca
             plan, problem = planned(device, a, b), eg.Problem.like(a, b)
             entry = entry_for(problem, device.target, eg.Config(), device.units)
             assert (plan.kernel.problem, plan.kernel.config, plan.split) == entry
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_so_do_grouped_calls(target, cold_cache):
+    device, graph, b = absent_device(target), as_epilogue(None, 0), blank(10, 64, 96)
+    for rows in (301, 319, 321, 401, 317):  # 32 rows for each group is an edge on AMD
+        arguments = GroupedArguments(blank(rows, 64), b, (), np.zeros(10, np.int32), None, ())
+        plan = _selection.plan(arguments, graph, None, eg.Config(), device)
+        entry = entry_for(arguments.problem(graph, None), device.target, eg.Config(), device.units)
+        assert (plan.kernel.problem, plan.kernel.config, plan.split) == entry
 
 
 @pytest.mark.parametrize("target", TARGETS)
