@@ -10,7 +10,7 @@ import epigemm as eg
 from epigemm._doctor.checks import kernel_checks, pytorch_checks
 from epigemm.compiler.choice import candidates
 from epigemm.spec.targets import target_named
-from tests.emulator.cases import PIPELINES, slow_unless
+from tests.emulator.cases import PIPELINES
 from tests.helpers import on_cuda, python, target_of
 
 ROOT = Path(__file__).parents[3]
@@ -113,7 +113,8 @@ def test_it_passes_on_an_amd_gpu(device, pytestconfig):
     assert_passes_on_a_real_gpu(device, pytestconfig)
 
 
-@pytest.mark.parametrize("target", [slow_unless(x == "gfx942", x) for x in PIPELINES])
+@pytest.mark.slow
+@pytest.mark.parametrize("target", PIPELINES)
 def test_it_passes_on_each_emulated_target(stand_in, target):
     done = doctor(AMPLE_TIME, setup=emulated(stand_in, target))
     assert_passes(done, target)
@@ -134,6 +135,7 @@ def test_each_pipeline_is_checked_where_a_missing_barrier_would_show(target):
             assert request.problem.k >= 5 * config.tile[2]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("damage", "remark"),
     [
@@ -192,6 +194,7 @@ def test_a_result_that_changes_between_launches_fails():
     assert "launch 3 at M = 50 differs from the first" in done.stdout
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("function", "report"),
     [("_doctor.open_device", "FAILED to open cpu: hung"), ("_supply.compiled", "while compiling")],

@@ -182,6 +182,7 @@ def test_under_checkpointing_and_a_default_device(place):
         assert_as_accurate_as_pytorch("swiglu", torch.bfloat16, place, checkpointed)
 
 
+@slow
 def test_several_outputs_a_reduction_and_a_second_derivative():
     def epilogue(acc, bias):
         y = torch.tanh(bias - acc)
@@ -197,6 +198,7 @@ def test_several_outputs_a_reduction_and_a_second_derivative():
     torch.testing.assert_close(*(torch.autograd.grad(x.square().sum(), tensors) for x in firsts))
 
 
+@pytest.mark.slow_on_cpu
 def test_a_bias_that_cancels_the_product_is_added_before_rounding(place):
     a, b = (torch.ones(x, device=place, dtype=torch.bfloat16) for x in [(M, K), (K, N)])
     a[:, 0], bias = 2, torch.full((N,), -K, device=place, dtype=torch.bfloat16)
@@ -226,6 +228,7 @@ def test_a_residual_that_is_also_a(place):
     assert not step_on_meta("acc + d0", x, w.T, x)[1].others
 
 
+@pytest.mark.slow_on_cpu
 def test_a_warm_pass_takes_gradients_and_saved_tensors_in_any_layout(place):
     """Each case is run twice, so that one replays what the other recorded."""
 

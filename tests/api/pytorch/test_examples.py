@@ -11,6 +11,7 @@ from tests.helpers import python
 ROOT = Path(__file__).parents[3]
 
 
+@pytest.mark.slow
 def test_two_ranks_match_the_unsplit_block(monkeypatch):
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", loopback)

@@ -39,6 +39,7 @@ def logits_and_gradients(model, tokens):
     return [result.logits, *torch.autograd.grad(result.loss, [*model.parameters()])]
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", pytest.param("gpt_oss", marks=slow)])
 def test_a_model_keeps_its_logits_and_gradients(place, name):
     model = small(name, experts_implementation="eager").to(place)

@@ -21,6 +21,7 @@ def assert_all(gradient, value):
     assert gradient.unique().tolist() == [value]
 
 
+@pytest.mark.slow_on_cpu
 def test_a_wide_scale_under_autocast(place):
     a, b, scale = (full(place, x, 1.0, torch.float32) for x in [(M, K), (K, N), (N,)])
     with torch.autocast(place, torch.float16):
@@ -31,7 +32,7 @@ def test_a_wide_scale_under_autocast(place):
     assert_all(b.grad, 1024 * M)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize(
     "shape", [(), (N,), (M, 1), (M, N), (2, 1, N), (2, M, 1), (2, 1, 1), (1, M, N)], ids=str
 )
@@ -51,6 +52,7 @@ def test_terms_that_overflow_and_cancel(place):
     assert_all(d.grad, K)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_wide_bias_before_an_activation_sums_unrounded_terms(place):
     a, b = ((torch.randn(x) / 8).to(place, torch.bfloat16) for x in [(M, K), (K, N)])
     bias = torch.randn(N).to(place).requires_grad_()

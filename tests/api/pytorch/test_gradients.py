@@ -47,6 +47,7 @@ def test_gradcheck_passes_for_every_differentiable_op():
     assert torch.autograd.gradcheck(lambda *xs: eg.torch.gemm(*xs, epilogue=epilogue), inputs)
 
 
+@slow
 def test_broadcast_ds_numbers_and_several_outputs():
     def epilogue(acc, bias, row_scale, gain, residual, unused, alpha):
         x = alpha * acc * row_scale + bias
@@ -160,6 +161,7 @@ def test_a_network_trains_as_its_twin_does():
     assert got[-1] < got[0] / 3
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("form", ["eager", pytest.param("compiled", marks=slow)])
 def test_bool_masks_in_and_out(place, form):
     def epilogue(acc, mask, column_mask, bias):
@@ -186,6 +188,7 @@ def test_forward_mode_is_refused():
         eg.torch.gemm(torch.autograd.forward_ad.make_dual(a, a), b)
 
 
+@slow
 def test_reductions_pass_gradients_and_ties_share_them():
     def epilogue(acc, bias):
         x = (acc + bias).clamp(max=0.5)
@@ -200,6 +203,7 @@ def test_reductions_pass_gradients_and_ties_share_them():
     torch.testing.assert_close(got, wanted, rtol=1e-11, atol=1e-11)
 
 
+@slow
 def test_a_reduction_that_the_loss_ignores_under_compile():
     def layer(a, b):
         y, largest = eg.torch.gemm(a, b, epilogue=lambda acc: (acc, acc.abs().max()))

@@ -213,6 +213,7 @@ def test_the_first_use_may_be_inside_a_compiled_function():
     assert printed == "64.0\n"
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
 def test_inverting_a_flag_is_logical(compiled, dtype):

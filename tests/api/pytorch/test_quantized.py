@@ -55,6 +55,7 @@ def test_gradients_reach_a_and_the_ds(name, dtype, place):
     )
 
 
+@pytest.mark.slow_on_cpu
 def test_a_pair_and_a_quantised_a(place):
     w = weight("awq", (96, 128), place)
     gate, up = w.dequantize("f64").chunk(2)
@@ -113,6 +114,7 @@ def test_a_layer_keeps_its_weight_through_casts_moves_and_files(name, place):
             layer.load_state_dict(state)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_torch_compile(backend, place):
     w = weight("awq", (24, 128), place)
