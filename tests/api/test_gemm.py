@@ -83,6 +83,7 @@ def test_a_changing_captured_number_is_right_and_warns_once():
     _gemm.forget()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.simplefilter("ignore", ResourceWarning)  # another test's garbage may be collected
         for scale in (2, 3, 2, 4, 5, 6):
             e = eg.gemm(A, B, epilogue=lambda acc: acc * scale)  # noqa: B023
             np.testing.assert_array_equal(e, A @ B * scale)

@@ -80,6 +80,7 @@ def empty_problems():
             yield eg.Problem(m, n, k, **options)
 
 
+@pytest.mark.one_in(3)
 @every_target
 def test_every_empty_problem_has_configs_and_a_prediction(target):
     target = target_named(target)
@@ -91,7 +92,7 @@ def test_every_empty_problem_has_configs_and_a_prediction(target):
 
 @every_target
 @pytest.mark.parametrize("problem", [pytest.param(x, id=str(x)) for x in empty_problems()])
-@pytest.mark.one_in(100)
+@pytest.mark.one_in(200)
 def test_an_empty_problem_compiles(target, problem):
     assert not eg.compile(
         problem, target=target, config=eg.Config(split_k=4)

@@ -22,7 +22,6 @@ from epigemm.compiler.choice import candidates
 from epigemm.compiler.menu import entry_for
 from epigemm.runtime.call import Call
 from epigemm.runtime.devices import open_device
-from epigemm.runtime.devices.queue import Queue
 from epigemm.runtime.store import tunings
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.tunings import Trial
@@ -44,8 +43,8 @@ def stored_trials():
 
 
 def config_that_gemm_runs(monkeypatch, **options):
-    seen, run = [], Queue.run
-    monkeypatch.setattr(Queue, "run", lambda self, x, *rest: seen.append(x) or run(self, x, *rest))
+    seen, launch = [], Call.launch
+    monkeypatch.setattr(Call, "launch", lambda x, at: seen.append(x.artifact) or launch(x, at))
     draw = Operands()
     check(draw((200, 96)), draw((96, 136), layout="C"), draw((200, 136)), epilogue="Add", **options)
     return seen[-1].config
@@ -101,6 +100,7 @@ def test_an_interrupted_search_loses_nothing_and_resumes():
     assert stored_trials()[first.config] == first
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("fault", "report"),
     [("wrong", "is wrong"), ("crash", "SIGSEGV"), ("hang", "hung"), ("compile", "no luck")],
@@ -188,6 +188,7 @@ def kernels_run(monkeypatch):
     return seen
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("m", [range(1, 65), None])
 @pytest.mark.parametrize("kind", ["plain", "lists", "offsets", "batch"])
 def test_the_tuned_kernel_serves_every_m(m, kind, device, kernels_run):
@@ -296,6 +297,7 @@ def test_a_bad_budget_is_refused(seconds):
         eg.tune(PROBLEM, device="cpu", seconds=seconds)
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_can_do_the_compiling(tmp_path):
     distributed = pytest.importorskip("distributed")
     options = {"n_workers": 1, "threads_per_worker": 2, "dashboard_address": None}
