@@ -82,6 +82,8 @@ def requirement(problem: Problem, target: AmdGpu) -> str | None:
         load, axis, block = x.dtype.count_in(LOAD_BYTES), x.inner_axis, x.operand.block
         if needs_whole_loads(problem, x) and not problem.is_multiple(axis, load):
             return f"{axis.upper()} to be a multiple of {load}, for this {x.role.name}"
+        if x.name == problem.gathered and form is not Form.PLAIN and x.dtype.bits < 16:
+            return f"a gathered {x.role.name} to have 16 bits, beside another type or codes"
         if block and (length := block[x.operand.layout == "R"]) != WHOLE and length % least:
             return f"the blocks of {x.role.name} to be a multiple of {least} along {axis.upper()}"
         if block and problem.groups and axis == "m":

@@ -145,6 +145,12 @@ class ScheduledTiling(Tiling):
         m, n, _ = self.config.tile
         return self.orientation.pair(m, n // self.problem.accumulators)
 
+    def is_multiple(self, axis: str, granule: int) -> bool:
+        """Whether the extent along `axis` is a multiple of `granule`, in every group too."""
+        if {"m": self.problem.groups, "k": self.problem.k_groups}.get(axis):
+            return granule == 1
+        return self.problem.is_multiple(axis, granule)
+
     @property
     def wave_grid(self) -> tuple[int, int]:
         """The waves down and across the tile."""
@@ -280,6 +286,7 @@ class ScheduledTiling(Tiling):
             self.target.direct_loads
             and not (self.is_decode or self.has_tables or self.form is Form.WIDENED)
             and all(step % per_dword == 0 for step in (*steps, self.slice_multiple))
+            and not (self.problem.groups and self.problem.a.layout == "C")  # groups start anywhere
             and not any(map(self.trims_every_step, self.factors))
         )
 
@@ -330,7 +337,7 @@ class ScheduledTiling(Tiling):
         if factor.matrix.is_k_major:
             return not self.has_whole_steps
         per_dword = factor.matrix.dtype.count_in(DWORD) // factor.lines_per_column
-        return not self.problem.is_multiple(factor.matrix.axes[0], per_dword)
+        return not self.is_multiple(factor.matrix.axes[0], per_dword)
 
     def trims_every_step(self, factor: FactorTile) -> bool:
         return self.keeps_order and self.needs_trimming(factor)
@@ -341,9 +348,7 @@ class ScheduledTiling(Tiling):
 
     def has_slices_of(self, granule: int) -> bool:
         """Whether the length of every slice is a multiple of `granule`."""
-        if self.problem.k_groups:
-            return granule == 1
-        return self.problem.is_multiple("k", granule) and self.slice_multiple % granule == 0
+        return self.is_multiple("k", granule) and self.slice_multiple % granule == 0
 
     @property
     def slice_multiple(self) -> int:

@@ -55,9 +55,7 @@ class Tile:
 
     def is_multiple(self, axis: int, granule: int) -> bool:
         """Whether the rows (0) or the columns (1) of every product are a multiple of this."""
-        name, problem = self.tiling.orientation.axes[axis], self.tiling.problem
-        is_grouped = name == "m" and problem.groups
-        return granule == 1 if is_grouped else problem.is_multiple(name, granule)
+        return self.tiling.is_multiple(self.tiling.orientation.axes[axis], granule)
 
 
 def _uniform(value: Index) -> Value:

@@ -5,7 +5,7 @@ import pytest
 import epigemm as eg
 from epigemm import _gemm
 from epigemm.spec.dtypes import dtype_of
-from tests.emulator.cases import PIPELINES
+from tests.emulator.cases import PIPELINES, on
 from tests.formats import WEIGHTS
 from tests.helpers import Operands
 from tests.mlir.amd.test_quantized import assert_a_fast_menu
@@ -28,6 +28,14 @@ def test_gathered_rows(gpu, pipeline, form):
     config = eg.Config(pipeline=pipeline, batch_invariant=form == "batch_invariant")
     options = {"sizes": SIZES, "epilogue": "silu(acc0) * acc1", "device": "hip", "config": config}
     check_gathered(draw((TOKENS, k), "bf16", gap=2), pair, **options)
+
+
+@on("gfx942")
+@pytest.mark.slow
+def test_gathered_bytes_beside_wider_weights(gpu):
+    draw = Operands()
+    x, b = draw((TOKENS, 64), "f8e4m3fnuz"), draw((len(SIZES), 64, 24), "bf16")
+    check_gathered(x, b, sizes=SIZES, epilogue=None, device="hip")
 
 
 @cdna

@@ -108,6 +108,16 @@ def test_groups(pipeline, layouts, split_k):
     assert_gaps_untouched(out)
 
 
+@on("gfx942", "gfx950")
+@both
+@pytest.mark.parametrize("is_invariant", [False, True])
+@pytest.mark.one_in(8)
+def test_a_group_of_a_column_major_a_may_start_and_end_within_a_dword(pipeline, is_invariant):
+    make, config = Operands(exact=True), eg.Config(pipeline=pipeline, batch_invariant=is_invariant)
+    a, b = make((40, 192), layout="C"), make((3, 192, 32), layout="C")
+    check_groups(a, b, offsets=[5, 12, 39], exact=True, config=config, device="hip")
+
+
 @cdna
 @both
 @pytest.mark.parametrize("layout", "RC")
