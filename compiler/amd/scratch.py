@@ -19,12 +19,15 @@ _SHORT_FUNCTIONS = ("exp", "exp2", "sigmoid", "silu", "gelu_tanh")  # for 16-bit
 
 _VECTOR_REGISTERS = 256  # CDNA's other 256 serve only the matrix instructions
 _ADDRESS_REGISTERS = 32
+_WIDENING_REGISTERS = 120  # beside the accumulators, for one factor of weights and their scales
 
 
 def risk(tiling: AmdTiling | ScheduledTiling) -> float:
     """Zero if no scratch is expected. Otherwise it grows with what the kernel lacks."""
     if isinstance(tiling, ScheduledTiling):
-        pressure = _scheduled_registers(tiling) / _VECTOR_REGISTERS
+        pressure = (
+            max(_widening_registers(tiling), _scheduled_registers(tiling)) / _VECTOR_REGISTERS
+        )
         return pressure if pressure > 1 else 0
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
@@ -35,8 +38,18 @@ def risk(tiling: AmdTiling | ScheduledTiling) -> float:
     return pressure if pressure > 1 else float(_indexes_an_array(tiling))
 
 
+def _widening_registers(tiling: ScheduledTiling) -> int:
+    """Of our own main loops, only those that widen may not fit."""
+    narrow = [
+        x.dtype for x in tiling.problem.signature.factors if x.dtype is not tiling.operand_type
+    ]
+    is_in_software = any(x.is_fp8 and x not in tiling.target.fp8 for x in narrow)
+    beside = _WIDENING_REGISTERS + 16 * (len(narrow) > 1) + 32 * is_in_software
+    return tiling.accumulator_registers + beside if narrow else 0
+
+
 def _scheduled_registers(tiling: ScheduledTiling) -> int:
-    """Our own main loops always fit. Their epilogue works on one run of columns at a time."""
+    """Our own epilogue works on one run of columns at a time."""
     if tiling.is_split:
         return 0
     problem, functions = tiling.problem, _functions(tiling)
