@@ -187,13 +187,24 @@ class _Decode(_Record):
             return
         depth = depth_of(problem, target, self.pipeline, given)
         height = FRAGMENT if rows <= FRAGMENT else DECODING_ROWS
-        tile = given.tile or (height, DECODING_COLUMNS, depth)
+        tile = given.tile or self.tile(problem, target, height, depth)
         strip = STRIP * (1 if problem.is_interleaved else problem.accumulators)
         waves = 1, 2 if tile[1] % (4 * strip) else 4
         call = problem.typical._replace(units=target.compute_units)
         whole = self.config(problem, target, tile, waves, 1)
         split = _filling_slices(tile_count(problem, tile), depth, whole.stages or 1, call)
         yield replace(whole, split_k=split)
+
+    def tile(self, problem: Problem, target: AmdGpu, rows: int, depth: int) -> tuple[int, ...]:
+        """Widening needs all four SIMDs, so a narrow pair gets twice the columns if they fit."""
+        if problem.accumulators > 1 and may_keep_codes(problem, target):
+            wide = self.config(problem, target, (rows, 2 * DECODING_COLUMNS, depth), (1, 4), 1)
+            if (
+                ScheduledTiling(problem, GpuConfig.of(wide), target).lds_bytes
+                <= target.shared_bytes
+            ):
+                return rows, 2 * DECODING_COLUMNS, depth
+        return rows, DECODING_COLUMNS, depth
 
     def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
         """The model charges a second kernel for adding slices. This one waits for an atomic."""

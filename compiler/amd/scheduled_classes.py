@@ -7,7 +7,7 @@ that a descriptor reaches.
 from dataclasses import replace
 
 from epigemm.compiler.amd import scheduled
-from epigemm.compiler.amd.scheduled import DECODING_COLUMNS, DECODING_ROWS, LARGE, least_side
+from epigemm.compiler.amd.scheduled import DECODING_ROWS, LARGE, least_side
 from epigemm.compiler.amd.size_classes import LONGEST_STRIDE, MOST_SLICES, has_strides_within
 from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
@@ -92,7 +92,7 @@ def stock(size_class: Problem, target: AmdGpu, pipeline: Pipeline, given: Config
         is_widened = form_of(size_class, target) is Form.WIDENED
         return [
             Config(
-                pipeline=pipeline, tile=(rows, DECODING_COLUMNS, depth),
+                pipeline=pipeline, tile=scheduled.DECODE.tile(size_class, target, rows, depth),
                 split_k=scheduled.MOST_DECODING_SLICES,
             )
             for rows in [DECODING_ROWS, *[FRAGMENT] * is_widened]

@@ -5,7 +5,7 @@ The numbers are fitted to the listings of IREE 3.14. A wrong guess costs only an
 
 import math
 
-from epigemm.spec.dtypes import F64, I32
+from epigemm.spec.dtypes import F64, I8, I32
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.amd_scheduled import D_REGISTERS, RUN, ScheduledTiling
@@ -40,11 +40,10 @@ def risk(tiling: AmdTiling | ScheduledTiling) -> float:
 
 def _widening_registers(tiling: ScheduledTiling) -> int:
     """Of our own main loops, only those that widen may not fit."""
-    narrow = [
-        x.dtype for x in tiling.problem.signature.factors if x.dtype is not tiling.operand_type
-    ]
-    is_in_software = any(x.is_fp8 and x not in tiling.target.fp8 for x in narrow)
-    beside = _WIDENING_REGISTERS + 16 * (len(narrow) > 1) + 32 * is_in_software
+    narrow = [x for x in tiling.problem.signature.factors if x.dtype is not tiling.operand_type]
+    is_in_software = any(x.dtype.is_fp8 and x.dtype not in tiling.target.fp8 for x in narrow)
+    is_heavy = len(narrow) > 1 or any(x.dtype is I8 and x.scaling for x in narrow)
+    beside = _WIDENING_REGISTERS + 16 * is_heavy + 32 * is_in_software
     return tiling.accumulator_registers + beside if narrow else 0
 
 
@@ -62,7 +61,8 @@ def _scheduled_registers(tiling: ScheduledTiling) -> int:
         for x in problem.signature.outputs
         if x.reduction and not x.reduces(tiling.orientation.axes[1])
     )
-    beside = max(ds, D_REGISTERS * bool(ds)) + working + states + _ADDRESS_REGISTERS
+    outputs = RUN * (sum(x.step for x in tiling.operands.outputs) - 1)  # and a step's addresses
+    beside = max(ds, D_REGISTERS * bool(ds)) + working + outputs + states + _ADDRESS_REGISTERS
     return int(tiling.accumulator_registers + beside)
 
 
