@@ -70,6 +70,38 @@ def test_the_manuals_examples_work(page, tmp_path, monkeypatch, capsys):
                 assert main(shlex.split(command)) == 0, capsys.readouterr().err
 
 
+def recipes():
+    """Each recipe's code by its heading, after that of the arrays which they all start from."""
+    start, *sections = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").split("\n## ")
+    code = [re.findall(r"^```python\n(.*?)^```", x, re.M | re.S)[0] for x in (start, *sections)]
+    return {x.splitlines()[0]: code[0] + y for x, y in zip(sections, code[1:], strict=True)}
+
+
+@pytest.mark.parametrize("heading", recipes())
+def test_a_recipe_works_by_itself(heading):
+    if "import torch" in (code := recipes()[heading]):
+        pytest.importorskip("torch", reason="needs PyTorch").manual_seed(0)
+    exec(compile(code, "recipes.md", "exec"), {})
+
+
+def test_every_link_of_the_manual_leads_somewhere():
+    def prose(page):
+        return re.sub(r"^```.*?^```", "", page.read_text(encoding="utf-8"), flags=re.M | re.S)
+
+    def leads_somewhere(page, link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not (anchor and target.exists()):
+            return target.exists()
+        headings = re.findall(r"^#+ (.*)", prose(target), re.M)
+        return anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]
+
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(x, y) for x in pages for y in re.findall(r"\]\((?!https:)([^)\s]+)\)", prose(x))]
+    assert links
+    assert not [(page.name, link) for page, link in links if not leads_somewhere(page, link)]
+
+
 def test_the_manual_has_every_environment_variable():
     def variables(*patterns):
         files = [path for pattern in patterns for path in ROOT.glob(pattern)]
