@@ -67,9 +67,14 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)  # before -m looks at the markers
 def pytest_collection_modifyitems(config, items):
-    _leave_only_samples_quick(items)
-    if _emulates_hip(config):
-        emulated_device.leave_only_a_sample_quick([x for x in items if _device_of(x) == "hip"])
+    on_host = [x for x in items if _device_of(x) in (None, "cpu")]
+    emulated = [x for x in items if _device_of(x) == "hip" and _emulates_hip(config)]
+    for item in on_host:
+        if item.get_closest_marker("slow_on_cpu"):
+            item.add_marker(pytest.mark.slow)
+    emulated_device.leave_only_a_sample_quick(emulated)
+    _leave_only_samples_quick(on_host)
+    _leave_only_samples_quick(emulated)
     if target := config.getoption("prebuild"):
         driver = target_named(target).driver
         wanted = [item for item in items if _device_of(item) == driver]
@@ -82,9 +87,7 @@ def _leave_only_samples_quick(items):
     sweeps = defaultdict(list)
     for item in items:
         sampled, is_slow = (item.get_closest_marker(name) for name in ("one_in", "slow"))
-        if item.get_closest_marker("slow_on_cpu") and _device_of(item) in (None, "cpu"):
-            item.add_marker(pytest.mark.slow)
-        elif sampled and not is_slow and _device_of(item) in (None, "cpu"):
+        if sampled and not is_slow:
             sweeps[item.function, *sampled.args].append(item)
     for (_, step), cases in sweeps.items():
         cases.sort(key=lambda item: zlib.crc32(item.name.encode()))

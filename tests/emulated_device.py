@@ -2,7 +2,7 @@
 
 Each case always gets the same target. A fixed sample of the cases is in the default run, and the
 others are marked slow. `@pytest.mark.emulated` puts all of a test's cases in the sample, and
-`@pytest.mark.emulated("gfx90a")` also chooses their target.
+`@pytest.mark.emulated("gfx90a")` also chooses their target. `one_in(n)` then thins the sample.
 """
 
 import zlib

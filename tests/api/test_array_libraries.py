@@ -21,6 +21,7 @@ def operands(dtype="f32"):
     return make((6, 16), dtype), make((16, 8), dtype, "C"), make((6, 8), "f32"), make((8,), "f32")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("name", "result"), [("f32", "f32"), ("bf16", "bf16"), ("fp8", "bf16")])
 def test_tensors_in_and_a_tensor_out(torch, name, result):
     arrays = operands(name)
@@ -131,6 +132,7 @@ class Immutable(Foreign):
     __module__ = "jaxlib._jax"
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("library", ["stand-in", "jax"])
 def test_an_immutable_array_is_refused_as_out_before_anything_is_written(library):
     wrap = pytest.importorskip("jax.numpy").array if library == "jax" else Immutable

@@ -89,6 +89,7 @@ def test_every_candidate_is_valid_when_it_is_given_back(target, shape):
         assert candidates(problem, resolved, config) == [config]
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [

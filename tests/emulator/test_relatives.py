@@ -30,7 +30,7 @@ def test_a_product_names_its_target(product, name):
     ("m", "n", "k"),
     [(300, 264, 200), slow_unless(False, 7, 136, 2048), slow_unless(False, 99, 17, 77)],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_the_default_kernel_is_right(gpu, m, n, k):
     make = Operands()
     operands = make((m, k)), make((k, n), layout="C"), make((n,)), make((m, n))

@@ -30,6 +30,7 @@ def first_row(target, device, m, a, b, *ds, epilogue):
     return kernel(a[: m or 70], b, *ds)[0].tobytes()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("dtype", "epilogue"), [("f32", "acc * d0 + d1"), ("f16", "gelu(d0 * d1 - acc / 16)")]
 )
@@ -49,6 +50,7 @@ def test_so_it_has_with_avx2():
     assert len(rows) == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("split_k", [1, 2])
 def test_each_operation_of_the_epilogue_is_rounded(device, config, split_k):
     make = Operands(exact=True)
@@ -65,6 +67,7 @@ def test_each_operation_of_the_epilogue_is_rounded(device, config, split_k):
     np.testing.assert_array_equal(e, epilogue(acc, d0, d1))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("target", "fused", "added"),
     [

@@ -44,7 +44,7 @@ SPREAD = spread(CASES)
         for row, case in enumerate(CASES)
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(8)
 def test_ck_case(device, case):
     problem, make = case.problem, Operands()
     batch = (problem.batch,) if problem.batch else ()

@@ -30,6 +30,7 @@ def test_the_epilogue_is_not_applied_to_each_slice(device, config):
     assert (e == 1).all()
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("split_k", [3, 7, 64])
 def test_more_slices_than_k_can_fill(device, config, split_k):
     check(*random_factors(4, 64, 40), split_k=split_k, device=device, config=config)
@@ -45,6 +46,7 @@ def test_neither_output_nor_workspace_need_be_zero(device, config):
     assert len(results) == 1
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("shape", [(1, 256, 4096), (64, 64, 4096)], ids=str)
 def test_split_k_is_not_dropped(device, shape):
     a, b = random_factors(*shape)
@@ -65,6 +67,7 @@ def test_ds_are_indexed_rightly_when_m_differs_from_n(device, config):
           config=config)  # fmt: skip
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("layout", "RC")
 @pytest.mark.parametrize("shape", [(8, 1), (1, 8), (8,)], ids=str)
 def test_bias_runs_along_the_right_axis(device, shape, layout):
@@ -98,6 +101,7 @@ def test_a_ragged_shape_with_an_epilogue(device):
     check(*random_factors(1024, 196, 1024), d, epilogue="relu(acc + d0)", device=device)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_hand_set_tiling_is_right_or_refused(device):
     a, b = np.ones((64, 64), np.float32), np.ones((64, 16), np.float32)
     configs = candidates(eg.Problem.like(a, b), target_of(device), eg.Config())

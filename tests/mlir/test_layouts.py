@@ -18,7 +18,7 @@ def packed_operands():
 
 
 @pytest.mark.parametrize("layouts", [*map("".join, itertools.product("RC", repeat=3))])
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(18)
 def test_every_layout(device, config, layouts):
     """Gaps of 8 keep rows aligned for the pipelines that need it."""
     make = Operands(exact=True)
@@ -98,6 +98,7 @@ INPUT_VIEWS = SAME_VALUES | {
 }
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("view", INPUT_VIEWS)
 def test_any_view_is_an_input(device, view):
     for index in range(3):

@@ -33,6 +33,7 @@ def no_copies(monkeypatch):
     monkeypatch.delattr(StandIns, "run")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.emulated
 @pytest.mark.parametrize("form", ["C", "columns"])
 @pytest.mark.parametrize("config", [None, pytest.param(eg.Config(pipeline="linalg"), marks=slow)])

@@ -91,6 +91,7 @@ def gpu(monkeypatch):
     return gpu
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("loses_markers", [False, True])
 def test_a_sweep_reports_scores_against_each_peer(gpu, monkeypatch, loses_markers):
     if loses_markers:

@@ -80,6 +80,7 @@ def test_explain_counts_the_real_slices_of_k(command, monkeypatch, target, count
     assert "split_k=48" in out and f"{count} slice(s) of at most {length} elements" in out
 
 
+@pytest.mark.slow
 def test_a_menu_serves_calls_of_any_size_without_the_compiler(
     command, cold_cache, remove_compiler, monkeypatch
 ):

@@ -73,9 +73,15 @@ def assert_passes(done, target):
     assert opened and all("1x1x8x8, " in remark for remark in opened)
 
 
-def test_it_passes_on_the_cpu_and_reports_the_machine():
-    done = doctor("-device=cpu", AMPLE_TIME, HSA_XNACK="1", HIP_API_TOKEN="hush", OTHER="hush")
-    assert_passes(done, "cpu")
+@pytest.mark.slow
+def test_it_passes_on_the_cpu():
+    assert_passes(doctor("-device=cpu", AMPLE_TIME), "cpu")
+
+
+def test_it_reports_the_machine():
+    variables = {"HSA_XNACK": "1", "HIP_API_TOKEN": "hush", "OTHER": "hush"}
+    done = doctor("-device=cpu", "-only=f64", AMPLE_TIME, **variables)
+    assert (done.returncode, list(lines(done, "ok"))) == (0, ["data_tiled f64"])
     report = {line[:15].strip(): line[15:] for line in done.stdout.splitlines()}
     assert report.keys() >= {"epigemm", "Python", "IREE runtime", "NumPy", "PyTorch", "OS"}
     assert report["IREE compiler"].startswith("3.14")
@@ -227,6 +233,7 @@ def test_only_without_the_compiler_do_kernels_come_from_a_library(tmp_path, cold
     assert doctor(*flags, setup=unreadable, EPIGEMM_LIBRARY_PATH=str(folder)).returncode == 0
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("flag", "code", "message"),
     [

@@ -22,7 +22,7 @@ def one_turn(monkeypatch):
     monkeypatch.setattr(cpu, "_copy_rate", lambda: 1e9)
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("format", FILES)
 def test_the_three_commands(command, format, one_turn, monkeypatch, tmp_path):
     monkeypatch.setenv("EPIGEMM_TUNINGS", str(tmp_path / "tunings.json"))

@@ -17,6 +17,7 @@ def test_flags_in_every_spelling_and_the_last_wins(command):
     assert code == 0 and out.startswith("Problem: f16 96x64x128 RCR '(acc * d0) * d1'\n")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     "flags",
     [

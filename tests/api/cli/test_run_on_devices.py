@@ -27,6 +27,7 @@ def test_cks_program_validates(device, capsys):
     assert capsys.readouterr().out.endswith("The CPU veification result is: correct\n")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     "flags",
     [["-groups=5", "-ds=n mn"], ["-epilogue=x = acc * d0; x, sum(x, axis=0), max(x)"]],

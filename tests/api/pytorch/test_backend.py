@@ -129,7 +129,7 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("name", CASES)
 def test_a_graph_keeps_its_meaning(name, log):
     function, shapes, epilogues = CASES[name]
@@ -233,7 +233,7 @@ def random_program(seed):
     return function, operands
 
 
-@pytest.mark.one_in(18)
+@pytest.mark.one_in(36)
 @pytest.mark.parametrize("seed", range(36))
 def test_random_graphs(seed):
     function, operands = random_program(seed)

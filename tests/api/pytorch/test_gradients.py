@@ -32,6 +32,7 @@ def assert_gradients_match(epilogue, *tensors):
     torch.testing.assert_close(got, wanted, rtol=1e-11, atol=1e-11)
 
 
+@slow
 def test_gradcheck_passes_for_every_differentiable_op():
     """All in one kernel. Each has its own weight, so that two faults cannot cancel."""
     rows = [op for op in OPS.values() if op.derivative]

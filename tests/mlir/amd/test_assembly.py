@@ -78,7 +78,7 @@ def steps_of(lines):
         if "fp8" not in name or target in WITH_FP8
     ],
 )
-@pytest.mark.one_in(10)
+@pytest.mark.one_in(30)
 def test_matrix_instructions_wide_loads_and_no_scratch(target, name):
     problem = (SUITE | OTHERS)[name]
     if "fp8" in name:
@@ -142,7 +142,7 @@ def test_a_weight_gradient_prefetches_with_wide_accesses(target, dtype, tokens):
 
 
 @pytest.mark.parametrize("e", [("f16", "C"), ("f16", "R"), ("f32", "C")], ids="".join)
-@pytest.mark.one_in(5)
+@pytest.mark.one_in(10)
 def test_a_long_epilogue_takes_no_scratch_at_the_first_attempt(cold_cache, compiles, target, e):
     options = {"ds": [eg.Operand("f16", axes="n")], "epilogue": "gelu(acc + d0)"}
     artifact = eg.compile(eg.Problem(4096, 4096, 4096, e=eg.Operand(*e), **options), target=target)
@@ -257,6 +257,7 @@ def test_the_command_gives_one_fused_dispatch_with_the_tile_asked_for(tmp_path):
     assert set(widths) == {8} and stored * kernel.number("max_flat_workgroup_size") == 128 * 256 * 2
 
 
+@pytest.mark.slow
 def test_kbatch_splits_k_and_leaves_the_epilogue_to_the_end(tmp_path):
     artifact = compiled_by_the_command(tmp_path, "-kbatch=4")
     kernels = {kernel.name: "\n".join(kernel.lines) for kernel in kernels_in(artifact.assembly)}

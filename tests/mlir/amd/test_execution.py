@@ -78,6 +78,7 @@ def test_pingpong_in_fp8_with_a_split():
     multi_d(20, 256, 512, dtype=native_type("fp8", "hip"), config=config)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("target", "k", "options"),
     [
@@ -108,14 +109,14 @@ strided_and_ragged = pytest.mark.parametrize(
 
 @strided_and_ragged
 @fixed_or_open
-@pytest.mark.one_in(12)
+@pytest.mark.one_in(24)
 def test_layouts_with_strides_and_ragged_edges(layouts, shape, gap, fixed):
     multi_d(*shape, layouts=layouts, gap=gap, fixed=fixed, split_k=1)
 
 
 @on("gfx942", "gfx1201")
 @strided_and_ragged
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_nothing_but_the_output_is_stored(emulator, layouts, shape, gap):
     artifact = multi_d(*shape, layouts=layouts, gap=gap, fixed=True, split_k=1)
     tiling = best_tiling(artifact.problem, target_of("hip"), artifact.config)
@@ -178,7 +179,7 @@ def test_one_artifact_serves_every_m(gpu):
         for dtype in ["bf16", "i8", "f32", "f64", *["fp8", "bf8"] * (target in WITH_FP8)]
     ],
 )
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(16)
 def test_types(dtype):
     make, dtype = Operands(), native_type(dtype, "hip")
     a, b = make((33, 384), dtype), make((384, 32), dtype, "C")
@@ -202,7 +203,7 @@ def test_a_and_b_of_two_types(k):
 
 
 @pytest.mark.parametrize("out_dtype", ["f16", slow_unless(False, "f32")])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_transcendental_epilogue(out_dtype):
     def epilogue(acc, bias, gate):
         return eg.ops.gelu(acc / 4 + bias) * eg.ops.sigmoid(gate) + np.tanh(gate)
@@ -214,6 +215,7 @@ def test_a_transcendental_epilogue(out_dtype):
     check(*operands, epilogue=epilogue, out_dtype=out_dtype, device="hip")
 
 
+@pytest.mark.one_in(2)
 @on("gfx942")
 @pytest.mark.parametrize("shape", [(32, 32, 8), (16, 16, 16)], ids=str)
 def test_each_size_of_instruction(shape):
@@ -227,6 +229,7 @@ def test_every_instruction(gpu):
         multi_d(40, 64, 512, dtype=instruction.dtype, config=config)
 
 
+@pytest.mark.one_in(2)
 @on("gfx942", "gfx1201")
 def test_sixteen_ds():
     make = Operands(exact=True)
@@ -235,7 +238,7 @@ def test_sixteen_ds():
     check(make((20, 64)), make((64, 32)), *ds, epilogue=epilogue, exact=True, device="hip")
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_nan_and_infinity_pass_through_relu_and_maximum():
     make = Operands(exact=True)
     d0, d1 = make((16, 16)), make((16, 16))
@@ -290,20 +293,20 @@ def test_cks_program(gpu, request):
 # Faults that users of other libraries met on AMD GPUs, at reduced size.
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_ragged_shape_with_an_epilogue():
     make = Operands()
     operands = make((48, 256)), make((256, 196), layout="C"), make((48, 196))
     check(*operands, epilogue="relu(acc + d0)", device="hip")
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_a_skinny_shape():
     make = Operands()
     check(make((8, 1024)), make((1024, 128), layout="C"), device="hip")
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_every_candidate_tiling_is_right(gpu):
     a, b = np.ones((64, 64), np.float32), np.ones((64, 16), np.float32)
     configs = candidates(eg.Problem.like(a, b), target_named(gpu), eg.Config())

@@ -18,7 +18,7 @@ SIZES = [0, 5, 0, 150, 1]
 @cdna
 @both
 @pytest.mark.parametrize("form", ["R", "C", "awq", "batch_invariant"])
-@pytest.mark.one_in(12)
+@pytest.mark.one_in(24)
 def test_gathered_rows(gpu, pipeline, form):
     draw, (n, k) = Operands(), (70, 352 if form == "awq" else 200)
     if form == "awq":
@@ -45,7 +45,7 @@ def test_gathered_bytes_beside_wider_weights(gpu):
     [("", 37, 21, "R"), ("a", 40, 21, "R"), ("b", 37, 136, "R"), ("a", 24, 40, "C")],
 )
 @pytest.mark.parametrize("is_invariant", [False, True])
-@pytest.mark.one_in(24)
+@pytest.mark.one_in(48)
 def test_groups_along_k(gpu, pipeline, gathered, m, n, layout, is_invariant):
     config = eg.Config(pipeline=pipeline, batch_invariant=is_invariant)
     check_along_k([0, 5, 0, 330, 64], m, n, gathered, "bf16", "hip", config, layout)

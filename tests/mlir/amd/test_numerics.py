@@ -67,6 +67,7 @@ def test_the_exact_tests_allow_for_that(gpu):
             assert_right(off_by_one_place, a, b, exact=True, device="hip")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("target", "name", "error"),
     [

@@ -37,6 +37,7 @@ def run(kernel, m, n, k, gap, batch=()):
     assert_right(out, *operands, epilogue=EPILOGUE, exact=True, device="hip")
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("target", "pipeline", "step", "options"),
     [
@@ -66,6 +67,7 @@ def test_pingpong_down_to_one_step(gpu):
     run(kernel, 20, 256, 192, gap=0)
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(
     ("target", "layouts", "least", "options"),
     [

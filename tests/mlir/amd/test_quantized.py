@@ -50,7 +50,7 @@ def named(pipeline, **fields):
 @both
 @pytest.mark.parametrize("name", USUAL_WEIGHTS)
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-@pytest.mark.one_in(44)
+@pytest.mark.one_in(132)
 def test_weights_beside_16_bit_activations(gpu, pipeline, name, dtype):
     new = Operands()
     for m, n, k in [(19, 131, 672), (20, 7, 32)]:
@@ -87,7 +87,7 @@ def test_special_scales_past_the_end_of_k_and_with_any_payload(gpu, pipeline):
 @cdna
 @both
 @pytest.mark.parametrize("name", ["awq", "nvfp4", "fnuz_blocks"])
-@pytest.mark.one_in(18)
+@pytest.mark.slow
 def test_the_transposed_weight_a_quantised_a_and_the_summed_form(gpu, pipeline, name):
     new, options = Operands(), named(pipeline, split_k=1)
     w, other = (WEIGHTS[name]((141, 160), seed) for seed in (0, 1))
@@ -101,7 +101,7 @@ def test_the_transposed_weight_a_quantised_a_and_the_summed_form(gpu, pipeline, 
 @both
 @pytest.mark.parametrize("layouts", ["RC", "RR", "CC"])
 @pytest.mark.parametrize(("a", "b"), [("bf16", "i8"), ("f16", "fp8"), ("u8", "f16"), ("bf8", "i8")])
-@pytest.mark.one_in(36)
+@pytest.mark.one_in(72)
 def test_plain_bytes_beside_another_type(gpu, pipeline, layouts, a, b):
     make, (m, n, k) = Operands(exact=True), (21, 133, 331)
     a, b = ("i8" if gpu == "gfx90a" and x in ("fp8", "bf8") else x for x in (a, b))

@@ -133,7 +133,7 @@ def assert_every_target(target, artifact, launch, layouts):
 @on("gfx942", "gfx950")
 @pytest.mark.parametrize("layouts", LAYOUTS)
 @pytest.mark.parametrize("tile", [None, (256, 256, 64)], ids=["default", "256x256"])
-@pytest.mark.one_in(16)
+@pytest.mark.one_in(32)
 def test_a_large_problems_config_meets_every_target(emulator, target, layouts, tile):
     large = like(4093, 4093, 4104, layouts)
     config, *_ = candidates(large, target_named(target), eg.Config(tile=tile))
@@ -159,7 +159,7 @@ def test_the_menus_large_kernel_meets_every_target(emulator, target, layouts, ep
 @pytest.mark.parametrize(
     "tile", [(256, 256), (192, 256), (256, 192), (256, 128), (128, 128)], ids=str
 )
-@pytest.mark.one_in(20)
+@pytest.mark.one_in(60)
 def test_every_tile_and_type_is_wide_and_free_of_conflicts(emulator, target, layouts, dtype, tile):
     depth = 64 if dtype == "bf16" else 128
     config = eg.Config(pipeline="scheduled", tile=(*tile, depth), split_k=1)
@@ -193,7 +193,7 @@ def test_fp8_takes_turns_with_its_deepest_instruction(emulator, target, shape):
 
 @on("gfx942", "gfx950")
 @pytest.mark.parametrize("form", PAIRS)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 def test_a_large_gated_product_is_one_launch_with_no_scratch(emulator, target, form):
     gpu, make, gated = target_named(target), Operands(), "silu(acc0) * acc1"
     inputs = make((200, 264), "bf16"), pair(make, form, 264, 126, "bf16")
@@ -245,7 +245,7 @@ def test_decoding_keeps_four_fifths_of_the_cus_busy_in_one_launch(target, m):
 @on("gfx90a", "gfx942", "gfx950")
 @pytest.mark.parametrize("layouts", ["RCR", "RRR", "CCC"])
 @pytest.mark.parametrize("m", [3, 32])
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(18)
 def test_decoding_streams_the_weights(emulator, target, layouts, m):
     config, *_ = candidates(like(m, 4096, 4096, layouts), target_named(target), eg.Config())
     inputs, out = operands(m, 128, 2 * 1024 - 8, layouts)

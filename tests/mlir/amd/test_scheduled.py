@@ -46,7 +46,7 @@ def with_fixed_sizes(gpu, inputs, out, epilogue, config):
 @cdna
 @both
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.one_in(20)
+@pytest.mark.one_in(60)
 def test_random_problems(gpu, pipeline, seed):
     pick, make = random.Random(f"{gpu}{pipeline}{seed}").choice, Operands(seed, exact=True)
     dtype = native_type(pick(["f16", "bf16", "i8", "fp8" if gpu != "gfx90a" else "f16"]), "hip")
@@ -78,7 +78,7 @@ def test_random_problems(gpu, pipeline, seed):
 @cdna
 @both
 @pytest.mark.parametrize("layouts", ["".join(x) for x in itertools.product("RC", repeat=3)])
-@pytest.mark.one_in(24)
+@pytest.mark.one_in(48)
 def test_one_kernel_takes_every_size_and_stride(gpu, pipeline, layouts):
     near = range(1, 4096)
     a, b, e = (eg.Operand("f16", layout, near) for layout in layouts)
@@ -97,7 +97,7 @@ def test_one_kernel_takes_every_size_and_stride(gpu, pipeline, layouts):
 @cdna
 @both
 @pytest.mark.parametrize(("layouts", "split_k"), [("RCR", 1), ("CRC", 1), ("RRR", 3)])
-@pytest.mark.one_in(9)
+@pytest.mark.one_in(18)
 def test_groups(pipeline, layouts, split_k):
     make, offsets, (m, n, k) = Operands(exact=True), [0, 5, 5, 76, 77], (81, 133, 203)
     a, b = make((m, k), layout=layouts[0]), make((5, k, n), layout=layouts[1])
@@ -121,7 +121,7 @@ def test_a_group_of_a_column_major_a_may_start_and_end_within_a_dword(pipeline, 
 @cdna
 @both
 @pytest.mark.parametrize("layout", "RC")
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(12)
 def test_reductions_start_in_registers(gpu, pipeline, layout):
     make, (m, n) = Operands(exact=True), (70, 133)
     inputs = make((2, m, 70)), make((70, n)), make((m, n), layout=layout)
@@ -135,7 +135,7 @@ def test_reductions_start_in_registers(gpu, pipeline, layout):
 @cdna
 @both
 @pytest.mark.parametrize("layout", "RC")
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(12)
 def test_reductions_with_an_index_or_two_values(pipeline, layout):
     make, config = Operands(exact=True), eg.Config(pipeline=pipeline)
     inputs = make((2, 70, 40)), make((40, 133)), make((70, 133), layout=layout)
@@ -173,7 +173,7 @@ PAIRS = ["R", "C", "interleaved columns", "interleaved rows"]
 @both
 @pytest.mark.parametrize("form", PAIRS)
 @pytest.mark.parametrize(("dtype", "split_k"), [("f16", 1), ("i8", 1), ("bf16", 3)])
-@pytest.mark.one_in(18)
+@pytest.mark.one_in(72)
 def test_a_pair_of_bs(emulator, pipeline, form, dtype, split_k):
     make, (m, n, k) = Operands(exact=True), (37, 141, 394)
     inputs = make((m, k), dtype), pair(make, form, k, n, dtype), make((m, n)), make((n,))
@@ -187,7 +187,7 @@ def test_a_pair_of_bs(emulator, pipeline, form, dtype, split_k):
 @cdna
 @both
 @pytest.mark.parametrize("form", ["C", "interleaved columns"])
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(12)
 def test_a_pair_with_stepped_outputs_and_a_reduction(pipeline, form):
     make, (m, n, k) = Operands(exact=True), (37, 69, 130)
     whole, scales = poisoned((m, 2 * n), gap=3), make((m, 2 * n))
@@ -203,7 +203,7 @@ def test_a_pair_with_stepped_outputs_and_a_reduction(pipeline, form):
 @cdna
 @both
 @pytest.mark.parametrize(("layouts", "split_k"), [("RRR", 1), ("RCC", 1), ("CRR", 2)])
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(18)
 def test_the_sum_of_two_products(gpu, pipeline, layouts, split_k):
     make, (m, n, k) = Operands(exact=True), (38, 140, 202)
     a, b = (
@@ -225,6 +225,7 @@ def test_groups_of_pairs(pipeline):
     )
 
 
+@pytest.mark.one_in(2)
 @on("gfx942")
 @both
 def test_many_ds_and_two_outputs(pipeline):
@@ -245,6 +246,7 @@ def test_a_d_of_bytes_keeps_its_sign():
     check(*inputs, epilogue="acc + d0", exact=True, config=small("decode", tile=None), device="hip")
 
 
+@pytest.mark.one_in(2)
 @on("gfx942")
 @both
 def test_an_output_may_be_one_of_the_ds(pipeline):
@@ -259,7 +261,7 @@ def test_an_output_may_be_one_of_the_ds(pipeline):
 @pytest.mark.parametrize(("dtype", "k"), [("f16", 640), ("bf16", 333), ("fp8", 768)])
 @pytest.mark.parametrize("layouts", ["RC", "CR"])
 @pytest.mark.parametrize("split_k", [1, 3])
-@pytest.mark.one_in(18)
+@pytest.mark.one_in(36)
 def test_batch_invariance_gives_the_bits_of_the_other_pipelines(gpu, dtype, k, layouts, split_k):
     make, dtype = Operands(), "f16" if (gpu, dtype) == ("gfx90a", "fp8") else dtype
     dtype = native_type(dtype, "hip")

@@ -57,7 +57,7 @@ def test_each_instruction_set(level, a_type, b_type, layouts):
         ("bf16", 5, 264, 322, 1),
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
     """In place if they are whole panels and whole words, and else through the packing."""
     draw = Operands(exact=True)
@@ -65,6 +65,7 @@ def test_a_skinny_problem_streams_its_weights(dtype, m, n, k, split_k):
     check(a, b, draw((m, n)), draw((n,)), epilogue="acc * d0 + d1", split_k=split_k, exact=True)
 
 
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(("m", "layout"), [(1, "C"), (5, "R"), (16, "C"), (100, "C")])
 def test_slices_may_end_inside_a_vector_though_k_does_not(m, layout):
     draw = Operands(exact=True)
@@ -100,7 +101,7 @@ def order_of(problem, target, config):
 
 @pytest.mark.parametrize(("target", "a_type", "b_type", "few"), THIN)
 @pytest.mark.parametrize(("layouts", "split_k"), [("RCR", 1), ("CCC", 2), ("RRR", 1)])
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(16)
 def test_dot_products_over_ragged_tiles_and_blocks(target, a_type, b_type, few, layouts, split_k):
     def config(problem):
         depth = Multiplier.of(problem, target_named(target)).vector_depth
@@ -113,7 +114,7 @@ def test_dot_products_over_ragged_tiles_and_blocks(target, a_type, b_type, few, 
 
 @pytest.mark.parametrize(("target", "a_type", "b_type", "few"), THIN)
 @pytest.mark.parametrize(("layouts", "split_k"), [("RRR", 1), ("CRC", 2), ("CCR", 1)])
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(24)
 def test_strips_over_ragged_tiles_and_blocks(target, a_type, b_type, few, layouts, split_k):
     shape = (151, 4 * few, 203) if layouts == "CCR" else (4 * few - 1, 151, 203)
     config = eg.Config(tile=(18, 64, 64), split_k=split_k)
@@ -149,7 +150,7 @@ def test_the_order_follows_the_shape(m, n, layout, given, order):
     ],
 )
 @pytest.mark.parametrize("shape", [(3840, 4096, 4096), (None, None, None)], ids=["fixed", "open"])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_the_main_loop_is_a_register_tile_of_vectors(target, dtype, instruction, least, shape):
     artifact = eg.compile(eg.Problem(*shape, a=dtype), target=target)
     loops = [x for x in re.split(r"\.LBB\w+", artifact.assembly) if re.search(instruction, x)]

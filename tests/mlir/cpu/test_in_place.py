@@ -23,7 +23,7 @@ SHAPES = [(203, 171), (37, 1408), (9, 40), (64, 2261)]
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("m", "vector_bytes"), [(1, None), (3, None), (1, 64), (2, 16)])
-@pytest.mark.one_in(20)
+@pytest.mark.one_in(60)
 def test_dots_decode_each_format_at_each_width_of_vector(name, m, vector_bytes):
     """LLVM splits or joins the vectors of another CPU to fit this one."""
     host, draw, kernel = host_cpu(), Operands(exact=True), None
@@ -72,7 +72,7 @@ def test_reductions_after_dots(shape):
 
 @pytest.mark.parametrize("name", ["i4", "awq", "nvfp4"])
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_one_row_loses_no_element_however_far_below_its_neighbours(name, dtype):
     """Each line of the weight picks one element of the row, so the product must be exact."""
     (codes, block, _, zeros, _), k, random = FORMATS[name], 512, np.random.default_rng(0)

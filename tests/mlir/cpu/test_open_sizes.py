@@ -59,7 +59,7 @@ def calls(name, dtype):
 
 @pytest.mark.parametrize("dtype", ["f16", "f32", "i8", "f64"])
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(16)
 def test_each_size_class_at_ragged_sizes(name, dtype):
     for arrays, out in calls(name, dtype):
         check(*arrays, epilogue=EPILOGUE, out=out, exact=True)
@@ -67,7 +67,7 @@ def test_each_size_class_at_ragged_sizes(name, dtype):
 
 
 @pytest.mark.parametrize("name", CLASSES)
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(12)
 def test_the_packing_of_avx512_on_any_cpu(name, monkeypatch):
     """LLVM splits vectors of 16 pairs to fit this CPU, and plain arithmetic multiplies them."""
     from epigemm.mlir.cpu.data_tiled import dots, sweeps, tile
@@ -96,7 +96,7 @@ def test_the_packing_of_avx512_on_any_cpu(name, monkeypatch):
     ("layout", "n", "epilogue"),
     [("R", 203, "acc"), ("C", 20, "gelu(acc)"), ("C", 20, "sum(acc, axis=1)")],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 def test_batch_invariance_holds_across_the_size_classes(layout, n, epilogue):
     draw, config = Operands(), eg.Config(batch_invariant=True)
     a, b = draw((131, 1100), "f32"), draw((1100, n), "f32", layout)
@@ -106,6 +106,7 @@ def test_batch_invariance_holds_across_the_size_classes(layout, n, epilogue):
         np.testing.assert_array_equal(part, whole[:m])
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("epilogue", ["acc", "sum(acc, axis=0)", "sum(acc, axis=1)"])
 def test_the_cores_and_their_caches_change_the_tiles_but_no_bit(epilogue, monkeypatch):
     draw, results = Operands(), set()
@@ -156,6 +157,7 @@ def test_batches_with_gaps_between_their_matrices():
         check(a, b, draw((batch, m, n)), epilogue="acc + d0", exact=True)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("layout", "rows"), [("C", 150), ("R", 20)])
 def test_groups_of_any_width_and_depth(layout, rows):
     draw = Operands(exact=True)

@@ -81,6 +81,7 @@ def test_the_menu_serves_the_types_that_wgmma_lacks(device, dtype, shape):
     check(*operands, epilogue="relu(acc + d0)", exact=True, device=device)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("target", "dtype", "layouts", "step"), [("sm_80", "f16", "RCR", 8), ("sm_90", "f32", "RRR", 4)]
 )

@@ -48,6 +48,7 @@ def test_a_number_is_stored_as_whether_it_is_nonzero(device):
     np.testing.assert_array_equal(e[0], d.astype(bool))
 
 
+@pytest.mark.slow_on_cpu
 def test_masks_with_groups_and_reductions(device):
     make = Operands(exact=True)
     a, b, mask = make((40, 32)), make((2, 32, 24), layout="C"), make((40, 24), "bool")
@@ -83,6 +84,7 @@ def test_masks_through_dlpack():
     np.testing.assert_array_equal(e, (a @ b > 0) & ~mask)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", [np.float16, np.int8])
 def test_true_is_a_number_except_under_a_bitwise_operator(device, dtype):
     a, b = np.ones((2, 8, 8), dtype)

@@ -34,7 +34,7 @@ def require_type(name, device):
 
 
 @pytest.mark.parametrize("name", [*FP8, "i8", "f16", "bf16"])
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(8)
 def test_every_code_loads_exactly(device, name):
     require_type(name, device)
     codes = every_value(name)
@@ -56,7 +56,7 @@ def test_every_fp8_code_multiplies_exactly(device, config, name):
 
 @pytest.mark.parametrize("source", ["f32", "f64"])
 @pytest.mark.parametrize("name", [*FP8, "f16", "bf16"])
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(12)
 def test_ties_and_their_neighbours(device, name, source):
     require_type(name, device)
     source = dtype_of(source).numpy.type

@@ -68,7 +68,7 @@ CK_FORMULAS = {
 
 
 @pytest.mark.parametrize("name", [*CK_EPILOGUES, *CK_FOLDS])
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(24)
 def test_ck_names(device, name):
     make, formula = Operands(), CK_FORMULAS[name]
     a, b = factors(make)
@@ -114,6 +114,7 @@ def test_scalars_are_read_at_run_time(device, config):
               config=config)  # fmt: skip
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("scalar", [2**24 + 1, 0.5])
 def test_a_scalar_beside_integers_keeps_its_kind(device, scalar):
     a, b = factors(Operands(), "i8")

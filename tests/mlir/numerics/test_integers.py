@@ -21,7 +21,7 @@ NUMPY = {
 
 
 @pytest.mark.parametrize("name", NUMPY)
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 def test_an_integer_output_is_numpys(device, name):
     def epilogue(acc, d):
         return NUMPY[name](acc + d)
@@ -31,6 +31,7 @@ def test_an_integer_output_is_numpys(device, name):
         np.testing.assert_array_equal(got[0], np.rint(expected.astype(np.float64)))
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.emulated
 def test_rounding_an_integer_leaves_it_alone(device, config):
     d = np.full((8, 8), 16777217, np.int32)
@@ -58,6 +59,7 @@ def test_a_small_difference_survives_into_a_float_or_a_bool(device):
     assert (difference == 1).all() and not is_equal.any()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("dtype", ["f32", "f64"])
 def test_integers_are_summed_before_they_are_rounded(device, dtype):
     d = np.int32([2**24 + 1, -(2**24), 2**31 - 1, 2**31 - 1, -(2**31), -(2**31), 5, 0])
@@ -67,6 +69,7 @@ def test_integers_are_summed_before_they_are_rounded(device, dtype):
     assert (total == 4).all() and (greatest == greatest.dtype.type(2**31 - 1)).all()
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("dtype", "number"), [(np.int8, 16777217.0), (np.float16, 16777217)])
 def test_a_whole_number_among_the_ds_is_not_rounded(device, dtype, number):
     zeros = ZEROS.astype(dtype)

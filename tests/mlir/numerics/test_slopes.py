@@ -10,6 +10,7 @@ from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.tracer import INPUTS, graph_of, lift
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("out_dtype", ["f16", "f32"])  # GPUs have other formulas for narrow outputs
 @pytest.mark.emulated
 def test_the_activations_slopes_are_1_and_0_far_from_the_origin(device, out_dtype):

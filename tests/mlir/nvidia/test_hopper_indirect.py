@@ -21,7 +21,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_the_menus_kernel_repacks_nothing_and_does_not_spill(name, ptxas):
     entry = entry_for(CALLS[name].on(SM_90), SM_90, eg.Config(), 132)
     [ptx] = kernels(eg.compile(entry.problem, target="sm_90", config=entry.config)).values()

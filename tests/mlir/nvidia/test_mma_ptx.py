@@ -49,7 +49,7 @@ def test_no_kernel_of_the_menu_spills(target, name, ptxas):
         assert_no_spill(tiling.problem, target, tiling.config.stored, ptxas)
 
 
-@pytest.mark.one_in(15)
+@pytest.mark.one_in(60)
 @pytest.mark.parametrize(
     ("target", "name"),
     [(target, name) for target in NVIDIA_GPUS for name in CASES if target.fp8 or "fp8" not in name],

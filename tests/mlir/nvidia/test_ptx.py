@@ -35,7 +35,7 @@ def kernels(artifact):
         ("u8", "u8", "k32.s32.u8.u8"),
     ],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(6)
 def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
     problem = eg.Problem(4096, 4096, 1024, a=a, b=eg.Operand(b, "C"), ds=["f16"], epilogue="Add")
     artifact = compiled(problem, pipeline=pipeline)
@@ -52,7 +52,7 @@ def test_every_type_is_one_kernel_on_wgmma_and_tma(pipeline, a, b, types):
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(12)
 def test_the_suite_assembles_without_spills_or_serialised_wgmma(name, ptxas):
     artifact = compiled(CASES[name])
     assert artifact.resources.instruction.startswith("wgmma")

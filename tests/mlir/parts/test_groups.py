@@ -122,6 +122,7 @@ def test_lists_of_different_problems(device):
     assert eg.grouped_gemm([], [], device=device) == []
 
 
+@pytest.mark.slow_on_cpu
 def test_lists_share_the_menus_few_kernels(device, compiles):
     draw = Operands(exact=True)
     w = draw((16, 24))

@@ -16,7 +16,7 @@ EVERY_MAX = "x = acc - 200; x + d0, max(x), max(x, axis=-2), max(x, axis=-1)"  #
 
 @pytest.mark.parametrize("epilogue", [EVERY_SUM, EVERY_MAX], ids=["sum", "max"])
 @pytest.mark.parametrize("layout", "RC")
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 def test_along_rows_columns_and_everything(device, config, epilogue, layout):
     draw, (m, n, k) = Operands(exact=True), (531, 277, 16)
     out = [poisoned((m, n), "f16", layout, gap=3), *(poisoned(x, "f32") for x in [(), (n,), (m,)])]
@@ -36,6 +36,7 @@ def test_they_see_unrounded_values(device):
     assert squares.tolist() == [2.0**38] * 16
 
 
+@pytest.mark.slow_on_cpu
 def test_the_same_bits_on_every_run_and_for_any_m_if_asked(device):
     draw = Operands()
     a, b = draw((700, 64)), draw((64, 600))
@@ -90,6 +91,7 @@ def test_nan_wins_a_maximum_and_infinities_add(device):
     check(a, b, d, epilogue=epilogue, device=device, exact=True)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(("m", "n", "k"), [(0, 3, 4), (3, 0, 4), (3, 2, 0)])
 def test_empty_products(device, m, n, k):
     a, b = np.ones((m, k), "f4"), np.ones((k, n), "f4")
@@ -99,6 +101,7 @@ def test_empty_products(device, m, n, k):
     assert (rows.tolist(), largest) == ([1 if n else -np.inf] * m, 1 if m * n else -np.inf)
 
 
+@pytest.mark.slow_on_cpu
 def test_integers_counts_and_f64(device):
     draw = Operands()
     a, b = draw((50, 32), "i8"), draw((32, 20), "i8")

@@ -42,6 +42,7 @@ def test_a_row_does_not_depend_on_its_batch_when_asked(device):
         assert part.tobytes() == whole[:m].tobytes()
 
 
+@pytest.mark.one_in(2)
 def test_more_slices_than_k_has_elements(device, config):
     draw, split = Operands(exact=True), eg.Config(pipeline=config and config.pipeline, split_k=3)
     check(draw((130, 2), gap=1), draw((2, 33)), config=split, device=device, exact=True)

@@ -52,7 +52,7 @@ def assert_nearest(x, w):
     return wanted - zeros
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("name", CASES)
 def test_each_element_gets_the_nearest_code(name, device):
     dtype, block, scale_dtype, zeros, shape = CASES[name]
