@@ -178,6 +178,7 @@ def test_no_call_compiles_after_warming(device, cold_cache, compiles):
     assert not compiles
 
 
+@pytest.mark.slow
 def test_warming_sizes_the_workspace(cold_cache):
     eg.warm(LAYER, "cpu")
     teams = [open_device("cpu").team(is_shared) for is_shared in (False, True)]

@@ -110,7 +110,7 @@ def test_explain(flags, expected, capsys):
 
 
 @pytest.mark.parametrize(("dtype", "split_k"), [("f16", None), ("bf16", 3), ("f32", None)])
-@pytest.mark.one_in(3)
+@pytest.mark.slow_on_cpu
 def test_a_batch_invariant_row_depends_on_neither_m_nor_its_neighbours(device, dtype, split_k):
     draw, config = Operands(), eg.Config(batch_invariant=True, split_k=split_k)
     a, b, d = draw((700, 2100), dtype), draw((2100, 264), dtype, "C"), draw((700, 264), dtype)

@@ -77,6 +77,7 @@ def test_bias_runs_along_the_right_axis(device, shape, layout):
     np.testing.assert_array_equal(out, zeros + bias)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_scalar_is_not_baked_into_a_cached_kernel(device):
     a, b, d = (np.ones(shape, np.float32) for shape in [(2, 3), (3, 2), (2, 2)])
 

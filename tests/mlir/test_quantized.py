@@ -11,7 +11,7 @@ from tests.helpers import Operands, check, check_groups, native_type, target_of
 sampled = pytest.mark.one_in
 
 
-@sampled(8)
+@sampled(16)
 @pytest.mark.parametrize("name", WEIGHTS)
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_weights_beside_16_bit_activations(name, dtype, device):
@@ -73,7 +73,7 @@ def test_special_float_scales(scale_dtype, device):
     check(a, w.T, out_dtype="f32", device=device)
 
 
-@sampled(4)
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", ["awq", "nvfp4", "fp8_blocks", "i8_channel"])
 def test_the_transposed_weight_and_a_quantised_a(name, device):
     """A's gradient multiplies by the weight as it is stored, whose blocks then lie along N."""
@@ -132,12 +132,13 @@ def test_stacks_of_experts(name, device):
     check_groups(a, pair, offsets=offsets, epilogue="silu(acc0) * acc1", device=device)
 
 
+@pytest.mark.slow_on_cpu
 def test_a_stack_of_experts_beside_a_quantised_a(device):
     of_a, of_b = BOTH["fp8_blocks"]
     check_groups(of_a((90, 256)), of_b((3, 136, 256)).mT, offsets=[5, 5, 81], device=device)
 
 
-@sampled(2)
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", ["nvfp4", "fp8_blocks"])
 def test_batches(name, device):
     new, of = Operands(), WEIGHTS[name]

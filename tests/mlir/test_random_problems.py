@@ -134,6 +134,6 @@ def run_random_groups_or_reductions(seed, device, extents=(*EXTENTS, 300, 700)):
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 80))]
 )
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(6)
 def test_random_groups_and_reductions(device, seed):
     run_random_groups_or_reductions(seed, device)

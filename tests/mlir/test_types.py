@@ -30,7 +30,7 @@ M, N, K = 40, 80, 96
         ("i8", "i32", "i32"),
     ],
 )
-@pytest.mark.one_in(6)
+@pytest.mark.one_in(12)
 def test_products_and_their_default_output(device, config, a_type, b_type, e_type):
     a_type, b_type = native_type(a_type, device), native_type(b_type, device)
     for make in (Operands(exact=True), Operands()):

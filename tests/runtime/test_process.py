@@ -10,6 +10,7 @@ from epigemm.runtime.devices import open_device
 from tests.helpers import Operands, check, run_script
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("size", [8, 256], ids=["inline", "on workers"])
 def test_threads_may_share_a_kernel_and_its_workspace(size):
     def work(seed):

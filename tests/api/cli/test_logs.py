@@ -42,6 +42,7 @@ def test_the_three_commands(command, format, one_turn, monkeypatch, tmp_path):
     assert code == 0 and "logged call(s)" in out, err
 
 
+@pytest.mark.slow
 def test_bench_starts_with_the_most_work_and_keeps_the_counts(command, one_turn):
     Path("log").write_text(f"{LT} -n 48\n{LT} --beta 1 --gradient\n{PROFILE}\n{LT}\n")
     code, _, err = command("bench -shapes=log -peers=numpy -json=out.json")

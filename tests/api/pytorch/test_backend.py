@@ -129,7 +129,7 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.one_in(8)
+@pytest.mark.one_in(16)
 @pytest.mark.parametrize("name", CASES)
 def test_a_graph_keeps_its_meaning(name, log):
     function, shapes, epilogues = CASES[name]

@@ -215,6 +215,7 @@ def test_a_pre_activation_beyond_f16(place):
     assert scale.grad.unique().tolist() == [K]
 
 
+@pytest.mark.slow_on_cpu
 def test_a_residual_that_is_also_a(place):
     x, w = (torch.randint(-2, 3, s).to(place, torch.bfloat16) for s in [(2, M, N), (N, N)])
     operands, seed = [x.requires_grad_(), w.requires_grad_()], torch.randint(-2, 3, (2, M, N))

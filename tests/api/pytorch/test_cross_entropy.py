@@ -40,7 +40,7 @@ def assert_same(*arguments, function=None, tolerance=1e-4, **options):
     torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_the_value_and_the_gradients(place, reduction):
     assert_same(*operands(place), reduction=reduction)

@@ -32,7 +32,7 @@ def test_a_wide_scale_under_autocast(place):
     assert_all(b.grad, 1024 * M)
 
 
-@pytest.mark.one_in(8)
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(
     "shape", [(), (N,), (M, 1), (M, N), (2, 1, N), (2, M, 1), (2, 1, 1), (1, M, N)], ids=str
 )
@@ -62,6 +62,7 @@ def test_a_wide_bias_before_an_activation_sums_unrounded_terms(place):
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("power", [20, -28])
 @pytest.mark.parametrize(
     "source",

@@ -186,6 +186,7 @@ def test_new_routings_and_lengths_never_compile(compiles):
     assert len(compiles) == count
 
 
+@pytest.mark.slow_on_cpu
 def test_the_bias_is_weighted_too(place):
     """Each expert's product is 4."""
     x, up, down = (torch.ones(y, device=place) for y in ((1, 1), (2, 1, 4), (2, 4, 1)))

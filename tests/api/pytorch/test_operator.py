@@ -145,6 +145,7 @@ def test_linear_takes_ds_has_no_need_of_a_bias_and_pickles(operands):
     assert_same_with_gradients(layer(x, bias), F.gelu(F.linear(x, w, bias)), [x, bias])
 
 
+@pytest.mark.slow_on_cpu
 @torch.no_grad()
 def test_a_warm_layer_follows_its_weight_its_bias_and_its_epilogue(place):
     def whole(*shape):
@@ -213,7 +214,7 @@ def test_the_first_use_may_be_inside_a_compiled_function():
     assert printed == "64.0\n"
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
 def test_inverting_a_flag_is_logical(compiled, dtype):

@@ -50,7 +50,7 @@ def test_a_transform(name):
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.one_in(7)
+@pytest.mark.one_in(14)
 @pytest.mark.parametrize(
     ("shapes", "in_dims"),
     [

@@ -40,6 +40,7 @@ def test_a_symmetric_checkpoint_needs_no_zero_points():
     )
 
 
+@pytest.mark.slow_on_cpu
 def test_desc_act_gathers_the_columns_of_a(device):
     tensors, config, weight = Layer().gptq(desc_act=True)
     w, a = read(tensors, config), Operands()((5, 160), "f16")

@@ -252,7 +252,7 @@ def test_nan_and_infinity_pass_through_relu_and_maximum():
     ("target", "split_k"),
     [slow_unless(x == "gfx942", x, split_k) for x in PIPELINES for split_k in (None, 3)],
 )
-@pytest.mark.one_in(3)
+@pytest.mark.slow
 def test_a_batch_invariant_row_has_the_same_bits_for_any_m_and_tile(split_k):
     make = Operands()
     a, b = make((70, 840)), make((840, 64), layout="C")

@@ -53,7 +53,7 @@ def test_ragged_and_split_groups(n, k, layouts, split_k):
 
 @on("gfx942", "gfx1100", *(slow_unless(False, x) for x in ("gfx90a", "gfx950", "gfx1201")))
 @pytest.mark.parametrize(("n", "layout"), [(64, "R"), slow_unless(False, 37, "C")])
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 def test_reductions(n, layout):
     draw = Operands(exact=True)
     a, b, bias = draw((150, 32)), draw((32, n), layout="C"), draw((n,))

@@ -117,6 +117,7 @@ def test_shifted_tiles_store_each_element_once_and_never_accumulate_in_place(emu
     assert launch.bytes_stored == 2 * 32 * 32 * 4
 
 
+@pytest.mark.slow
 @on("gfx942")
 @pytest.mark.parametrize("split_k", [None, slow_unless(False, 3)])
 def test_a_batch_invariant_row_has_the_same_bits_in_every_size_class(split_k):

@@ -206,7 +206,7 @@ def test_no_kernel_for_weights_takes_scratch(target, name, m):
 
 @pytest.mark.parametrize(("target", "name"), ON_CHIPS)
 @pytest.mark.parametrize("m", [16, 4096])
-@pytest.mark.one_in(38)
+@pytest.mark.slow
 def test_no_kernel_for_two_quantised_factors_takes_scratch(target, name, m):
     a, b = map(operand, formats(name, target), "RC")
     problem = eg.Problem(m, 50257, 4096, a=a, b=b, ds=["bf16"], epilogue="gelu(acc) + d0")

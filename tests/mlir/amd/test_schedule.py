@@ -170,7 +170,7 @@ def test_every_tile_and_type_is_wide_and_free_of_conflicts(emulator, target, lay
 
 @on("gfx942", "gfx950")
 @pytest.mark.parametrize("layouts", ["RCRC", "RRCR"])
-@pytest.mark.one_in(4)
+@pytest.mark.slow
 def test_a_d_of_the_other_layout_is_wide_too(emulator, target, layouts):
     config = eg.Config(pipeline="scheduled", tile=(256, 256, 64), split_k=1)
     artifact, launch = run_with(emulator, target, config, layouts)

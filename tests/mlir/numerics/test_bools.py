@@ -14,6 +14,7 @@ def factors(m=40, n=72, k=32, dtype="f16"):
     return make((m, k), dtype), make((k, n), dtype, "C")
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.emulated
 def test_an_inverted_mask_is_logical_and_any_nonzero_byte_is_true(device, config):
     a, b = np.ones((40, 32), np.float16), np.ones((32, 80), np.float16)

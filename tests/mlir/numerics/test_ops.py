@@ -166,7 +166,9 @@ def check_real_ops(names, tier, **options):
     assert not wrong, "\n".join(wrong)
 
 
-@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    "tier", [pytest.param(x, marks=[pytest.mark.slow_on_cpu] * (x == "f64")) for x in TIERS]
+)
 @pytest.mark.parametrize("names", REAL_GROUPS, ids=lambda names: f"{names[0]}-{names[-1]}")
 def test_ops_on_floats(device, names, tier):
     check_real_ops(names, tier, device=device)

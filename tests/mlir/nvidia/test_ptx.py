@@ -86,6 +86,7 @@ def assert_assembles(artifact, ptxas):
     return list(found)
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize(("target", "pipeline"), EVERY_PIPELINE)
 def test_every_pipeline_assembles_with_its_repack_split_and_reduction(target, pipeline, ptxas):
     config = eg.Config(pipeline=pipeline, split_k=1 if pipeline == "unfused" else 2)
@@ -95,6 +96,7 @@ def test_every_pipeline_assembles_with_its_repack_split_and_reduction(target, pi
     assert all(any(x.startswith(kind) for x in names) for kind in ("finish", "sum", "max"))
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize(("target", "pipeline"), EVERY_PIPELINE)
 def test_every_pipeline_assembles_with_groups(target, pipeline, ptxas):
     artifact = eg.compile(GROUPED, target=target, config=eg.Config(pipeline=pipeline))

@@ -89,6 +89,7 @@ def test_in_place_and_one_group(device):
     np.testing.assert_array_equal(got, wanted)
 
 
+@pytest.mark.slow_on_cpu
 def test_reductions_run_over_all_groups(device):
     a, b, *_ = experts([9, 0, 40], 32, 16, spare=2)
     epilogue = "acc, sum(acc, axis=1), max(abs(acc))"

@@ -63,7 +63,7 @@ def test_split_k_reduces_the_whole_sums(device):
         pytest.param((20, 8), (8,), [0], marks=slow),
     ],
 )
-@pytest.mark.one_in(2)
+@pytest.mark.slow_on_cpu
 def test_axes_are_numpys(device, a, b, axes):
     draw = Operands(exact=True)
     a, b = draw(a), draw(b)
@@ -111,6 +111,7 @@ def test_integers_counts_and_f64(device):
     np.testing.assert_allclose(wide, (a @ b).sum(0), rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow_on_cpu
 def test_out_may_be_strided_or_an_input(device):
     draw = Operands(exact=True)
     a, b, scale = draw((33, 8)), draw((8, 40)), draw((40,), "f32")

@@ -164,6 +164,7 @@ def test_bad_arguments_are_refused_before_anything_is_built(tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_any_executor_may_build_a_library(cold_cache, tmp_path):
     problem = replace(ANY_M, m=64, a="fp8", b="fp8")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
