@@ -82,7 +82,7 @@ class AmdFamily(Family):
         return size_classes.PROBES[dimension]
 
     def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
-        """The menu has no second attempt, so it leaves out the configs that may take scratch."""
+        """The menu leaves out the configs that may take scratch, which would cost more compiles."""
         if pipeline := scheduled_classes.pipeline_for(size_class, target, self._given):
             configs = scheduled_classes.stock(size_class, target, pipeline, self._given)
         elif size_class.is_indirect:  # its config or its strides are unusual, so the search decides
