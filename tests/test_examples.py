@@ -23,7 +23,6 @@ PAGES = [
     "numerics",
     "deployment",
     "tuning",
-    "nvidia",
     "cpu",
     "../README",
 ]

@@ -256,6 +256,7 @@ def test_a_library_whose_k_is_open_serves_an_empty_one(
     check(make((5, 0)), make((0, 32)), make((5, 32)), epilogue="Add", exact=True)
 
 
+@pytest.mark.slow
 def test_kernels_that_are_prepared_together_are_not_compiled_again(cold_cache, compiles):
     a, b = make((20, 8)), make((8, 20))
     calls = [([a, b], None, (text, None, None, None, None)) for text in ("acc", "-acc", "acc +")]

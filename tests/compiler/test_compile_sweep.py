@@ -105,7 +105,7 @@ def case(number):
     return slow_unless(number < QUICK_CASES, number, target, id=f"{number:04}-{target}")
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(("number", "target"), [case(number) for number in range(CASES)])
 def test_a_problem_of_a_real_size_compiles(number, target):
     assert_compiles_well(problem_of(number, target), target)

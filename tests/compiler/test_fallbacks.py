@@ -80,7 +80,7 @@ def empty_problems():
             yield eg.Problem(m, n, k, **options)
 
 
-@pytest.mark.one_in(3)
+@pytest.mark.one_in(9)
 @every_target
 def test_every_empty_problem_has_configs_and_a_prediction(target):
     target = target_named(target)

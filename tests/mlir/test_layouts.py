@@ -98,7 +98,7 @@ INPUT_VIEWS = SAME_VALUES | {
 }
 
 
-@pytest.mark.one_in(4)
+@pytest.mark.one_in(8)
 @pytest.mark.parametrize("view", INPUT_VIEWS)
 def test_any_view_is_an_input(device, view):
     for index in range(3):

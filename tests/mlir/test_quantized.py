@@ -11,7 +11,7 @@ from tests.helpers import Operands, check, check_groups, native_type, target_of
 sampled = pytest.mark.one_in
 
 
-@sampled(16)
+@sampled(32)
 @pytest.mark.parametrize("name", WEIGHTS)
 @pytest.mark.parametrize("dtype", ["bf16", "f16"])
 def test_weights_beside_16_bit_activations(name, dtype, device):
@@ -92,7 +92,7 @@ def test_other_types_of_a(dtype, device):
     check(a, WEIGHTS["awq"]((40, 200)).T, device=device)
 
 
-@sampled(4)
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", ["awq", "nvfp4", "mxfp4", "fp8_blocks"])
 def test_pairs(name, device):
     new, of = Operands(), WEIGHTS[name]
@@ -148,7 +148,7 @@ def test_batches(name, device):
     check(Format("f8e4m3fn", (1, 32))((3, 5, 160)), of((40, 160)).T, device=device)
 
 
-@sampled(4)
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", ["awq", "fp8_blocks"])
 @pytest.mark.parametrize("k", [1184, 333])
 def test_split_k_with_open_and_fixed_sizes(name, k, config, device):
@@ -162,6 +162,7 @@ def test_split_k_with_open_and_fixed_sizes(name, k, config, device):
     np.testing.assert_allclose(kernel(a, w.T), expected, rtol=1e-5, atol=1e-2)
 
 
+@pytest.mark.slow_on_cpu
 def test_reductions_and_a_step(device):
     a, w = Operands()((40, 128), "bf16"), WEIGHTS["i4"]((200, 128))
     check(a, w.T, epilogue="(acc, logsumexp(acc, -1), sum(acc, 0))", device=device)

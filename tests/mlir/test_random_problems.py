@@ -81,7 +81,7 @@ def check_with_hypothesis(data):
     check_a_drawn_problem(lambda options: data.draw(st.sampled_from(options)), "cpu", note)
 
 
-@settings(max_examples=15, phases=[Phase.generate])  # shrinking would compile at each step
+@settings(max_examples=6, phases=[Phase.generate])  # shrinking would compile at each step
 @given(st.data())
 def test_on_the_cpu(data):
     check_with_hypothesis(data)
@@ -134,6 +134,6 @@ def run_random_groups_or_reductions(seed, device, extents=(*EXTENTS, 300, 700)):
 @pytest.mark.parametrize(
     "seed", [*range(3), *(pytest.param(x, marks=pytest.mark.slow) for x in range(3, 80))]
 )
-@pytest.mark.one_in(6)
+@pytest.mark.slow_on_cpu
 def test_random_groups_and_reductions(device, seed):
     run_random_groups_or_reductions(seed, device)

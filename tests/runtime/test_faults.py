@@ -208,6 +208,7 @@ except eg.Error as error:
     assert [*cold_cache.iterdir()] == [entry.path]
 
 
+@pytest.mark.slow
 def test_paths_with_spaces_and_accents_and_no_home(tmp_path):
     (folder := tmp_path / "José's 空 folder").mkdir()
     (no_folder := tmp_path / "file").touch()

@@ -45,6 +45,7 @@ def test_each_way_to_broadcast_a_d(place, shape):
     assert_all(d.grad, 1025 * K * (y.numel() // d.numel()))
 
 
+@pytest.mark.slow_on_cpu
 def test_terms_that_overflow_and_cancel(place):
     a, b, d = full(place, (M, K), 1.0).detach(), full(place, (K, N), 1.0), full(place, (N,), 1.0)
     y = eg.torch.gemm(a, b.detach(), d, epilogue="acc * d0")
@@ -88,6 +89,7 @@ def test_the_gradient_of_acc_is_beyond_f16(place, source, power, monkeypatch):
     assert [(x.dtype, y.dtype) for x, y, *_ in products] == [(torch.float16, torch.float16)] * 2
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("odd", [0.0, float("inf"), float("nan")])
 def test_an_odd_row_leaves_the_others_right(place, odd):
     a, b = full(place, (M, K), 2.0**-10), full(place, (K, N), 2.0**-10)

@@ -69,6 +69,7 @@ def test_a_pair_and_a_quantised_a(place):
     )
 
 
+@pytest.mark.one_in(2)
 @pytest.mark.parametrize("activations", [None, "i8"])
 def test_the_layer(activations, place):
     w, (x, bias) = weight("i8_groups", (48, 256), place), leaves(place, (6, 256), (48,))

@@ -69,7 +69,7 @@ def test_the_step_includes_each_weight_gradient(dtype, tokens):
     assert gradients >= {(*x, tokens) for x in [*weights, (HIDDEN, WIDTH), (WIDTH, HIDDEN)]}
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("part", [slow_unless(x == 0, x) for x in range(4)])
 @pytest.mark.parametrize(
     ("dtype", "tokens"),

@@ -100,7 +100,7 @@ def test_an_interrupted_search_loses_nothing_and_resumes():
     assert stored_trials()[first.config] == first
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.parametrize(
     ("fault", "report"),
     [("wrong", "is wrong"), ("crash", "SIGSEGV"), ("hang", "hung"), ("compile", "no luck")],

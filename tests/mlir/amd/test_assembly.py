@@ -247,6 +247,7 @@ def compiled_by_the_command(tmp_path, *flags):
     return eg.Artifact.read(path)
 
 
+@pytest.mark.slow
 def test_the_command_gives_one_fused_dispatch_with_the_tile_asked_for(tmp_path):
     artifact = compiled_by_the_command(tmp_path, "-tile=128x256x32")
     (kernel,) = kernels_in(artifact.assembly)

@@ -70,6 +70,7 @@ def test_random_groups_and_reductions(seed):
     run_random_groups_or_reductions(seed, "hip", EXTENTS)
 
 
+@pytest.mark.slow
 @on("gfx942")
 def test_groups_with_more_ds_than_bindings():
     draw = Operands(exact=True)

@@ -126,7 +126,7 @@ LONG_AND_SHORT = {"long": "gelu(acc + d0) * d1", "short": "acc * d0 * d1"}
     ],
     ids=str,
 )
-@pytest.mark.one_in(84)
+@pytest.mark.slow
 def test_no_default_kernel_of_rdna_takes_scratch(target, epilogue, shape, dtype, layouts):
     a, b, e = map(eg.Operand, (dtype, dtype, "f16"), layouts)
     problem = eg.Problem(*shape, a=a, b=b, ds=[e, e], e=e, epilogue=epilogue)

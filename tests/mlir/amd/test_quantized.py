@@ -142,7 +142,7 @@ def test_stacks_of_pairs_and_split_k(gpu, pipeline, name):
 
 @on("gfx942", "gfx950")
 @pytest.mark.parametrize("name", ["i4", "fp8_blocks", "mxfp4"])
-@pytest.mark.one_in(6)
+@pytest.mark.slow
 def test_batch_invariance_gives_both_pipelines_the_same_bits(gpu, name):
     if name == "i4" or (gpu, name) == ("gfx942", "mxfp4"):
         a, w = Operands()((20, 544), "bf16"), WEIGHTS[name]((40, 544))

@@ -193,7 +193,7 @@ def test_fp8_takes_turns_with_its_deepest_instruction(emulator, target, shape):
 
 @on("gfx942", "gfx950")
 @pytest.mark.parametrize("form", PAIRS)
-@pytest.mark.one_in(8)
+@pytest.mark.slow
 def test_a_large_gated_product_is_one_launch_with_no_scratch(emulator, target, form):
     gpu, make, gated = target_named(target), Operands(), "silu(acc0) * acc1"
     inputs = make((200, 264), "bf16"), pair(make, form, 264, 126, "bf16")

@@ -147,7 +147,7 @@ def test_reductions_with_an_index_or_two_values(pipeline, layout):
 
 @on("gfx942")
 @both
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 def test_each_row_of_a_group_is_reduced_in_registers(pipeline):
     make, offsets = Operands(exact=True), [0, 5, 76, 81]
     a, b = make((81, 40)), make((4, 40, 133))

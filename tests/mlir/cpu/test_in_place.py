@@ -46,7 +46,7 @@ def test_a_weight_that_equals_its_zero_point_gives_exactly_zero():
 
 
 @pytest.mark.parametrize("name", ["u4", "i8"])
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 def test_a_row_major_b_with_a_scale_for_each_column(name):
     for m, n, k in (1, 203, 150), (3, 96, 64), (20, 75, 131):
         w = Format(name, (32, 1), "f16", zeros=True)((k, n), exact=True)
@@ -54,7 +54,7 @@ def test_a_row_major_b_with_a_scale_for_each_column(name):
 
 
 @pytest.mark.parametrize("layout", ["C", "R"])
-@pytest.mark.one_in(2)
+@pytest.mark.slow
 def test_groups_of_every_small_height(layout):
     draw, offsets = Operands(exact=True), np.cumsum(range(15), dtype=np.int32)
     for n, k in (41, 7), (203, 4200):

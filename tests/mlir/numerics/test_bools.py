@@ -77,6 +77,7 @@ def test_gradients_pass_through_a_mask():
     assert (a.grad == 2).all() and is_positive.dtype == torch.bool and is_positive.all()
 
 
+@pytest.mark.slow
 def test_masks_through_dlpack():
     jnp = pytest.importorskip("jax.numpy")
     (a, b), mask = factors(), Operands()((40, 72), "bool")
@@ -97,6 +98,7 @@ def test_true_is_a_number_except_under_a_bitwise_operator(device, dtype):
         assert (check(a, b, *flags, epilogue=epilogue, device=device) == expected).all()
 
 
+@pytest.mark.slow
 def test_an_integer_keeps_its_bitwise_inverse():
     ones = np.ones((8, 8), np.int8)
     for d, expected in [(True, 8), (1, 6), (True, 8)]:

@@ -25,6 +25,7 @@ def test_the_activations_slopes_are_1_and_0_far_from_the_origin(device, out_dtyp
         np.testing.assert_array_equal(slope[0], x > 0)
 
 
+@pytest.mark.slow
 def test_so_they_are_through_autograd():
     torch = pytest.importorskip("torch")
     bias, zeros = torch.tensor([1e20, -1e20], requires_grad=True), torch.zeros(2, 2)

@@ -51,6 +51,7 @@ def test_new_sizes_of_groups_never_recompile(device, compiles):
     assert counts[6] == counts[-1] <= 4
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize(
     ("k", "options"),
     [

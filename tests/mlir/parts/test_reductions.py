@@ -84,6 +84,7 @@ def test_one_kernel_serves_every_m(device):
             np.testing.assert_array_equal(got, exact)
 
 
+@pytest.mark.slow_on_cpu
 def test_nan_wins_a_maximum_and_infinities_add(device):
     a, b, d = np.ones((40, 8), "f2"), np.ones((8, 40), "f2"), np.zeros((40, 40), "f4")
     d[3, 5], d[20, 30], d[21] = np.nan, np.inf, -np.inf

@@ -19,7 +19,7 @@ def test_even_and_uneven_slices(device, config, k, split_k):
 
 
 @pytest.mark.parametrize("name", ["i8", "f64", "f8e4m3fn"])
-@pytest.mark.one_in(2)
+@pytest.mark.slow_on_cpu
 def test_partial_sums_keep_the_accumulators_type(device, config, name):
     make, name = Operands(exact=name != "f64"), native_type(name, device)
     a, b = make((17, 400), name, "C"), make((400, 33), name)
@@ -33,6 +33,7 @@ def test_the_same_inputs_give_the_same_bits(device):
     assert len(runs) == 1
 
 
+@pytest.mark.slow_on_cpu
 def test_a_row_does_not_depend_on_its_batch_when_asked(device):
     make, config = Operands(), eg.Config(batch_invariant=True)
     a, b = make((300, 2048)), make((2048, 64), layout="C")

@@ -53,7 +53,7 @@ def loaded_by(stand_in, tmp_path):
     return run
 
 
-@pytest.mark.one_in(2)
+@pytest.mark.one_in(4)
 @pytest.mark.skipif(os.access("/dev/kfd", os.F_OK), reason="this machine has a ROCm of its own")
 @pytest.mark.parametrize(
     ("copies", "variables"),

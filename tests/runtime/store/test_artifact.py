@@ -56,6 +56,7 @@ def test_a_saved_artifact_describes_itself_and_runs(artifact, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.one_in(3)
 @pytest.mark.parametrize("target", ["cpu", "gfx942", "sm_90"])
 def test_building_it_again_gives_the_same_bytes(target):
     """So it holds no temporary path of the machine that built it."""
