@@ -112,7 +112,7 @@ def test_a_file_that_could_not_be_read_is_read_again(library, remove_compiler, m
 
 
 def test_the_heuristics_choice_wins_among_matches(library, built, remove_compiler):
-    eg.compile(ANY_M, target="cpu", config=eg.Config(tile=(6, 16, 8))).save(library / "a.vmfb")
+    eg.compile(ANY_M, target="cpu", config=eg.Config(tile=(6, 16, 16))).save(library / "a.vmfb")
     shutil.rmtree(os.environ["EPIGEMM_CACHE_DIR"])
     remove_compiler()
     assert bytes(eg.compile(ANY_M, target="cpu")) == built.read_bytes()
