@@ -7,7 +7,7 @@ For each case it records the ranked configs, the MLIR of the best, its workspace
 and the problem's JSON; or else the text of the refusal. Nothing is compiled to record a case. When
 the MLIR differs, `compare` tries it again after CSE and canonicalisation, then as a graph of
 values, and at last compiles both and compares their instructions. `-k` keeps the cases whose
-names contain TEXT, such as a target.
+names contain TEXT, such as a target, and `--one-in N` keeps a fixed sample of them.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import json
 import random
 import re
 import sys
+import zlib
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -75,6 +76,20 @@ EPILOGUES = [  # with the axes of each D
     ("acc, max(acc, axis='m'), sum(acc * acc)", []),
     ("max(acc, axis='n'), sum(acc, axis='bm'), max(acc, axis='mn')", []),
 ]
+STATEFUL_EPILOGUES = [("logsumexp(acc, axis='n'), argmax(acc, axis='n')", []),
+                      ("acc + d0, argmin(acc, axis='m')", ["n"])]  # fmt: skip
+FORMS = ["pair", "interleaved", "summed", "steps", "quantized", "gathered", "k_groups", "listed"]
+FORMATS = [  # of A, if it is quantised, and of B
+    (None, eg.Operand("u4", "C", block=(128, 1), scale_dtype="f16", zeros=True)),
+    (None, eg.Operand("i4", "R", block=(32, 1))),
+    (None, eg.Operand("i8", "C", block=(-1, 1))),
+    (None, eg.Operand("f4e2m1", "C", block=(32, 1))),
+    (None, eg.Operand("f4e2m1", "C", block=(16, 1), scale_dtype="f8e4m3fn", tensor_scale=True)),
+    (None, eg.Operand("fp8", "C", block=(128, 128))),
+    (eg.Operand("fp8", block=(1, 128)), eg.Operand("fp8", "C", block=(128, 128))),
+    (eg.Operand("i8", block=(1, -1)), eg.Operand("i8", "C", block=(-1, 1))),
+    (eg.Operand("f4e2m1", block=(1, 32)), eg.Operand("f4e2m1", "C", block=(32, 1))),
+]
 
 
 class Case(NamedTuple):
@@ -87,6 +102,7 @@ class Case(NamedTuple):
 def cases():
     yield from _from_files()
     yield from _random()
+    yield from _forms()
     yield from _corners()
     yield from _menus()
 
@@ -101,7 +117,7 @@ def _from_files():
 
 
 def _arguments(problem):
-    names = "m n k a b ds e epilogue batch groups".split()  # noqa: SIM905
+    names = "m n k a b ds e epilogue batch groups k_groups gathered listed".split()  # noqa: SIM905
     return {name: getattr(problem, name) for name in names}
 
 
@@ -137,6 +153,53 @@ def _random_problem(draw):
         "e": replace(operand(side), shared=False) if "axis" not in epilogue[:14] else None,
         "epilogue": epilogue,
     } | draw.choice([{}] * 4 + [{"batch": 3}, {"groups": 5}])
+
+
+def _forms():
+    for target, pipelines in PIPELINES.items():
+        for number in range(64 if target in MAIN_TARGETS else 24):
+            draw, form = random.Random(f"{target} form {number}"), FORMS[number % len(FORMS)]
+            config = eg.Config(
+                pipeline=draw.choice([None] * 2 * len(pipelines) + pipelines),
+                split_k=draw.choice([None] * 7 + [3]),
+                batch_invariant=draw.random() < 0.1,
+                tf32=draw.random() < 0.2,
+            )
+            yield Case(f"{form}{number}", target, _problem_in(form, draw), config)
+
+
+def _problem_in(form, draw):
+    """A problem of this form. Those with two products or with groups are often quantised too."""
+    dtype = draw.choice(["bf16", "bf16", "f16", "f16", "f32"])
+    a, b = eg.Operand(dtype), eg.Operand(dtype, draw.choice("RCC"))
+    if form == "quantized" or (form in ("pair", "summed", "gathered") and draw.random() < 0.5):
+        codes, b = draw.choice(FORMATS)
+        a = codes if codes and form != "gathered" else a
+    epilogue, axes = draw.choice(EPILOGUES[:5] + EPILOGUES[8:9] + STATEFUL_EPILOGUES)
+    rows, columns = (eg.Operand(dtype, x, shared=True) for x in "RC")
+    as_pair = {"epilogue": epilogue.replace("acc", "(silu(acc0) * acc1)")}
+    own = {
+        "pair": {"b": (b, b), **as_pair},
+        "interleaved": {"b": (eg.Operand(dtype, step=2),) * 2, **as_pair},
+        "summed": {"a": (a, a), "b": (b, b)},
+        "steps": {"ds": [eg.Operand(dtype, axes=x, step=2) for x in axes]},
+        "gathered": {"groups": 5, "gathered": "a"},
+        "k_groups": {"a": columns, "b": rows, "batch": 5, "k_groups": True,
+                     "gathered": draw.choice(["", "a", "b"])},
+        "listed": {"listed": True},
+    }.get(form, {})  # fmt: skip
+    may_repeat = form not in ("gathered", "k_groups", "listed")
+    return {
+        "m": draw.choice([1, 8, 24, 250, 4096, None]),
+        "n": draw.choice([250, 256, 4096, 4096]),
+        "k": draw.choice([1000, 1024, 4096, range(128, 2**16, 128)]),
+        "a": a,
+        "b": b,
+        "ds": [eg.Operand(dtype, axes=x) for x in axes],
+        "epilogue": epilogue,
+        **draw.choice([{}, {}, {"batch": 3}, {"groups": 5}] if may_repeat else [{}]),
+        **own,
+    }
 
 
 def _corners():
@@ -177,8 +240,9 @@ def _menus():
     """The kernels with open sizes that `eg.gemm` picks for random calls."""
     for name in PIPELINES:
         target, entries = _target(name), {}
-        for number in range(60 if name in MAIN_TARGETS else 12):
-            arguments = _random_problem(random.Random(f"{name} menu {number}"))
+        for number in range(64 if name in MAIN_TARGETS else 16):
+            draw, form = random.Random(f"{name} menu {number}"), FORMS[number // 2 % len(FORMS)]
+            arguments = _problem_in(form, draw) if number % 2 else _random_problem(draw)
             with suppress(eg.Error):
                 call = eg.Problem(**arguments).on(target)
                 entry = entry_for(call.fixed(call.typical), target, eg.Config(), target.rates.units)
@@ -269,11 +333,13 @@ def main():
     parser.add_argument("action", choices=["record", "compare"])
     parser.add_argument("folder", type=Path)
     parser.add_argument("-k", default="", help="only the cases whose names contain this")
+    parser.add_argument("--one-in", type=int, default=1, help="only a fixed sample of the cases")
     parser.add_argument("--no-compile", action="store_true", help="stop at comparing the MLIR")
     options, tally = parser.parse_args(), Counter()
     options.folder.mkdir(parents=True, exist_ok=True)
     for case in cases():
-        if options.k not in (name := f"{case.target}-{case.name}"):
+        name = f"{case.target}-{case.name}"
+        if options.k not in name or zlib.crc32(name.encode()) % options.one_in:
             continue
         facts, mlir = outcome(case)
         facts_file, mlir_file = (options.folder / f"{name}.{x}" for x in ("json", "mlir"))
