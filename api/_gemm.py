@@ -14,9 +14,10 @@ from epigemm.runtime.kernel import INPUT_NAMES, with_outs
 from epigemm.runtime.memo import Memo
 from epigemm.runtime.resizing import Chooser, Resizer
 from epigemm.runtime.shortcuts import Shortcuts
-from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
+from epigemm.spec.arrays.arguments import Arguments, as_sequence
 from epigemm.spec.arrays.grouped_arguments import Groups, arguments_for, arrays_of
 from epigemm.spec.arrays.quantized import in_one_order, taken_apart
+from epigemm.spec.arrays.scalars import scalar_array, scalar_type
 from epigemm.spec.arrays.views import Encoded, element_type, fingerprints, locate
 from epigemm.spec.config import Config, as_config
 from epigemm.spec.dtypes import F32, DType, accumulator_type

@@ -18,7 +18,8 @@ from epigemm.runtime.devices.queue import Buffer
 from epigemm.runtime.devices.streams import TorchStream
 from epigemm.runtime.stand_ins import StandIns, is_host_number, is_in_place
 from epigemm.runtime.store.artifact import Artifact
-from epigemm.spec.arrays.arguments import Arguments, check_fits_i32
+from epigemm.spec.arrays.arguments import Arguments
+from epigemm.spec.arrays.scalars import check_fits_i32
 from epigemm.spec.arrays.views import View, packed_strides, to_numpy
 from epigemm.spec.dtypes import I64
 from epigemm.spec.errors import OutOfMemoryError

@@ -13,9 +13,11 @@ from epigemm.runtime.resizing import Resizer
 from epigemm.runtime.shortcuts import Shortcuts
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.runtime.store.recording import record_kernel
-from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, spelled_type
+from epigemm.spec.arrays.arguments import Arguments, as_sequence
 from epigemm.spec.arrays.grouped_arguments import GroupedArguments, as_offsets
+from epigemm.spec.arrays.layouts import spelled_type
 from epigemm.spec.arrays.quantized import in_one_order, taken_apart
+from epigemm.spec.arrays.scalars import scalar_array
 from epigemm.spec.arrays.views import View, fingerprints
 from epigemm.spec.config import Config
 from epigemm.spec.epilogue.tracer import is_number

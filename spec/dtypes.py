@@ -171,9 +171,8 @@ def type_name(
     word = str(spelling).strip().lower()
     if word in FLAVOURED:
         return word
-    return (
-        dtype_of(spelling, argument, choices) if choices else plain_type(spelling, argument)
-    ).name
+    dtype = dtype_of(spelling, argument, choices) if choices else plain_type(spelling, argument)
+    return dtype.name
 
 
 def product_type(a: DType, b: DType) -> DType:

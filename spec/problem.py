@@ -1,31 +1,30 @@
 """What is computed: the shapes, the operands and the epilogue."""
 
-import itertools
 import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from epigemm.spec import matching, sizes
-from epigemm.spec.dtypes import FLAVOURED, I32, I64, U8, DType, dtype_of, refuse_i64, type_name
+from epigemm.spec.dtypes import I32, I64, DType, dtype_of
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.epilogue.reductions import Reduction
 from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
+from epigemm.spec.fp8 import in_flavour_of
 from epigemm.spec.limits import (
     MAX_GPU_BINDINGS,
     MAX_GROUPS,
     MAX_OPERAND_BYTES,
     MAX_OPERANDS,
-    round_up,
     whole_number,
 )
 from epigemm.spec.operand import STRIDES, Operand, Pair
+from epigemm.spec.operand_checks import OperandChecks, check_pairing
 from epigemm.spec.pairs import accumulator_count
-from epigemm.spec.quantization import PARTS, Scaling, product_types
+from epigemm.spec.quantization import product_types
 from epigemm.spec.signature import (
     DIMENSIONS,
     Extents,
@@ -33,9 +32,9 @@ from epigemm.spec.signature import (
     Parameter,
     Role,
     Signature,
-    of_output,
+    signature_of,
 )
-from epigemm.spec.sizes import Size, granule_of, multiples, nearest, read_size, spelled, values_of
+from epigemm.spec.sizes import Size, granule_of, nearest, read_size, spelled, values_of
 from epigemm.spec.targets.hardware import Target
 
 # Version 2 added open sizes other than M, pairs, steps and quantised operands. Other problems are
@@ -96,109 +95,31 @@ class Problem:
         gathered: str = "",
         listed: bool = False,
     ) -> None:
-        _assign(
-            self, **{x: read_size(x, y) for x, y in zip(DIMENSIONS, (m, n, k, batch), strict=True)}
-        )
+        m, n, k, batch = map(read_size, DIMENSIONS, (m, n, k, batch))
         groups = None if groups is None else whole_number("groups", groups, 1, MAX_GROUPS)
-        _assign(
-            self, groups=groups, k_groups=bool(k_groups), gathered=gathered, listed=bool(listed)
-        )
+        checks = OperandChecks(m, n, k, batch, groups)
+        vars(self).update(checks._asdict())
+        vars(self).update(k_groups=bool(k_groups), gathered=gathered, listed=bool(listed))
         if groups and batch is not None:
             raise UsageError("a problem has a batch or groups, not both")
         if not isinstance(ds, tuple | list):
             raise UsageTypeError(f"ds is {brief(ds)}; give a list of eg.Operand")
-        a = self._factor("a", Role.A, a)
+        a = checks.factor("a", Role.A, a)
         if b is None and a.block:
             raise UsageError("a is quantised, so b has no default; give its type or its Operand")
-        b = self._factor("b", Role.B, Operand(a.dtype, "C") if b is None else b)
-        _check_pairing(a, b)
+        b = checks.factor("b", Role.B, Operand(a.dtype, "C") if b is None else b)
+        check_pairing(a, b)
         accumulators = 1 + isinstance(b, Pair) - isinstance(a, Pair)
         graph = as_epilogue(epilogue, len(ds), accumulators).over("mn" if batch is None else "bmn")
         default = product_types(a, b).output.name
         given = graph.for_each_output(e, default, "e")
-        outputs = tuple(self._output(x, graph.reduction(i)) for i, x in enumerate(given))
-        _assign(self, a=a, b=b, epilogue=graph, e=outputs if graph.returns_tuple else outputs[0])
-        _assign(self, ds=tuple(self._placed(f"d{i}", Role.D, d) for i, d in enumerate(ds)))
+        outputs = tuple(checks.output(x, graph.reduction(i)) for i, x in enumerate(given))
+        ds = tuple(checks.operand(f"d{i}", Role.D, d) for i, d in enumerate(ds))
+        e = outputs if graph.returns_tuple else outputs[0]
+        vars(self).update(a=a, b=b, ds=ds, e=e, epilogue=graph)
         graph.check_kinds(self._input_types)
         _check_internal_forms(self)
-        if (count := len(self.signature)) > MAX_OPERANDS:
-            raise UsageError(f"there are {count} operands; the limit is {MAX_OPERANDS}")
-        if (count := count - len(ds)) >= MAX_GPU_BINDINGS:
-            raise UsageError(
-                f"A, B, their scales and the outputs are {count} arrays; the limit is "
-                f"{MAX_GPU_BINDINGS - 1}"
-            )
-        for matrix in self.matrices(self.smallest):
-            if matrix.byte_span > MAX_OPERAND_BYTES:
-                raise UsageError(
-                    f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB"
-                )
-
-    def _factor(self, name: str, role: Role, given: Any) -> Operand | Pair:
-        if not isinstance(given, tuple | list):
-            return self._placed(name, role, given)
-        if len(given) != 2:
-            raise UsageError(f"{name} has {len(given)} operands; give one, or a tuple of two")
-        pair = Pair(*(self._placed(name, role, x) for x in given))
-        for field in fields(pair.first):
-            first, second = (getattr(x, field.name) for x in pair)
-            if first != second:
-                raise UsageError(
-                    f"{name}[0] has {field.name}={first!r} and {name}[1] has {second!r}; the two "
-                    "of a pair must be alike"
-                )
-        return pair
-
-    def _placed(self, name: str, role: Role, operand: Any) -> Operand:
-        """Checks `operand` against its role, and normalises it so that equal ones compare equal."""
-        if not isinstance(operand, Operand):
-            operand = Operand(type_name(operand, name))
-        assert isinstance(operand, Operand)
-        if operand.axes != "mn" and role is not Role.D:
-            raise UsageError(f"{name} has axes={operand.axes!r}; only a D can be broadcast")
-        if operand.block and role not in (Role.A, Role.B):
-            raise UsageError(f"{name} has a block; only A and B can be quantised")
-        if operand.shared and role is Role.OUTPUT:
-            raise UsageError("e is shared; each batch index needs its own output")
-        if role is Role.OUTPUT:
-            refuse_i64(dtype_of(operand.dtype), "the type of an output")
-        along = role.axes[operand.layout == "R"]
-        extent = getattr(self, along)
-        operand = _in_whole_bytes(name, operand, extent)
-        assert isinstance(operand, Operand)
-        stride = operand.stride
-        sizes = values_of(0 if extent is None else extent)
-        least = max(sizes[-1], sizes[0] * operand.step)
-        if stride != 0 and values_of(stride)[-1] < least:
-            span = f"{operand.step} * " * (operand.step > 1) + along.upper()
-            raise UsageError(
-                f"the stride of {name} is {spelled(stride)}; with layout {operand.layout} it must "
-                f"be at least {span} = {sizes[-1] * operand.step}, or 0 for packed"
-            )
-        is_packed = isinstance(extent, int) and stride == extent * operand.step
-        is_repeated = self.batch is not None or self._is_per_group(role, operand)
-        return replace(
-            operand,
-            stride=0 if is_packed else stride,
-            shared=operand.shared and is_repeated,
-            batch_stride=operand.batch_stride if is_repeated and not operand.shared else 0,
-        )
-
-    def _output(self, operand: Any, reduction: Reduction | None) -> Operand:
-        """Checks an output. A reduced one is laid out like a D along the axes that it keeps."""
-        if not reduction:
-            return self._placed("e", Role.OUTPUT, operand)
-        dtype = operand.dtype if isinstance(operand, Operand) else type_name(operand, "e")
-        if dtype not in (names := [x.name for x in reduction.output_types]):
-            choices = " or ".join(names)
-            raise UsageTypeError(f"the output for {reduction.op} is {dtype}; give {choices}")
-        kept = "".join(of_output("mn", "mn", reduction))
-        return Operand(dtype, axes=kept, shared="b" in reduction.letters and self.batch is not None)
-
-    def _is_per_group(self, role: Role, operand: Operand) -> bool:
-        """Whether there may be one such operand per group. One with an M axis is split by rows."""
-        has_no_rows = role is Role.B or (role is not Role.OUTPUT and "m" not in operand.axes)
-        return bool(self.groups) and has_no_rows
+        _check_limits(self)
 
     @staticmethod
     def like(
@@ -280,6 +201,11 @@ class Problem:
         return self.b.step > 1
 
     @property
+    def weave(self) -> int:
+        """B's columns for each of E's. An interleaved pair is multiplied as one matrix."""
+        return self.b.step
+
+    @property
     def is_quantized(self) -> bool:
         """Whether A or B is."""
         return bool(self.a.block or self.b.block)
@@ -326,7 +252,7 @@ class Problem:
         for x in self.signature.scales:
             matrix = x.matrix(call)
             if not x.name.endswith("tensor_scale"):
-                found[x.named("stride")] = matrix.strides[1 + (matrix.layout == "C")]
+                found[x.named("stride")] = matrix.leading_stride
             if x.factor and (x.factor.groups or self.batch is not None):
                 found[x.named("batch_stride")] = matrix.strides[0]
         return found
@@ -349,6 +275,11 @@ class Problem:
     def is_multiple(self, name: str, granule: int) -> bool:
         """Whether this dimension is a multiple of `granule` in every call."""
         return granule_of(self.ranges[name]) % granule == 0
+
+    def is_multiple_in_groups(self, name: str, granule: int) -> bool:
+        """Whether it is one in every group too. A group may have any length."""
+        is_cut = {"m": self.groups, "k": self.k_groups}.get(name)
+        return granule == 1 if is_cut else self.is_multiple(name, granule)
 
     def extents(self, pick: Callable[[range], Any]) -> Extents:
         """Picks one value from each range."""
@@ -424,48 +355,10 @@ class Problem:
     @cached_property
     def signature(self) -> Signature[Parameter]:
         """The operands that a kernel for this problem takes."""
-        bindings = itertools.count()
-
-        def parameter(name: str, role: Role, operand: Operand, reduction: Any = None) -> Parameter:
-            groups = self.groups if self._is_per_group(role, operand) else None
-            return Parameter(name, role, next(bindings), operand, groups, reduction)
-
-        factors = {"a": (Role.A, self.a), "b": (Role.B, self.b)}
-        a, b = (
-            parameter(name, role, x.first if isinstance(x, Pair) else x)
-            for name, (role, x) in factors.items()
+        outputs = [(e, self.epilogue.reduction(i)) for i, e in enumerate(self.outputs)]
+        return signature_of(
+            self.a, self.b, self.ds, outputs, self.groups, self.k_groups, bool(self.gathered)
         )
-        a1, b1 = (
-            parameter(f"{name}1", role, x.second) if isinstance(x, Pair) else None
-            for name, (role, x) in factors.items()
-        )
-        ds = tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(self.ds))
-        offsets = indices = None
-        if self.groups or self.k_groups:
-            offsets = parameter("offsets", Role.OFFSETS, Operand(I32, axes=""))
-        if self.gathered:
-            role = Role.K_INDICES if self.k_groups else Role.M_INDICES
-            indices = parameter("indices", role, Operand(I32, axes="m", shared=True))
-
-        def with_parts(factor: Parameter) -> Parameter:
-            operand, blank = factor.operand, Operand(U8, axes="")
-            if not operand.block:
-                return factor
-            parts: list[Any] = [
-                Parameter(f"{factor.name}_{x}", Role.SCALES, next(bindings), blank, factor=factor)
-                if x == "scales" or getattr(operand, x)
-                else None
-                for x in PARTS
-            ]
-            return factor._replace(scaling=Scaling(operand.block, operand.layout, *parts))
-
-        a, b, a1, b1 = with_parts(a), with_parts(b), a1 and with_parts(a1), b1 and with_parts(b1)
-        scales = tuple(x for y in (a, b, a1, b1) if y and y.scaling for x in y.scaling.parts)
-        outputs = tuple(
-            parameter(f"e{i or ''}", Role.OUTPUT, e, self.epilogue.reduction(i))
-            for i, e in enumerate(self.outputs)
-        )
-        return Signature(a, b, ds, offsets, outputs, a1, b1, scales, indices)
 
     def matrices(self, extents: Extents) -> Signature[Matrix]:
         """The operands with their shapes and strides in a call of these sizes."""
@@ -477,26 +370,7 @@ class Problem:
 
     def on(self, target: Target) -> "Problem":
         """Resolves `fp8` and `bf8` to the target's flavour, and refuses an fp8 type it lacks."""
-
-        def resolved(parameter: Parameter) -> Operand:
-            name, operand, dtype = parameter.name, parameter.operand, parameter.dtype
-            if not dtype.is_fp8:
-                return operand
-            flavours = next(pair for pair in FLAVOURED.values() if dtype in pair)
-            native = [flavour for flavour in flavours if flavour in target.fp8]
-            if native and operand.dtype in FLAVOURED:
-                return replace(operand, dtype=native[0])
-            if operand.block:  # a kernel can decode any codes
-                return replace(operand, dtype=dtype)
-            if dtype not in native:
-                advice = _how_to_convert(name, dtype, native) * (parameter.role is not Role.OUTPUT)
-                raise UsageTypeError(
-                    f"{name} is {operand.dtype}, which {target} lacks; "
-                    f"use {native[0] if native else 'f16 or bf16'}{advice}"
-                )
-            return operand
-
-        return self.with_operands(resolved)
+        return self.with_operands(partial(in_flavour_of, target))
 
     def with_operands(self, operand: Callable[[Parameter], Operand], **changes: Any) -> "Problem":
         """This problem with each operand replaced. The second of a pair follows the first."""
@@ -513,17 +387,6 @@ class Problem:
 
         batch = None if self.batch is None else call.batch
         return self.with_operands(operand, m=call.m, n=call.n, k=call.k, batch=batch)
-
-
-def _check_pairing(a: Operand | Pair, b: Operand | Pair) -> None:
-    if isinstance(a, Pair) and not isinstance(b, Pair):
-        raise UsageTypeError("a is a tuple; give one Operand")
-    may_interleave = isinstance(b, Pair) and isinstance(a, Operand) and b.layout == "R"
-    if a.step > 1 or (b.step > 1 and not may_interleave):
-        raise UsageError(
-            f"{'a' if a.step > 1 else 'b'} has step=2, which is for Ds, outputs and a pair of "
-            "row-major Bs; for every other column of a column-major B, double its stride"
-        )
 
 
 def _check_internal_forms(problem: Problem) -> None:
@@ -545,44 +408,21 @@ def _check_internal_forms(problem: Problem) -> None:
         raise UsageError("the problems of a list have neither groups nor a batch")
 
 
-def _in_whole_bytes(name: str, operand: Operand, extent: Size) -> Operand:
-    """Each line of 4-bit codes starts on a byte, so their strides are even."""
-    if dtype_of(operand.dtype).bits >= 8:
-        return operand
-    strides = {field: getattr(operand, field) for field in STRIDES}
-    if strides["stride"] == 0 and granule_of(values_of(extent)) % 2:
-        strides["stride"] = round_up(extent, 2) if isinstance(extent, int) else None
-    for field, stride in strides.items():
-        values = values_of(stride)
-        even = multiples(math.lcm(values.step, 2), values[0], values[-1])
-        if not even:
-            raise UsageError(
-                f"the {field} of {name} is {spelled(stride)}; {operand.dtype} codes lie two to a "
-                "byte, so it must be even"
-            )
-        strides[field] = stride if isinstance(stride, int) else even
-    return replace(operand, **strides)
+def _check_limits(problem: Problem) -> None:
+    if (count := len(problem.signature)) > MAX_OPERANDS:
+        raise UsageError(f"there are {count} operands; the limit is {MAX_OPERANDS}")
+    if (count := count - len(problem.ds)) >= MAX_GPU_BINDINGS:
+        raise UsageError(
+            f"A, B, their scales and the outputs are {count} arrays; the limit is "
+            f"{MAX_GPU_BINDINGS - 1}"
+        )
+    for matrix in problem.matrices(problem.smallest):
+        if matrix.byte_span > MAX_OPERAND_BYTES:
+            raise UsageError(f"{matrix.name} takes {matrix.byte_span} bytes; the limit is 1 TiB")
 
 
 def _read_operands(stored: Any) -> Any:
     return [Operand(**x) for x in stored] if isinstance(stored, list) else Operand(**stored)
-
-
-def _how_to_convert(name: str, dtype: DType, native: Sequence[DType]) -> str:
-    """Advice for an error. OCP and FNUZ differ in exponent bias, so their bytes do not mix."""
-    if not native:
-        return ", and convert its values"
-    is_halved = float(dtype.info.max) > float(native[0].info.max)  # or the largest would be NaN
-    numpy, torch = f"{name}.astype(np.float32)", f"{name}.float()"
-    if is_halved:
-        numpy, torch = f"({numpy} / 2)", f"({torch} / 2)"
-    wanted, factor = native[0].numpy.name, name if name.startswith("d") else "acc"
-    return (
-        f". Do not view its bytes as that type. Convert its values with "
-        f"`{numpy}.astype(ml_dtypes.{wanted})` or `{torch}.to(torch.{wanted})`"
-        + f", and multiply {factor} by 2 in the epilogue"
-        * is_halved
-    )
 
 
 def _stored_fields(record: Problem | Operand | range) -> dict[str, Any]:
@@ -592,8 +432,3 @@ def _stored_fields(record: Problem | Operand | range) -> dict[str, Any]:
     names = [name for name in _ALWAYS_STORED if name in defaults]
     names += [name for name, default in defaults.items() if getattr(record, name) != default]
     return {name: getattr(record, name) for name in names}
-
-
-def _assign(instance: object, **values: Any) -> None:
-    for name, value in values.items():
-        object.__setattr__(instance, name, value)

@@ -36,9 +36,8 @@ class Scaling(NamedTuple, Generic[T]):
 
     def map(self, function: Callable[[T], Any]) -> "Scaling[Any]":
         parts = (self.scales, self.zeros, self.tensor_scale)
-        return Scaling(
-            self.block, self.layout, *[None if x is None else function(x) for x in parts]
-        )
+        mapped = [None if x is None else function(x) for x in parts]
+        return Scaling(self.block, self.layout, *mapped)
 
     def transposed(self, transpose: Callable[[T], Any]) -> "Scaling[Any]":
         block, layout = (self.block[1], self.block[0]), "C" if self.layout == "R" else "R"
@@ -96,10 +95,8 @@ def product_types(a: Any, b: Any) -> ProductTypes:
     """
     x, y = dtype_of(a.dtype), dtype_of(b.dtype)
     if not (a.block or b.block):
-        accumulator = dtypes.accumulator_type(x, y)
-        return ProductTypes(
-            dtypes.product_type(x, y), accumulator, dtypes.default_output_type(x, y)
-        )
+        accumulator, output = dtypes.accumulator_type(x, y), dtypes.default_output_type(x, y)
+        return ProductTypes(dtypes.product_type(x, y), accumulator, output)
     x, y = E4M3 if a.block else x, E4M3 if b.block else y  # a float that widens to any other
     product, other = dtypes.product_type(x, y), y if a.block else x
     if other.bits == 8:

@@ -4,15 +4,16 @@ This is the only module that knows the order of the operands. Other code asks a 
 `.a`, `.ds` or `.outputs`, and asks an operand for its role or its binding.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from epigemm.spec.dtypes import F32, DType, dtype_of
+from epigemm.spec.dtypes import F32, I32, U8, DType, dtype_of
 from epigemm.spec.epilogue.reductions import Reduction
-from epigemm.spec.operand import Operand
-from epigemm.spec.quantization import Scaling, block_count, in_bytes, zero_type
+from epigemm.spec.operand import Operand, Pair
+from epigemm.spec.quantization import PARTS, WHOLE, Scaling, block_count, in_bytes, zero_type
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -162,6 +163,11 @@ class Matrix(NamedTuple):
         return self.dtype.bytes_for(self.span)
 
     @property
+    def leading_stride(self) -> Any:
+        """From one contiguous row or column to the next."""
+        return self.strides[1 if self.layout == "R" else 2]
+
+    @property
     def is_k_major(self) -> bool:
         """Whether consecutive elements of K are next to each other in memory."""
         return self.axes[self.layout == "R"] == "k"
@@ -216,6 +222,11 @@ class Parameter(NamedTuple):
         """The axis along which its elements are next to each other."""
         return self.role.axes[self.operand.layout == "R"]
 
+    @property
+    def block_depth(self) -> int:
+        """How much of K shares a scale of A or B. It is `WHOLE` for a plain one too."""
+        return self.operand.block[self.role.axes.index("k")] if self.operand.block else WHOLE
+
     def reduces(self, axis: str) -> bool:
         return bool(self.reduction and axis in self.reduction.letters)
 
@@ -244,10 +255,8 @@ class Parameter(NamedTuple):
             row_step, column_step = step, stride("stride", spread(rows))
             batch_step = stride("batch_stride", columns * column_step)
         is_one = operand.shared or (isinstance(batch, int) and batch == 1)
-        shape, strides = (
-            (batch, rows, columns),
-            (0 if is_one else batch_step, row_step, column_step),
-        )
+        shape = batch, rows, columns
+        strides = 0 if is_one else batch_step, row_step, column_step
         return Matrix(
             self.name, self.role, self.binding, axes, self.dtype, operand.layout, shape, strides,
             step=step, scaling=self.scaling and self.scaling.map(lambda x: x.matrix(extents)),
@@ -276,6 +285,54 @@ class Parameter(NamedTuple):
         if self.factor:  # and zero points share those of their scales
             return f"{field}_{self.name[0]}_{self._part.replace('zeros', 'scales')}"
         return f"{field}_{self.name[0] if self.role in (Role.A, Role.B) else self.name}"
+
+
+def signature_of(
+    a: Operand | Pair, b: Operand | Pair, ds: Sequence[Operand],
+    outputs: Sequence[tuple[Operand, Reduction | None]], groups: int | None, k_groups: bool,
+    has_indices: bool,
+) -> Signature[Parameter]:  # fmt: skip
+    """Gives a problem's operands their bindings, and adds those that its groups and codes need."""
+    bindings = itertools.count()
+
+    def parameter(name: str, role: Role, operand: Operand, reduction: Any = None) -> Parameter:
+        count = groups if may_be_per_group(role, operand) else None
+        return Parameter(name, role, next(bindings), operand, count, reduction)
+
+    def with_parts(factor: Parameter) -> Parameter:
+        operand, blank = factor.operand, Operand(U8, axes="")
+        if not operand.block:
+            return factor
+        parts: list[Any] = [
+            Parameter(f"{factor.name}_{x}", Role.SCALES, next(bindings), blank, factor=factor)
+            if x == "scales" or getattr(operand, x)
+            else None
+            for x in PARTS
+        ]
+        return factor._replace(scaling=Scaling(operand.block, operand.layout, *parts))
+
+    given = ("a", Role.A, a), ("b", Role.B, b)
+    a0, b0 = (parameter(name, role, x[0] if isinstance(x, Pair) else x) for name, role, x in given)
+    a1, b1 = (
+        parameter(f"{name}1", role, x[1]) if isinstance(x, Pair) else None
+        for name, role, x in given
+    )
+    sides = tuple(parameter(f"d{i}", Role.D, d) for i, d in enumerate(ds))
+    offsets = indices = None
+    if groups or k_groups:
+        offsets = parameter("offsets", Role.OFFSETS, Operand(I32, axes=""))
+    if has_indices:
+        role = Role.K_INDICES if k_groups else Role.M_INDICES
+        indices = parameter("indices", role, Operand(I32, axes="m", shared=True))
+    a0, b0, a1, b1 = with_parts(a0), with_parts(b0), a1 and with_parts(a1), b1 and with_parts(b1)
+    scales = tuple(x for y in (a0, b0, a1, b1) if y and y.scaling for x in y.scaling.parts)
+    es = tuple(parameter(f"e{i or ''}", Role.OUTPUT, *e) for i, e in enumerate(outputs))
+    return Signature(a0, b0, sides, offsets, es, a1, b1, scales, indices)
+
+
+def may_be_per_group(role: Role, operand: Operand) -> bool:
+    """Whether each group may have its own. The groups share out the rows of one with an M axis."""
+    return role is Role.B or (role is not Role.OUTPUT and "m" not in operand.axes)
 
 
 def of_output(per_axis: Sequence[T], axes: str, reduction: Reduction | None) -> tuple[T, ...]:

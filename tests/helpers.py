@@ -9,7 +9,8 @@ import pytest
 
 import epigemm as eg
 from epigemm.runtime.devices import open_device
-from epigemm.spec.arrays.arguments import Arguments, as_sequence, scalar_array, scalar_type
+from epigemm.spec.arrays.arguments import Arguments, as_sequence
+from epigemm.spec.arrays.scalars import scalar_array, scalar_type
 from epigemm.spec.arrays.views import Encoded, locate, to_numpy
 from epigemm.spec.checking.reference import host_factors, product
 from epigemm.spec.checking.tolerance import (

@@ -11,7 +11,7 @@ from epigemm import _gemm
 from epigemm._quantized.array import Quantized
 from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.kernel import INPUT_NAMES
-from epigemm.spec.arrays.arguments import scalar_array, scalar_type
+from epigemm.spec.arrays.scalars import scalar_array, scalar_type
 from epigemm.spec.arrays.views import fingerprints
 from epigemm.spec.config import Config
 from epigemm.spec.dtypes import accumulator_type, dtype_of

@@ -3,30 +3,37 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from epigemm.spec.arrays.layouts import cached_operand, d_operand_of, operand_of, spelled_type
 from epigemm.spec.arrays.quantized import Format, assembled
+from epigemm.spec.arrays.scalars import scalar_array, scalar_type
+from epigemm.spec.arrays.strides import (
+    are_shared,
+    as_one_matrix,
+    batch_step_of,
+    broadcast,
+    parts_of,
+    same_steps,
+    with_axis,
+)
 from epigemm.spec.arrays.views import View, locate, packed_strides
-from epigemm.spec.dtypes import F32, F64, FLAVOURED, I32, I64, DType, dtype_of, type_name
+from epigemm.spec.dtypes import FLAVOURED, dtype_of, type_name
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
-from epigemm.spec.epilogue.flags import FlagArray, is_flag, with_logical_flags
+from epigemm.spec.epilogue.flags import is_flag, with_logical_flags
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.epilogue.reductions import Reduction
-from epigemm.spec.epilogue.tracer import is_number, python_number
-from epigemm.spec.errors import UsageError, UsageTypeError, brief
+from epigemm.spec.epilogue.tracer import is_number
+from epigemm.spec.errors import UsageError, UsageTypeError
 from epigemm.spec.limits import MAX_DIMENSION
 from epigemm.spec.matching import extents_for
-from epigemm.spec.operand import QUANTIZATION, Operand
+from epigemm.spec.operand import Operand
 from epigemm.spec.pairs import accumulator_count, factor_count, flattened, regrouped
 from epigemm.spec.problem import Problem
 from epigemm.spec.quantization import block_count, product_types
 from epigemm.spec.signature import Extents, Matrix, Parameter, Role, Signature, of_output
-
-_operand_of = lru_cache(maxsize=1024)(Operand)  # checking its fields anew would cost each new M
 
 
 class Arguments:
@@ -115,7 +122,7 @@ class Arguments:
         """The parts of the quantised factors."""
         if not (self.a.scaling or self.b.scaling):
             return ()
-        return tuple([part for x in self.factors for part in _parts(x)])
+        return tuple([part for x in self.factors for part in parts_of(x)])
 
     @property
     def dimensions(self) -> dict[str, int]:
@@ -126,7 +133,7 @@ class Arguments:
 
         def strides(parameter: Parameter, view: View) -> tuple[int, ...] | None:
             view = view if (parameter.factor or parameter).role is Role.B else self._folded(view)
-            step = _batch_step(view)
+            step = batch_step_of(view)
             return None if step is None or not view.plain else (step, *view.strides[-2:])
 
         return extents_for(problem, self.dimensions, map(strides, problem.signature, self.views))
@@ -146,12 +153,12 @@ class Arguments:
         For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
         """
         rows = self.batch_count * self.m
-        shares_b = self.batch_count > 1 and _are_shared(self.b, self.b1)
+        shares_b = self.batch_count > 1 and are_shared(self.b, self.b1)
         if not (shares_b and 0 < rows <= MAX_DIMENSION):
             return self
         if any(x and x.letters in ("m", "mn") for x in self.reductions):
             return self  # a reduction over M has a separate result for each batch index
-        if not all(map(_as_one_matrix, [self.a, self.a1 or self.a, *self.ds, *self.outs])):
+        if not all(map(as_one_matrix, [self.a, self.a1 or self.a, *self.ds, *self.outs])):
             return self
         if self.a.scaling and not all(map(_has_scales_by_row, [self.a, self.a1 or self.a])):
             return self
@@ -209,7 +216,7 @@ class Arguments:
         """
         shape = self.squeezed(self._shape, output)
         strides = self.squeezed(self.strides_of(matrix), output)
-        if self.a.library == "dlpack" or _same_steps(shape, strides, packed_strides(shape)):
+        if self.a.library == "dlpack" or same_steps(shape, strides, packed_strides(shape)):
             strides = packed_strides(shape)
         return View(self.a.library, self.a.device, matrix.dtype, shape, strides)
 
@@ -272,20 +279,20 @@ class Arguments:
         Both of a pair get the first one's Operand, so a second that lies otherwise is copied.
         """
         may_interleave = self.accumulators > 1 and self.b == self.b1 and self.b.strides[-1] == 2
-        a, b = self._operand(self._folded(self.a)), self._operand(self.b, may_interleave)
+        a, b = operand_of(self._folded(self.a)), operand_of(self.b, may_interleave)
         if b.step > 1 and b.layout == "C":
-            b = self._operand(self.b)
-        if self.b1 and b.shared and not _are_shared(self.b1):
+            b = operand_of(self.b)
+        if self.b1 and b.shared and not are_shared(self.b1):
             b = replace(b, shared=False)
-        if self.a1 and a.shared and not _are_shared(self._folded(self.a1)):
+        if self.a1 and a.shared and not are_shared(self._folded(self.a1)):
             a = replace(a, shared=False)
         if self.k == 1 < self.m and a.layout == "R" and a.stride in (0, 1) and not a.block:
             a = replace(a, layout="C", stride=0)  # one column is read best along its length
         if not self.k:  # their strides mean nothing, so they must not choose the kernel
-            a = a if a.block else _operand_of(a.dtype)
-            b = b if b.block else _operand_of(b.dtype, "C")
-        ds = tuple([self._d_operand(self._folded(d)) for d in self.ds])
-        outputs = tuple([self._operand(self._folded(x), self.keeps_steps) for x in self.outs])
+            a = a if a.block else cached_operand(a.dtype)
+            b = b if b.block else cached_operand(b.dtype, "C")
+        ds = tuple([d_operand_of(self._folded(d), self.keeps_steps) for d in self.ds])
+        outputs = tuple([operand_of(self._folded(x), self.keeps_steps) for x in self.outs])
         return Signature(a, b, ds, None, outputs, self.a1 and a, self.b1 and b)
 
     def _outputs(self, graph: Epilogue, out_dtype: Any) -> list[Operand]:
@@ -303,43 +310,7 @@ class Arguments:
 
     def _folded(self, view: View) -> View:
         """The view of A, a D or an output, with the batch folded into M if the call is stacked."""
-        return (self.is_stacked and _as_one_matrix(view)) or view
-
-    def _operand(self, view: View, may_step: bool = False) -> Operand:
-        if view.scaling:
-            return _quantized_operand(view)
-        shared, step = not any(view.strides[:-2]), 1
-        (rows, columns), (row_step, column_step) = view.shape[-2:], view.strides[-2:]
-        if not view.plain:
-            return _operand_of(view.dtype, shared=shared)  # it will be copied
-        if may_step and column_step == 2 and (rows == 1 or row_step >= 2 * columns) and columns > 1:
-            layout, step, stride, extent, count = "R", 2, row_step, 2 * columns, rows
-        elif column_step == 1 or columns == 1:
-            layout, stride, extent, count = "R", row_step, columns, rows
-        elif row_step == 1 or rows == 1:
-            layout, stride, extent, count = "C", column_step, rows, columns
-        elif may_step and row_step == 2 and column_step >= 2 * rows:
-            layout, step, stride, extent, count = "C", 2, column_step, 2 * rows, columns
-        else:
-            return _operand_of(view.dtype, shared=shared)  # it will be copied
-        if count <= 1 or not extent <= stride <= MAX_DIMENSION:
-            stride = extent
-        batch_step = _batch_step(view)
-        if batch_step is None or not (
-            0 <= batch_step <= MAX_DIMENSION or batch_step == count * stride
-        ):
-            return _operand_of(view.dtype, layout, shared=shared)  # it will be copied
-        batch_stride = 0 if batch_step == count * stride else batch_step
-        return _operand_of(view.dtype, layout, stride, "mn", shared, batch_stride, step)
-
-    def _d_operand(self, view: View) -> Operand:
-        steps = zip("mn", view.strides[-2:], strict=True)
-        axes = "".join(axis for axis, step in steps if step)
-        if axes == "mn":
-            return self._operand(view, self.keeps_steps)
-        # A lone column's step is only its stride, and one value of that deserves no other kernel.
-        step = 2 if self.keeps_steps and view.plain and 2 in view.strides[-2:] and self.n > 1 else 1
-        return _operand_of(view.dtype, axes=axes, shared=not any(view.strides[:-2]), step=step)
+        return (self.is_stacked and as_one_matrix(view)) or view
 
     def strides_of(self, matrix: Matrix) -> tuple[int, ...]:
         """The strides over [*batch, rows, columns] with which a kernel reads `matrix`."""
@@ -352,7 +323,7 @@ class Arguments:
         """Whether `view` has the strides of `matrix`, so that the kernel can use it in place."""
         if 0 in view.shape:
             return True
-        return view.plain and _same_steps(view.shape, view.strides, self.strides_of(matrix))
+        return view.plain and same_steps(view.shape, view.strides, self.strides_of(matrix))
 
 
 def factor_views(a: Any, b: Any) -> tuple[View, View, View | None, View | None]:
@@ -386,42 +357,12 @@ def plain_view(array: Any, name: str) -> View:
     return view
 
 
-def spelled_type(view: View) -> str:
-    return _quantized_operand(view).spelled_type if view.scaling else view.dtype.name
-
-
-def _quantized_operand(view: View) -> Operand:
-    """The layout of a quantised factor is its own. A copy can only change its strides."""
-    assert view.scaling
-    layout, (outer, inner) = (
-        view.scaling.layout,
-        (-2, -1) if view.scaling.layout == "R" else (-1, -2),
-    )
-    extent, count, stride = view.shape[inner], view.shape[outer], view.strides[outer]
-    is_contiguous = view.plain and (view.strides[inner] == 1 or extent == 1)
-    if count <= 1 or not (is_contiguous and extent <= stride <= MAX_DIMENSION):
-        stride = extent + extent % 2 * (view.dtype.bits < 8)
-    batch_step = _batch_step(view) or 0
-    is_packed = batch_step == count * stride or not (
-        is_contiguous and 0 < batch_step <= MAX_DIMENSION
-    )
-    quantization = [getattr(view, name) for name in QUANTIZATION]
-    shared, batch_stride = _are_shared(view), 0 if is_packed else batch_step
-    return _operand_of(view.dtype, layout, stride, "mn", shared, batch_stride, 1, *quantization)
-
-
-def _parts(view: View) -> list[View]:
-    """The parts of a factor, over the same batch."""
-    parts = view.scaling.parts if view.scaling else ()
-    return [broadcast(x, (*view.shape[:-2], *x.shape[-2:])) for x in parts]
-
-
 def _has_scales_by_row(view: View) -> bool:
     """Whether a batch of quantised As has the scales that one tall matrix would have."""
     assert view.scaling
     (height, _), layout, _, zeros, tensor_scale = view.scaling
-    are_even = all(map(_as_one_matrix, _parts(view)[: 1 + bool(zeros)]))
-    return height == 1 and layout == "R" and are_even and _are_shared(tensor_scale)
+    are_even = all(map(as_one_matrix, parts_of(view)[: 1 + bool(zeros)]))
+    return height == 1 and layout == "R" and are_even and are_shared(tensor_scale)
 
 
 def _of_zeros(view: View, shape: tuple[int, ...]) -> View:
@@ -433,92 +374,9 @@ def _of_zeros(view: View, shape: tuple[int, ...]) -> View:
     return view._replace(shape=shape, strides=(0,) * len(shape), plain=False, scaling=scaling)
 
 
-def check_fits_i32(values: NDArray[Any], name: str) -> None:
-    """Refuses an int64 D that the epilogue, which reads it as i32, would see otherwise."""
-    for end in (values.min(initial=0), values.max(initial=0)):
-        if not I32.info.min <= end <= I32.info.max:
-            raise UsageError(
-                f"{name} holds {end}, but an {I64.numpy.name} D is read as i32; clip it, or give "
-                "it as float64"
-            )
-
-
-def _are_shared(*views: View | None) -> bool:
-    """Whether each is the same for every batch index."""
-    arrays = (x for view in views if view for x in (view, *_parts(view)))
-    return not any(
-        n > 1 and step for x in arrays for n, step in zip(x.shape[:-2], x.strides, strict=False)
-    )
-
-
 def _mismatch(a: View, b: View, advice: str) -> UsageError:
     return UsageError(f"a has shape {a.shape} and b has shape {b.shape}; {advice}")
 
 
 def as_sequence(value: Any) -> Sequence[Any]:
     return value if isinstance(value, (tuple, list)) else () if value is None else (value,)
-
-
-def scalar_type(number: Any, accumulator: DType) -> DType:
-    """The type of a Python number that is passed as a D.
-
-    It is the accumulator's, except that a float stays f32 beside an integer accumulator. A whole
-    number that fits in i32 but that f32 would round becomes f64.
-    """
-    value = python_number(number)
-    dtype = F32 if accumulator.is_integer and isinstance(value, float) else accumulator
-    is_large_integer = 2**24 < abs(value) < 2**31 and value % 1 == 0
-    return F64 if dtype is F32 and is_large_integer and float(np.float32(value)) != value else dtype
-
-
-def scalar_array(number: Any, dtype: DType, name: str) -> NDArray[Any]:
-    value = python_number(number)
-    if dtype.is_integer and not (dtype.info.min <= value <= dtype.info.max and value % 1 == 0):
-        hint = f"; give it as a float, in np.array({name}, np.float64)" * (
-            dtype is I32 and isinstance(value, int)
-        )
-        raise UsageError(f"{name} is {brief(number)}, which {dtype} cannot hold{hint}")
-    if isinstance(value, bool):
-        return np.array(value).astype(dtype.numpy).view(FlagArray)
-    if dtype.bits >= 32 and abs(value) < 1e38:
-        return np.array(value, dtype.numpy)
-    return dtype.round(np.array(float(value)))
-
-
-def with_axis(view: View, axis: int) -> View:
-    """`view` with a new axis of extent 1 at `axis`, counted from the end."""
-    at = len(view.shape) + 1 + axis
-    return view._replace(
-        shape=(*view.shape[:at], 1, *view.shape[at:]),
-        strides=(*view.strides[:at], 0, *view.strides[at:]),
-    )
-
-
-def _as_one_matrix(view: View) -> View | None:
-    """The batch's matrices stacked along M, or None if their rows are not evenly spaced."""
-    (*outer, columns), (*steps, column_step) = view.shape, view.strides
-    step = [steps[-1], *[step for n, step in zip(outer, steps, strict=True) if n > 1]][-1]
-    if not _same_steps(outer, steps, [step * rows for rows in packed_strides(outer)]):
-        return None
-    scaling = view.scaling and view.scaling.map(lambda x: _as_one_matrix(x) or x)
-    shape = math.prod(outer), columns
-    return view._replace(shape=shape, strides=(step, column_step), scaling=scaling)
-
-
-def _batch_step(view: View) -> int | None:
-    """The distance from each of the batch's matrices to the next, or None if that varies."""
-    shape, steps = view.shape[:-2], view.strides[:-2]
-    step = next((x for n, x in zip(shape[::-1], steps[::-1], strict=True) if n > 1), 0)
-    return step if _same_steps(shape, steps, [step * n for n in packed_strides(shape)]) else None
-
-
-def broadcast(view: View, shape: tuple[int, ...]) -> View:
-    missing = len(shape) - len(view.shape)
-    own = zip(view.shape, view.strides, strict=True)
-    strides = (*[0] * missing, *(stride if extent != 1 else 0 for extent, stride in own))
-    return view._replace(shape=shape, strides=strides)
-
-
-def _same_steps(shape: Sequence[int], steps: Sequence[int], wanted: Sequence[int]) -> bool:
-    """Whether two sets of strides agree on every axis whose extent is not 1."""
-    return all(n == 1 or x == y for n, x, y in zip(shape, steps, wanted, strict=False))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from epigemm.spec.arrays import dlpack
-from epigemm.spec.arrays.arguments import Arguments, broadcast, factor_views, plain_view
+from epigemm.spec.arrays.arguments import Arguments, factor_views, plain_view
+from epigemm.spec.arrays.strides import broadcast
 from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.reductions import Reduction
@@ -116,10 +117,8 @@ class _GroupedAlongK(Arguments):
     k_groups = True
 
     def __init__(self, a: Any, b: Any, ds: Sequence[Any], groups: Groups, *rest: Any) -> None:
-        own, ends = (
-            {"a": plain_view(a, "a"), "b": plain_view(b, "b")},
-            locate(groups.ends, "offsets")[0],
-        )
+        own = {"a": plain_view(a, "a"), "b": plain_view(b, "b")}
+        ends, _ = locate(groups.ends, "offsets")
         shapes = {name: view.shape for name, view in own.items()}
         if name := groups.gathered:
             indices = locate(groups.indices, "indices")[0]
@@ -142,9 +141,8 @@ class _GroupedAlongK(Arguments):
 def _gather(arguments: Arguments, name: str, own: View, indices: View) -> None:
     """Puts a gathered factor's own array in place of the matrix that it stands for."""
     low, high = byte_bounds(own, 0)
-    if (
-        size := max(high - low, own.dtype.bytes_for(own.shape[0] * own.shape[1]))
-    ) > MAX_GATHERED_BYTES:
+    size = max(high - low, own.dtype.bytes_for(own.shape[0] * own.shape[1]))  # or its copy's
+    if size > MAX_GATHERED_BYTES:
         raise UsageError(f"{name} spans {size} bytes, and a gathered one must span under 2 GiB")
     batch = arguments.batch_shape
     setattr(arguments, name, broadcast(own, (*batch, *own.shape)))

@@ -237,7 +237,8 @@ def in_one_order(a: Any, b: Any) -> tuple[Any, Any]:
         return x.take(to_numpy(order.indices, "the order"), axis)
 
     own = _for_each(lambda x: QuantizedArray(x._format, x._stored, x._parts), own)
-    return (_for_each(gathered, other), own)[:: 1 if is_in_b else -1]
+    other = _for_each(gathered, other)
+    return (other, own) if is_in_b else (own, other)
 
 
 def _each(factor: Any) -> Sequence[Any]:
@@ -246,10 +247,6 @@ def _each(factor: Any) -> Sequence[Any]:
 
 def _for_each(function: Callable[[Any], Any], factor: Any) -> Any:
     first, *second = map(function, _each(factor))
-    return (
-        Addends(first, *second)
-        if type(factor) is Addends
-        else (first, *second)
-        if second
-        else first
-    )
+    if type(factor) is Addends:
+        return Addends(first, *second)
+    return (first, *second) if second else first

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.spec.arrays.arguments import Arguments, check_fits_i32, scalar_type
+from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.quantized import Format, assembled
+from epigemm.spec.arrays.scalars import check_fits_i32, scalar_type
 from epigemm.spec.arrays.views import to_numpy
 from epigemm.spec.dtypes import I64, DType
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
