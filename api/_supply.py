@@ -17,10 +17,8 @@ from pathlib import Path
 from epigemm._progress import long_wait
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import build, generator_identity
-from epigemm.compiler.choice import best_tiling, candidates
-from epigemm.compiler.families import family_of
+from epigemm.compiler.choice import best_tiling, candidates, fastest_split, predicted_seconds
 from epigemm.compiler.menu import Entry
-from epigemm.compiler.search.loop import record_of
 from epigemm.runtime.devices import Device, thread_count
 from epigemm.runtime.store import cache, library, tunings
 from epigemm.runtime.store.artifact import Artifact, Description
@@ -234,15 +232,11 @@ def _fastest(built: Description, given: Config, call: Extents) -> tuple[float, i
         tiling = _tiling_of(built.problem, built.target, built.config)
     except UsageError:  # an older release built it
         return math.inf, _given_split(built, given)
-    record = record_of(family_of(built.target), tiling.config.pipeline, built.target)
     call = call._replace(k=call.k or built.problem.smallest.k or 1)  # an empty K runs on zeros
-
-    def seconds(split: int | None) -> float:
-        return record.prediction(tiling, call._replace(split=split or tiling.typical.split)).total
-
-    if not (_may_choose_split(built, given) and "split" in tiling.choices):
-        return seconds(split := _given_split(built, given)), split
-    return min(((seconds(x), x) for x in record.splits(tiling, call)), default=(math.inf, 1))
+    if _may_choose_split(built, given) and "split" in tiling.choices:
+        return fastest_split(tiling, call)
+    split = _given_split(built, given)
+    return predicted_seconds(tiling, call, split), split
 
 
 def miss(requests: Sequence[Request]) -> UnavailableError:

@@ -8,9 +8,8 @@ from importlib import import_module, metadata
 from pathlib import Path
 
 from epigemm.compiler import toolchain
-from epigemm.compiler.choice import attempts
+from epigemm.compiler.choice import attempts, record_for
 from epigemm.compiler.families import family_of
-from epigemm.compiler.search.loop import record_of
 from epigemm.runtime.store.artifact import Artifact, Description
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import CompileError
@@ -59,12 +58,11 @@ def _compile(tiling: Tiling) -> Artifact:
     problem, config, target = tiling.problem, tiling.config.stored, tiling.target
     log.info("compiling %s for %s with %s", problem, target, config)
     family, module = family_of(target), build_module(tiling)
-    record = record_of(family, tiling.config.pipeline, target)
     output = toolchain.compile_mlir(
         module.mlir, flags_for(tiling), family.listing_suffix, family.reads_launches,
         amendment(tiling),
     )  # fmt: skip
-    if discrepancy := record.discrepancy(tiling, output.listings):
+    if discrepancy := record_for(tiling).discrepancy(tiling, output.listings):
         raise CompileError(f"IREE did not build {config} for {problem}: {discrepancy}")
     versions = {"epigemm": _own_version(), "iree": toolchain.version() or ""}
     resources = family.resources(output.listings, target)
@@ -78,9 +76,7 @@ def _compile(tiling: Tiling) -> Artifact:
 
 
 def flags_for(tiling: Tiling) -> list[str]:
-    family = family_of(tiling.target)
-    record = record_of(family, tiling.config.pipeline, tiling.target)
-    return [*family.flags(tiling.target), *record.flags(tiling)]
+    return [*family_of(tiling.target).flags(tiling.target), *record_for(tiling).flags(tiling)]
 
 
 @cache

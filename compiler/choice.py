@@ -1,20 +1,24 @@
 """Completes a Config. This needs neither a device nor IREE's compiler."""
 
 import logging
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 
 from epigemm.compiler.families import family_of
 from epigemm.compiler.search.cost_model import Prediction
 from epigemm.compiler.search.loop import Found, overridden, record_of, search
+from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.routines import RoutineProblem
+from epigemm.spec.signature import Extents
 from epigemm.spec.targets.hardware import Target
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
 
 log = logging.getLogger("epigemm")
+
+UNSPLIT = Config(split_k=1, tail_split=1)
 
 
 def pipelines_of(target: Target) -> list[Pipeline]:
@@ -61,9 +65,31 @@ def attempts(
 def prediction(problem: Problem, target: Target, config: Config) -> Prediction:
     """What the cost model expects of a complete config."""
     tiling = best_tiling(problem, target, config)
-    return record_of(family_of(target), tiling.config.pipeline, target).prediction(
-        tiling, tiling.typical
-    )
+    return record_for(tiling).prediction(tiling, tiling.typical)
+
+
+def predicted_seconds(tiling: Tiling, call: Extents, split: int | None = None) -> float:
+    """The time of a call that is launched with this `split`, or else with the config's own."""
+    call = call._replace(split=split or tiling.typical.split)
+    return record_for(tiling).prediction(tiling, call).total
+
+
+def fastest_split(tiling: Tiling, call: Extents) -> tuple[float, int]:
+    """The least time over the splits that a launch may choose, and the split that gives it.
+
+    The time is infinite if the kernel is only for splitting, and this call would not gain from it.
+    """
+    splits = record_for(tiling).splits(tiling, call)
+    return min(((predicted_seconds(tiling, call, x), x) for x in splits), default=(math.inf, 1))
+
+
+def record_for(tiling: Tiling) -> PipelineRecord:
+    return record_of(family_of(tiling.target), tiling.config.pipeline, tiling.target)
+
+
+def may_choose_split(problem: Problem, given: Config) -> bool:
+    """A split that was chosen would depend on M, or on sizes that differ within the launch."""
+    return not (given.batch_invariant or problem.groups or problem.k_groups or problem.listed)
 
 
 def fallback_reason(problem: Problem, target: Target, given: Config) -> str | None:
@@ -83,11 +109,8 @@ def _search(problem: Problem, target: Target, given: Config) -> Found:
         return Found([Tiling(problem, plain, target)], [])
     if problem.k_groups and (given.split_k or 1) > 1:
         raise UsageError(f"split_k is {given.split_k}, but groups along K cut K themselves; give 1")
-    is_uneven = problem.groups or problem.k_groups or problem.listed
-    if (given.batch_invariant or is_uneven) and not given.split_k:
-        given = replace(given, split_k=1)  # a chosen split would depend on M, or the groups' sizes
-    if (given.batch_invariant or is_uneven) and not given.tail_split:
-        given = replace(given, tail_split=1)
+    if not may_choose_split(problem, given):
+        given = overridden(UNSPLIT, given)
     found = search(family_of(target), problem, target, given)
     if found.refusals and _has_fallen_back(found.ranked[0], given):
         log.info("%s falls back to linalg, since %s", problem, found.refusals[0])

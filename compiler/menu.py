@@ -6,15 +6,22 @@ but the call and the device, and never on what was run or compiled before.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from epigemm.compiler.choice import best_tiling
+from epigemm.compiler.choice import (
+    UNSPLIT,
+    best_tiling,
+    fastest_split,
+    may_choose_split,
+    predicted_seconds,
+)
 from epigemm.compiler.families import family_of
-from epigemm.compiler.search.loop import overridden, record_of
+from epigemm.compiler.search.loop import overridden
 from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline, most_slices
 from epigemm.spec.errors import UsageError
@@ -70,7 +77,7 @@ def menu(problem: Problem, target: Target, given: Config, units: int) -> list[En
 def _size_class(call: Problem, target: Target, given: Config) -> Problem:
     if not call.multiplies or _is_left_to_linalg(call, target, given):
         return opened(call)
-    return family_of(target).under(given).size_class(call, target)
+    return family_of(target).size_class(call, target, given)
 
 
 def _is_left_to_linalg(problem: Problem, target: Target, given: Config) -> bool:
@@ -86,16 +93,19 @@ def _stock(size_class: Problem, target: Target, given: Config) -> Iterable[Confi
     if not size_class.multiplies:
         return ()
     if not _is_left_to_linalg(size_class, target, given):
-        return family_of(target).under(given).stock(size_class, target)
+        return family_of(target).stock(size_class, target, given)
+    whole = Config(pipeline=Pipeline.LINALG, split_k=1)
+    if not isinstance(target, Gpu):
+        return [whole]
     depth = size_class.product_type.count_in(_STEP_BYTES)
-    tiles = [(64, 64, depth), (16, 64, depth)] if isinstance(target, Gpu) else [None]
-    whole, thin = (Config(pipeline=Pipeline.LINALG, tile=tiles[i], split_k=1) for i in (0, -1))
-    return [whole, replace(thin, split_k=_MOST_SLICES)] if tiles[0] else [whole]
+    thin = replace(whole, tile=(16, 64, depth), split_k=_MOST_SLICES)
+    return [replace(whole, tile=(64, 64, depth)), thin]
 
 
 def _bucket(m: int) -> int:
     """Rounds M up by a few percent at most, so that nearby values share one look-up."""
-    return m if m <= 8 else min(round_up(m, max(1 << m.bit_length() >> 6, 8)), _LARGEST_BUCKET)
+    width = max(2 ** m.bit_length() // 64, 8)
+    return m if m <= 8 else min(round_up(m, width), _LARGEST_BUCKET)
 
 
 def _buckets() -> Iterator[int]:
@@ -115,14 +125,14 @@ def best_entry(
     stock = stock_of(size_class, target, given)
     for tiling in stock:
         entry = Entry(size_class, tiling.config.stored)
-        record = record_of(family_of(target), tiling.config.pipeline, target)
-        usual = tiling.typical.split
-        is_free = "split" in tiling.choices and most_slices(given) == 1 and size_class.multiplies
-        if len(stock) == 1 and not is_free:
+        if "split" in tiling.choices and most_slices(given) == 1 and size_class.multiplies:
+            least, split = fastest_split(tiling, call)
+            if least < math.inf:
+                seconds[entry._replace(split=split)] = least
+        elif len(stock) == 1:
             return entry
-        for split in record.splits(tiling, call) if is_free else [usual]:
-            prediction = record.prediction(tiling, call._replace(split=split))
-            seconds[entry._replace(split=split if is_free else None)] = prediction.total
+        else:
+            seconds[entry] = predicted_seconds(tiling, call)
     return min(seconds, key=seconds.__getitem__, default=None)
 
 
@@ -145,9 +155,8 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
         return all(None in pair or pair[0] == pair[1] for pair in pairs)
 
     configs = filter(agrees, _stock(size_class, target, given))
-    is_settled = given.split_k or given.tail_split or given.batch_invariant or size_class.groups
-    is_settled = is_settled or size_class.k_groups or size_class.listed
-    unsplit = Config(split_k=1, tail_split=1) if is_settled else Config()
+    is_settled = given.split_k or given.tail_split or not may_choose_split(size_class, given)
+    unsplit = UNSPLIT if is_settled else Config()
     tilings = valid(overridden(overridden(x, unsplit), given) for x in configs)
     if given.batch_invariant and (given.split_k or 1) > 1:  # all must cut K in the same places
         granules = {tiling.slice_granule for tiling in valid([given])}

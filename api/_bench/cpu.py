@@ -33,7 +33,7 @@ from epigemm.spec.checking.reference import Array, reference
 from epigemm.spec.dtypes import dtype_of
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.cpu import host_cpu
-from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.cpu_orders import Multiplier
 
 log = logging.getLogger("epigemm")
 

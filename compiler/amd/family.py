@@ -26,12 +26,6 @@ class AmdFamily(Family):
     records = (*RECORDS, scheduled.SCHEDULED, scheduled.DECODE)
     listing_suffix, class_edges = ".rocmasm", (*scheduled_classes.EDGES, *size_classes.EDGES)
 
-    def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
-        self._given = given
-
-    def under(self, given: Config) -> Family:
-        return AmdFamily(given)
-
     def defaults(self, target: AmdGpu, given: Config) -> list[PipelineRecord]:
         """A number of stages implies a pipeline. `decode` takes any, so it is never implied."""
         offered = super().defaults(target, given)
@@ -50,9 +44,8 @@ class AmdFamily(Family):
         first = first or [x for x in ranked if isinstance(x, AmdTiling)]
         best: dict[object, Tiling] = {}
         for tiling in ranked:
-            best.setdefault(
-                (tiling.config.tile, tiling.config.waves, tiling.config.pipeline), tiling
-            )
+            config = tiling.config
+            best.setdefault((config.tile, config.waves, config.pipeline), tiling)
         # The best of each pipeline follow, or one pipeline's tiles could crowd out all the others.
         leaders = {x.config.pipeline: x for x in reversed(ranked)}.values()
         order = [*first[:1], *(x for x in ranked if x in leaders), *best.values(), *ranked]
@@ -73,18 +66,18 @@ class AmdFamily(Family):
             Config(pipeline=Pipeline.LINALG, tile=(16, 32, depth), waves=(1, 1), split_k=1),
         ]
 
-    def size_class(self, call: Problem, target: AmdGpu) -> Problem:
-        if scheduled_classes.pipeline_for(call, target, self._given):
-            return scheduled_classes.size_class(call, target, self._given)
+    def size_class(self, call: Problem, target: AmdGpu, given: Config) -> Problem:
+        if scheduled_classes.pipeline_for(call, target, given):
+            return scheduled_classes.size_class(call, target, given)
         return opened(call) if call.is_indirect else size_classes.size_class(call, target)
 
     def probes(self, dimension: str) -> Sequence[int]:
         return size_classes.PROBES[dimension]
 
-    def stock(self, size_class: Problem, target: AmdGpu) -> list[Config]:
+    def stock(self, size_class: Problem, target: AmdGpu, given: Config) -> list[Config]:
         """The menu leaves out the configs that may take scratch, which would cost more compiles."""
-        if pipeline := scheduled_classes.pipeline_for(size_class, target, self._given):
-            configs = scheduled_classes.stock(size_class, target, pipeline, self._given)
+        if pipeline := scheduled_classes.pipeline_for(size_class, target, given):
+            configs = scheduled_classes.stock(size_class, target, pipeline, given)
         elif size_class.is_indirect:  # its config or its strides are unusual, so the search decides
             return []
         else:
@@ -96,7 +89,7 @@ class AmdFamily(Family):
                 return bool(scratch.risk(best))
             return False
 
-        is_shaped = self._given.tile or self._given.waves or self._given.instruction
+        is_shaped = given.tile or given.waves or given.instruction
         return configs if is_shaped else [*filterfalse(may_spill, configs)] or configs
 
     def instruction_mix(self, assembly: str) -> dict[str, int]:

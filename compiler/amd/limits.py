@@ -1,9 +1,15 @@
 """Refuses a config that an AMD GPU cannot run, or that IREE would not build as it stands."""
 
-from epigemm.compiler.search.checks import check_tile_and_fuse, require, spelled
+from epigemm.compiler.search.checks import (
+    check_tile_and_fuse,
+    require,
+    require_shared_memory,
+    spelled,
+)
 from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import DType
-from epigemm.spec.tiling.amd import LOAD_BYTES, AmdTiling
+from epigemm.spec.tiling.amd import LOAD_BYTES, AmdTiling, has_lines_on_dwords
+from epigemm.spec.tiling.base import GpuTiling
 
 LEAST_PIPELINED_STEPS = 3  # IREE leaves a shorter loop as it is
 
@@ -13,12 +19,8 @@ _REGISTERS_BESIDE_ACCUMULATORS = 32  # for addresses, and one instruction's A an
 def check_resources(tiling: AmdTiling) -> None:
     """The limits that hold for every pipeline."""
     config, target = tiling.config, tiling.target
-    check_tile_and_fuse(config, target, tiling.operand_type)
-    require(
-        tiling.lds_bytes <= target.shared_bytes,
-        config,
-        f"it needs {tiling.lds_bytes} bytes of LDS, and {target} has {target.shared_bytes}",
-    )
+    check_tile_and_fuse(tiling)
+    require_shared_memory(tiling, tiling.lds_bytes)
     registers = target.registers_for(tiling.waves)
     require(
         tiling.accumulator_registers + _REGISTERS_BESIDE_ACCUMULATORS <= registers,
@@ -61,43 +63,41 @@ def pingpong_shape(dtype: DType) -> dict[str, tuple[int, ...]]:
 
 def check_pingpong(tiling: AmdTiling) -> None:
     for name, value in pingpong_shape(tiling.problem.product_type).items():
-        _need(tiling, getattr(tiling.config, name) == value, f"{name}={spelled(value)}")
-    _need(tiling, all(x.is_k_major for x in tiling.factors), "A row-major and B column-major")
+        need(tiling, getattr(tiling.config, name) == value, f"{name}={spelled(value)}")
+    need(tiling, all(x.is_k_major for x in tiling.factors), "A row-major and B column-major")
     _check_unmasked(tiling, least_steps=2)
 
 
 def check_direct_loads(tiling: AmdTiling) -> None:
     _check_unmasked(tiling, LEAST_PIPELINED_STEPS)
-    _need(tiling, bool(tiling.config.instruction), "a matrix instruction")
+    need(tiling, bool(tiling.config.instruction), "a matrix instruction")
     granule = tiling.threads * LOAD_BYTES
     granules = tiling.problem.matrices(tiling.problem.granules)
     for factor, promised in zip(tiling.factors, (granules.a, granules.b), strict=True):
         name, size = factor.role.name, tiling.tile_bytes(factor)
         is_even = size % granule == 0 and size.bit_count() == 1
-        _need(tiling, is_even, f"the tile of {name} to be a power of two, from {granule} bytes up")
-        batch_step, *steps = promised.strides
-        leading = steps[factor.layout == "C"]
-        is_aligned = all(x * factor.dtype.bits % 32 == 0 for x in (batch_step, leading))
-        is_aligned = is_aligned and not tiling.masks_edge(factor)
-        _need(tiling, is_aligned, f"each row or column of {name} to start and end on a dword")
+        need(tiling, is_even, f"the tile of {name} to be a power of two, from {granule} bytes up")
+        is_aligned = has_lines_on_dwords(promised) and not tiling.masks_edge(factor)
+        need(tiling, is_aligned, f"each row or column of {name} to start and end on a dword")
 
 
 def _check_unmasked(tiling: AmdTiling, least_steps: int) -> None:
     """What the two pipelines that cannot mask a load have in common."""
     tile = tiling.tile
     granule = tiling.loop_granule
-    _need(tiling, tiling.has_whole_steps, f"K, and each slice of it, a multiple of {granule}")
-    _need(
+    need(tiling, tiling.has_whole_steps, f"K, and each slice of it, a multiple of {granule}")
+    need(
         tiling,
         tiling.has_whole_tiles,
         f"whole tiles: N of at least {tile['n']}, or M of {tile['m']} if E is column-major",
     )
     are_in_reach = all(map(tiling.has_descriptor, tiling.factors))
-    _need(tiling, are_in_reach, "tiles of A and B that span under 2 GiB")
+    need(tiling, are_in_reach, "tiles of A and B that span under 2 GiB")
     least = least_steps * tile["k"]
-    _need(tiling, tiling.longest_slice >= least, f"K, or a slice of it, of at least {least}")
+    need(tiling, tiling.longest_slice >= least, f"K, or a slice of it, of at least {least}")
 
 
-def _need(tiling: AmdTiling, condition: bool, what: str) -> None:
+def need(tiling: GpuTiling, condition: bool, what: str) -> None:
+    """Refuses the config, and names the pipeline that asks for less."""
     advice = f"{tiling.config.pipeline} needs {what}; the nearest is {Pipeline.COMPUTE_V3}"
     require(condition, tiling.config, advice)

@@ -1,13 +1,14 @@
-"""The records of the AMD pipelines. All are IREE's TileAndFuse, so they share most of a record."""
+"""The records of the AMD pipelines that IREE schedules. All are its TileAndFuse pipeline."""
 
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product
 
 from epigemm.compiler.amd import limits, listing, scratch
+from epigemm.compiler.amd.estimates import multiplying_share, splits_to_try, without_half_empty
 from epigemm.compiler.search.checks import either, require
-from epigemm.compiler.search.cost_model import Schedule, filling_split, tile_count
-from epigemm.compiler.search.features import MIXED_TYPES, STEPS, USUAL_FEATURES
+from epigemm.compiler.search.cost_model import Schedule, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES, MIXED_TYPES, STEPS, USUAL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
@@ -23,9 +24,6 @@ _LARGE_TILES = ((256, 256, 128), (256, 128, 128), (128, 256, 128), (128, 128, 12
 _SMALL_TILES = ((128, 32, 128), (32, 128, 128), (64, 64, 256), (32, 32, 256), (16, 64, 256),
                 (64, 16, 256), (16, 16, 256))  # fmt: skip
 _FMA_TILES = ((64, 64, 64), (32, 32, 64))  # IREE unrolls a step, and a longer one spills
-_MOST_SLICES = 64
-
-_LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS takes half the time
 _RAGGED_EPILOGUE_SPEED = 0.3  # it moves one element at a time
 
 
@@ -38,11 +36,7 @@ class AmdRecord(PipelineRecord):
         for tile in [given.tile] if given.tile else self._usual_tiles(problem, target):
             instruction = given.instruction or self.instruction(problem, target, tile)
             grids = [given.waves] if given.waves else _waves(problem, target, tile, instruction)
-            # Each slice keeps a few steps, and no CU gets two workgroups.
-            most = min(
-                filling_split(problem, tile, target.compute_units, 3 * tile[2]), _MOST_SLICES
-            )
-            for waves, split_k in product(grids, sorted({1, max(most // 2, 1), most})):
+            for waves, split_k in product(grids, splits_to_try(problem, target, tile)):
                 yield Config(
                     pipeline=self.pipeline, tile=tile, waves=waves, instruction=instruction,
                     stages=self.stages[0], split_k=split_k,
@@ -51,11 +45,9 @@ class AmdRecord(PipelineRecord):
     def _usual_tiles(self, problem: Problem, target: AmdGpu) -> list[tuple[int, ...]]:
         dtype = linalg_operand_type(problem, target)
         tiles = self.tiles if target.instructions_for(dtype) else _FMA_TILES
-        tiles = (*tiles, *self.extra_tiles(problem))
-        # A tile that is half empty is worth trying only if there is no smaller one.
-        most_m = max(2 * max(problem.typical.m, 1) - 1, min(tile[0] for tile in tiles))
-        most_n = max(2 * problem.typical.n - 1, min(tile[1] for tile in tiles))
-        return [(m, n, dtype.count_in(k)) for m, n, k in tiles if m <= most_m and n <= most_n]
+        tiles = [*tiles, *self.extra_tiles(problem)]
+        usual = without_half_empty(tiles, problem.typical.m, problem.typical.n)
+        return [(m, n, dtype.count_in(k)) for m, n, k in usual]
 
     def extra_tiles(self, problem: Problem) -> Tiles:
         return ()
@@ -69,11 +61,9 @@ class AmdRecord(PipelineRecord):
         return next(iter(fitting or shapes), None)
 
     def checked(self, problem: Problem, config: Config, target: AmdGpu) -> AmdTiling:
-        if config.stages not in self.stages:
-            counts = (
-                f"{x.pipeline} has {either(x.stages)}" for x in RECORDS if x.exists_on(target)
-            )
-            require(False, config, f"stages follow from the pipeline: {', '.join(counts)}")
+        counts = (f"{x.pipeline} has {either(x.stages)}" for x in RECORDS if x.exists_on(target))
+        limit = f"stages follow from the pipeline: {', '.join(counts)}"
+        require(config.stages in self.stages, config, limit)
         self.check(tiling := AmdTiling(problem, GpuConfig.of(config), target))
         return tiling
 
@@ -88,8 +78,7 @@ class AmdRecord(PipelineRecord):
         resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, max(by_registers, 1))
 
         busy_simds = min(tiling.waves * resident / 4, 1)
-        reuse = 1 / (config.waves[0] / m + config.waves[1] / n)  # products for each element of LDS
-        speed = self.speed * busy_simds * reuse / (reuse + _LDS_BOUND_REUSE)
+        speed = self.speed * busy_simds * multiplying_share(config)
         loaded = tiling.operand_type.bytes_for(m + n)
         return Schedule(
             tile=(m, n),
@@ -169,6 +158,7 @@ class _PingPong(AmdRecord):
 
 class _Linalg(AmdRecord):
     pipeline, stages, speed, tiles = Pipeline.LINALG, (1,), 0.5, (*_LARGE_TILES, *_SMALL_TILES)
+    features = ALL_FEATURES
 
     def is_last_resort(self, problem: Problem) -> bool:
         """With A and B of two types the others may be left with only small tiles."""

@@ -3,10 +3,20 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
-from epigemm.compiler.search.checks import either, require, require_multiple, spelled
-from epigemm.compiler.search.cost_model import Prediction, Schedule, filling_split, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
+from epigemm.compiler.amd import limits
+from epigemm.compiler.amd.estimates import multiplying_share, splits_to_try, without_half_empty
+from epigemm.compiler.search.checks import (
+    either,
+    require,
+    require_multiple,
+    require_shared_memory,
+    spelled,
+)
+from epigemm.compiler.search.cost_model import Prediction, Schedule, tile_count
+from epigemm.compiler.search.features import ALL_FEATURES, LISTED
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
@@ -22,6 +32,7 @@ from epigemm.spec.tiling.amd_formats import (
 )
 from epigemm.spec.tiling.amd_scheduled import FRAGMENT, STEP_BYTES, STRIP, WAVE, ScheduledTiling
 from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.tiling.orientation import Orientation
 
 LARGE, DECODING_ROWS = 256, 32  # the least M and N of a large problem, and the most M of decoding
 DECODING_COLUMNS = 4 * STRIP
@@ -29,10 +40,8 @@ MOST_DECODING_SLICES = 256
 
 # Rows and columns. With 224 rows, 4096 x 4096 has a tile for each of an MI300X's 304 CUs.
 _TILES = ((256, 256), (224, 256), (192, 256), (256, 192), (256, 128), (128, 256), (128, 128))
-_MOST_SLICES = 64
 _ACCUMULATORS_BESIDE_TABLES = 64
 _DEEP_STAGES = 2  # a step of codes has as many bytes as two to four usual ones
-_LDS_BOUND_REUSE = 10  # with this many products for each element, reading LDS takes half the time
 _BUSY_SHARE = 0.8  # of the CUs, that a decoding kernel should have work for
 
 
@@ -64,7 +73,7 @@ def depth_of(problem: Problem, target: AmdGpu, pipeline: Pipeline, given: Config
 
 
 class _Record(PipelineRecord):
-    features = ALL_FEATURES | INDIRECT_FEATURES
+    features = ALL_FEATURES
     stages: Sequence[int]  # the tiles of K on their way or in use at once; the first is usual
     waves: Sequence[int]
     most_accumulators: int
@@ -94,11 +103,7 @@ class _Record(PipelineRecord):
 
     def checked(self, problem: Problem, config: Config, target: AmdGpu) -> ScheduledTiling:
         tiling = ScheduledTiling(problem, GpuConfig.of(config), target)
-
-        def need(condition: bool, what: str) -> None:
-            advice = f"{self.pipeline} needs {what}; the nearest is {Pipeline.COMPUTE_V3}"
-            require(condition, config, advice)
-
+        need = partial(limits.need, tiling)
         depth = depth_of(problem, target, self.pipeline, config)
         best = instruction_for(problem, target) or ()
         need(config.instruction == best, f"instruction={spelled(best)}")
@@ -116,15 +121,10 @@ class _Record(PipelineRecord):
         most = self.most_accumulators
         most = min(most, _ACCUMULATORS_BESIDE_TABLES) if tiling.has_tables else most
         need(tiling.accumulator_registers <= most, f"at most {most} accumulators a lane")
-        require(
-            tiling.lds_bytes <= target.shared_bytes,
-            config,
-            f"it needs {tiling.lds_bytes} bytes of LDS, and {target} has {target.shared_bytes}",
-        )
+        require_shared_memory(tiling, tiling.lds_bytes)
         roles = Role.A, Role.B, Role.D, Role.OUTPUT
-        reached = (
-            x for x in tiling.operands if x.role in roles and x.binding not in tiling.reduced_blocks
-        )
+        reduced = tiling.reduced_blocks
+        reached = (x for x in tiling.operands if x.role in roles and x.binding not in reduced)
         are_in_reach = all(tiling.span_bytes(x) <= DESCRIPTOR_BYTES for x in reached)
         need(are_in_reach, "strides with which each operand's tile spans under 2 GiB")
         return tiling
@@ -135,16 +135,14 @@ class _Record(PipelineRecord):
         per_unit = ceil_div(tile_count(problem, (m, n), call) * slices.number, call.units)
         by_registers = 1 if tiling.accumulator_registers > 32 else 2
         resident = min(per_unit, target.shared_bytes // tiling.lds_bytes, by_registers)
-        reuse = 1 / sum(waves / x for waves, x in zip(tiling.config.waves, (m, n), strict=True))
-        speed = min(tiling.waves / 4, 1) * reuse / (reuse + _LDS_BOUND_REUSE)
+        speed = min(tiling.waves / 4, 1) * multiplying_share(tiling.config)
         a, b = problem.signature.a.dtype, problem.signature.b.dtype
         loaded = a.bytes_for(min(m, max(call.m, 1))) + b.bytes_for(n)
-        peak = target.matrix_flops if tiling.operand_type.bits == 16 else target.byte_flops
         return Schedule(
             tile=(m, n),
             depth=round_up(slices.length, k),
             slices=slices.number,
-            flops=peak / target.compute_units * speed,
+            flops=target.peak_flops(tiling.operand_type) / target.compute_units * speed,
             loaded=loaded,
             in_flight=loaded * k * resident * (tiling.config.stages - 1),
             overlaps=resident > 1,
@@ -156,20 +154,14 @@ class _Scheduled(_Record):
     features = _Record.features | {LISTED}
 
     def proposals(self, problem: Problem, target: AmdGpu, given: Config) -> Iterator[Config]:
-        is_transposed = (
-            problem.layouts[2] == "C" and not problem.groups and problem.accumulators == 1
-        )
-        # A tile that is half empty is worth trying only if there is no smaller one.
-        sizes = problem.typical.m, problem.typical.n * problem.accumulators
-        most_m, most_n = (max(2 * x - 1, _TILES[-1][0]) for x in sizes)
-        oriented = (x[::-1] if is_transposed else x for x in _TILES)
+        is_transposed = problem.layouts[2] == "C" and not problem.groups
+        sides = Orientation(is_transposed and problem.accumulators == 1).pair
         depth = depth_of(problem, target, self.pipeline, given)
-        usual = [(m, n, depth) for m, n in oriented if m <= most_m and n <= most_n]
+        m, n = problem.typical.m, problem.typical.n * problem.accumulators
+        usual = without_half_empty([(*sides(*tile), depth) for tile in _TILES], m, n)
         for tile in [given.tile] if given.tile else usual:
-            most = min(filling_split(problem, tile, target.compute_units, 3 * depth), _MOST_SLICES)
-            for waves in (2, 4), (4, 2):
-                for split in sorted({1, max(most // 2, 1), most}):
-                    yield self.config(problem, target, tile, waves, split)
+            for waves, split in product([(2, 4), (4, 2)], splits_to_try(problem, target, tile)):
+                yield self.config(problem, target, tile, waves, split)
 
     def checked(self, problem: Problem, config: Config, target: AmdGpu) -> ScheduledTiling:
         tiling = super().checked(problem, config, target)
@@ -199,11 +191,9 @@ class _Decode(_Record):
         """Widening needs all four SIMDs, so a narrow pair gets twice the columns if they fit."""
         if problem.accumulators > 1 and may_keep_codes(problem, target):
             wide = self.config(problem, target, (rows, 2 * DECODING_COLUMNS, depth), (1, 4), 1)
-            if (
-                ScheduledTiling(problem, GpuConfig.of(wide), target).lds_bytes
-                <= target.shared_bytes
-            ):
-                return rows, 2 * DECODING_COLUMNS, depth
+            tiling = ScheduledTiling(problem, GpuConfig.of(wide), target)
+            if tiling.lds_bytes <= target.shared_bytes:
+                return tiling.config.tile
         return rows, DECODING_COLUMNS, depth
 
     def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
@@ -212,8 +202,7 @@ class _Decode(_Record):
         saved = rates.launch - 2 * rates.latency if usual.other_kernels else 0
         return replace(usual, total=usual.total - saved, other_kernels=usual.other_kernels - saved)
 
-    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
-        assert isinstance(tiling, ScheduledTiling)
+    def splits(self, tiling: ScheduledTiling, call: Extents) -> Iterable[int]:
         tiles = tile_count(tiling.problem, tiling.config.tile, call)
         filling = _filling_slices(tiles, tiling.depth, tiling.config.stages, call)
         return [min(filling, tiling.choices["split"])]

@@ -5,19 +5,23 @@ that a descriptor reaches.
 """
 
 from dataclasses import replace
+from functools import partial
 
 from epigemm.compiler.amd import scheduled
 from epigemm.compiler.amd.scheduled import DECODING_ROWS, LARGE, least_side
-from epigemm.compiler.amd.size_classes import LONGEST_STRIDE, MOST_SLICES, has_strides_within
+from epigemm.compiler.amd.size_classes import (
+    LONGEST_STRIDE,
+    MOST_SLICES,
+    has_strides_within,
+    with_open_strides,
+)
 from epigemm.compiler.search.size_classes import opened
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import I8
-from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Parameter
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES
+from epigemm.spec.tiling.amd import DWORD, LOAD_BYTES, has_lines_on_dwords
 from epigemm.spec.tiling.amd_formats import Form, form_of, needs_whole_loads, operand_type
 from epigemm.spec.tiling.amd_scheduled import EXACT_I8_DEPTH, FRAGMENT, STEP_BYTES
 
@@ -43,7 +47,6 @@ def pipeline_for(problem: Problem, target: AmdGpu, given: Config) -> Pipeline | 
 
 def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
     sizes, dtype, matrices = call.largest, operand_type(call, target), call.matrices(call.largest)
-    factors, per_dword = (matrices.a, matrices.b), dtype.count_in(DWORD)
     is_decode = pipeline_for(call, target, given) is Pipeline.DECODE
     least = dict.fromkeys("mn", 1 if given.pipeline or is_decode else least_side(call)) | {"k": 1}
     most = {"n": LONGEST_STRIDE}
@@ -67,20 +70,11 @@ def size_class(call: Problem, target: AmdGpu, given: Config) -> Problem:
         if axis == "n" and x.dtype.bits == 8 and sizes.n >= DWORD:
             least[axis] = max(least[axis], DWORD)
 
-    strides = (x.strides[i] for x in factors for i in (0, 1 if x.layout == "R" else 2))
-    is_aligned = all(stride % per_dword == 0 for stride in strides)
+    is_aligned = has_lines_on_dwords(matrices.a) and has_lines_on_dwords(matrices.b)
     is_direct = target.direct_loads and is_aligned and not is_decode
     is_direct = is_direct and form_of(call, target) in (Form.PLAIN, Form.SCALED)
     general = opened(call, alignment=1)
-
-    def operand(x: Parameter) -> Operand:
-        if x.operand.axes != "mn":
-            return x.operand
-        granule = per_dword if is_direct and "k" in x.role.axes else 1
-        batch_stride = x.operand.batch_stride and multiples(granule)
-        stride = multiples(granule, most=LONGEST_STRIDE)
-        return replace(x.operand, stride=stride, batch_stride=batch_stride)
-
+    operand = partial(with_open_strides, longest=LONGEST_STRIDE, loads_directly=is_direct)
     ranges = {x: multiples(steps[x], least[x], most.get(x, general.ranges[x][-1])) for x in "mnk"}
     return general.with_operands(operand, **ranges)
 

@@ -25,10 +25,8 @@ _WIDENING_REGISTERS = 120  # beside the accumulators, for one factor of weights 
 def risk(tiling: AmdTiling | ScheduledTiling) -> float:
     """Zero if no scratch is expected. Otherwise it grows with what the kernel lacks."""
     if isinstance(tiling, ScheduledTiling):
-        pressure = (
-            max(_widening_registers(tiling), _scheduled_registers(tiling)) / _VECTOR_REGISTERS
-        )
-        return pressure if pressure > 1 else 0
+        registers = max(_widening_registers(tiling), _scheduled_registers(tiling))
+        return registers / _VECTOR_REGISTERS if registers > _VECTOR_REGISTERS else 0
     available = tiling.target.registers_for(tiling.waves)
     pressure = max(
         loop_registers(tiling) / available,
@@ -77,10 +75,8 @@ def loop_registers(tiling: AmdTiling) -> int:
     ):
         # A second copy is live while a tile is masked or transposed, or gathered byte by byte.
         is_gathered = not factor.is_k_major and dtype.bits == 8
-        copies = (
-            2 if tiling.masks(factor) or tiling.is_transposed_in_lds(factor) or is_gathered else 1
-        )
-        total += copies * lines * dwords / tiling.threads
+        is_copied = tiling.masks(factor) or tiling.is_transposed_in_lds(factor) or is_gathered
+        total += (2 if is_copied else 1) * lines * dwords / tiling.threads
         sharing = wave_size if config.instruction else lanes
         share = lines / waves * dwords / sharing
         total += share * (1.5 if is_gathered and wave_size == 32 else 1)

@@ -14,7 +14,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Parameter, Role
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
+from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, DWORD, LOAD_BYTES
 
 _NARROW, _MIDDLING, _LARGE = 16, 64, 256  # the sides of the tiles, which the classes make room for
 _STEP_BYTES, _DEEP_BYTES = 128, 512  # of K: one usual step, and two of the decoding kernel's
@@ -68,9 +68,8 @@ def size_class(call: Problem, target: AmdGpu) -> Problem:
     is_direct = target.direct_loads and m[0] == _LARGE and is_aligned and (is_deep or overhangs_k)
     is_decoding = m[-1] < _MIDDLING <= n[0]
     step = dtype.count_in(_DEEP_BYTES if is_deep and (is_decoding or is_direct) else _STEP_BYTES)
-    k = multiples(
-        step if is_even and not overhangs_k else 1, 1, _NEAR_K if is_near else LONGEST_STRIDE
-    )
+    step = step if is_even and not overhangs_k else 1
+    k = multiples(step, most=_NEAR_K if is_near else LONGEST_STRIDE)
 
     def bounded(axis: str, values: range) -> range:
         """An extent cannot be greater than a stride that steps over it."""
@@ -78,13 +77,7 @@ def size_class(call: Problem, target: AmdGpu) -> Problem:
         return multiples(values.step, values[0], min([values[-1], *strides]))
 
     def operand(x: Parameter) -> Operand:
-        if x.operand.axes != "mn":
-            return x.operand
-        granule = max(x.dtype.count_in(4), 1) if is_direct and x.role in (Role.A, Role.B) else 1
-        stride = multiples(granule, most=longest[x.binding])
-        return replace(
-            x.operand, stride=stride, batch_stride=x.operand.batch_stride and multiples(granule)
-        )
+        return with_open_strides(x, longest[x.binding], is_direct)
 
     return general.with_operands(operand, m=bounded("m", m), n=bounded("n", n), k=k)
 
@@ -142,6 +135,16 @@ def stock(size_class: Problem, target: AmdGpu) -> list[Config]:
 
 def _matrices(problem: Problem) -> list[Parameter]:
     return [x for x in problem.signature if x.operand.axes == "mn"]
+
+
+def with_open_strides(x: Parameter, longest: int, loads_directly: bool) -> Operand:
+    """Only direct loads need a promise, which is that the lines of A and B start on dwords."""
+    if x.operand.axes != "mn":
+        return x.operand
+    is_direct = loads_directly and x.role in (Role.A, Role.B)
+    granule = max(x.dtype.count_in(DWORD), 1) if is_direct else 1
+    stride, batch_stride = multiples(granule, most=longest), multiples(granule)
+    return replace(x.operand, stride=stride, batch_stride=x.operand.batch_stride and batch_stride)
 
 
 def has_strides_within(call: Problem, longest: dict[int, int]) -> bool:

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 from epigemm.compiler.search.checks import require, require_multiple, require_unset
 from epigemm.compiler.search.cost_model import Schedule, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import MAX_LOCAL_BYTES, Cpu
-from epigemm.spec.tiling.cpu import (
+from epigemm.spec.tiling.cpu import CpuConfig, CpuTiling
+from epigemm.spec.tiling.cpu_memory import local_memory
+from epigemm.spec.tiling.cpu_orders import (
     CACHE_LINE,
-    CpuConfig,
-    CpuTiling,
     Multiplier,
     Order,
     block_size,
@@ -28,7 +28,6 @@ from epigemm.spec.tiling.cpu import (
     oriented_operands,
     planes_of,
     strip_limits,
-    weave_of,
 )
 
 _TILES = (
@@ -50,7 +49,7 @@ _WORD_COST, _VECTOR_COST, _SUMS_COST = 0.6, 1.9, 14.0
 
 
 class DataTiled(PipelineRecord):
-    pipeline, features = Pipeline.DATA_TILED, ALL_FEATURES | INDIRECT_FEATURES
+    pipeline, features = Pipeline.DATA_TILED, ALL_FEATURES
 
     def proposals(self, problem: Problem, target: Cpu, given: Config) -> Iterator[Config]:
         require_unset(given, "waves", "stages")
@@ -89,7 +88,7 @@ class DataTiled(PipelineRecord):
         require(needed <= registers, config, f"it needs {needed} of {registers} vector registers")
         granules = [x * y for x, y in zip(tiling.granules, (*tiling.sharing, 1), strict=True)]
         require_multiple(tiling.config, tiling.config.tile, granules)
-        local = tiling.local_memory.words * multiplier.word_bytes
+        local = local_memory(tiling).words * multiplier.word_bytes
         require(
             local + CACHE_LINE <= MAX_LOCAL_BYTES,
             config,
@@ -99,10 +98,8 @@ class DataTiled(PipelineRecord):
 
     def schedule(self, tiling: CpuTiling, call: Extents) -> Schedule:
         config, multiplier = tiling.config, tiling.multiplier
-        (rows, columns, depth), (panel_rows, panel_columns, _) = (
-            tiling.tile_in(call),
-            config.instruction,
-        )
+        rows, columns, depth = tiling.tile_in(call)
+        panel_rows, panel_columns, _ = config.instruction
         words, vectors, sums_cost = ceil_div(depth, multiplier.depth), panel_columns, _SUMS_COST
         if tiling.order is Order.DOTS:
             sums_cost *= multiplier.lanes
@@ -111,9 +108,7 @@ class DataTiled(PipelineRecord):
         # Each step loads a word of each row and a vector for each column of the register tile.
         speed = 1 / (1 + _WORD_COST / vectors + _VECTOR_COST / panel_rows + sums_cost / words)
         # The last tile across stops at its last panel, where the model expects padding.
-        _, width = tiling.orientation.pair(
-            max(call.m, 1), max(call.n, 1) * weave_of(tiling.problem)
-        )
+        _, width = tiling.orientation.pair(max(call.m, 1), max(call.n, 1) * tiling.problem.weave)
         speed *= round_up(width, columns) / round_up(width, panel_columns)
         down, across = tiling.sharing
         return Schedule(
@@ -126,7 +121,7 @@ class DataTiled(PipelineRecord):
             packs=True,
         )
 
-    def splits(self, tiling: CpuTiling, call: Extents) -> Iterable[int]:  # type: ignore[override]
+    def splits(self, tiling: CpuTiling, call: Extents) -> Iterable[int]:
         """A split lets tiles stay large where they would be too few for the cores."""
 
         def per_tile(tile: tuple[int, ...]) -> int:
@@ -178,7 +173,7 @@ def _tiles(
     order, axes = Order.of(problem, instruction, multiplier), orientation_of(problem).axes
 
     def across(most: int) -> int:
-        granule = math.lcm(panel_columns, multiplier.lanes * weave_of(problem))
+        granule = math.lcm(panel_columns, multiplier.lanes * problem.weave)
         return _part(problem, axes[1], most, granule)
 
     def deep(words: int) -> int:
@@ -197,9 +192,8 @@ def _tiles(
     streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.
-        words = block_size(
-            columns := across(most_across), target.level.l2_bytes, multiplier.word_bytes
-        )
+        columns = across(most_across)
+        words = block_size(columns, target.level.l2_bytes, multiplier.word_bytes)
         if {"k", axes[1]} <= problem.open_ranges.keys():
             words = max(words, _MOST_WORDS)  # each launch limits it to suit its own columns
         depth = deep(words if streams else min(words, _MOST_WORDS))
@@ -209,13 +203,12 @@ def _tiles(
 def _extents(problem: Problem) -> tuple[int, int]:
     """The rows and columns of a typical call, in the orientation in which it is computed."""
     m, n, *_ = problem.typical
-    return orientation_of(problem).pair(max(m, 1), max(n, 1) * weave_of(problem))
+    return orientation_of(problem).pair(max(m, 1), max(n, 1) * problem.weave)
 
 
 def _part(problem: Problem, axis: str, most: int, granule: int) -> int:
     """A size of about `most` at the most. It cuts a fixed axis evenly, and bounds an open one."""
-    extent = max(problem.largest.named(axis), 1) * (weave_of(problem) if axis == "n" else 1)
-    is_open = axis in problem.open_ranges
-    return int(
-        round_up(min(extent, most), granule) if is_open else even_part(extent, most, granule)
-    )
+    extent = max(problem.largest.named(axis), 1) * (problem.weave if axis == "n" else 1)
+    if axis in problem.open_ranges:
+        return int(round_up(min(extent, most), granule))
+    return int(even_part(extent, most, granule))

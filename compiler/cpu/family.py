@@ -25,10 +25,10 @@ class CpuFamily(Family):
         # Each kernel's thread would read LLVM's flags again, in a race that crashes the compiler.
         return ["--x86-branches-within-32B-boundaries", "--mlir-disable-threading"] * target.is_x86
 
-    def size_class(self, call: Problem, target: Cpu) -> Problem:
+    def size_class(self, call: Problem, target: Cpu, given: Config) -> Problem:
         return size_classes.size_class(call, target)
 
-    def stock(self, size_class: Problem, target: Cpu) -> list[Config]:
+    def stock(self, size_class: Problem, target: Cpu, given: Config) -> list[Config]:
         """One kernel serves the whole class, since it fits its tile to each call."""
         whole = Config(pipeline=Pipeline.DATA_TILED, split_k=1)
         return [whole, replace(whole, split_k=_MOST_SLICES)] if size_class.multiplies else [whole]

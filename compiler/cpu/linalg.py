@@ -6,18 +6,20 @@ from dataclasses import asdict
 from epigemm.compiler.cpu.data_tiled import DataTiled
 from epigemm.compiler.search.checks import require_unset
 from epigemm.compiler.search.cost_model import Schedule
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.base import CompleteConfig
-from epigemm.spec.tiling.cpu import CpuConfig, CpuTiling, Multiplier
+from epigemm.spec.tiling.cpu import CpuConfig, CpuTiling
+from epigemm.spec.tiling.cpu_orders import Multiplier
 from epigemm.spec.tiling.linalg import CpuLinalgTiling
 
 
 class Linalg(PipelineRecord):
-    pipeline = Pipeline.LINALG
+    pipeline, features = Pipeline.LINALG, ALL_FEATURES
 
     def is_default_on(self, target: Cpu) -> bool:
         return False

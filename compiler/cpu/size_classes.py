@@ -11,7 +11,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Parameter, Role
 from epigemm.spec.sizes import multiples
 from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.tiling.cpu import SHORT, SKINNY, Multiplier
+from epigemm.spec.tiling.cpu_orders import SHORT, SKINNY, Multiplier
 
 EDGES = (1, 2, 4, 8, SKINNY, SHORT)  # 2, 4 and 8 are half the lanes of a vector
 

@@ -16,19 +16,13 @@ class NvidiaFamily(Family):
     records = (hopper.Wgmma(), hopper.WgmmaPingPong(), mma.Mma(), linalg.Linalg())
     listing_suffix, reads_launches = ".ptx", True
 
-    def __init__(self, given: Config = Config()) -> None:  # noqa: B008 (it is frozen)
-        self._given = given
-
-    def under(self, given: Config) -> Family:
-        return NvidiaFamily(given)
-
-    def size_class(self, call: Problem, target: NvidiaGpu) -> Problem:
+    def size_class(self, call: Problem, target: NvidiaGpu, given: Config) -> Problem:
         return opened(call)
 
-    def stock(self, size_class: Problem, target: NvidiaGpu) -> Iterable[Config]:
-        if hopper.serves(size_class, target) and self._given.pipeline is not Pipeline.MMA:
+    def stock(self, size_class: Problem, target: NvidiaGpu, given: Config) -> Iterable[Config]:
+        if hopper.serves(size_class, target) and given.pipeline is not Pipeline.MMA:
             return hopper.stock(size_class)
-        return mma.stock(size_class, target, self._given.tf32)
+        return mma.stock(size_class, target, given.tf32)
 
     def resources(self, listings: Sequence[str], target: NvidiaGpu) -> Resources:
         """Registers and spills are for the driver's assembler to decide, so they are not known."""

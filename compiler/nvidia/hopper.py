@@ -3,13 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from epigemm.compiler.nvidia import hopper_tiles
 from epigemm.compiler.nvidia.hopper_tiles import Shape, atom_depth
-from epigemm.compiler.search.checks import either, require, spelled
+from epigemm.compiler.search.checks import (
+    either,
+    require,
+    require_accumulators,
+    require_shared_memory,
+    require_stages,
+    spelled,
+)
 from epigemm.compiler.search.cost_model import Schedule, operation_count, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
+from epigemm.compiler.search.features import ALL_FEATURES, LISTED
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import MAX_TAIL_SPLIT, round_up
@@ -54,7 +60,7 @@ _WIDENING_COLUMNS = {1: 140.0, 2: 100.0, 4: 65.0}
 
 class Wgmma(PipelineRecord):
     pipeline, splits_tail = Pipeline.WGMMA, True
-    features = ALL_FEATURES | INDIRECT_FEATURES | {LISTED}
+    features = ALL_FEATURES | {LISTED}
     wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (16, 1), (1, 4), (1, 8), (1, 16))
 
     def exists_on(self, target: NvidiaGpu) -> bool:
@@ -62,7 +68,7 @@ class Wgmma(PipelineRecord):
 
     def refusal(self, problem: Problem, target: NvidiaGpu) -> str | None:
         if not operand_types(problem):
-            return f"wgmma has no exact {problem.product_type} product, and linalg has"
+            return f"wgmma cannot multiply in {problem.product_type}; the nearest is {Pipeline.MMA}"
         return (
             _quantized_refusal(problem)
             or _gathered_refusal(problem)
@@ -77,26 +83,24 @@ class Wgmma(PipelineRecord):
         for shape in hopper_tiles.offered(self.pipeline, problem, given):
             # The tile's K fixes the split-K boundaries, so under batch_invariant it must not
             # depend on M.
-            depth = atom_depth(problem)
-            is_deep = problem.typical.k > 8 * depth and not given.batch_invariant
-            depth = (
-                given.tile[2] if given.tile else depth * (shape.atoms(problem) if is_deep else 1)
-            )
+            atom = atom_depth(problem)
+            is_deep = problem.typical.k > 8 * atom and not given.batch_invariant
+            depth = given.tile[2] if given.tile else atom * (shape.atoms(problem) if is_deep else 1)
             config = shape.config(self.pipeline, depth, problem)
             assert config.tile
             tiles = tile_count(problem, orientation_of(problem).pair(*config.tile[:2]))
             if not given.pipeline and not given.tile and not self.is_worthwhile(tiles, target):
                 continue
-            most = min(
-                target.compute_units // tiles, problem.typical.k // depth // _LEAST_STEPS_PER_SLICE
-            )
-            idle = target.compute_units // (tiles % target.compute_units or target.compute_units)
-            splits: list[tuple[int, int | None]] = [(max(x, 1), None) for x in (1, most // 2, most)]
-            splits += [(1, min(x, MAX_TAIL_SPLIT)) for x in (idle // 2, idle) if x > 1]
-            for split_k, tail_split in [(1, None)] if _is_never_split(problem) else splits:
-                yield replace(
-                    config, split_k=split_k, tail_split=None if given.split_k else tail_split
-                )
+            yield replace(config, split_k=1)
+            if _is_never_split(problem):
+                continue
+            units = target.compute_units
+            for split_k in _filling_splits(units // tiles, problem.typical.k // depth):
+                yield replace(config, split_k=split_k)
+            idle = units // (tiles % units or units)  # the SMs for each tile of the last wave
+            for slices in (idle // 2, idle):
+                if slices > 1 and not given.split_k:
+                    yield replace(config, split_k=1, tail_split=min(slices, MAX_TAIL_SPLIT))
 
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> HopperTiling:
         """Unless the stages are given, they follow from the room that the rest leaves."""
@@ -105,11 +109,7 @@ class Wgmma(PipelineRecord):
         grids = either(map(spelled, self.wave_grids))
         require(complete.waves in self.wave_grids, config, f"its waves must be {grids}")
         _check_tile(tiling := HopperTiling(problem, complete, target), config)
-        require(
-            least <= complete.stages <= _MOST_STAGES,
-            config,
-            f"it takes {least} to {_MOST_STAGES} stages",
-        )
+        require_stages(complete, least, _MOST_STAGES)
         may_split_tail = complete.split_k == 1 and not (problem.groups or config.batch_invariant)
         require(
             complete.tail_split == 1 or may_split_tail,
@@ -117,22 +117,19 @@ class Wgmma(PipelineRecord):
             "tail_split goes with neither split_k, groups nor batch_invariant",
         )
         is_whole = complete.split_k == complete.tail_split == 1
-        require(is_whole or not _is_never_split(problem), config, "this form cannot split K")
-        tiling = tiling if config.stages else tiling.with_best_stages(least)
         require(
-            tiling.shared_bytes <= target.shared_bytes,
+            is_whole or not _is_never_split(problem),
             config,
-            f"it needs {tiling.shared_bytes} bytes of shared memory, of {target.shared_bytes}",
+            "gathered, listed and K-grouped products cannot be split",
         )
+        tiling = tiling if config.stages else tiling.with_best_stages(least)
+        require_shared_memory(tiling, tiling.shared_bytes)
         return tiling
 
-    def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
+    def splits(self, tiling: HopperTiling, call: Extents) -> Iterable[int]:
         if not tiling.splits_tail:
-            depth = tiling.depth * _LEAST_STEPS_PER_SLICE
-            most = min(
-                call.units // tiling.tile_count(call), call.k // depth, tiling.config.split_k
-            )
-            return sorted({x for x in (most // 2, most) if x > 1})
+            most = min(call.units // tiling.tile_count(call), tiling.config.split_k)
+            return _filling_splits(most, call.k // tiling.depth)
         bounds = (min(x, tiling.config.tail_split) for x in _TAIL_SPLITS)
         return sorted({tiling.tail_slices(call._replace(split=x)) for x in bounds})
 
@@ -144,7 +141,7 @@ class Wgmma(PipelineRecord):
         speed = tiling.columns / cost * 16 / tiling.types[0].bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
-        extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
+        extents = tiling.orientation.pair(call.m, call.n * tiling.problem.weave)
         feeds = [(feed, extents[feed.side]) for feed in tiling.feeds]
         slices = tiling.slices_in(call)
         repacked = sum(min(extent, 2**16) for feed, extent in feeds if feed.repacked)
@@ -188,6 +185,12 @@ def stock(size_class: Problem) -> Iterator[Config]:
         yield replace(narrow.config(Pipeline.WGMMA, 2 * atom, size_class), split_k=_MOST_SLICES)
 
 
+def _filling_splits(most: int, steps: int) -> list[int]:
+    """The values of `split_k` above 1 that are worth trying, for a K of so many whole steps."""
+    most = min(most, steps // _LEAST_STEPS_PER_SLICE)
+    return [x for x in (most // 2, most) if x > 1]
+
+
 def _is_never_split(problem: Problem) -> bool:
     return bool(problem.gathered or problem.k_groups or problem.listed)
 
@@ -197,8 +200,7 @@ def _quantized_refusal(problem: Problem) -> str | None:
     if not problem.is_quantized or widened_factor(problem):
         return None
     for factor in (x for x in (problem.signature.a, problem.signature.b) if x.operand.block):
-        assert factor.operand.block
-        block = factor.operand.block[factor.role.axes.index("k")]
+        block = factor.block_depth
         if factor.binding not in aligned(problem).strides:
             return f"wgmma needs the lines of a quantised {factor.name} to start on 16 bytes"
         if factor.dtype not in (operand_types(problem) or ()) or factor.inner_axis != "k":
@@ -237,11 +239,7 @@ def _check_tile(tiling: HopperTiling, config: Config) -> None:
     require(tiling.config.instruction == own, config, f"its instruction must be {spelled(own)}")
     most = _MOST_ACCUMULATORS - 32 * tiling.widens  # the widened fragments need the rest
     most = most if tiling.consumer_warpgroups <= 2 else _MOST_ACCUMULATORS_OF_FOUR
-    require(
-        tiling.accumulators <= most,
-        config,
-        f"each thread needs {tiling.accumulators} accumulators; the limit is {most}",
-    )
+    require_accumulators(tiling.config, tiling.accumulators, most)
     require(
         not any(feed.repacked and (feed.table or feed.is_copied) for feed in tiling.feeds),
         config,

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from epigemm.compiler.search.checks import check_tile_and_fuse, require
+from epigemm.compiler.search.checks import check_tile_and_fuse, require, require_shared_memory
 from epigemm.compiler.search.cost_model import Schedule, filling_split
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.limits import round_up
@@ -20,7 +21,7 @@ _MMA_SYNC_TILES, _FMA_TILES = ((128, 128, 64), (64, 64, 64)), ((64, 64, 16), (32
 
 
 class Linalg(PipelineRecord):
-    pipeline = Pipeline.LINALG
+    pipeline, features = Pipeline.LINALG, ALL_FEATURES
 
     def is_last_resort(self, problem: Problem) -> bool:
         return True
@@ -40,25 +41,15 @@ class Linalg(PipelineRecord):
 
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> NvidiaLinalgTiling:
         tiling = NvidiaLinalgTiling(problem, GpuConfig.of(config), target)
-        check_tile_and_fuse(tiling.config, target, tiling.operand_type)
-        m, n, k = tiling.config.tile
-        # IREE pads each row of a tile by 8 bytes against bank conflicts, whichever way it lies.
-        shared = tiling.operand_type.bytes_for((m + n) * k) + 8 * (max(m, k) + max(n, k))
-        shared += tiling.staged_bytes
-        require(
-            shared <= target.shared_bytes,
-            config,
-            f"it needs {shared} bytes of shared memory, and {target} has {target.shared_bytes}",
-        )
+        check_tile_and_fuse(tiling)
+        needed = tiling.step_bytes + tiling.padding_bytes + tiling.staged_bytes
+        require_shared_memory(tiling, needed)
         require(config.stages == 1, config, "IREE prefetches only on AMD, so linalg has 1 stage")
         return tiling
 
     def schedule(self, tiling: NvidiaLinalgTiling, call: Extents) -> Schedule:
-        (rows, columns, depth), dtype, slices = (
-            tiling.config.tile,
-            tiling.operand_type,
-            tiling.slices_in(call),
-        )
+        rows, columns, depth = tiling.config.tile
+        dtype, slices = tiling.operand_type, tiling.slices_in(call)
         speed = _FMA_SPEED * 32 / max(dtype.bits, 32)
         speed = _MMA_SYNC_SPEED if tiling.config.instruction else speed
         flops = tiling.target.matrix_flops / tiling.target.compute_units * speed

@@ -2,12 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from epigemm.compiler.nvidia.mma_tiles import LEAST_STAGES, MOST_ACCUMULATORS, WARPS, offered
-from epigemm.compiler.search.checks import either, require, require_multiple, spelled
+from epigemm.compiler.search.checks import (
+    either,
+    require,
+    require_accumulators,
+    require_instruction,
+    require_multiple,
+    require_shared_memory,
+    require_stages,
+)
 from epigemm.compiler.search.cost_model import Schedule, tile_count
-from epigemm.compiler.search.features import ALL_FEATURES, INDIRECT_FEATURES, LISTED
+from epigemm.compiler.search.features import ALL_FEATURES, LISTED
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.dtypes import E4M3, E5M2, F32, F64, I8, I32
@@ -17,16 +24,11 @@ from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
-from epigemm.spec.tiling.mma import (
-    FMA_DEPTH,
-    PIECE,
-    MmaTiling,
-    instructions,
-    multiplied_types,
-)
+from epigemm.spec.tiling.mma import FMA_DEPTH, PIECE, MmaTiling, instructions, multiplied_types
 from epigemm.spec.tiling.nvidia import aligned
 
 _MOST_STAGES = 16
+_MOST_ACCUMULATORS_OF_SIXTEEN = 64  # so many warps have 128 registers for each thread
 _MOST_SLICES = 128
 _LEAST_SLICE_BYTES = 256
 _SCHEDULERS = 4  # of an SM
@@ -42,7 +44,7 @@ _WAITS_PER_SLICE = 0.1  # in the kernel that adds them
 
 
 class Mma(PipelineRecord):
-    pipeline, features = Pipeline.MMA, ALL_FEATURES | INDIRECT_FEATURES | {LISTED}
+    pipeline, features = Pipeline.MMA, ALL_FEATURES | {LISTED}
 
     def is_last_resort(self, problem: Problem) -> bool:
         """On Hopper it takes only what wgmma cannot. Elsewhere it comes first."""
@@ -66,37 +68,19 @@ class Mma(PipelineRecord):
         dtype, complete = multiplied_types(problem)[0], GpuConfig.of(config)
         tiling = MmaTiling(problem, complete, target)
         tiling = replace(tiling, target=target.for_fp8_mma()) if tiling.promotes else tiling
-        shapes = instructions(problem, target, config.tf32)
-        require(
-            complete.instruction in shapes or not (shapes or complete.instruction),
-            config,
-            f"for {dtype}, the matrix instruction of {target} is "
-            f"{either(map(spelled, shapes)) or 'none'}",
-        )
-        require(tiling.warps in WARPS, config, f"it takes {either(WARPS)} warps")
+        require_instruction(tiling, instructions(problem, target, config.tf32), dtype)
+        require(tiling.waves in WARPS, config, f"it takes {either(WARPS)} warps")
         m, n = (PIECE * count for count in complete.waves)
         least = 32 if problem.is_quantized else FMA_DEPTH  # a whole copy, or a swizzle's rows
         depth = max((*complete.instruction[2:], least))
         require_multiple(complete, complete.tile, (m, n * problem.accumulators, depth))
-        require(
-            LEAST_STAGES <= complete.stages <= _MOST_STAGES,
-            config,
-            f"it takes {LEAST_STAGES} to {_MOST_STAGES} stages",
-        )
-        most = MOST_ACCUMULATORS if tiling.warps <= 8 else 64
-        require(
-            tiling.accumulators <= most,
-            config,
-            f"each thread needs {tiling.accumulators} accumulators; the limit is {most}",
-        )
-        require(
-            tiling.shared_bytes <= target.shared_bytes,
-            config,
-            f"it needs {tiling.shared_bytes} bytes of shared memory, of {target.shared_bytes}",
-        )
+        require_stages(complete, LEAST_STAGES, _MOST_STAGES)
+        most = MOST_ACCUMULATORS if tiling.waves <= 8 else _MOST_ACCUMULATORS_OF_SIXTEEN
+        require_accumulators(complete, tiling.accumulators, most)
+        require_shared_memory(tiling, tiling.shared_bytes)
         return tiling
 
-    def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
+    def splits(self, tiling: MmaTiling, call: Extents) -> Iterable[int]:
         tiles = tile_count(tiling.problem, tiling.config.tile, call)
         depth = tiling.types[0].bytes_for(call.k)
         return _splits(tiles, depth, call.units, tiling.config.split_k)
@@ -107,9 +91,9 @@ class Mma(PipelineRecord):
         resident = min(tiling.resident_blocks, ceil_div(blocks, call.units))
         limits = _multiplying(tiling), _sharing(tiling), _decoding(tiling)
         seconds = sum(x**3 for x in limits) ** (1 / 3)  # they overlap, but not fully
-        if resident * tiling.warps <= _SCHEDULERS:  # no other warp runs while one waits
+        if resident * tiling.waves <= _SCHEDULERS:  # no other warp runs while one waits
             seconds += _STEP_SECONDS / depth
-        extents = tiling.orientation.pair(call.m, call.n * (1 + tiling.problem.is_interleaved))
+        extents = tiling.orientation.pair(call.m, call.n * tiling.problem.weave)
         loaded = sum(
             min(x.lines, extents[x.side] or 1) * (x.codes or x.dtype).bits / 8 for x in tiling.feeds
         )
@@ -131,18 +115,18 @@ def _quantized_refusal(problem: Problem) -> str | None:
     quantized = [x for x in (problem.signature.a, problem.signature.b) if x.operand.block]
     if not quantized:
         return None
-    dtype, granule = multiplied_types(problem)[0], 16 * len(quantized)
-    if dtype.bits != 16 // len(quantized):
+    dtype, are_both = multiplied_types(problem)[0], len(quantized) == 2
+    granule = 32 if are_both else 16  # the K of an instruction
+    if dtype.bits != (8 if are_both else 16):
         return "mma takes a quantised factor only beside f16 or bf16, or two of fp8 or of i8"
     if dtype is I8 and any(x.operand.zeros for x in quantized):
         return "mma takes zero points only beside f16 or bf16"
     for factor in quantized:
-        length = (factor.operand.block or ())[factor.role.axes.index("k")]
         if factor.dtype.is_fp8 and factor.dtype not in (E4M3, E5M2):
             return f"mma takes no {factor.dtype} codes"
         if factor.inner_axis != "k" or factor.binding not in aligned(problem).strides:
             return "mma takes codes only in lines along K that are aligned to 16 bytes"
-        if length != WHOLE and length % granule:
+        if factor.block_depth != WHOLE and factor.block_depth % granule:
             return f"mma takes only blocks of a multiple of {granule} along K"
     return "mma takes no quantised factor in the summed form" if problem.is_summed else None
 
@@ -179,9 +163,8 @@ def _sharing(tiling: MmaTiling) -> float:
     read = tiling.warp_rows + tiling.warp_columns
     read = 2 * tiling.warp_rows + 4 * tiling.warp_columns if tiling.uses_fmas else read
     written = sum(x.lines * (_ELEMENT_COPY_COST if x.by_element else 1) for x in tiling.feeds)
-    return float(
-        tiling.types[0].bytes_for(tiling.warps * read + written) / tiling.target.shared_rate
-    )
+    moved: int = tiling.types[0].bytes_for(tiling.waves * read + written)
+    return moved / tiling.target.shared_rate
 
 
 def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:

@@ -54,7 +54,7 @@ class Schedule(NamedTuple):
     overlaps: bool = False  # its epilogue runs under another workgroup's main loop
     epilogue_share: float = 1.0  # of a unit's speed, that its epilogue can use
     waits: float = 0.0  # times that its epilogue waits as long as a load takes
-    packs: bool = False  # it takes them in between its multiplications, not during them
+    packs: bool = False  # it loads A and B between its multiplications, not during them
     repacked: float = 0.0  # bytes that a kernel before it reads and writes
 
 
@@ -109,18 +109,7 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
     tail = workgroups % units * (schedule.tail_slices - 1)
     active, rounds = min(workgroups + tail, units), ceil_div(workgroups, units)
 
-    multiplying = 2 * rows * columns / schedule.flops
-    feeding = max(
-        schedule.loaded / rates.unit_bandwidth,
-        schedule.loaded * active / rates.cache_bandwidth,
-        schedule.loaded / schedule.in_flight * rates.latency,
-    )
-    loop = (
-        passes
-        * schedule.depth
-        * (multiplying + feeding if schedule.packs else _together(multiplying, feeding))
-    )
-
+    loop = passes * schedule.depth * _seconds_for_each_k(schedule, rates, active)
     other_kernels = rates.launch + schedule.repacked / rates.bandwidth if schedule.repacked else 0.0
     stored, operations = float(work.side_bytes), work.operations
     # Epilogues that do not overlap all come at once, and only the caches soften the rush.
@@ -131,10 +120,9 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
         stored, operations = _PARTIAL_SUM_COST * partial_sums, 1
         reducing = partial_sums / rates.cache_bandwidth + work.side_bytes / rates.bandwidth
         other_kernels += rates.launch + reducing
-    epilogue = (
-        rows * columns * operations / rates.unit_operations + stored / workgroups / store_rate
-    )
-    epilogue = epilogue / schedule.epilogue_share + schedule.waits * rates.latency
+    evaluating = rows * columns * operations / rates.unit_operations
+    storing = stored / workgroups / store_rate
+    epilogue = (evaluating + storing) / schedule.epilogue_share + schedule.waits * rates.latency
 
     # The last round may leave units idle, and then the others run faster. With groups, how full it
     # is depends on their sizes, so it must not decide between tiles.
@@ -143,18 +131,29 @@ def predict(problem: Problem, schedule: Schedule, rates: Rates, call: Extents) -
     compute = loops * loop + (rounds if tail else loops) * epilogue
     if schedule.overlaps:
         compute = max(loops * loop + epilogue, (compute + min(loops, 1) * loop) / 2)
-    gathering = 0.0
+    adding_tail = 0.0
     if tail:
         sums = problem.accumulator_type.bytes_for(min(rows, round_up(m, 16)) * columns)
-        gathering = _TAIL_SUM_COST * schedule.tail_slices * sums / rates.unit_bandwidth
-        gathering += _TAIL_WAITS * rates.latency
+        adding_tail = _TAIL_SUM_COST * schedule.tail_slices * sums / rates.unit_bandwidth
+        adding_tail += _TAIL_WAITS * rates.latency
     in_memory = work.side_bytes if schedule.slices == 1 else 0
     memory = (work.factor_bytes + in_memory) / min(rates.bandwidth, active * rates.unit_bandwidth)
     useful = elements * call.k / max(rounds * units * rows * columns * schedule.depth, 1)
     # Little memory traffic is left to overlap with the last epilogue.
     total = rates.launch + _together(max(compute - epilogue, 0), memory) + epilogue
-    total += gathering + other_kernels
+    total += adding_tail + other_kernels
     return Prediction(total, compute, memory, other_kernels, workgroups, useful)
+
+
+def _seconds_for_each_k(schedule: Schedule, rates: Rates, active: int) -> float:
+    """What a main loop takes for one element of K, while this many units are at work."""
+    multiplying = 2 * math.prod(schedule.tile) / schedule.flops
+    feeding = max(
+        schedule.loaded / rates.unit_bandwidth,
+        schedule.loaded * active / rates.cache_bandwidth,
+        schedule.loaded / schedule.in_flight * rates.latency,
+    )
+    return multiplying + feeding if schedule.packs else _together(multiplying, feeding)
 
 
 def _together(first: float, second: float) -> float:

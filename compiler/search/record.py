@@ -6,12 +6,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from epigemm.compiler.search.cost_model import Prediction, Schedule, predict
-from epigemm.compiler.search.features import (
-    ALL_FEATURES,
-    INDIRECT_FEATURES,
-    USUAL_FEATURES,
-    features_of,
-)
+from epigemm.compiler.search.features import USUAL_FEATURES, features_of
 from epigemm.runtime.store.artifact import Launch, Resources
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
@@ -39,9 +34,7 @@ class PipelineRecord(ABC):
 
     def refusal(self, problem: Problem, target: Any) -> str | None:
         """Why no config of this pipeline can solve the problem, if that is so."""
-        takes_all = self.pipeline in (Pipeline.LINALG, Pipeline.UNFUSED)  # on every target
-        taken = ALL_FEATURES | INDIRECT_FEATURES if takes_all else self.features
-        lacking = sorted(features_of(problem) - taken)
+        lacking = sorted(features_of(problem) - self.features)
         return f"{self.pipeline} does not take {' or '.join(lacking)}" if lacking else None
 
     @abstractmethod
@@ -59,7 +52,7 @@ class PipelineRecord(ABC):
     def prediction(self, tiling: Tiling, call: Extents) -> Prediction:
         return predict(tiling.problem, self.schedule(tiling, call), tiling.target.rates, call)
 
-    def splits(self, tiling: Tiling, call: Extents) -> Iterable[int]:
+    def splits(self, tiling: Any, call: Extents) -> Iterable[int]:
         """The values of `split` worth trying in this call, for a tiling that leaves it open."""
         most = min(tiling.choices["split"], max(call.k // (2 * tiling.slice_granule), 1))
         return [1 << power for power in range(most.bit_length())]
@@ -78,7 +71,7 @@ class Family(ABC):
 
     records: ClassVar[Sequence[PipelineRecord]]  # in the order in which they are searched
     listing_suffix: ClassVar[str]  # of the assembly that iree-compile dumps
-    class_edges: ClassVar[Sequence[int]] = ()  # the greatest sizes of those classes that have any
+    class_edges: ClassVar[Sequence[int]] = ()  # a size class may end at each of these sizes
     reads_launches = False  # whether `launches` needs the lowered module
 
     def defaults(self, target: Any, given: Config) -> list[PipelineRecord]:
@@ -97,12 +90,8 @@ class Family(ABC):
         plain = Config(pipeline=Pipeline.LINALG)
         return [*runners_up, plain, replace(plain, split_k=1)]
 
-    def under(self, given: Config) -> "Family":
-        """The family whose size classes and stock serve the calls that give this config."""
-        return self
-
     @abstractmethod
-    def size_class(self, call: Problem, target: Any) -> Problem:
+    def size_class(self, call: Problem, target: Any, given: Config) -> Problem:
         """The open problem whose kernels serve this call, which has fixed sizes.
 
         It must cover the call, and a few classes must take in all calls. See `compiler.menu`.
@@ -113,7 +102,7 @@ class Family(ABC):
         return [1, *(edge + past for edge in self.class_edges for past in (0, 1)), 4095, 4096]
 
     @abstractmethod
-    def stock(self, size_class: Problem, target: Any) -> Iterable[Config]:
+    def stock(self, size_class: Problem, target: Any, given: Config) -> Iterable[Config]:
         """The configs that a size class has kernels of. They may be partial, or be refused.
 
         A `split_k` or `tail_split` above 1 is only a bound, under which each call chooses its own.

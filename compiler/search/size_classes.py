@@ -30,7 +30,7 @@ def opened(call: Problem, alignment: int = 16, **sizes: Any) -> Problem:
         if parameter.operand.axes != "mn":
             return parameter.operand
         matrix = parameter.matrix(extents)
-        batch_step, stride = matrix.strides[0], matrix.strides[1 if matrix.layout == "R" else 2]
+        batch_step, stride = matrix.strides[0], matrix.leading_stride
         promise = multiples(1 if stride % step(parameter) else step(parameter))
         batch_promise = multiples(1 if batch_step % step(parameter) else step(parameter))
         # A batch that is too far apart for an i32 is packed, and the kernel computes its stride.

@@ -5,6 +5,7 @@ from typing import Any
 
 from epigemm.compiler.search.checks import require, require_unset
 from epigemm.compiler.search.cost_model import Schedule
+from epigemm.compiler.search.features import ALL_FEATURES
 from epigemm.compiler.search.record import PipelineRecord
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.errors import UsageError
@@ -14,7 +15,7 @@ from epigemm.spec.tiling.base import CompleteConfig, Tiling
 
 
 class _Unfused(PipelineRecord):
-    pipeline = Pipeline.UNFUSED
+    pipeline, features = Pipeline.UNFUSED, ALL_FEATURES
 
     def proposals(self, problem: Problem, target: Any, given: Config) -> Iterable[Config]:
         require_unset(given, "tile", "waves", "instruction", "stages")

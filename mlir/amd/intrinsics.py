@@ -6,17 +6,16 @@ from contextlib import contextmanager
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import amdgpu, arith, llvm, memref, rocdl
+from iree.compiler.dialects import amdgpu, arith, llvm, rocdl
 from iree.compiler.dialects import math as math_dialect
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import Pointer, address_of, bytes_of
+from epigemm.mlir.dsl.memory import SHARED, Pointer, allocate_shared, bytes_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, minimum, pack, shaped_type
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.spec.dtypes import E2M1, E4M3, E4M3_FNUZ, E5M2, DType
 from epigemm.spec.tiling.amd import DESCRIPTOR_BYTES, LOAD_BYTES
 
-GLOBAL, _LDS = 1, 3  # LLVM's address spaces
 _MX_FORMATS = {E4M3: 0, E5M2: 1, E2M1: 4}  # as a scaled matrix instruction numbers them
 
 
@@ -120,9 +119,7 @@ def await_direct_loads(batches_left: int) -> None:
 
 def allocate_lds(size: int) -> Pointer:
     """A pointer to bytes."""
-    shared = ir.Type.parse(f"memref<{size}xi8, #gpu.address_space<workgroup>>")
-    start = address_of(memref.alloc(shared, [], [], alignment=LOAD_BYTES), "i32")
-    return Pointer.at(start, "i8", _LDS)
+    return Pointer.at(allocate_shared(size, LOAD_BYTES), "i8", SHARED)
 
 
 @contextmanager

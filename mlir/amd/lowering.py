@@ -13,8 +13,6 @@ from epigemm.spec.config import Pipeline
 from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.amd import LOAD_BYTES, AmdTiling
 
-_ROW_PADDING = 8  # the bytes that IREE adds to each row of an unswizzled tile in LDS
-
 
 class Route(NamedTuple):
     """How a tile of A or B is copied to LDS and how it lies there, as MLIR attributes."""
@@ -76,7 +74,7 @@ class AmdLowering(TileAndFuse):
         return super().options() | {"no_reduce_shared_memory_bank_conflicts": unpadded}
 
     def route_to_lds(self, factor: Matrix, rank: int) -> Route:
-        tiling, depth = self.tiling, self.tiling.tile["k"]
+        tiling, depth = self.tiling, self.tiling.depth
         is_transposed = tiling.is_transposed_in_lds(factor)
         is_swizzled = self._can_swizzle(factor) and not self._pads_rows
         if self._loads_directly:
@@ -84,9 +82,8 @@ class AmdLowering(TileAndFuse):
         elif is_swizzled or is_transposed:
             # Each thread moves 16 bytes of a row, or in order to transpose, of several rows.
             load = self._dtype.count_in(LOAD_BYTES)
-            block = (
-                [load, self._rows_to_transpose(factor)] if is_transposed else [1, min(load, depth)]
-            )
+            block = [1, min(load, depth)]
+            block = [load, self._rows_to_transpose(factor)] if is_transposed else block
             copy = f"#iree_gpu.lowering_config<{{thread = {[1] * (rank - 2) + block}}}>"
         else:
             copy = "#iree_gpu.derived_thread_config"
@@ -124,8 +121,7 @@ class AmdLowering(TileAndFuse):
     @property
     def _pads_rows(self) -> bool:
         """Padding is the other cure for bank conflicts. IREE fails on a kernel that has both."""
-        m, n, k = self.tile
-        padded = self.tiling.lds_bytes + _ROW_PADDING * (max(m, k) + max(n, k))
+        padded = self.tiling.lds_bytes + self.tiling.padding_bytes
         is_wanted = not (self._loads_directly or all(map(self._can_swizzle, self.tiling.factors)))
         return is_wanted and padded <= self.target.shared_bytes
 

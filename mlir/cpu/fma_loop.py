@@ -11,7 +11,7 @@ from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.cpu_orders import Multiplier
 from epigemm.spec.workspace import Region
 
 _STEPS = 200_000

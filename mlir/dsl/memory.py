@@ -21,6 +21,7 @@ from epigemm.spec.signature import Matrix
 
 Position = tuple[Any, Any, Any]  # a batch index, a row and a column, each an Index
 
+GLOBAL, SHARED = 1, 3  # LLVM's address spaces on a GPU; AMD's LDS is the second
 _DYNAMIC_INDEX = -(2**31)  # how llvm.getelementptr marks an index that is an operand
 
 
@@ -91,6 +92,17 @@ def address_of(buffer: Any, name: str = "i64") -> Value:
     return Value(memref.extract_aligned_pointer_as_index(buffer)).to(name)
 
 
+def aligned_up(address: Value, alignment: int) -> Value:
+    result: Value = (address + (alignment - 1)) & -alignment
+    return result
+
+
+def allocate_shared(size: int, alignment: int | None = None) -> Value:
+    """The address of this many bytes of shared memory or LDS, as an i32."""
+    shared = ir.Type.parse(f"memref<{size}xi8, #gpu.address_space<workgroup>>")
+    return address_of(memref.alloc(shared, [], [], alignment=alignment), "i32")
+
+
 class LocalArray:
     """Memory of a workgroup's own: shared memory or LDS on a GPU, and the stack on a CPU."""
 
@@ -108,6 +120,10 @@ class LocalArray:
 
     def store(self, value: Value, at: Index) -> None:
         memref.store(value.ir, self.ir, [as_value(at, "index").ir])
+
+    def pointer(self) -> Pointer:
+        address = address_of(self.ir, "i32" if self._on_gpu else "i64")
+        return Pointer.at(address, self.type, SHARED if self._on_gpu else 0)
 
     def share(self) -> None:
         """Waits until every thread of the workgroup can read what the others have stored."""

@@ -47,7 +47,7 @@ def _shorten_main_loop(marker: Any, tiling: TileAndFuseTiling) -> None:
     test, bound = _main_loop_test(marker.parent, tiling.steps)
     increment = ceil_div(bound, tiling.steps)  # of the loop's counter, in each step
     peeled = tiling.steps * increment - bound
-    least = tiling.loop_granule // tiling.tile["k"] * increment - peeled
+    least = tiling.loop_granule // tiling.depth * increment - peeled
     with ir.InsertionPoint(marker):
         covered = llvm.mul(marker.operands[0], _constant(increment), None)
         real, counter = llvm.sub(covered, _constant(peeled), None), test.operands[0].type
@@ -88,7 +88,7 @@ def _widen_loads(function: Any, tiling: TileAndFuseTiling) -> None:
         side = tiling.stage.width if tiling.stage and axis == "n" else tiling.tile[axis]
         if side % lanes or not tiling.is_multiple(axis, lanes):
             continue
-        steps = factor.strides[0], factor.strides[1 if factor.layout == "R" else 2]
+        steps = factor.strides[0], factor.leading_stride
         size = math.gcd(factor.dtype.bytes_for(math.gcd(lanes, *steps)), tiling.target.alignment)
         load.attributes["alignment"] = _integer(size)
         if load.name == _MASKED_LOAD:

@@ -16,7 +16,7 @@ from epigemm.mlir.dsl.values import Index, Value, as_value, constant, scalar_typ
 from epigemm.mlir.linalg.lowering import Lowering
 from epigemm.mlir.linalg.window import Window, static_and_dynamic, subview
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.numerics.conversions import storage_type, widen
+from epigemm.mlir.numerics.conversions import storage_type, widen, widen_to
 from epigemm.mlir.parts.epilogue import EpilogueDriver, Piece
 from epigemm.spec.dtypes import U8
 from epigemm.spec.signature import Extents, Matrix
@@ -39,12 +39,8 @@ class Builder:
         self, frame: Frame, lowering: Lowering, tiling: Tiling, sizes: Extents,
         extents: dict[str, Index],
     ) -> None:  # fmt: skip
-        self.frame, self.lowering, self.tiling, self.problem = (
-            frame,
-            lowering,
-            tiling,
-            frame.problem,
-        )
+        self.frame, self.problem = frame, frame.problem
+        self.lowering, self.tiling = lowering, tiling
         self.sizes, self.matrices, self.extents = sizes, frame.matrices_at(sizes), extents
         self.batch = "b" * ("b" in extents)
 
@@ -118,12 +114,11 @@ class Builder:
         loaded, wanted, dtype = self.load(window), self.lowering.operand_type, window.matrix.dtype
         if wanted is None or wanted is dtype:
             return loaded
-        real = "f64" if wanted.bits == 64 else "f32"
         op = self.generic(
             window.axes,
             [loaded],
             [self.empty(window.axes, wanted.mlir)],
-            lambda stored, _: [widen(stored, dtype, real).to(wanted.mlir)],
+            lambda stored, _: [widen_to(stored, dtype, wanted.mlir)],
         )
         return Tensor(op.result, window.axes)
 

@@ -12,36 +12,33 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from epigemm.mlir.dsl.control import when, while_loop
-from epigemm.mlir.dsl.memory import LocalArray, Pointer, address_of
+from epigemm.mlir.dsl.memory import LocalArray
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, minimum, where
 from epigemm.mlir.linalg import tiles
 from epigemm.mlir.linalg.builder import indexing_map
-from epigemm.mlir.linalg.lowering import Lowering
+from epigemm.mlir.linalg.lowering import Lowering, OneCpuTile
 from epigemm.mlir.linalg.staging import Staging, as_tensor, store_in_place
 from epigemm.mlir.linalg.tile_and_fuse import TileAndFuse
 from epigemm.mlir.linalg.window import Window
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
 from epigemm.mlir.parts.groups import in_array
-from epigemm.mlir.parts.quantization import Decoder, decoders
-from epigemm.mlir.parts.tile_order import TileGrid, down_columns
+from epigemm.mlir.parts.quantization import Decoder, decoders, times
+from epigemm.mlir.parts.tile_order import TileGrid
 from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.linalg import LinalgTiling, TileAndFuseTiling
+from epigemm.spec.tiling.linalg import ROW_PADDING, LinalgTiling, TileAndFuseTiling
 
 _RUN = 8  # the elements that a thread decodes at once
 _CPU_DEPTH = 32  # so that the tiles fit on the stack beside the stage, even in f64
-_ROW_PADDING = 8  # bytes, against bank conflicts
-_SHARED_MEMORY = 3  # LLVM's address space
 
 
 def plan(tiling: LinalgTiling) -> Plan:
     assert tiling.stage
-    lowering: Lowering = _OnCpu()
+    lowering: Lowering = OneCpuTile()
     kind = _Workgroup
     if isinstance(tiling, TileAndFuseTiling):
         config = tiling.config
@@ -54,16 +51,6 @@ def plan(tiling: LinalgTiling) -> Plan:
         kind(frame, grid, tiling, lowering).multiply()
 
     return tiles.plan(tiling, lowering, (tiling.stage.rows, tiling.stage.width), body)
-
-
-class _OnCpu(Lowering):
-    def pin(self, loops: str) -> dict[str, Any]:
-        attribute = """#iree_cpu.lowering_config<distribution = [0, 0, 0],
-            vector_common_parallel = [4, 16, 0], vector_reduction = [0, 0, 1]>"""
-        return {"lowering_config": ir.Attribute.parse(attribute)}
-
-    def translation(self) -> str:
-        return "#iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>"
 
 
 class _OnGpu(TileAndFuse):
@@ -90,21 +77,16 @@ class _Workgroup:
         self, frame: Frame, grid: TileGrid, tiling: LinalgTiling, lowering: Lowering
     ) -> None:
         assert tiling.stage
-        self._frame, self._tiling, self._lowering, self._stage = (
-            frame,
-            tiling,
-            lowering,
-            tiling.stage,
-        )
-        down, across = grid.shape(frame.extents)
-        self._at = at = grid.locate(frame, down_columns(frame.workgroup(), as_value(down), across))
+        self._frame, self._lowering = frame, lowering
+        self._tiling, self._stage = tiling, tiling.stage
+        self._at = at = tiles.own_position(frame, grid)
         depth = as_value(tiles.depth_of(grid, at, frame.extents))
         self._depth = where(at.top < at.bottom, depth, 0)  # a spare workgroup has no rows
         self._on_gpu, self._step = False, _CPU_DEPTH
         self._dtype: DType = frame.problem.product_type
         if isinstance(tiling, TileAndFuseTiling):
             self._on_gpu, self._dtype = True, tiling.operand_type
-            self._step = tiling.block_depth or tiling.tile["k"]
+            self._step = tiling.block_depth or tiling.depth
 
     def multiply(self) -> None:
         frame, stage, at = self._frame, self._stage, self._at
@@ -112,10 +94,8 @@ class _Workgroup:
         a_tile, b_tile = self._tile("mk", stage.rows), self._tile("kn", stage.columns)
         products, left = decoders(frame), at.left
         if frame.problem.is_interleaved:
-            products, left = (
-                [(products[0][0], Decoder(frame, frame.matrices.b.interleaved()))],
-                2 * left,
-            )
+            products = [(products[0][0], Decoder(frame, frame.matrices.b.interleaved()))]
+            left = 2 * left
         self._clear(staging.array, stage.passes * stage.plane)
         for step in while_loop(ceil_div(self._depth, self._step), carry=[]):
             passes: Iterable[Index] = while_loop(len(products), carry=[]) if products[1:] else [0]
@@ -131,7 +111,7 @@ class _Workgroup:
         staging.run_epilogue(self._lowering.math)
 
     def _clear(self, array: LocalArray, count: int) -> None:
-        sums = self._pointer(array)
+        sums = array.pointer()
         for element in self._dealt(count):
             (sums + element).store(constant(0, sums.type))
 
@@ -150,24 +130,23 @@ class _Workgroup:
         tiling, stage = self._tiling, self._stage
         if not isinstance(tiling, TileAndFuseTiling):
             return 0
-        line = self._dtype.bytes_for(self._step) + _ROW_PADDING
+        line = self._dtype.bytes_for(self._step) + ROW_PADDING
         needed = (stage.rows + stage.columns) * line + tiling.staged_bytes
-        return self._dtype.count_in(_ROW_PADDING) if needed <= tiling.target.shared_bytes else 0
+        return self._dtype.count_in(ROW_PADDING) if needed <= tiling.target.shared_bytes else 0
 
     def _decode(self, factor: Decoder, tile: _Tile, first_line: Value, first_k: Value) -> None:
         matrix, at = factor.matrix, self._at
         outer, inner = tuple(matrix.axes if matrix.layout == "R" else matrix.axes[::-1])
         lanes = _RUN if self._has_runs(factor, tile, inner) else 1
-        per_line, memory = tile.extents[inner] // lanes, self._pointer(tile.array)
+        across = matrix.axes.replace("k", "")
+        lines = matrix.shape[1 + matrix.axes.index(across)]
+        per_line, memory = tile.extents[inner] // lanes, tile.array.pointer()
         real = "f64" if self._dtype.bits == 64 else "f32"
         for number in self._dealt(tile.extents[outer] * per_line):
             within = {outer: number // per_line, inner: number % per_line * lanes}
             k = first_k + within["k"]
             # A line past the edge may hold anything, since its results are not stored.
-            line, lines = (
-                first_line + within[matrix.axes.replace("k", "")],
-                matrix.shape[1 + (matrix.axes == "kn")],
-            )
+            line = first_line + within[across]
             own = {axis: lanes if axis == inner else 1 for axis in matrix.axes}
             position = [
                 at.first_k + minimum(k, self._depth - own[x])
@@ -183,9 +162,8 @@ class _Workgroup:
             values = where(k < self._depth, values, 0).to(self._dtype.mlir)
             place = memory + sum(within[axis] * step for axis, step in tile.strides.items())
             if tile.strides[inner] == 1:
-                place.store(
-                    values, align=min(self._dtype.bytes_for(lanes), _ROW_PADDING) * self._on_gpu
-                )
+                alignment = min(self._dtype.bytes_for(lanes), ROW_PADDING)
+                place.store(values, align=alignment if self._on_gpu else 0)
             else:
                 for lane, value in enumerate(values.elements()):
                     (place + lane * tile.strides[inner]).store(value)
@@ -194,24 +172,20 @@ class _Workgroup:
         """Whether each run of the tile lies wholly inside or wholly outside the matrix."""
         tiling, problem = self._tiling, self._frame.problem
         length = tiling.slice_granule if tiling.has_open_k else tiling.slices.length
-        starts = {
+        starts = {  # each tile starts at a multiple of these
             "k": length * tiling.is_split,
             "m": 1 if problem.groups else 0,
             "n": self._stage.width,
         }
-        is_whole = (
-            problem.is_multiple(axis, _RUN)
-            and starts[axis] % _RUN == tile.extents[axis] % _RUN == 0
-        )
-        return is_whole and factor.has_runs_of(_RUN)
+        is_aligned = starts[axis] % _RUN == tile.extents[axis] % _RUN == 0
+        return is_aligned and problem.is_multiple(axis, _RUN) and factor.has_runs_of(_RUN)
 
     def _add_product(self, a: _Tile, b: _Tile, plane: Any) -> None:
         tensors, maps = [], []
         for tile in (a, b):
             window = Window(self._frame.matrices.a, tile.array.type, 0, {**tile.strides})
-            tensors.append(
-                as_tensor(window.on(tile.array.ir, [tile.extents[x] for x in window.axes]))
-            )
+            extents = [tile.extents[x] for x in window.axes]
+            tensors.append(as_tensor(window.on(tile.array.ir, extents)))
             maps.append(indexing_map("mnk", window.axes))
         maps.append(indexing_map("mnk", "mn"))
         op = linalg.matmul(*tensors, outs=[as_tensor(plane)], indexing_maps=maps).owner
@@ -226,10 +200,6 @@ class _Workgroup:
             number = turn * threads + self._frame.thread() if self._on_gpu else turn
             with when(count % threads == 0 or number < count):
                 yield number
-
-    def _pointer(self, array: LocalArray) -> Pointer:
-        address = address_of(array.ir, "i32" if self._on_gpu else "i64")
-        return Pointer.at(address, array.type, _SHARED_MEMORY * self._on_gpu)
 
 
 class _Unscaled(Decoder):
@@ -249,7 +219,7 @@ class _BlockSums(_Workgroup):
         stage = self._stage
         self._block = Staging(self._frame, self._tiling, stage._replace(passes=1), self._at)
         self._scales = {
-            axes: self._pointer(LocalArray("f32", lines, on_gpu=True))
+            axes: LocalArray("f32", lines, on_gpu=True).pointer()
             for axes, lines in (("mk", stage.rows), ("kn", stage.columns))
         }
         self._clear(self._block.array, stage.plane)
@@ -262,16 +232,16 @@ class _BlockSums(_Workgroup):
             position = (at.first_k + first_k if x == "k" else first_line + line for x in axes)
             scale = factor.scale_at(at.batch, *position) if factor.parts else constant(1, "f32")
             whole = factor.tensor_scale(at.batch)
-            (self._scales[axes] + line).store(scale if whole is None else scale * whole)
+            (self._scales[axes] + line).store(times(scale, whole))
 
     def _add_step(self, a: _Tile, b: _Tile, staging: Staging, number: Index) -> None:
-        stage, block = self._stage, self._pointer(self._block.array)
+        stage, block = self._stage, self._block.array.pointer()
         super()._add_step(a, b, self._block, 0)
         staging.array.share()
         for element in self._dealt(stage.rows * stage.columns):
             row, column = element // stage.columns, element % stage.columns
             place = row * stage.row_step + column
             scale = (self._scales["mk"] + row).load() * (self._scales["kn"] + column).load()
-            total = self._pointer(staging.array) + (number * stage.plane + place)
+            total = staging.array.pointer() + (number * stage.plane + place)
             total.store(fma((block + place).load(), scale, total.load()))
             (block + place).store(constant(0, "f32"))

@@ -3,6 +3,8 @@
 from contextlib import AbstractContextManager
 from typing import Any
 
+from iree.compiler import ir
+
 from epigemm.mlir.dsl.control import when
 from epigemm.mlir.dsl.values import Index, Value
 from epigemm.mlir.linalg.window import Window
@@ -39,3 +41,15 @@ class Lowering:
     def margin(self, window: Window, extents: dict[str, Index]) -> Index:
         """How many elements before each row `prepare` is also given. It must reset the offset."""
         return 0
+
+
+class OneCpuTile(Lowering):
+    """Unpinned, IREE would share the tile out among workgroups that have tiles of their own."""
+
+    def pin(self, loops: str) -> dict[str, Any]:
+        attribute = """#iree_cpu.lowering_config<distribution = [0, 0, 0],
+            vector_common_parallel = [4, 16, 0], vector_reduction = [0, 0, 1]>"""
+        return {"lowering_config": ir.Attribute.parse(attribute)}
+
+    def translation(self) -> str:
+        return "#iree_codegen.translation_info<pipeline = #iree_cpu.pipeline<DoubleTilingExpert>>"

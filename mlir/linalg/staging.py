@@ -73,10 +73,8 @@ class Staging:
         down, across = stage.rows // height, ceil_div(stage.width, width)
         first = as_value(0 if self._lanes else self._frame.thread())
         for number in loop(first, down * across, stage.threads):
-            row, column = (
-                self._top + number // across * height,
-                self._left + number % across * width,
-            )
+            row = self._top + number // across * height
+            column = self._left + number % across * width
             with when((row < self._bottom) & (column < self._right)):
                 yield row, column
 

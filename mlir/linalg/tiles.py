@@ -55,13 +55,18 @@ def plan_masked(tiling: LinalgTiling, lowering: Lowering, tile: tuple[int, int])
         tile, lowering = (stage.rows, stage.width), lowering.with_columns(stage.columns)
 
     def body(frame: Frame, grid: TileGrid) -> None:
-        down, across = grid.shape(frame.extents)
-        at = grid.locate(frame, down_columns(frame.workgroup(), as_value(down), across))
+        at = own_position(frame, grid)
         extents = cut_extents(grid, at, frame.extents) | {"k": depth_of(grid, at, frame.extents)}
         with lowering.only_if(at.top < at.bottom) if tiling.problem.groups else nullcontext():
             TileBuilder(frame, lowering, tiling, at, extents).build()
 
     return plan(tiling, lowering, tile, body)
+
+
+def own_position(frame: Frame, grid: TileGrid) -> TilePosition:
+    """The workgroup's tile, in the plainest order."""
+    down, across = grid.shape(frame.extents)
+    return grid.locate(frame, down_columns(frame.workgroup(), as_value(down), across))
 
 
 def cut_extents(grid: TileGrid, at: TilePosition, sizes: Extents) -> dict[str, Index]:
@@ -99,13 +104,11 @@ class TileBuilder(Builder):
         extents: dict[str, Index],
     ) -> None:  # fmt: skip
         self._depth = depth = extents["k"]
-        self._nominal = (
-            tiling if isinstance(tiling, TileAndFuseTiling) and tiling.has_nominal_loop else None
-        )
-        if nominal := self._nominal:
-            covered = round_up(as_value(depth, "index"), nominal.loop_granule)
-            state_steps(covered // nominal.tile["k"])
-            extents = extents | {"k": nominal.steps * nominal.tile["k"]}
+        self._nominal: TileAndFuseTiling | None = None
+        if isinstance(tiling, TileAndFuseTiling) and tiling.has_nominal_loop:
+            self._nominal = tiling
+            state_steps(round_up(as_value(depth, "index"), tiling.loop_granule) // tiling.depth)
+            extents = extents | {"k": tiling.steps * tiling.depth}
         super().__init__(frame, lowering, tiling, frame.extents, extents)
         self.position, self._stage = position, tiling.stage
         self.origin = {"m": position.top, "n": position.left, "k": position.first_k}

@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 from iree.compiler.dialects import gpu, hal, llvm, memref, util
 
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, address_of
+from epigemm.mlir.dsl.memory import GLOBAL, BoundMatrix, Pointer, address_of
 from epigemm.mlir.dsl.values import Index, Value, as_value, multiple_of, scalar_type
 from epigemm.mlir.module.bindings import extents_of, index_attribute, pipeline_layout
 from epigemm.mlir.numerics.conversions import storage_type
@@ -15,8 +15,6 @@ from epigemm.spec.signature import Extents, Matrix, Role, Signature
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.intermediates import product_operands
 from epigemm.spec.workspace import Region, start_of
-
-_GLOBAL_MEMORY = 1  # LLVM's address space for it on a GPU
 
 
 class Frame:
@@ -61,7 +59,7 @@ class Frame:
         """
         matrix = _in_bytes(matrix) if matrix.dtype.bits < 8 else matrix
         address = self.address(matrix) if address is None else address
-        space = _GLOBAL_MEMORY if isinstance(self.target, Gpu) else 0
+        space = GLOBAL if isinstance(self.target, Gpu) else 0
         base = Pointer.at(address, storage_type(matrix.dtype), space)
         is_aligned = matrix.step == 1 and matrix.role is not Role.SCALES
         return BoundMatrix(matrix, base, self.target.alignment if is_aligned else 1)

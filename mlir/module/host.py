@@ -103,10 +103,8 @@ class HostFunctions:
 
     def _grids(self) -> None:
         i32 = scalar_type("i32")
-        parameters, results = (
-            [i32] * len(self.bindings.passed),
-            [i32] * 3 * len(self.plan.dispatches),
-        )
+        parameters = [i32] * len(self.bindings.passed)
+        results = [i32] * 3 * len(self.plan.dispatches)
         with _function("grids", parameters, results) as numbers:
             passed = dict(zip(self.bindings.passed, numbers, strict=True))
             counts = [n for x in self.plan.dispatches for n in _grid(self._device(), x, passed)]

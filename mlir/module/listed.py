@@ -7,7 +7,7 @@ gives that call's addresses and sizes. So a main loop does not know that it is l
 from dataclasses import replace
 
 from epigemm.mlir.dsl.control import when, while_loop
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import GLOBAL, Pointer
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, where
 from epigemm.mlir.module.bindings import extents_of
 from epigemm.mlir.module.frame import Frame
@@ -15,8 +15,6 @@ from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.spec.bindings import list_sizes
 from epigemm.spec.limits import MAX_GROUPS
 from epigemm.spec.signature import Extents
-
-_GLOBAL_MEMORY = 1  # LLVM's address space for it
 
 
 def plan(single: Plan) -> Plan:
@@ -43,10 +41,9 @@ class _ListedFrame(Frame):
         bindings, number = launch.bindings, launch.workgroup()
         words = bindings.workspace_binding + 1
         self._columns = {name: words + index for index, name in enumerate(bindings.constants)}
-        table, width = (
-            Pointer.at(launch._address_of(0), "i64", _GLOBAL_MEMORY),
-            words + len(self._columns),
-        )
+        table = Pointer.at(launch._address_of(0), "i64", GLOBAL)
+        width = words + len(self._columns)
+
         bounds = [constant(0), as_value(launch.extents.named("calls"))]
         for _ in while_loop(MAX_GROUPS.bit_length(), carry=bounds):
             low, high = bounds

@@ -24,6 +24,11 @@ def widen(stored: Value, dtype: DType, real: str) -> Value:
     return (_decode_fp8(stored, dtype) if dtype.is_fp8 else stored).to(real)
 
 
+def widen_to(stored: Value, dtype: DType, name: str) -> Value:
+    """A stored value in the type of this name, which must hold it exactly."""
+    return widen(stored, dtype, "f64" if name == "f64" else "f32").to(name)
+
+
 def narrow(value: Value, dtype: DType) -> Value:
     """An i32 or a float as it is stored: rounded to nearest even; integers and fp8 saturate."""
     if dtype is BOOL:

@@ -1,7 +1,7 @@
 """Reduces a warp's part of a tile in its registers, so that only a few states reach memory."""
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Value, as_value, multiple_of, where
+from epigemm.mlir.dsl.values import Value, as_value, multiple_of
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.mlir.nvidia import ptx
@@ -68,28 +68,16 @@ class WarpReduction:
             rows[down // 8].append(state)
         return rows
 
-    def _exchanged(self, kept: State, sent: State, bit: int) -> State:
-        """Combines `kept` with what is sent by the lane whose number differs in `bit`."""
-        return self._reducing.combine(kept, tuple(ptx.from_lane(x, self._lane ^ bit) for x in sent))
-
     def _store_rows(self, corner: Position, totals: list[State], bottom: Value | None) -> None:
         bits = ACROSS_BITS + DOWN_BITS * (self._block[0] > 1)
         for number, total in enumerate(totals):
-            for bit in bits:
-                total = self._exchanged(total, total, bit)
+            total = self._reducing.across_threads([total], self._lane, bits, ptx.from_lane)
             row = corner[1] + first_row(self._lane) + 8 * number
             self._store(total, (corner[0], row, corner[2]), self._lane & sum(bits) == 0, bottom)
 
     def _store_columns(self, corner: Position, totals: list[State], bottom: Value | None) -> None:
-        """Two lanes each finish half of what they both hold, which takes 4 shuffles and not 12."""
         lane = self._lane
-        for bit in (16, 8):
-            half, is_upper = len(totals) // 2, lane & bit != 0
-            totals = [
-                self._exchanged(_either(is_upper, y, x), _either(is_upper, x, y), bit)
-                for x, y in zip(totals[:half], totals[half:], strict=True)
-            ]
-        total = self._exchanged(totals[0], totals[0], 4)
+        total = self._reducing.across_threads(totals, lane, DOWN_BITS[::-1], ptx.from_lane)
         column = corner[2] + first_column(lane) + lane // 8 % 2 + lane // 16 * 8
         self._store(total, (corner[0], corner[1], column), lane & 4 == 0, bottom)
 
@@ -102,7 +90,3 @@ class WarpReduction:
         places = self._reducing.places(self._terms, (at[0], row, column))
         for value, place in zip(self._reducing.as_stored(total), places, strict=True):
             ptx.store_if(is_inside, self._terms.pointer(*place), value)
-
-
-def _either(condition: Value, if_true: State, if_false: State) -> State:
-    return tuple(where(condition, x, y) for x, y in zip(if_true, if_false, strict=True))

@@ -12,7 +12,7 @@ from epigemm.mlir.dsl.memory import BoundMatrix, is_known
 from epigemm.mlir.dsl.values import Index, Value, minimum, pack, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
-from epigemm.mlir.numerics.conversions import storage_type, widen
+from epigemm.mlir.numerics.conversions import storage_type, widen_to
 from epigemm.spec.dtypes import F64, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.signature import Extents, Matrix
@@ -76,7 +76,7 @@ class Repacking:
             run = pack([where(x < depth, y, 0) for x, y in zip(places, loaded, strict=True)])
             if self.source.dtype is not self.dtype:
                 wide = "f64" if self.dtype is F64 else "i32" if self.dtype.is_integer else "f32"
-                run = widen(run, self.source.dtype, wide).to(wide).to(storage_type(self.dtype))
+                run = widen_to(run, self.source.dtype, wide).to(storage_type(self.dtype))
             destination.store(run, batch, line, k)
 
 

@@ -61,10 +61,7 @@ class EpilogueDriver:
             count = tiling.slices_in(frame.extents).number
             sums = all_partial_sums(frame.problem, frame.extents, count)
             ds, outputs, self._emit = (), tuple(sums), None
-        self.ds, self.outputs = (
-            list(map(orientation.side, ds)),
-            list(map(orientation.side, outputs)),
-        )
+        self.ds, self.outputs = ([*map(orientation.side, x)] for x in (ds, outputs))
         self._rounding, self._reduced, self._frame = rounding, frame.reduced_blocks, frame
 
     def bind(self) -> dict[int, BoundMatrix]:

@@ -54,6 +54,11 @@ def tiles_down(frame: Frame, height: int) -> Value:
     return count[0]
 
 
+def end_of_groups(frame: Frame) -> Value:
+    """The first row that belongs to no group."""
+    return tiles_down(frame, 1)
+
+
 def rows_of_tile(frame: Frame, number: Index, height: int) -> Rows:
     """Finds the `number`th tile down M. Past the last tile the rows are empty, in group 0."""
     state = [as_value(number), *[constant(0)] * 3]
@@ -90,7 +95,7 @@ def clear_tail(frame: Frame, team: Value, teams: Index, thread: Index, threads: 
     """Zeroes the outputs' rows past the last group. Each team of threads takes whole rows."""
     whole = (x for x in frame.matrices.outputs if x.binding not in frame.reduced_blocks)
     outputs = [frame.bind(output) for output in whole]
-    for row in loop(tiles_down(frame, 1).to("i64") + team, frame.extents.m, teams):
+    for row in loop(end_of_groups(frame).to("i64") + team, frame.extents.m, teams):
         for column in loop(as_value(thread), frame.extents.n, threads):
             for output in outputs:
                 output.store(constant(0, output.base.type), 0, row, column)

@@ -89,9 +89,8 @@ class _Piece(RowPiece):
 
 def run_at(position: Position, lanes: int | None, end: Index) -> Run:
     """The run that starts at `position`, in a row that ends at column `end`."""
-    return Run(
-        position, lanes, lane_numbers(lanes) < (end - position[2]).to("i32") if lanes else None
-    )
+    mask = lane_numbers(lanes) < (end - position[2]).to("i32") if lanes else None
+    return Run(position, lanes, mask)
 
 
 def zeros(frame: Frame, run: Run) -> list[Value]:
@@ -113,10 +112,8 @@ def finish(problem: Problem, target: Target, source: Source, **arithmetic: Any) 
 def _gpu_lanes(problem: Problem, source: Source) -> int:
     """A small output needs every thread that it can get, and a large one needs wide accesses."""
     is_large = problem.largest.m * problem.largest.n * problem.largest.batch >= _LARGE_OUTPUT
-    matrices = [
-        x for x in (*problem.signature.ds, *problem.signature.outputs) if x.operand.axes == "mn"
-    ]
-    is_narrow = source is zeros and all(x.dtype.bits <= 16 for x in matrices)
+    sides = *problem.signature.ds, *problem.signature.outputs
+    is_narrow = source is zeros and all(x.dtype.bits <= 16 for x in sides if x.operand.axes == "mn")
     widths = (8, 4) if is_narrow else (4,)
     return next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
 

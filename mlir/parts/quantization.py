@@ -18,7 +18,7 @@ from epigemm.mlir.dsl.values import (
     where,
 )
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.numerics.conversions import widen
+from epigemm.mlir.numerics.conversions import widen, widen_to
 from epigemm.spec.dtypes import E2M1, E8M0, I4, U4, DType
 from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Matrix
@@ -27,7 +27,7 @@ from epigemm.spec.signature import Matrix
 def code_value(code: Value, dtype: DType) -> Value:
     """A code as an f32. A 4-bit code is the low bits of an integer, whose others are ignored."""
     if dtype.bits == 8:
-        return widen(code, dtype, "f32").to("f32")
+        return widen_to(code, dtype, "f32")
     bits = code.to("i32") & 15
     if dtype in (U4, I4):
         return (bits if dtype is U4 else (bits ^ 8) - 8).to("f32")
@@ -43,6 +43,11 @@ def scale_value(stored: Value, dtype: DType) -> Value:
         return widen(stored, dtype, "f32")
     exponent = stored.zero_extended("i32")
     return (exponent << 23 | where((exponent == 0) | (exponent == 255), 1 << 22, 0)).bitcast("f32")
+
+
+def times(value: Value, scale: Value | None) -> Value:
+    """Applies a scale that a format may lack, such as the tensor's."""
+    return value if scale is None else value * scale
 
 
 def nibbles(stored: Value) -> Value:
@@ -61,7 +66,19 @@ class Decoder:
     def __init__(self, frame: Frame, matrix: Matrix) -> None:
         self.matrix, self.codes = matrix, frame.bind(matrix)
         self.parts = matrix.scaling and matrix.scaling.map(frame.bind)
-        self._inner = 2 if matrix.layout == "R" else 1
+        self._frame, self._inner = frame, 2 if matrix.layout == "R" else 1
+
+    def switch(self, other: Matrix, stays: Value) -> None:
+        """Unless `stays`, it reads `other` from here on, which differs only in its addresses."""
+        frame, own = self._frame, self.matrix
+
+        def either(x: Matrix, y: Matrix) -> BoundMatrix:
+            return frame.bind(x, where(stays, frame.address(x), frame.address(y)))
+
+        self.codes = either(own, other)
+        if own.scaling and other.scaling:
+            others = iter(other.scaling.parts)
+            self.parts = own.scaling.map(lambda x: either(x, next(others)))
 
     def scale_at(self, *position: Index) -> Value:
         """The f32 scale of the block that has this element. It leaves out the tensor's scale."""
@@ -73,8 +90,7 @@ class Decoder:
         """The zero point of the block that has this element, as an f32."""
         if not (zeros := self.parts and self.parts.zeros):
             return None
-        stored = _gathered(zeros, self.block_of(*position))
-        return widen(stored, zeros.matrix.dtype, "f32").to("f32")
+        return code_value(_gathered(zeros, self.block_of(*position)), zeros.matrix.dtype)
 
     def tensor_scale(self, batch: Index) -> Value | None:
         whole = self.parts and self.parts.tensor_scale
@@ -111,12 +127,12 @@ class Decoder:
 
     def _scaled(self, stored: Value, position: tuple[Index, ...], real: str) -> Value:
         if not self.parts:
-            return widen(stored, self.matrix.dtype, real).to(real)
+            return widen_to(stored, self.matrix.dtype, real)
         value = code_value(stored, self.matrix.dtype).to(real)
         if (zero := self.zero_at(*position)) is not None:
             value -= zero
         value *= self.scale_at(*position)
-        return value if (whole := self.tensor_scale(position[0])) is None else value * whole
+        return times(value, self.tensor_scale(position[0]))
 
     def _inside(self, position: tuple[Index, ...]) -> list[Index]:
         batch, *indices = position

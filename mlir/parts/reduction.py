@@ -174,7 +174,7 @@ class _Fold:
             return
         result = narrow(reducing.finish(total), destination.matrix.dtype)
         if frame.problem.groups and reducing.letters == "n":  # zero past the last group, as in E
-            result = where(run.position[1] < groups.tiles_down(frame, 1), result, 0)
+            result = where(run.position[1] < groups.end_of_groups(frame), result, 0)
         destination.store(result, *run.position, mask=run.mask)
 
 

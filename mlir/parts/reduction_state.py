@@ -4,7 +4,8 @@ A *state* sums up some of the terms, as a tuple of values. Each may be a scalar 
 floats but the index of argmax or argmin, which is an i32 and lies in memory as a float's bits.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
@@ -69,7 +70,27 @@ class Reducing:
         return total
 
     def across_lanes(self, state: State) -> State:
+        """Combines the lanes of a vector."""
         return self.tree(list(zip(*(x.elements() for x in state), strict=True)))
+
+    def across_threads(
+        self, states: Sequence[State], lane: Value, bits: Sequence[int],
+        from_lane: Callable[[Value, Value], Value],
+    ) -> State:  # fmt: skip
+        """Combines each state with those of the lanes of a wave whose numbers differ in `bits`.
+
+        While there are several states, two lanes each go on with half of them, which halves the
+        exchanges. The lane that has the bit takes the later half, so a lane ends with one total.
+        """
+        for bit in bits:
+            pairs: Iterable[tuple[State, State]] = zip(states, states, strict=True)
+            if half := len(states) // 2:
+                pairs = map(partial(_kept_and_sent, lane & bit != 0), states[:half], states[half:])
+            states = [
+                self.combine(kept, tuple(from_lane(x, lane ^ bit) for x in sent))
+                for kept, sent in pairs
+            ]
+        return states[0]
 
     def finish(self, state: State) -> Value:
         result: Value = self._row.finish(self._math, state)
@@ -106,6 +127,12 @@ class Reducing:
         if terms.lanes and self.gives_index:
             column = as_value(column) + lane_numbers(terms.lanes)
         return self.start(terms, self.index(extents, batch, *orientation.pair(row, column)))
+
+
+def _kept_and_sent(keeps_second: Value, first: State, second: State) -> tuple[State, State]:
+    pairs = list(zip(first, second, strict=True))
+    kept = tuple(where(keeps_second, y, x) for x, y in pairs)
+    return kept, tuple(where(keeps_second, x, y) for x, y in pairs)
 
 
 class RunningStates:

@@ -3,8 +3,6 @@
 It has no tiles, no shared memory and no matrix instructions, and does not go through `linalg`.
 """
 
-from dataclasses import replace
-
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.values import Value, constant, lane_numbers
 from epigemm.mlir.module.frame import Frame
@@ -40,10 +38,7 @@ def _dot_products(frame: Frame, run: Run) -> list[Value]:
     wide = problem.accumulator_type.mlir
     if problem.is_indirect:
         return _decoded_dot_products(frame, run)
-    products = [(frame.bind(a), frame.bind(b)) for a, b in frame.matrices.products]
-    if problem.is_interleaved:
-        a, even = products[0]
-        products[1] = a, replace(even, base=even.base + 1)
+    products = [(a.codes, b.codes) for a, b in decoders(frame)]
     acc = [constant(0, wide, run.lanes)] * problem.accumulators
     for k in loop(0, frame.extents.k, carry=acc):
         for number, (a, b) in enumerate(products):

@@ -27,6 +27,7 @@ class Simd:
 
 @dataclass(frozen=True, kw_only=True)
 class AmdGpu(Gpu):
+    shared_name = "LDS"
     driver: str = "hip"
     model: str
     chiplets: int = 1  # XCDs: each has its own L2 cache, and workgroups go to them round-robin

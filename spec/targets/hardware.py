@@ -1,6 +1,7 @@
 """The kinds of fact that describe a target."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from epigemm.spec.dtypes import DType
 from epigemm.spec.targets.rates import Rates
@@ -54,6 +55,7 @@ class MatrixInstruction:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
+    shared_name: ClassVar[str] = "shared memory"
     compute_units: int
     wave_size: int
     shared_bytes: int  # the LDS or shared memory that one workgroup may have

@@ -36,8 +36,13 @@ def linalg_operand_type(problem: Problem, target: AmdGpu) -> DType:
 
 def _blocks_of_k(problem: Problem) -> int:
     """Every block of A and of B starts at a multiple of this. It is 0 if none cuts K."""
-    lengths = (x.block[axis] for x, axis in ((problem.a, 1), (problem.b, 0)) if x.block)
-    return math.gcd(*(x for x in lengths if x != WHOLE))
+    return math.gcd(*{x.block_depth for x in problem.signature.factors} - {WHOLE})
+
+
+def has_lines_on_dwords(factor: Matrix) -> bool:
+    """Whether each row or column in memory starts on a dword, as a direct load into LDS must."""
+    steps = factor.strides[0], factor.leading_stride
+    return all(step * factor.dtype.bits % (8 * DWORD) == 0 for step in steps)
 
 
 @dataclass(frozen=True)
@@ -45,14 +50,6 @@ class AmdTiling(TileAndFuseTiling):
     """The methods that ask about an operand take one of `operands`."""
 
     target: AmdGpu
-
-    @property
-    def waves(self) -> int:
-        return self.config.waves[0] * self.config.waves[1]
-
-    @property
-    def threads(self) -> int:
-        return self.waves * self.target.wave_size
 
     @property
     def accumulator_registers(self) -> int:
@@ -92,7 +89,7 @@ class AmdTiling(TileAndFuseTiling):
     def buffer_bytes(self) -> int:
         """The LDS that the tiles of A and B take."""
         buffers = self.config.stages if self.config.pipeline is Pipeline.COMPUTE_V4 else 1
-        return buffers * sum(map(self.tile_bytes, self.factors))
+        return buffers * self.step_bytes
 
     # The main loop
 
@@ -126,7 +123,7 @@ class AmdTiling(TileAndFuseTiling):
         """
         is_direct = self.config.pipeline is Pipeline.COMPUTE_V4
         steps = self.config.stages - (not is_direct) if self.has_nominal_loop else 1
-        return max(steps, 1) * self.tile["k"]
+        return max(steps, 1) * self.depth
 
     @cached_property
     def operands(self) -> Signature[Matrix]:
@@ -310,8 +307,7 @@ class AmdTiling(TileAndFuseTiling):
     @property
     def may_swizzle(self) -> bool:
         """IREE drops the swizzle of a converted operand, and XOR needs a power of two."""
-        depth = self.tile["k"]
-        return self.problem.a.dtype == self.problem.b.dtype and depth & depth - 1 == 0
+        return self.problem.a.dtype == self.problem.b.dtype and self.depth.bit_count() == 1
 
 
 def _inner_axis(operand: Matrix) -> str | None:

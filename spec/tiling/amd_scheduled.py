@@ -15,11 +15,11 @@ from epigemm.spec.config import Pipeline
 from epigemm.spec.dtypes import BF16, I8, DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.quantization import WHOLE
-from epigemm.spec.signature import Extents, Matrix, Signature
+from epigemm.spec.signature import Extents, Matrix, Parameter, Signature
 from epigemm.spec.targets.amd import AmdGpu
-from epigemm.spec.tiling.amd import DWORD, INVARIANT_GRANULE, LOAD_BYTES
+from epigemm.spec.tiling.amd import DWORD, INVARIANT_GRANULE, LOAD_BYTES, has_lines_on_dwords
 from epigemm.spec.tiling.amd_formats import Form, form_of, operand_type
-from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.tiling.base import GpuTiling, block_in
 from epigemm.spec.tiling.intermediates import all_partial_sums, product_operands
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
@@ -101,9 +101,7 @@ class FactorTile:
     def stored_lines(self) -> int:
         """Every thread loads equally often. Registers transpose half a panel of lines at once."""
         panel = STEP_BYTES // self.element_bytes
-        least = (
-            panel if self.is_read_transposed else panel // 2 if self.is_written_transposed else 1
-        )
+        least = 1 if self.matrix.is_k_major else panel if self.is_read_transposed else panel // 2
         return round_up(self.lines, max(self.threads * LOAD_BYTES // STEP_BYTES, least))
 
     @property
@@ -121,8 +119,7 @@ class FactorTile:
 
 
 @dataclass(frozen=True)
-class ScheduledTiling(Tiling):
-    config: GpuConfig
+class ScheduledTiling(GpuTiling):
     target: AmdGpu
 
     # The tile
@@ -145,12 +142,6 @@ class ScheduledTiling(Tiling):
         m, n, _ = self.config.tile
         return self.orientation.pair(m, n // self.problem.accumulators)
 
-    def is_multiple(self, axis: str, granule: int) -> bool:
-        """Whether the extent along `axis` is a multiple of `granule`, in every group too."""
-        if {"m": self.problem.groups, "k": self.problem.k_groups}.get(axis):
-            return granule == 1
-        return self.problem.is_multiple(axis, granule)
-
     @property
     def wave_grid(self) -> tuple[int, int]:
         """The waves down and across the tile."""
@@ -160,18 +151,6 @@ class ScheduledTiling(Tiling):
     def wave_shape(self) -> tuple[int, int]:
         (rows, columns), (down, across) = self.shape, self.wave_grid
         return rows // down, columns // across
-
-    @property
-    def depth(self) -> int:
-        return self.config.tile[2]
-
-    @property
-    def waves(self) -> int:
-        return self.config.waves[0] * self.config.waves[1]
-
-    @property
-    def threads(self) -> int:
-        return self.waves * WAVE
 
     @property
     def accumulator_registers(self) -> int:
@@ -225,19 +204,9 @@ class ScheduledTiling(Tiling):
             return [operands.a, operands.b.transposed().interleaved().transposed()]
         return list(operands.factors[: 1 + self.problem.accumulators])
 
-    @property
-    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+    def reduced_block(self, output: Parameter) -> tuple[int, int]:
         """Each wave reduces its own part of a tile."""
-        extents = dict(zip(self.orientation.axes, self.wave_shape, strict=True))
-
-        def block(letters: str) -> tuple[int, int]:
-            return extents["m"] if "m" in letters else 1, extents["n"] if "n" in letters else 1
-
-        return {
-            x.binding: block(x.reduction.letters)
-            for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce(x)
-        }
+        return block_in(self.orientation.pair(*self.wave_shape), output)
 
     # Types and scales
 
@@ -260,10 +229,8 @@ class ScheduledTiling(Tiling):
         if self.form is not Form.SCALED:
             return self.keeps_codes or self.form is Form.MICROSCALED
         problem = self.problem
-        lengths = {x.block[axis] for x, axis in ((problem.a, 1), (problem.b, 0)) if x.block}
-        return lengths != {WHOLE} or (
-            self.operand_type is I8 and problem.largest.k > EXACT_I8_DEPTH
-        )
+        may_overflow = self.operand_type is I8 and problem.largest.k > EXACT_I8_DEPTH
+        return may_overflow or any(x.block_depth != WHOLE for x in problem.signature.factors)
 
     @property
     def rounds_by_adding(self) -> bool:
@@ -276,16 +243,11 @@ class ScheduledTiling(Tiling):
     def loads_directly(self) -> bool:
         """Whether the main loop's loads bypass the registers. Those must start on a dword."""
         promised = self.problem.matrices(self.problem.granules)
-        steps = (
-            step
-            for x in (promised.a, promised.b)
-            for step in (x.strides[0], x.strides[1 if x.layout == "R" else 2])
-        )
-        per_dword = self.operand_type.count_in(DWORD)
         return (
             self.target.direct_loads
             and not (self.is_decode or self.has_tables or self.form is Form.WIDENED)
-            and all(step % per_dword == 0 for step in (*steps, self.slice_multiple))
+            and all(map(has_lines_on_dwords, promised.factors))
+            and self.slice_multiple % self.operand_type.count_in(DWORD) == 0
             and not (self.problem.groups and self.problem.a.layout == "C")  # groups start anywhere
             and not any(map(self.trims_every_step, self.factors))
         )
@@ -337,7 +299,7 @@ class ScheduledTiling(Tiling):
         if factor.matrix.is_k_major:
             return not self.has_whole_steps
         per_dword = factor.matrix.dtype.count_in(DWORD) // factor.lines_per_column
-        return not self.is_multiple(factor.matrix.axes[0], per_dword)
+        return not self.problem.is_multiple_in_groups(factor.matrix.axes[0], per_dword)
 
     def trims_every_step(self, factor: FactorTile) -> bool:
         return self.keeps_order and self.needs_trimming(factor)
@@ -348,7 +310,9 @@ class ScheduledTiling(Tiling):
 
     def has_slices_of(self, granule: int) -> bool:
         """Whether the length of every slice is a multiple of `granule`."""
-        return self.is_multiple("k", granule) and self.slice_multiple % granule == 0
+        return (
+            self.problem.is_multiple_in_groups("k", granule) and self.slice_multiple % granule == 0
+        )
 
     @property
     def slice_multiple(self) -> int:
@@ -368,28 +332,13 @@ class ScheduledTiling(Tiling):
         return Slices.in_multiples(k, self.config.split_k, self.slice_granule)
 
     @property
-    def has_slices(self) -> bool:
-        if self.has_open_k:
-            return self.config.split_k > 1 and self._may_split
-        return bool(self.slices.number > 1)
-
-    @property
     def adds_slices(self) -> bool:
         """Whether the kernel adds the slices itself, and so leaves no partial sums."""
         return self.has_slices and self.is_decode
 
-    @cached_property
+    @property
     def is_split(self) -> bool:
         return self.has_slices and not self.adds_slices
-
-    @property
-    def choices(self) -> dict[str, int]:
-        return {"split": self.config.split_k} if self.has_open_k and self.has_slices else {}
-
-    def slices_in(self, extents: Extents) -> Slices:
-        if self.has_open_k and self.has_slices:
-            return Slices.in_multiples(extents.k, extents.split, self.slice_granule)
-        return super().slices_in(extents)
 
     def most_tiles(self, extents: Extents) -> int:
         """Bounds the tiles of a call, with only the arithmetic that a region's size may use."""

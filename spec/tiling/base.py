@@ -13,7 +13,7 @@ from typing import Self
 from epigemm.spec.config import Config, Pipeline
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Parameter
-from epigemm.spec.targets.hardware import Target
+from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.slices import Slices
 
 
@@ -64,7 +64,7 @@ class Tiling:
     @property
     def choices(self) -> dict[str, int]:
         """The fields of `Extents` that a launch may choose, with the values they usually have."""
-        return {"split": self.config.split_k} if self.has_open_k and self.is_split else {}
+        return {"split": self.config.split_k} if self.has_open_k and self.has_slices else {}
 
     @cached_property
     def typical(self) -> Extents:
@@ -90,7 +90,7 @@ class Tiling:
     def slices_in(self, extents: Extents) -> Slices:
         if not self.has_open_k:
             return self.slices
-        if not self.is_split:
+        if not self.has_slices:
             return Slices(extents.k, extents.k, 1)
         return Slices.in_multiples(extents.k, extents.split, self.slice_granule)
 
@@ -103,11 +103,16 @@ class Tiling:
         return self.cut(k) if self._may_split else Slices.of(k, 1)
 
     @cached_property
-    def is_split(self) -> bool:
-        """Whether the main kernel writes partial sums."""
+    def has_slices(self) -> bool:
+        """Whether any call cuts K."""
         if self.has_open_k:
             return self.config.split_k > 1 and self._may_split
         return bool(self.slices.number > 1)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the main kernel writes partial sums, for another to add."""
+        return self.has_slices
 
     @property
     def _may_split(self) -> bool:
@@ -126,7 +131,12 @@ class Tiling:
 
         It reduces each block of this many rows and columns to one partial result.
         """
-        return {}
+        outputs = filter(self.may_reduce, self.problem.signature.outputs)
+        return {x.binding: block for x in outputs if (block := self.reduced_block(x))}
+
+    def reduced_block(self, output: Parameter) -> tuple[int, int] | None:
+        """The M and N of this output's blocks, or None if the kernel stores all its terms."""
+        return None
 
     def may_reduce(self, output: Parameter) -> bool:
         """Whether the main kernel may start this output's reduction, if it has one.
@@ -139,6 +149,30 @@ class Tiling:
         if self.config.batch_invariant and not output.reduction.reducer.is_exact:
             return False
         return not self.problem.groups or output.reduction.letters == "n"
+
+
+@dataclass(frozen=True)
+class GpuTiling(Tiling):
+    config: GpuConfig
+    target: Gpu
+
+    @property
+    def depth(self) -> int:
+        """The K of a step."""
+        return self.config.tile[2]
+
+    @property
+    def waves(self) -> int:
+        return self.config.waves[0] * self.config.waves[1]
+
+    @property
+    def threads(self) -> int:
+        return self.waves * self.target.wave_size
+
+
+def block_in(part: tuple[int, int], output: Parameter) -> tuple[int, int]:
+    """The blocks of a reduction, where a wave reduces a part of the tile with this M and N."""
+    return part[0] if output.reduces("m") else 1, part[1] if output.reduces("n") else 1
 
 
 def leanest(tilings: Sequence[Tiling]) -> list[Tiling]:

@@ -1,184 +1,38 @@
-"""What a config implies for the CPU's `data_tiled` pipeline: its multiply, order and memory."""
+"""What a config implies for the CPU's `data_tiled` pipeline: its slices, tiles and blocks."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from enum import Enum, auto
-from functools import cached_property, lru_cache
+from dataclasses import dataclass
+from functools import cached_property
 from math import lcm
 from typing import Any
 
-from epigemm.spec.dtypes import BF16
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.problem import Problem
-from epigemm.spec.quantization import WHOLE
-from epigemm.spec.signature import DIMENSIONS, Extents, Matrix, Signature
-from epigemm.spec.targets.cpu import MOST_L2_BYTES, Cpu
+from epigemm.spec.signature import DIMENSIONS, Extents, Parameter
+from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.tiling.base import CompleteConfig, Tiling
+from epigemm.spec.tiling.cpu_orders import (
+    CACHE_LINE,
+    CODES_GRANULE,
+    Minimum,
+    Multiplier,
+    Order,
+    block_size,
+    depth_granule,
+    even_part,
+    most_dot_rows,
+    orientation_of,
+    oriented_operands,
+    planes_of,
+    strip_limits,
+)
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
-CACHE_LINE = 64
-SKINNY = 32  # with at most this many rows or columns, reading the other factor is most of the work
-SHORT = 64  # the most rows of the strips order
-
 SWEEP_WORDS = 64  # of K in a block, where a few rows sweep along a row-major B
-
 _MOST_SWEPT_ROWS = 4
 _MOST_GROUP_DOT_ROWS, _GROUP_DOT_DEPTH = 12, 4096
-_CODES_GRANULE = (
-    128  # a block of K starts on a multiple of this, so that no load of codes straddles
-)
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
-_B_SIXTEENTHS = 9  # of L2; the rest is for A and the sums to pass through
-_SUMS_SIXTEENTHS = 4  # in the strips order
 _USUAL_WORDS = 320  # of K in a block; a shallower one reloads the sums too often
 _SLICE_GRANULES = (64, 2)
-
-Minimum = Callable[[Any, Any], Any]  # `min` for numbers, or its like for a kernel's values
-
-
-def orientation_of(problem: Problem) -> Orientation:
-    """Vectors run across the columns, so a transposed problem has them along M.
-
-    They follow the output's contiguous axis, unless one factor is skinny. They then run so that
-    the other factor can stream from memory without being transposed.
-    """
-    m, n = problem.largest.m, problem.largest.n
-    if problem.groups or problem.is_interleaved:
-        return Orientation()
-    leader = problem.b if m <= SKINNY < n else problem.a if n <= SKINNY < m else None
-    return Orientation((leader or problem.outputs[0]).layout == "C")
-
-
-def weave_of(problem: Problem) -> int:
-    """The columns of B for each column of E. An interleaved pair is multiplied as one matrix."""
-    return 2 if problem.is_interleaved else 1
-
-
-def planes_of(problem: Problem) -> int:
-    """The sums of a tile have a plane for each product of a pair, unless that is interleaved."""
-    return problem.accumulators // weave_of(problem)
-
-
-def oriented(problem: Problem, matrices: Signature[Matrix]) -> Signature[Matrix]:
-    """The operands in the roles that the main loop gives them."""
-    if problem.is_interleaved:
-        matrices = replace(matrices, b=matrices.b.interleaved(), b1=None)
-    return orientation_of(problem).operands(matrices)
-
-
-@lru_cache(maxsize=64)
-def oriented_operands(problem: Problem) -> Signature[Matrix]:
-    """Those of the largest call."""
-    return oriented(problem, problem.matrices(problem.largest))
-
-
-@dataclass(frozen=True)
-class Multiplier:
-    """A vector multiply-add. Each lane is a word of `depth` consecutive K elements."""
-
-    element: str  # as MLIR names it
-    depth: int
-    word_bytes: int
-    lanes: int
-    intrinsic: str | None = None
-
-    @property
-    def word(self) -> str:
-        return self.element if self.depth == 1 else "i32"
-
-    @property
-    def vector_depth(self) -> int:
-        """The number of elements in a vector that runs along K."""
-        return self.lanes * self.depth
-
-    @staticmethod
-    def of(problem: Problem, target: Cpu) -> "Multiplier":
-        wide = problem.accumulator_type
-        lanes = target.level.vector_bytes * 8 // wide.bits
-        narrow = problem.signature.a.dtype, problem.signature.b.dtype
-        are_bytes = wide.is_integer and all(dtype.bits == 8 for dtype in narrow)
-        if are_bytes and "avx512vnni" in target.features:
-            return Multiplier("i16", 2, 4, lanes, "llvm.x86.avx512.vpdpwssd.512")
-        fits_bf16 = all(dtype is BF16 or dtype.bits == 8 for dtype in narrow)
-        fits_bf16 = problem.product_type is BF16 if problem.is_quantized else fits_bf16
-        if fits_bf16 and not wide.is_integer and "avx512bf16" in target.features:
-            return Multiplier("bf16", 2, 4, lanes, "llvm.x86.avx512bf16.dpbf16ps.512")
-        return Multiplier(wide.mlir, 1, wide.bytes_for(1), lanes)
-
-
-class Order(Enum):
-    """How a worker goes over its tile. Each order has a file in `mlir/cpu/data_tiled`."""
-
-    BLOCKS = auto()
-    STRIPS = auto()
-    DOTS = auto()
-
-    @staticmethod
-    def of(problem: Problem, instruction: tuple[int, ...], multiplier: Multiplier) -> "Order":
-        if instruction[2] == multiplier.vector_depth:
-            return Order.DOTS
-        operands = oriented_operands(problem)
-        is_short = operands.a.shape[1] <= SHORT
-        return Order.STRIPS if is_short and not operands.b.is_k_major else Order.BLOCKS
-
-
-def depth_granule(problem: Problem, order: Order, multiplier: Multiplier) -> int:
-    return (
-        _CODES_GRANULE if problem.is_quantized and order is Order.DOTS else multiplier.vector_depth
-    )
-
-
-def most_dot_rows(long: Matrix) -> int:
-    """The lines that the dots order streams at once. 4-bit codes take many registers to decode."""
-    return 2 if long.dtype.bits < 8 else 4
-
-
-def even_part(extent: Any, most: Any, granule: int) -> Any:
-    """The size that cuts `extent` into the fewest equal parts of about `most` at the most."""
-    return round_up(ceil_div(extent, ceil_div(extent, most)), granule)
-
-
-def strip_limits(rows: Any, l2_bytes: Any, word_bytes: int, minimum: Minimum = min) -> Any:
-    """The most columns, and words of K, that a block of the strips order should have.
-
-    Each block reloads the sums, so with more rows it is deeper, and narrower to keep them in L2.
-    """
-    columns = l2_bytes // 16 * _SUMS_SIXTEENTHS // word_bytes // rows
-    return columns + 1, minimum(round_up(4 * rows, 16), 64)
-
-
-def block_size(other: Any, l2_bytes: Any, word_bytes: int) -> Any:
-    """The most columns, or words of K, of a block of B that stays in L2, given the other."""
-    return l2_bytes // 16 * _B_SIXTEENTHS // word_bytes // other
-
-
-def is_narrow(problem: Problem, panel_columns: int) -> bool:
-    """Whether A is K-major and has so little reuse that reading it is much of the work."""
-    operands = oriented_operands(problem)
-    most = SKINNY if operands.b.axes[0] in problem.open_ranges else panel_columns
-    return operands.b.shape[1] <= most and operands.a.is_k_major
-
-
-def may_stream_a(problem: Problem, panel_columns: int, multiplier: Multiplier) -> bool:
-    """Whether A is read where it lies, since packing would neither pay nor have to widen it."""
-    needs_widening = oriented_operands(problem).a.dtype.mlir != multiplier.element
-    return is_narrow(problem, panel_columns) and not needs_widening and not problem.groups
-
-
-@dataclass(frozen=True)
-class LocalMemory:
-    """A worker's buffers. Sizes are in words."""
-
-    a_panels: int
-    a_panel: int
-    b: int
-    sums: int  # in each plane
-    planes: int = 1
-
-    @property
-    def words(self) -> int:
-        return self.a_panels * self.a_panel + self.b + self.sums * self.planes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,12 +53,12 @@ class CpuTiling(Tiling):
 
     def cut(self, k: int) -> Slices:
         if self.problem.is_quantized:
-            return Slices.in_multiples(max(k, 1), self.config.split_k, _CODES_GRANULE)._replace(k=k)
+            return Slices.in_multiples(max(k, 1), self.config.split_k, CODES_GRANULE)._replace(k=k)
         return Slices.of(k, self.config.split_k, *_SLICE_GRANULES)
 
     @property
     def slice_granule(self) -> int:
-        return _CODES_GRANULE
+        return CODES_GRANULE
 
     def slices_in(self, extents: Extents) -> Slices:
         """An open K is cut where `cut` would cut it, so that both kernels give the same bits."""
@@ -303,7 +157,7 @@ class CpuTiling(Tiling):
         (rows, columns, _), multiplier = self.config.instruction, self.multiplier
         return (
             rows,
-            lcm(columns, multiplier.lanes * weave_of(self.problem)),
+            lcm(columns, multiplier.lanes * self.problem.weave),
             depth_granule(self.problem, self.order, multiplier),
         )
 
@@ -339,39 +193,12 @@ class CpuTiling(Tiling):
     def dot_multiplier(self) -> Multiplier:
         """Codes are decoded to f32, so it would only cost time to narrow them again."""
         own = self.multiplier
-        return (
-            Multiplier("f32", 1, 4, own.lanes)
-            if self.problem.is_quantized and own.depth > 1
-            else own
-        )
+        would_narrow = self.problem.is_quantized and own.depth > 1
+        return Multiplier("f32", 1, 4, own.lanes) if would_narrow else own
 
     @property
     def dot_depth(self) -> int:
         return self.pass_tile[2] if self.order is Order.DOTS else _GROUP_DOT_DEPTH
-
-    @property
-    def scale_room(self) -> int:
-        """The most scales that a streamed line has in a block of the dots order."""
-        operands = oriented_operands(self.problem)
-        if not (scaling := (operands.a if self.order is Order.DOTS else operands.b).scaling):
-            return 0
-        return 1 if scaling.block[1] == WHOLE else self.dot_depth // scaling.block[1] + 2
-
-    @property
-    def scale_words(self) -> int:
-        """The buffer for the streamed lines' scales and zero points."""
-        rows = max(rows for rows, _ in self.dot_shapes)
-        return int(round_up(2 * rows * self.scale_room, self.multiplier.lanes))
-
-    def _dot_words(self, lines: int) -> int:
-        words = self.dot_depth // self.dot_multiplier.depth + self.multiplier.lanes
-        return self.scale_words + max(lines, 2) * words
-
-    @property
-    def limbs_offset(self) -> int:
-        """A lone packed line keeps its limbs where a second would lie. It is 0 if one may."""
-        has_more = self.order is Order.DOTS and oriented_operands(self.problem).b.shape[1] > 1
-        return 0 if has_more else self.dot_depth + self.multiplier.lanes
 
     @property
     def stores_columns(self) -> bool:
@@ -408,9 +235,8 @@ class CpuTiling(Tiling):
 
     @property
     def has_only_few_rows(self) -> bool:
-        return bool(
-            min(oriented_operands(self.problem).a.shape[1], self.pass_tile[0]) <= self.few_rows
-        )
+        rows: int = oriented_operands(self.problem).a.shape[1]
+        return min(rows, self.pass_tile[0]) <= self.few_rows
 
     @property
     def strip_width(self) -> int:
@@ -418,50 +244,8 @@ class CpuTiling(Tiling):
         per_line = oriented_operands(self.problem).b.dtype.count_in(CACHE_LINE)
         return round_up(per_line, self.config.instruction[1])
 
-    @property
-    def local_memory(self) -> LocalMemory:
-        """A tile with few rows packs them where the others pack B."""
-        usual, for_few = self._usual_memory, self.few_rows * (SWEEP_WORDS + self.multiplier.lanes)
-        if self.few_rows and oriented_operands(self.problem).b.is_k_major:
-            for_few = self._dot_words(self.few_rows)
-        return replace(usual, b=max(usual.b, for_few))
-
-    @property
-    def _usual_memory(self) -> LocalMemory:
-        rows, columns, depth = self.pass_tile
-        panel_rows, _, _ = self.config.instruction
-        words, lanes = depth // self.multiplier.depth, self.multiplier.lanes
-        panel, sums = round_up(panel_rows, lanes) * (words + lanes), rows * columns
-        planes = planes_of(self.problem)
-        if self.order is Order.DOTS:
-            lines = min(columns, oriented_operands(self.problem).b.shape[1])
-            return LocalMemory(0, 0, self._dot_words(lines), self.column_pitch * columns, planes)
-        if self.order is Order.STRIPS:
-            if self.is_fitted and all(self.fitted_axes):
-                sums = min(sums, max(map(self._sums_of_strips, range(1, SHORT + 1))))
-            return LocalMemory(rows // panel_rows, panel, words * self.strip_width, sums, planes)
-        b = words * columns
-        if self.is_fitted:  # `tile_in` sizes the block for L2, and then rounds its depth up
-            b = min(b, block_size(1, MOST_L2_BYTES, self.multiplier.word_bytes) + lanes * columns)
-        return LocalMemory(1, panel, b, sums, planes)
-
-    def _sums_of_strips(self, m: int) -> int:
-        """The most sums that `tile_in` gives a tile of the strips order, in a call with `m` rows.
-
-        Its tallest tile is not its widest, so this is far less than the config's tile.
-        """
-        widest, _ = strip_limits(m, MOST_L2_BYTES, self.multiplier.word_bytes)
-        rows, columns, _ = self.granules
-        return int(round_up(m, rows) * round_up(min(widest, self.pass_tile[1]), columns))
-
-    @property
-    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+    def reduced_block(self, output: Parameter) -> tuple[int, int]:
         """A tile leaves one partial result for each row, or if the columns are kept, for each."""
         (rows, columns), orientation = self.epilogue_tile, self.epilogue_orientation
-        return {
-            x.binding: orientation.pair(
-                *((1, columns) if orientation.axes[1] in x.reduction.letters else (rows, 1))
-            )
-            for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce(x)
-        }
+        block = (1, columns) if output.reduces(orientation.axes[1]) else (rows, 1)
+        return orientation.pair(*block)

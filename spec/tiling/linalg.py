@@ -9,17 +9,16 @@ from epigemm.spec.dtypes import DType
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.operand import Pair
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Matrix, Parameter
 from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.targets.hardware import Gpu
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.base import GpuConfig, Tiling
+from epigemm.spec.tiling.base import GpuTiling, Tiling
 from epigemm.spec.tiling.intermediates import product_operands
 from epigemm.spec.tiling.slices import Slices
 
 _LEAST_NOMINAL_STEPS = 2**14  # so that no other loop of the kernel is nearly as long
 _LEAST_BLOCK = 32  # of the terms that one thread reduces
-_ROW_PADDING = 8  # the bytes that IREE adds to each row of a buffer in shared memory
+ROW_PADDING = 8  # the bytes that IREE adds to each row of a buffer in shared memory
 _CPU_STAGE = 32, 64  # two planes of f64 fit on the stack
 
 
@@ -96,23 +95,15 @@ class LinalgTiling(Tiling):
     def _has_room(self, stage: Stage) -> bool:
         return True
 
-    @property
-    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+    def reduced_block(self, output: Parameter) -> tuple[int, int] | None:
         if not (stage := self.stage):
-            return {}
-        return {
-            x.binding: (1, stage.row_block) if x.reduces("n") else (stage.column_block, 1)
-            for x in self.problem.signature.outputs
-            if self.may_reduce(x)
-        }
+            return None
+        return (1, stage.row_block) if output.reduces("n") else (stage.column_block, 1)
 
 
 @dataclass(frozen=True)
-class TileAndFuseTiling(LinalgTiling):
+class TileAndFuseTiling(GpuTiling, LinalgTiling):
     """A tiling for IREE's TileAndFuse pipeline, on any GPU. A factor is A or B."""
-
-    config: GpuConfig
-    target: Gpu
 
     @cached_property
     def tile(self) -> dict[str, int]:
@@ -128,23 +119,32 @@ class TileAndFuseTiling(LinalgTiling):
         """The K of each product of codes, if the sums are scaled in place of the factors."""
         return None
 
+    @property
+    def step_bytes(self) -> int:
+        """The shared memory that one step's tiles of A and B take."""
+        rows, columns, depth = self.config.tile
+        return int(self.operand_type.bytes_for((rows + columns) * depth))
+
+    @property
+    def padding_bytes(self) -> int:
+        """What padding their rows against bank conflicts adds to that, whichever way they lie."""
+        rows, columns, depth = self.config.tile
+        return ROW_PADDING * (max(rows, depth) + max(columns, depth))
+
     def _stage(self) -> Stage:
         (rows, columns, _), waves = self.config.tile, self.config.waves
         granule = waves[1] * (self.config.instruction or self.target.fma_shape)[1]
-        threads = waves[0] * waves[1] * self.target.wave_size
-        return Stage.of(self.problem, rows, columns, granule, threads)
+        return Stage.of(self.problem, rows, columns, granule, self.threads)
 
     def _has_room(self, stage: Stage) -> bool:
         """The loops that IREE does not build from a lowering config keep their own epilogue."""
-        rows, columns, depth = self.config.tile
-        needed = self.operand_type.bytes_for((rows + columns) * depth) + self._stage_bytes(stage)
-        needed += _ROW_PADDING * (max(rows, depth) + max(columns, depth))
+        needed = self.step_bytes + self.padding_bytes + self._stage_bytes(stage)
         is_plain = self.config.pipeline not in (Pipeline.PINGPONG, Pipeline.COMPUTE_V4)
         return is_plain and needed <= self.target.shared_bytes
 
     def _stage_bytes(self, stage: Stage) -> int:
         size = self.problem.accumulator_type.bytes_for(stage.passes * stage.plane)
-        return int(size + 2 * _ROW_PADDING)
+        return int(size + 2 * ROW_PADDING)
 
     @property
     def slice_granule(self) -> int:
@@ -167,7 +167,7 @@ class TileAndFuseTiling(LinalgTiling):
     @property
     def loop_granule(self) -> int:
         """The main loop covers a multiple of this much K."""
-        return self.tile["k"]
+        return self.depth
 
     @property
     def longest_slice(self) -> int:
@@ -178,9 +178,9 @@ class TileAndFuseTiling(LinalgTiling):
     def steps(self) -> int:
         """How many times the main loop runs at most, as IREE sees it."""
         if not self.has_nominal_loop:
-            return ceil_div(self.longest_slice, self.tile["k"])
-        depth = max(self.longest_slice, _LEAST_NOMINAL_STEPS * self.tile["k"])
-        return round_up(depth, self.loop_granule) // self.tile["k"]
+            return ceil_div(self.longest_slice, self.depth)
+        depth = max(self.longest_slice, _LEAST_NOMINAL_STEPS * self.depth)
+        return round_up(depth, self.loop_granule) // self.depth
 
     @property
     def has_whole_tiles(self) -> bool:
@@ -207,10 +207,8 @@ class TileAndFuseTiling(LinalgTiling):
 
     def is_multiple(self, axis: str, granule: int) -> bool:
         """Whether the extent along `axis` is a multiple of `granule`, in every slice and group."""
-        if {"m": self.problem.groups, "k": self.problem.k_groups}.get(axis):
-            return granule == 1
         is_cut_evenly = axis != "k" or self.has_slices_of(granule)
-        return is_cut_evenly and self.problem.is_multiple(axis, granule)
+        return is_cut_evenly and self.problem.is_multiple_in_groups(axis, granule)
 
     def has_slices_of(self, granule: int) -> bool:
         """Whether every slice of K but the last is a multiple of `granule`."""
@@ -223,7 +221,7 @@ class NvidiaLinalgTiling(TileAndFuseTiling):
     target: NvidiaGpu
 
     def cut(self, k: int) -> Slices:
-        return Slices.of(k, self.config.split_k, self.config.tile[2], 16)
+        return Slices.of(k, self.config.split_k, self.depth, 16)
 
     @property
     def operand_type(self) -> DType:

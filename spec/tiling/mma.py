@@ -27,9 +27,7 @@ RESERVED_BYTES = 1024  # of an SM's shared memory, for each block
 
 _THIN = 32  # the rows or columns of a tile that is bound by its copies
 _QUANTIZED_GRANULE = 128  # of the slices of K. Most blocks divide it.
-_MOST_UNSCALED = (
-    64  # the products of 8-bit codes that are summed at once, from one set of fragments
-)
+_MOST_UNSCALED = 64  # products of 8-bit codes that are summed at once, from one set of fragments
 _REGISTERS_PER_SM, _MOST_REGISTERS = 2**16, 255
 
 
@@ -130,14 +128,6 @@ class MmaTiling(NvidiaTiling):
         return self.orientation.pair(*self.config.waves)
 
     @property
-    def warps(self) -> int:
-        return self.config.waves[0] * self.config.waves[1]
-
-    @property
-    def threads(self) -> int:
-        return 32 * self.warps
-
-    @property
     def warp_rows(self) -> int:
         return self.rows // self.warp_grid[0]
 
@@ -215,9 +205,8 @@ class MmaTiling(NvidiaTiling):
             # ldmatrix cannot transpose bytes, and a group may start at any row.
             is_aligned &= dtype.bits > 8 and not (self.problem.groups and side == 0)
         dtype = factor.in_bytes().dtype if factor.scaling else dtype
-        repacked = (factor.dtype is not dtype and not factor.scaling) or not (
-            is_aligned or by_element
-        )
+        is_converted = factor.dtype is not dtype and not factor.scaling
+        repacked = is_converted or not (is_aligned or by_element)
         feed = Feed(
             tuple(x.binding for x in factors), side, lines, offset, dtype, repacked,
             k_major=repacked or factor.is_k_major, by_element=by_element,
@@ -236,13 +225,11 @@ class MmaTiling(NvidiaTiling):
         dtype = self.types[0]
         most = _MOST_UNSCALED if dtype.bits == 8 else _QUANTIZED_GRANULE
         depth = gcd(most, self.depth, 0 if length == WHOLE else length)
-        is_exact = (
-            scales.dtype is dtype or scales.dtype.is_fp8 or (scales.dtype, dtype) == (E8M0, BF16)
-        )
+        stored = scales.dtype
+        is_exact = stored is dtype or stored.is_fp8 or (stored, dtype) == (E8M0, BF16)
         is_narrow = is_exact and dtype.bits == 16 and not (tensor_scale or factor.dtype.is_fp8)
-        return Table(
-            offset, lines, self.depth // depth, depth, dtype if is_narrow else F32, bool(zeros)
-        )
+        entry_type = dtype if is_narrow else F32
+        return Table(offset, lines, self.depth // depth, depth, entry_type, bool(zeros))
 
     @property
     def repacked(self) -> list[tuple[int, DType]]:
@@ -262,7 +249,7 @@ class MmaTiling(NvidiaTiling):
 
     @property
     def warp_bytes(self) -> int:
-        share = self.config.stages * self.stage_bytes // self.warps
+        share = self.config.stages * self.stage_bytes // self.waves
         return share - share % BANK_ROW_BYTES
 
     def slot_bytes(self, *sides: Matrix) -> int:

@@ -4,16 +4,16 @@ A main loop is written for *rows* and *columns*, which its orientation makes M a
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
 from epigemm.spec.dtypes import DType
 from epigemm.spec.problem import Problem
-from epigemm.spec.signature import Matrix, Signature
+from epigemm.spec.signature import Matrix, Parameter, Signature
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.base import GpuConfig, Tiling
-from epigemm.spec.tiling.orientation import Orientation
+from epigemm.spec.tiling.base import GpuTiling, block_in
+from epigemm.spec.tiling.orientation import Orientation, joined, largest_operands
 
 WIDE_BYTES = 16  # the widest access of a thread, and the alignment that TMA needs
 WARP_ROWS = 16  # of a matrix instruction, in each warp
@@ -39,7 +39,7 @@ class Aligned(NamedTuple):
 @lru_cache(maxsize=64)
 def aligned(problem: Problem) -> Aligned:
     found = Aligned(set(), set())
-    calls = (_joined(problem, problem.matrices(x)) for x in (problem.largest, problem.granules))
+    calls = (joined(problem.matrices(x)) for x in (problem.largest, problem.granules))
     for largest, matrix in zip(*calls, strict=True):
         outer, inner = (1, 2) if matrix.layout == "R" else (2, 1)
         unit = matrix.dtype.count_in(WIDE_BYTES)
@@ -52,21 +52,8 @@ def aligned(problem: Problem) -> Aligned:
     return found
 
 
-def _joined(problem: Problem, matrices: Signature[Matrix]) -> Signature[Matrix]:
-    """An interleaved pair is loaded as one matrix of twice the width."""
-    if not problem.is_interleaved:
-        return matrices
-    return replace(matrices, b=matrices.b.interleaved(), b1=None)
-
-
-@lru_cache(maxsize=64)
-def _largest(problem: Problem, orientation: Orientation) -> Signature[Matrix]:
-    return orientation.operands(_joined(problem, problem.matrices(problem.largest)))
-
-
 @dataclass(frozen=True)
-class NvidiaTiling(Tiling):
-    config: GpuConfig
+class NvidiaTiling(GpuTiling):
     target: NvidiaGpu
 
     @property
@@ -84,31 +71,18 @@ class NvidiaTiling(Tiling):
         raise NotImplementedError
 
     @property
-    def depth(self) -> int:
-        return self.config.tile[2]
-
-    @property
     def products(self) -> int:
         """How many times the main loop runs over its slice of K."""
         return 1 + self.problem.is_summed
 
     @property
     def _operands(self) -> Signature[Matrix]:
-        return _largest(self.problem, self.orientation)
+        return largest_operands(self.problem, self.orientation)
 
     def operands(self, matrices: Signature[Matrix]) -> dict[int, Matrix]:
         """A call's operands as the kernel sees them, by their bindings."""
-        return {x.binding: x for x in self.orientation.operands(_joined(self.problem, matrices))}
+        return {x.binding: x for x in self.orientation.operands(joined(matrices))}
 
-    @property
-    def reduced_blocks(self) -> dict[int, tuple[int, int]]:
+    def reduced_block(self, output: Parameter) -> tuple[int, int]:
         """Each warp reduces its own part of a tile, with shuffles."""
-        down, across = self.orientation.axes
-        return {
-            x.binding: self.orientation.pair(
-                WARP_ROWS if down in x.reduction.letters else 1,
-                self.warp_width if across in x.reduction.letters else 1,
-            )
-            for x in self.problem.signature.outputs
-            if x.reduction and self.may_reduce(x)
-        }
+        return block_in(self.orientation.pair(WARP_ROWS, self.warp_width), output)

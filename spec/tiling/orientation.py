@@ -1,8 +1,10 @@
 """Whether a pipeline computes E = A B, or its transpose with the roles of A and B exchanged."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import TypeVar
 
+from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Signature
 
 T = TypeVar("T")
@@ -35,3 +37,15 @@ class Orientation:
         a, b = self.pair(matrices.a, matrices.b.transposed())
         a1, b1 = self.pair(matrices.a1, matrices.b1 and matrices.b1.transposed())
         return replace(matrices.map(self.side), a=a, b=b, a1=a1, b1=b1)
+
+
+def joined(matrices: Signature[Matrix]) -> Signature[Matrix]:
+    """The operands, with an interleaved pair as the one matrix of twice the width that holds it."""
+    is_interleaved = matrices.b.step > 1
+    return replace(matrices, b=matrices.b.interleaved(), b1=None) if is_interleaved else matrices
+
+
+@lru_cache(maxsize=128)
+def largest_operands(problem: Problem, orientation: Orientation) -> Signature[Matrix]:
+    """The operands of the largest call, as a main loop sees them."""
+    return orientation.operands(joined(problem.matrices(problem.largest)))

@@ -15,9 +15,7 @@ from torch.fx import Node
 
 from epigemm import _selection
 from epigemm.compiler import menu, toolchain
-from epigemm.compiler.choice import best_tiling
-from epigemm.compiler.families import family_of
-from epigemm.compiler.search.loop import record_of
+from epigemm.compiler.choice import best_tiling, predicted_seconds
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.arrays.views import View, packed_strides
@@ -262,7 +260,6 @@ def _predicted(call: _Call, target: Target, units: int) -> float:
     problem = call.problem(target)
     entry = menu.entry_for(problem, target, call.config, units)
     tiling = best_tiling(entry.problem, target, entry.config)
-    sizes = problem.largest._replace(units=units, split=entry.split or tiling.typical.split)
-    record = record_of(family_of(target), tiling.config.pipeline, target)
+    seconds = predicted_seconds(tiling, problem.largest._replace(units=units), entry.split)
     is_fallback = tiling.config.pipeline is Pipeline.LINALG
-    return record.prediction(tiling, sizes).total * (_FALLBACK_MARGIN if is_fallback else 1)
+    return seconds * (_FALLBACK_MARGIN if is_fallback else 1)

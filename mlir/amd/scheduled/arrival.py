@@ -13,11 +13,11 @@ from typing import Any
 
 from iree.compiler.dialects import llvm
 
-from epigemm.mlir.amd.intrinsics import GLOBAL, in_a_scalar_register, leave_unless
+from epigemm.mlir.amd.intrinsics import in_a_scalar_register, leave_unless
 from epigemm.mlir.amd.scheduled.buffer import Buffer, only_if
 from epigemm.mlir.amd.scheduled.tile import Tile
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import GLOBAL, Pointer
 from epigemm.mlir.dsl.values import Index, Value, constant, shaped_type, where
 from epigemm.spec.limits import MAX_SPLIT_K, ceil_div
 from epigemm.spec.signature import Extents

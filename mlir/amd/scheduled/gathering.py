@@ -8,9 +8,8 @@ from epigemm.mlir.amd.scheduled.buffer import Buffer, only_if
 from epigemm.mlir.amd.scheduled.loader import Loader, Part
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, where
+from epigemm.spec.limits import MAX_GATHERED_BYTES
 from epigemm.spec.tiling.amd import DWORD
-
-_WHOLE_ARRAY = 2**31 - 1  # bytes; a gathered array spans no more
 
 
 class _Gathering(Loader):
@@ -27,7 +26,7 @@ class _Gathering(Loader):
         return [only_if(k < part.length, x) for x, k in zip(offsets, self._ks, strict=True)]
 
     def _from(self, start: Pointer, part: Part) -> Buffer:
-        return Buffer(start, where(part.length > 0, _WHOLE_ARRAY, 0))
+        return Buffer(start, where(part.length > 0, MAX_GATHERED_BYTES, 0))
 
 
 class RowGatherer(_Gathering):

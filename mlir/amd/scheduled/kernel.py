@@ -15,12 +15,11 @@ from epigemm.mlir.amd.scheduled.scales import TableLoader
 from epigemm.mlir.amd.scheduled.tile import Tile, grid_of
 from epigemm.mlir.amd.scheduled.widening import CodeLoader, WideningLoader
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
-from epigemm.mlir.dsl.values import Value, constant, where
+from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.values import Value, constant
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts.quantization import Decoder
-from epigemm.spec.signature import Matrix
 from epigemm.spec.tiling.amd_formats import Form
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 
@@ -77,16 +76,7 @@ def _products(frame: Frame, tiling: ScheduledTiling, sums: list[Value]) -> Itera
         yield [Decoder(frame, x) for x in tiling.factors_in(operands)]
         return
     for number in loop(0, 2, carry=sums):
-        yield [_either(frame, number == 0, *x) for x in zip(*operands.products, strict=True)]
-
-
-def _either(frame: Frame, is_first: Value, first: Matrix, second: Matrix) -> Decoder:
-    def bind(x: Matrix, y: Matrix) -> BoundMatrix:
-        return frame.bind(x, where(is_first, frame.address(x), frame.address(y)))
-
-    source = Decoder(frame, first)
-    source.codes = bind(first, second)
-    if first.scaling and second.scaling:
-        others = iter(second.scaling.parts)
-        source.parts = first.scaling.map(lambda x: bind(x, next(others)))
-    return source
+        sources = [Decoder(frame, x) for x in (operands.a, operands.b)]
+        for source, second in zip(sources, operands.products[1], strict=True):
+            source.switch(second, number == 0)
+        yield sources

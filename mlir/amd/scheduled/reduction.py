@@ -24,9 +24,8 @@ class WaveReduction:
         problem = tile.tiling.problem
         math = HardwareMath if problem.real_type is F32 else Math
         self._reducing = Reducing(problem, terms.matrix, math)
-        self._block = tile.tiling.orientation.pair(
-            *tile.tiling.reduced_blocks[terms.matrix.binding]
-        )
+        block = tile.tiling.reduced_blocks[terms.matrix.binding]
+        self._block = tile.tiling.orientation.pair(*block)
         self._totals: dict[int, list[State]] = {}  # by strip, if the columns are kept
 
     def take(
@@ -43,8 +42,11 @@ class WaveReduction:
             self._totals[strip] = states
             return
         bits = [x for axis in (0, 1) if self._block[axis] > 1 for x in _LANE_BITS[axis]]
-        total, ahead = self._across_lanes(states, bits)
-        self._store(total, (row, column + ahead), sum(bits[len(states).bit_length() - 1 :]))
+        lane, count = self._tile.lane, len(states)
+        total = reducing.across_threads(states, lane, bits, from_lane)
+        halving = bits[: count.bit_length() - 1]  # these chose which column's total the lane has
+        ahead = sum(where(lane & bit != 0, count >> n, 0) for n, bit in enumerate(halving, 1))
+        self._store(total, (row, column + ahead), sum(bits) - sum(halving))
 
     def _state(self, at: tuple[Value, Value], term: Value) -> State:
         """The state of one term, which is empty outside the result."""
@@ -56,38 +58,12 @@ class WaveReduction:
                 state = reducing.masked(state, place < extent)
         return state
 
-    def _across_lanes(self, states: list[State], bits: Sequence[int]) -> tuple[State, Value | int]:
-        """Returns one total, and which of `states` it is for.
-
-        While there are several, two lanes each finish half of them, which halves the exchanges.
-        """
-        lane, ahead = self._tile.lane, 0
-        for bit in bits:
-            kept = sent = states
-            if half := len(states) // 2:
-                is_upper, low, high = lane & bit != 0, states[:half], states[half:]
-                kept, sent = _either(is_upper, high, low), _either(is_upper, low, high)
-                ahead = ahead + where(is_upper, half, 0)  # type: ignore[assignment]
-            states = [
-                self._reducing.combine(own, tuple(from_lane(x, lane ^ bit) for x in other))
-                for own, other in zip(kept, sent, strict=True)
-            ]
-        return states[0], ahead
-
     def _store(self, total: State, at: tuple[Value, Value], equal_lanes: int) -> None:
         """The lanes whose numbers differ only in the bits of `equal_lanes` have the same total."""
         tile = self._tile
         row, column = (x // size for x, size in zip(at, self._block, strict=True))
-        is_inside = (row * self._block[0] < tile.existing[0]) & (
-            column * self._block[1] < tile.existing[1]
-        )
+        (height, width), (rows, columns) = self._block, tile.existing
+        is_inside = (row * height < rows) & (column * width < columns)
         top, left = (x // size for x, size in zip(tile.corner, self._block, strict=True))
         with when(is_inside & (tile.lane & equal_lanes == 0)):
             self._reducing.store(self._terms, (tile.batch, top + row, left + column), total)
-
-
-def _either(condition: Value, if_true: list[State], if_false: list[State]) -> list[State]:
-    return [
-        tuple(where(condition, x, y) for x, y in zip(first, second, strict=True))
-        for first, second in zip(if_true, if_false, strict=True)
-    ]

@@ -11,8 +11,7 @@ from epigemm.mlir.amd.scheduled.loader import Loader, Part
 from epigemm.mlir.amd.scheduled.tile import Tile
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer
 from epigemm.mlir.dsl.values import Index, Value, where
-from epigemm.mlir.numerics.conversions import widen
-from epigemm.mlir.parts.quantization import Decoder, scale_value
+from epigemm.mlir.parts.quantization import Decoder, code_value, scale_value, times
 from epigemm.spec.tiling.amd import DWORD
 from epigemm.spec.tiling.amd_formats import Form
 
@@ -54,7 +53,7 @@ class Scales:
             stored = [_as_stored(next(rest), x) for x in self._arrays]
             scale, zero = self._scale(stored[0]), None
             if stored[1:]:
-                zero = widen(stored[1], self._arrays[1].matrix.dtype, "f32").to("f32")
+                zero = code_value(stored[1], self._arrays[1].matrix.dtype)
             entries.append(Entry(scale if count is None else where(count > k, scale, 0), zero))
         return entries
 
@@ -62,8 +61,7 @@ class Scales:
         dtype, tiling = self._arrays[0].matrix.dtype, self._tile.tiling
         if tiling.form is Form.MICROSCALED:  # the instruction takes the exponent
             return stored.zero_extended("i32")
-        scale = scale_value(stored, dtype)
-        scale = scale if self._whole is None else scale * self._whole
+        scale = times(scale_value(stored, dtype), self._whole)
         if tiling.rounds_by_adding and (dtype.bits > 8 or self._whole is not None):
             # The addition would carry out of a NaN whose payload is all ones.
             return where(scale != scale, _QUIET_NAN, scale.bitcast("i32")).bitcast("f32")

@@ -55,7 +55,8 @@ class Tile:
 
     def is_multiple(self, axis: int, granule: int) -> bool:
         """Whether the rows (0) or the columns (1) of every product are a multiple of this."""
-        return self.tiling.is_multiple(self.tiling.orientation.axes[axis], granule)
+        tiling = self.tiling
+        return tiling.problem.is_multiple_in_groups(tiling.orientation.axes[axis], granule)
 
 
 def _uniform(value: Index) -> Value:

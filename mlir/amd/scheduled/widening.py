@@ -11,7 +11,7 @@ import numpy as np
 from epigemm.mlir.amd.intrinsics import from_fp4, from_fp8, permuted_bytes
 from epigemm.mlir.amd.scheduled.scales import Entry, ScaledLoader, TableLoader
 from epigemm.mlir.dsl.values import Index, Value, constant, fma, pack, shuffle, where
-from epigemm.mlir.parts.quantization import code_value
+from epigemm.mlir.parts.quantization import code_value, times
 from epigemm.spec.dtypes import BF16, E2M1, E8M0, F32, I4, U4, DType
 from epigemm.spec.signature import Matrix
 from epigemm.spec.targets.amd import AmdGpu
@@ -69,7 +69,7 @@ def _widened(codes: Value, entry: Entry, matrix: Matrix, tiling: ScheduledTiling
         assert entry.scale is not None
         return pack([from_fp4(codes, x, entry.scale, dtype).bitcast("i32") for x in range(4)])
     values, places = _exact(codes, matrix.dtype, entry.zero, target)
-    values = values if entry.scale is None else values * entry.scale
+    values = times(values, entry.scale)
     if dtype is not BF16 or target.converts_to_bf16:
         return shuffle(values, values, places).to(dtype.mlir).bitcast("i32")
     # Adding half a last place rounds to nearest in one instruction. Ties go away from zero.

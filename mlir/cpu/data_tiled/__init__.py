@@ -23,7 +23,8 @@ from epigemm.mlir.parts.tile_order import TileGrid, down_columns
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.cpu_launch import RESERVATION
-from epigemm.spec.tiling.cpu import CpuTiling, Order
+from epigemm.spec.tiling.cpu import CpuTiling
+from epigemm.spec.tiling.cpu_orders import Order
 
 _ORDERS = {Order.BLOCKS: blocks.compute, Order.STRIPS: strips.compute, Order.DOTS: dots.compute}
 

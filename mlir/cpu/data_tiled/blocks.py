@@ -12,7 +12,7 @@ from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer, Position, is_known
 from epigemm.mlir.dsl.values import Value, maximum, minimum, multiple_of, where
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.tiling.cpu import is_narrow, may_stream_a
+from epigemm.spec.tiling.cpu_orders import is_narrow, may_stream_a
 
 # The words of K between prefetches. A walk has more to compute at each, so its steps are longer.
 _STEP_WORDS, _WALK_STEP_WORDS = 16, 32

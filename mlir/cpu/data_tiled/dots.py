@@ -20,7 +20,8 @@ from epigemm.mlir.dsl.control import Branch, loop, when
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, constant, fma, minimum, shuffle
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.cpu_memory import limbs_offset, scale_words
+from epigemm.spec.tiling.cpu_orders import Multiplier
 
 _CHAINS = 4
 
@@ -60,13 +61,13 @@ def _compute(tile: Tile, long: _Side, few: _Side, block_depth: Index) -> None:
         Packer(x.factor, multiplier, words, tile.slices) for x in (long, few)
     )
     scales = tile.packed_b.cast(multiplier.word)
-    to = scales + tiling.scale_words
+    to = scales + scale_words(tiling)
     stream, heights = stream_of(long_packer, tiling, scales), {y: x for x, y in tiling.dot_shapes}
-    limbs = Limbs.of(stream, few.factor.matrix, tiling.target, to + tiling.limbs_offset)
+    limbs = Limbs.of(stream, few.factor.matrix, tiling.target, to + limbs_offset(tiling))
     for block in tile.blocks(block_depth):
         packed = few_packer.pack_lines(to, few.first, few.size, block.k, block.depth)
         for width in least_that_holds(few.size, list(heights)):
-            own_limbs = limbs if width == 1 and tiling.limbs_offset else None
+            own_limbs = limbs if width == 1 and limbs_offset(tiling) else None
             whole = block.depth - block.depth % (own_limbs or stream).step
             if own_limbs:
                 own_limbs.cut(packed.start, whole)

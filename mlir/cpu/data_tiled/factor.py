@@ -6,7 +6,7 @@ from epigemm.mlir.dsl.memory import BoundMatrix, Position
 from epigemm.mlir.dsl.values import Index, Value, lane_numbers, shuffle, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.groups import in_array
-from epigemm.mlir.parts.quantization import Decoder, code_value, nibbles, scale_value
+from epigemm.mlir.parts.quantization import Decoder, code_value, nibbles, scale_value, times
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Matrix
 
@@ -39,18 +39,6 @@ class Factor:
     def corner(self, line: Index, k: Index) -> Position:
         """Where an element lies in `source`. In a gathered factor it must be one that exists."""
         return self.batch, *self.stored(*in_array(self._frame, self.matrix, line, k))
-
-    def switch(self, other: Matrix, stays: Value) -> None:
-        """Unless `stays`, it reads `other` from here on, which differs only in its addresses."""
-        frame, own = self._frame, self.matrix
-
-        def either(x: Matrix, y: Matrix) -> BoundMatrix:
-            return frame.bind(x, where(stays, frame.address(x), frame.address(y)))
-
-        self.decoder.codes = either(own, other)
-        if own.scaling and other.scaling:
-            others = iter(other.scaling.parts)
-            self.decoder.parts = own.scaling.map(lambda x: either(x, next(others)))
 
     def load(self, line: Value, k: Value, axis: int, lanes: int, mask: Value | None) -> Value:
         """A vector of a plain factor, as it is stored."""
@@ -88,7 +76,7 @@ class Factor:
             value -= code_value(_vector(zeros, block, axis, lanes), zeros.matrix.dtype)
         scales = decoder.parts.scales
         value *= scale_value(_vector(scales, block, axis, lanes), scales.matrix.dtype)
-        return value if (whole := decoder.tensor_scale(self.batch)) is None else value * whole
+        return times(value, decoder.tensor_scale(self.batch))
 
 
 def _vector(

@@ -41,11 +41,8 @@ class Limbs:
     """Each step has its limbs in `buffer`, then the sums of its lanes, and then their units."""
 
     def __init__(self, codes: Codes, buffer: Pointer) -> None:
-        self._codes, self._buffer, self._dtype = (
-            codes,
-            buffer.cast("i32"),
-            codes.factor.matrix.dtype,
-        )
+        self._codes, self._dtype = codes, codes.factor.matrix.dtype
+        self._buffer = buffer.cast("i32")
         self._lanes, self._chunk = codes.lanes, codes.lanes * _PER_LANE
         self.step = codes.step_for(self._chunk, most=2 * self._chunk)
         self._chunks, self._bias = self.step // self._chunk, {I4: 8, E2M1: 12}.get(self._dtype, 0)
@@ -54,10 +51,10 @@ class Limbs:
     @staticmethod
     def of(stream: Stream, line: Matrix, target: Cpu, buffer: Pointer) -> "Limbs | None":
         """There are none for a line with the digits of an f32, which would seldom be exact."""
-        has_codes = isinstance(stream, Codes) and stream.factor.matrix.dtype.bits == 4
-        if not (has_codes and line.dtype.bits <= 16 and not line.scaling):
+        if not (isinstance(stream, Codes) and stream.factor.matrix.dtype.bits == 4):
             return None
-        assert isinstance(stream, Codes)
+        if line.dtype.bits > 16 or line.scaling:
+            return None
         limbs = Limbs(stream, buffer)
         is_possible = _INSTRUCTIONS[stream.lanes][0] in target.features
         return limbs if is_possible and stream.suits(limbs.step, _PER_LANE) else None

@@ -18,10 +18,10 @@ from epigemm.mlir.dsl.values import (
     shuffle,
     where,
 )
-from epigemm.mlir.numerics.conversions import narrow, widen
+from epigemm.mlir.numerics.conversions import narrow, widen_to
 from epigemm.spec.dtypes import BF16
 from epigemm.spec.limits import ceil_div, round_up
-from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.cpu_orders import Multiplier
 from epigemm.spec.tiling.slices import Slices
 
 _COPIES_AT_ONCE = 4
@@ -196,16 +196,16 @@ class Packer:
     def _elements(self, line: Value, k: Value, axis: int, lanes: int, mask: Value | None) -> Value:
         """A vector in the multiplier's type. A bf16 may be given as its bits."""
         element, matrix = self.multiplier.element, self.factor.matrix
-        real = "f64" if element == "f64" else "f32"
         if matrix.scaling:
+            real = "f64" if element == "f64" else "f32"
             values = self.factor.decode(line, k, axis, lanes, mask, real)
             return narrow(values, BF16).bitcast("i16") if element == "bf16" else values
         stored = self.factor.load(line, k, axis, lanes, mask)
         if stored.type == element:
             return stored
         if element == "bf16":  # from fp8 or i8, which it holds exactly
-            return (widen(stored, matrix.dtype, "f32").to("f32").bitcast("i32") >> 16).to("i16")
-        return widen(stored, matrix.dtype, real).to(element)
+            return (widen_to(stored, matrix.dtype, "f32").bitcast("i32") >> 16).to("i16")
+        return widen_to(stored, matrix.dtype, element)
 
 
 def _interleaving(lanes: int, unit: int, span: int, half: int) -> list[int]:

@@ -11,7 +11,7 @@ from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, constant, minimum, where
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import CACHE_LINE
+from epigemm.spec.tiling.cpu_orders import CACHE_LINE
 
 L1, L2 = 3, 2  # as LLVM numbers them
 L1_LEAD_BYTES = 384  # how far ahead of its loads a loop fetches a stream

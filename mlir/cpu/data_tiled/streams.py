@@ -12,11 +12,13 @@ from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import Pointer
 from epigemm.mlir.dsl.values import Index, Value, minimum, shuffle, where
-from epigemm.mlir.parts.quantization import code_value, scale_value
+from epigemm.mlir.parts.quantization import code_value, scale_value, times
 from epigemm.spec.dtypes import BF16, E2M1, E4M3, E5M2, U4
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.quantization import WHOLE
-from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling
+from epigemm.spec.tiling.cpu import CpuTiling
+from epigemm.spec.tiling.cpu_memory import scale_room
+from epigemm.spec.tiling.cpu_orders import CACHE_LINE
 
 _F32_EXPONENT, _F32_MANTISSA, _F32_BIAS = 0x7F800000, 23, 127
 _F16_BIAS, _F16_NAN = 15, 0x7E00
@@ -103,7 +105,7 @@ class Codes(Stream):
             for number, row in enumerate(rows):
                 place, at = self._buffer + (block + 2 * number * self._room), first + block
                 scale = scale_value(scales.load(batch, row, at, lanes=lanes), scales.matrix.dtype)
-                place.store(scale if whole is None else scale * whole)
+                place.store(times(scale, whole))
                 if zeros:
                     zero = zeros.load(batch, row, at, lanes=lanes)
                     (place + self._room).store(code_value(zero, zeros.matrix.dtype))
@@ -187,7 +189,7 @@ def stream_of(packer: Packer, tiling: CpuTiling, buffer: Pointer) -> Stream:
         return _Bf16(packer) if matrix.dtype is BF16 else Stream(packer)
     widens_f16 = not target.is_x86 or "f16c" in target.features
     kind = _Floats if widens_f16 and matrix.dtype in (E2M1, E4M3, E5M2) else Codes
-    stream = (_Integers if matrix.dtype.is_integer else kind)(packer, buffer, tiling.scale_room)
+    stream = (_Integers if matrix.dtype.is_integer else kind)(packer, buffer, scale_room(tiling))
     has_addresses = matrix.dtype.bits >= 8 or len(stream.fields) > 1
     is_usable = has_addresses and stream.suits(stream.step, len(stream.fields))
     return stream if is_usable else Stream(packer)

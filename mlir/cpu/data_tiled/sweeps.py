@@ -12,7 +12,8 @@ from epigemm.mlir.cpu.data_tiled.tile import Block, Tile, least_that_holds, mult
 from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.values import Value, constant, where
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import CACHE_LINE, SWEEP_WORDS
+from epigemm.spec.tiling.cpu import SWEEP_WORDS
+from epigemm.spec.tiling.cpu_orders import CACHE_LINE
 
 _STREAMS = 8  # the rows of B that are read at once
 _MOST_VECTORS = 4  # in a step, which is otherwise a cache line of each row

@@ -12,12 +12,15 @@ from epigemm.mlir.cpu.data_tiled.packing import Packer, Panel
 from epigemm.mlir.cpu.data_tiled.panel_epilogue import PanelEpilogue
 from epigemm.mlir.cpu.data_tiled.prefetching import L1, Prefetcher, prefetch
 from epigemm.mlir.dsl.control import Branch, loop, when
-from epigemm.mlir.dsl.memory import Pointer, address_of
+from epigemm.mlir.dsl.memory import Pointer, address_of, aligned_up
 from epigemm.mlir.dsl.values import Index, Value, as_value, constant, fma, maximum, minimum, shuffle
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
-from epigemm.spec.tiling.cpu import CACHE_LINE, CpuTiling, Multiplier, Order, oriented
+from epigemm.spec.tiling.cpu import CpuTiling
+from epigemm.spec.tiling.cpu_memory import local_memory
+from epigemm.spec.tiling.cpu_orders import CACHE_LINE, Multiplier, Order
+from epigemm.spec.tiling.orientation import joined
 from epigemm.spec.tiling.slices import Slices
 
 _UNROLL = 2
@@ -75,7 +78,7 @@ class Tile:
         largest = self.problem.matrices(self.problem.largest)
         self.fits_in_cache = sum(matrix.byte_span for matrix in largest) <= _CACHED_BYTES
 
-        self._products = oriented(self.problem, frame.matrices).products
+        self._products = tiling.orientation.operands(joined(frame.matrices)).products
         a = Factor(frame, self._products[0][0], position.batch, has_aligned_lines=False)
         b = Factor(frame, self._products[0][1], position.batch, has_aligned_lines=True)
         # Whether the sums must outlast a block of K.
@@ -96,7 +99,7 @@ class Tile:
 
         self.a = Packer(a, self.multiplier, deepest, self.slices)
         self.b = Packer(b, self.multiplier, self.words, self.slices)
-        self.local = tiling.local_memory
+        self.local = local_memory(tiling)
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)
         self.packed_b = self.packed_a + self.local.a_panel * self.local.a_panels
         self.sums = self._first_sums = (self.packed_b + self.local.b).cast(self.wide)
@@ -104,8 +107,7 @@ class Tile:
     def _local_memory(self, size: int) -> Pointer:
         space = "#iree_codegen.workgroup_local"
         buffer = memref.alloc(ir.Type.parse(f"memref<{size + CACHE_LINE}xi8, {space}>"), [], [])
-        aligned = (address_of(buffer) + (CACHE_LINE - 1)) & -CACHE_LINE
-        return Pointer.at(aligned, self.multiplier.word)
+        return Pointer.at(aligned_up(address_of(buffer), CACHE_LINE), self.multiplier.word)
 
     def blocks(self, depth: Index) -> Iterator[Block]:
         """The blocks of each product in turn. It points `a`, `b` and `sums` at that product's."""
@@ -115,7 +117,7 @@ class Tile:
         first, step = self._first_sums, self.local.sums * (self.local.planes - 1)
         for number in loop(0, 2):
             for packer, other in zip((self.a, self.b), self._products[1], strict=True):
-                packer.factor.switch(other, number == 0)
+                packer.factor.decoder.switch(other, number == 0)
             self.sums = first + number * step
             for block in self._blocks_of_k(depth):
                 is_first = block.is_first if step else block.is_first & (number == 0)

@@ -10,7 +10,6 @@ both copies and multiplies. f32 and i32 go through the same loop with plain FMAs
     products    a warp's fragments and its multiplications: on the tensor cores, or with FMAs
     quantized   the same for quantised factors
     scales      their tables of scales in the stages
-    codes       their codes as 16-bit floats
     main_loop   the stages, and how the copies and the multiplications overlap
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory

@@ -25,10 +25,8 @@ def search(frame: Frame, number: Value, height: int) -> tuple[Rows, Value]:
         tiles = ceil_div(bottom - top, height)
         so_far = _scan(operator.add, tiles, lane)
         within = to_go - (so_far - tiles)
-        own, is_here = (
-            (first + lane, top + within * height, bottom),
-            (within >= 0) & (within < tiles),
-        )
+        own = first + lane, top + within * height, bottom
+        is_here = (within >= 0) & (within < tiles)
         found = [where(is_here, x, y) for x, y in zip(own, found, strict=True)]
         state[:] = ptx.from_lane(bottom, 31), to_go - ptx.from_lane(so_far, 31), *found
     return Rows(*(ptx.from_lane(_scan(maximum, x, lane), 31) for x in state[2:])), state[0]

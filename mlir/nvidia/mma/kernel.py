@@ -3,11 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
-from iree.compiler import ir
-from iree.compiler.dialects import memref
-
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import address_of
+from epigemm.mlir.dsl.memory import aligned_up, allocate_shared
 from epigemm.mlir.dsl.values import Value, as_value, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
@@ -46,9 +43,7 @@ def _gemm(tiling: MmaTiling, frame: Frame) -> None:
     # Every dimension fits in an i32, in which a division costs a fraction of an i64's.
     narrow = {x: y.to("i32") for x, y in frame.extents._asdict().items() if isinstance(y, Value)}
     extents = frame.extents.with_values(narrow)
-    shared = ir.Type.parse(f"memref<{tiling.shared_bytes}xi8, #gpu.address_space<workgroup>>")
-    start = address_of(memref.alloc(shared, [], []), "i32")
-    memory = (start + (BANK_ROW_BYTES - 1)) & -BANK_ROW_BYTES
+    memory = aligned_up(allocate_shared(tiling.shared_bytes), BANK_ROW_BYTES)
     tiles, cell = _tiles(tiling), _cell(tiling, frame, extents)
     at = tiles.position(cell, extents)
     if tiling.problem.k_groups:

@@ -64,9 +64,8 @@ class Loader:
                 store(stage)
             ptx.commit_copies()
 
-        return Step(
-            [y for x in self._sources for y in x.copies(stage, k, depth, is_second)], finish
-        )
+        copies = [y for x in self._sources for y in x.copies(stage, k, depth, is_second)]
+        return Step(copies, finish)
 
 
 class _Source:
@@ -85,7 +84,7 @@ class _Source:
             matrices = [Repacking(x, feed.dtype).destination for x in matrices]
         self._matrix, self._first, end = matrices[0], at.top, at.bottom
         if feed.side:
-            self._first, end = at.left * (1 + tiling.problem.is_interleaved), self._matrix.shape[1]
+            self._first, end = at.left * tiling.problem.weave, self._matrix.shape[1]
         self._lines = as_value(end) - self._first if multiple_of(end) % feed.lines else None
 
         order = 1 if feed.k_major else -1

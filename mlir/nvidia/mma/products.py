@@ -18,6 +18,7 @@ from epigemm.spec.dtypes import F16, F32, F64
 from epigemm.spec.tiling.mma import PIECE, Feed, MmaTiling
 
 _Registers = list[list[Value]]
+_WIDENED_MMA = ptx.Mma((16, 8, 16), (F16, F16))  # for fp8, where it has no instruction of its own
 
 
 class WarpProduct(ABC):
@@ -77,9 +78,7 @@ class TensorCores(WarpProduct):
     def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
         super().__init__(tiling, warp, lane)
         dtype, shape = tiling.types[0], tiling.config.instruction
-        self._mma = (
-            ptx.Mma((16, 8, 16), (F16, F16)) if tiling.widens else ptx.Mma(shape, tiling.types)
-        )
+        self._mma = _WIDENED_MMA if tiling.widens else ptx.Mma(shape, tiling.types)
         self._register, self._span = ("f64", 4) if dtype is F64 else ("i32", dtype.count_in(16))
         self.depth, self._counts = shape[2], (2 * shape[2] // self._span,) * 2
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import SHARED, Pointer
 from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import codes, ptx
 from epigemm.mlir.nvidia.fragments import first_column, first_row
@@ -13,7 +13,6 @@ from epigemm.spec.dtypes import F32
 from epigemm.spec.tiling.mma import PIECE, Feed, MmaTiling
 from epigemm.spec.tiling.nvidia import WIDE_BYTES
 
-_SHARED = 3  # LLVM's address space
 # An integer of up to 22 bits that is added to the bits of this f32 is added to its value too.
 _CARRIER, _CARRIER_BITS = 1.5 * 2**23, 0x4B40_0000
 
@@ -42,7 +41,7 @@ class NarrowWeights(TensorCores):
                 within = size(k + further) % WIDE_BYTES  # which the swizzle does not move
                 distance = piece + line, size(k + further) - within
                 base, offset = panel.place(stage + feed.offset, own, distance)
-                pair = (Pointer.at(base, "i8", _SHARED) + (offset + within)).cast(f"i{8 * size(2)}")
+                pair = (Pointer.at(base, "i8", SHARED) + (offset + within)).cast(f"i{8 * size(2)}")
                 word, entry = pair.load().zero_extended("i32"), self._entries[feed, piece + line]
                 yield codes.weights(word, feed.codes, *entry, tiling.types[0], tiling.target)
 

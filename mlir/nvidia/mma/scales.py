@@ -7,15 +7,13 @@ and store them after that step's products. Zero points follow in a second table.
 from collections.abc import Callable
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import SHARED, Pointer
 from epigemm.mlir.dsl.values import Index, Value, minimum, where
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.codes import as_pair
-from epigemm.mlir.parts.quantization import Decoder
+from epigemm.mlir.parts.quantization import Decoder, times
 from epigemm.spec.dtypes import F32
 from epigemm.spec.tiling.mma import MmaTiling, Table
-
-_SHARED = 3  # LLVM's address space
 
 
 def entry(table: Table, stage: Value, own_line: Value, line: int, k: int) -> ptx.Place:
@@ -39,12 +37,12 @@ def fetch(
         number = minimum(number, count - 1) if first + tiling.threads > count else number
         line, run = number // table.runs, number % table.runs
         at = batch, first_line + line, first_k + run * table.depth
-        scale = decoder.scale_at(*at) if whole is None else decoder.scale_at(*at) * whole
+        scale = times(decoder.scale_at(*at), whole)
         scale = where(run * table.depth < depth, scale, 0)
         found.append((first, line * table.pitch + run, scale, decoder.zero_at(*at)))
 
     def store(stage: Value) -> None:
-        words, dtype = Pointer.at(stage + table.offset, "i32", _SHARED), tiling.types[0]
+        words, dtype = Pointer.at(stage + table.offset, "i32", SHARED), tiling.types[0]
         for first, place, scale, zero in found:
             with when(first + tiling.threads <= count or thread < count - first):
                 word = scale.bitcast("i32") if table.dtype is F32 else as_pair(scale, dtype)

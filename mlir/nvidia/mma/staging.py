@@ -5,7 +5,7 @@ They take the place of the stages once the main loop is over. No warp waits for 
 
 from collections.abc import Mapping
 
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.memory import SHARED, BoundMatrix, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import ptx
@@ -13,8 +13,6 @@ from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column, first_row
 from epigemm.mlir.nvidia.mma.panels import SwizzledPanel, Window
 from epigemm.spec.tiling.mma import PIECE, MmaTiling
 from epigemm.spec.tiling.nvidia import WIDE_BYTES, aligned
-
-_SHARED = 3  # LLVM's address space
 
 
 class Staging:
@@ -126,5 +124,5 @@ class Staging:
 
 
 def _pointer(panel: SwizzledPanel, place: ptx.Place) -> Pointer:
-    start = Pointer.at(place.base, storage_type(panel.dtype), _SHARED)
+    start = Pointer.at(place.base, storage_type(panel.dtype), SHARED)
     return start + panel.dtype.count_in(place.offset)

@@ -8,7 +8,7 @@ from epigemm.compiler.choice import best_tiling
 from epigemm.compiler.menu import entry_for
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.targets import target_named
-from epigemm.spec.tiling.cpu import Order
+from epigemm.spec.tiling.cpu_orders import Order
 from tests.helpers import poisoned
 
 V3, V4 = "cpu:x86-64-v3", "cpu:x86-64-v4+avx512bf16"

@@ -12,7 +12,7 @@ from epigemm.runtime.devices.queue import Queue
 from epigemm.spec.targets import target_named
 from epigemm.spec.targets.cpu import host_cpu
 from epigemm.spec.targets.cpu_launch import RESERVATION
-from epigemm.spec.tiling.cpu import Multiplier, Order
+from epigemm.spec.tiling.cpu_orders import Multiplier, Order
 from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, python
 
 DEFAULT = eg.Problem(3840, 4096, 4096, ds=["f16", "f16"], epilogue="MultiplyMultiply")

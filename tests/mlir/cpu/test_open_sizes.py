@@ -12,7 +12,8 @@ from epigemm.compiler.cpu.data_tiled import DataTiled
 from epigemm.compiler.menu import entry_for
 from epigemm.runtime.devices import open_device
 from epigemm.spec.targets.cpu import LEAST_L2_BYTES, MOST_L2_BYTES, host_cpu
-from epigemm.spec.tiling.cpu import Multiplier
+from epigemm.spec.tiling.cpu_memory import local_memory
+from epigemm.spec.tiling.cpu_orders import Multiplier
 from tests.helpers import (
     Operands,
     assert_gaps_untouched,
@@ -130,7 +131,7 @@ def test_every_fitted_tile_fits_the_buffers(name, dtype):
     call = eg.Problem.like(*arrays, epilogue=EPILOGUE, out=out)
     problem, config, _ = entry_for(call, host_cpu(), eg.Config(), 2)
     tiling = DataTiled().checked(problem, config, host_cpu())
-    local, largest = tiling.local_memory, problem.largest
+    local, largest = local_memory(tiling), problem.largest
     sizes = [*range(1, 66), 193, 288, 337, 1100, 2048, 4095, 2**16]
     for m, n, k in itertools.product(sizes, sizes[::7] + sizes[-7:], (1, 257, 384, 512, 5000)):
         extents = largest._replace(m=min(m, largest.m), n=min(n, largest.n), k=k, batch=1)
