@@ -79,7 +79,7 @@ class _Tile(TileBuilder):
 
     def existing_part(self, window: Window) -> dict[str, Index]:
         tiling, operand = self.tiling, self.tiling.operand(window.matrix.binding)
-        existing = super().existing_part(replace(window, matrix=operand))
+        existing = super().existing_part(window)
         if "k" in operand.axes and tiling.has_whole_tiles and tiling.masks_edge(operand):
             axis = operand.axes.replace("k", "")
             lines = minimum(self.sizes.named(axis) - self.origin[axis], tiling.tile[axis])

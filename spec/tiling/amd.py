@@ -174,10 +174,12 @@ class AmdTiling(TileAndFuseTiling):
     def overhangs_k(self) -> bool:
         """Whether the last step may run past the end of K, as in a weight gradient.
 
-        When neither A nor B is K-major, that part of both lies past their descriptors' ends.
+        When neither A nor B is K-major, that part of both lies past their descriptors' ends. Two
+        products share one contraction, whose loads are global ones, so nothing stops those.
         """
         return (
             self.has_whole_tiles
+            and len(self.problem.signature.products) == 1
             and self.has_slices_of(self.loop_granule)
             and not any(x.is_k_major or self._has_partial_dword(x) for x in self.factors)
             and all(map(self.has_descriptor, self.factors))
@@ -203,8 +205,8 @@ class AmdTiling(TileAndFuseTiling):
 
     def masks_edge(self, factor: Matrix) -> bool:
         """Whether the loads of A or B must test for the edge, though the tiles are whole."""
-        axis = factor.axes.replace("k", "")
-        return self._has_partial_dword(factor) and not self._stays_inside(axis)
+        largest, axis = self.operand(factor.binding), factor.axes.replace("k", "")
+        return self._has_partial_dword(largest) and not self._stays_inside(axis)
 
     def masks(self, factor: Matrix) -> bool:
         """Whether any load of A or B has a mask."""

@@ -105,6 +105,24 @@ def test_sizes_and_strides_without_bounds(gpu, layouts, step):
         run(kernel, m, n, k, gap=1)
 
 
+@on("gfx1201", slow_unless(False, "gfx1100"))
+def test_a_pair_whose_k_is_whole_steps(target):
+    make = Operands(exact=True)
+    a, b = make((8, 128)), (make((128, 64), layout="C"), make((128, 64), layout="C"))
+    check(a, b, epilogue="2 * acc0 - acc1", device="hip", exact=True)
+
+
+@on("gfx942")
+def test_a_pair_stops_at_the_end_of_k_though_it_has_no_descriptors(gpu):
+    a, b = eg.Operand("f16", "C"), (eg.Operand("f16", "R"),) * 2
+    problem = eg.Problem(32, 32, up_to(NEAR), a=a, b=b, epilogue="2 * acc0 - acc1")
+    config = eg.Config(pipeline="linalg", tile=(32, 32, 32), split_k=1)
+    kernel = eg.load(eg.compile(problem, target=gpu, config=config), device="hip")
+    lines = [Operands(seed, exact=True)((64, 32))[:40] for seed in range(3)]  # more follow them
+    a, b = lines[0].T, (lines[1], lines[2])
+    assert_right(kernel(a, b), a, b, epilogue=problem.epilogue, exact=True, device="hip")
+
+
 @on("gfx942", slow_unless(False, "gfx1100"))
 def test_shifted_tiles_store_each_element_once_and_never_accumulate_in_place(emulator, target):
     """Neighbours overlap, so a partial sum that passed through the output would be a race."""
