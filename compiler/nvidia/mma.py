@@ -24,7 +24,14 @@ from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
-from epigemm.spec.tiling.mma import FMA_DEPTH, PIECE, MmaTiling, instructions, multiplied_types
+from epigemm.spec.tiling.mma import (
+    FMA_DEPTH,
+    PIECE,
+    MmaTiling,
+    instructions,
+    looked_up_factors,
+    multiplied_types,
+)
 from epigemm.spec.tiling.nvidia import aligned
 
 _MOST_STAGES = 16
@@ -132,12 +139,10 @@ def _quantized_refusal(problem: Problem) -> str | None:
 
 
 def _indirect_refusal(problem: Problem) -> str | None:
-    """A factor that is gathered, or in groups along K, cannot be repacked."""
     dtype = multiplied_types(problem)[0]
-    for factor in problem.signature.factors:
+    for factor in looked_up_factors(problem):
         is_aligned = factor.binding in aligned(problem).strides and dtype.bits >= 16
-        is_readable = factor.dtype is dtype and (is_aligned or dtype in (F32, I32))
-        if (problem.k_groups or factor.name == problem.gathered) and not is_readable:
+        if factor.dtype is not dtype or not (is_aligned or dtype in (F32, I32)):
             return "mma gathers, or groups along K, only aligned lines of one type above 8 bits"
     return None
 

@@ -14,7 +14,7 @@ from epigemm.spec.dtypes import BF16, E8M0, F32, F64, I8, U8, DType
 from epigemm.spec.limits import round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.quantization import WHOLE
-from epigemm.spec.signature import Matrix
+from epigemm.spec.signature import Matrix, Parameter
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned
 from epigemm.spec.tiling.slices import Slices
@@ -43,7 +43,18 @@ def instructions(problem: Problem, target: NvidiaGpu, tf32: bool) -> list[tuple[
     dtype, _ = multiplied_types(problem)
     if dtype is F64:
         return [(16, 8, 8)] * (target.capability >= 90) + [(8, 8, 4)]
-    return [(16, 8, dtype.count_in(32))] if dtype.bits < 32 or (dtype is F32 and tf32) else []
+    takes_tf32 = dtype is F32 and tf32 and not _needs_element_copies(problem)
+    return [(16, 8, dtype.count_in(32))] if dtype.bits < 32 or takes_tf32 else []
+
+
+def looked_up_factors(problem: Problem) -> list[Parameter]:
+    """Those that are gathered, or in groups along K. No first kernel can repack them."""
+    return [x for x in problem.signature.factors if problem.k_groups or x.name == problem.gathered]
+
+
+def _needs_element_copies(problem: Problem) -> bool:
+    """Only the loop of FMAs can read lines that are not aligned where they lie."""
+    return any(x.binding not in aligned(problem).strides for x in looked_up_factors(problem))
 
 
 class Table(NamedTuple):

@@ -83,6 +83,15 @@ def test_tf32_is_used_only_when_asked_for():
         candidates(eg.Problem(64, 64, 64, a="f32"), SM_90, eg.Config(instruction="16x8x8"))
 
 
+@pytest.mark.parametrize(("extent", "instruction"), [(64, (16, 8, 8)), (66, ())])
+def test_tf32_gives_way_to_fmas_for_unaligned_lines_that_cannot_be_repacked(extent, instruction):
+    a, b = (eg.Operand("f32", layout, shared=True) for layout in "CR")
+    for form in {"a": a, "b": b, "batch": 3, "k_groups": True}, {"groups": 3, "gathered": "a"}:
+        problem = eg.Problem(extent, extent, extent, **{"a": "f32"} | form)
+        tiling = best_tiling(problem, SM_80, eg.Config(tf32=True))
+        assert (tiling.config.instruction, tiling.repacked) == (instruction, [])
+
+
 @pytest.mark.parametrize(
     ("fields", "limit"),
     [
