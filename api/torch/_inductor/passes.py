@@ -18,13 +18,13 @@ from epigemm.runtime.store import library
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.torch._inductor import nodes
 from epigemm.torch._inductor.products import is_product
-from epigemm.torch._inductor.rewriting import fuse_products
+from epigemm.torch._inductor.rewriting import fuse_products, pair_halves
 
 
 def with_our_passes(patches: dict[str, Any], always: bool) -> dict[str, Any]:
     """The patches to Inductor's config that add our passes after any of the user's."""
     ours: dict[str, Callable[[Graph], None]] = {
-        "joint_custom_post_pass": save_epilogue_results,
+        "joint_custom_post_pass": partial(_before_partition, always=always),
         "post_grad_custom_pre_pass": partial(fuse_products, always=always),
     }
     added = {}
@@ -65,6 +65,11 @@ def _identity() -> str:
     """Changes with this backend's source, and with all that it asks about kernels."""
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     return hashlib.sha256(b"".join([generator_identity().encode(), *sources])).hexdigest()
+
+
+def _before_partition(joint: Graph, always: bool) -> None:
+    pair_halves(joint, always)
+    save_epilogue_results(joint)
 
 
 def save_epilogue_results(joint: Graph) -> None:

@@ -2,9 +2,9 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -17,6 +17,7 @@ from epigemm.spec.errors import Error
 from epigemm.torch._inductor import nodes
 from epigemm.torch._inductor.costs import Estimator
 from epigemm.torch._inductor.fusions import Fusion, fusions_of
+from epigemm.torch._inductor.halves import forward_copy, has_halves, part_in_two
 from epigemm.torch._inductor.lowering import lowering_of
 from epigemm.torch._inductor.nodes import Inexpressible, hint, tensor_of
 from epigemm.torch._inductor.products import Group, Product, group_of, is_product, product_of
@@ -27,23 +28,31 @@ log = logging.getLogger("epigemm")
 _MOST_PARTNERS = 3  # a product further on would hold its result in memory for too long
 
 
-def fuse_products(graph: Graph, always: bool) -> None:
-    products: dict[Node, Product] = {}
-    for node in filter(is_product, graph.nodes):
-        try:
+def pair_halves(joint: Graph, always: bool) -> None:
+    """Parts each product whose halves would then be fused as a pair, which a copy shows.
+
+    In the joint graph itself, every step that the backward pass will repeat would seem an output.
+    """
+    if not (wholes := [x for x in filter(is_product, joint.nodes) if has_halves(x)]):
+        return
+    forward, twins = forward_copy(joint)
+    estimator_for = _estimators([*_products_in(forward, lambda *_: None).values()])
+
+    def pays(whole: Node) -> bool:
+        with suppress(Exception):  # `fuse_products` meets the same product, and says what is wrong
             _check_setting()
-            products[node] = product_of(node)
-        except Inexpressible as error:
-            log.info("left %s to Inductor: %s", node, error)
+            first, second = map(product_of, part_in_two(twins[whole]))
+            estimator = estimator_for(tensor_of(whole).device)
+            return _products_meet(_chosen(first, [second], estimator, always))
+        return False
 
-    everything = list(products.values())
+    for whole in [*filter(pays, wholes)]:
+        part_in_two(whole)
 
-    @cache
-    def estimator_for(place: Any) -> Estimator:
-        device = open_device(place)
-        there = [x for x in everything if tensor_of(x.node).device == place]
-        return Estimator(device.target, device.units, there, config.triton.cudagraphs)
 
+def fuse_products(graph: Graph, always: bool) -> None:
+    products = _products_in(graph, partial(log.info, "left %s to Inductor: %s"))
+    estimator_for = _estimators([*products.values()])
     while products:
         first, *later = [product_of(x) for x in islice(products, 1 + _MOST_PARTNERS)]
         del products[first.node]
@@ -61,6 +70,27 @@ def fuse_products(graph: Graph, always: bool) -> None:
                 del products[product.node]
             _apply(fusion, graph)
     graph.lint()
+
+
+def _products_in(graph: Graph, on_refusal: Callable[[Node, Any], None]) -> dict[Node, Product]:
+    products = {}
+    for node in filter(is_product, graph.nodes):
+        try:
+            _check_setting()
+            products[node] = product_of(node)
+        except Inexpressible as error:
+            on_refusal(node, error)
+    return products
+
+
+def _estimators(products: Sequence[Product]) -> Callable[[Any], Estimator]:
+    @cache
+    def estimator_for(place: Any) -> Estimator:
+        device = open_device(place)
+        there = [x for x in products if tensor_of(x.node).device == place]
+        return Estimator(device.target, device.units, there, config.triton.cudagraphs)
+
+    return estimator_for
 
 
 def _check_setting() -> None:

@@ -1,6 +1,7 @@
 """Turns ATen's elementwise ops into traced values, by the spellings that epilogues already have."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ def translated(node: Node, value_of: Callable[[Node], Traced]) -> Traced:
     if nodes.is_cast(node):
         return _cast(node, value_of(node.args[0]))
     name = op_of(node).__name__
-    if not (function := _ATEN_ONLY.get(name) or SPELLINGS.get(name)):
+    is_pytorchs = node.target.namespace in ("aten", "prims")  # a custom op may have any name
+    if not (function := is_pytorchs and (_ATEN_ONLY.get(name) or SPELLINGS.get(name))):
         raise Inexpressible("an epilogue has no such function")
     operands = map_arg(node.args, value_of)
     if dtype is torch.bool and (own := tensor_of(node.all_input_nodes[0]).dtype) in FLOATS:
@@ -106,8 +108,9 @@ def _cheapened(x: Traced) -> Traced:
 
 def _times(x: Traced, factor: int) -> Traced:
     """`x * factor`, with no further multiplication if `x` ends in one by a constant."""
-    if x.op == "multiply" and x.operands[1].op == "constant":
-        return x.operands[0] * (float(x.operands[1].literal) * factor)
+    if x.op == "multiply" and (y := x.operands[1]).op == "constant":
+        with suppress(ValueError):  # it is True or False
+            return x.operands[0] * (float(y.literal) * factor)
     return x * float(factor)
 
 

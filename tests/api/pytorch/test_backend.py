@@ -94,6 +94,14 @@ CASES = {
         lambda x, g, u: F.silu(x @ g) * (x @ u), [(2, 3, 8), W, W],
         ["(acc0 * sigmoid(acc0)) * acc1"],
     ),
+    "halves": (
+        lambda *xs: torch.mul(*F.linear(*xs).chunk(2, -1)), [(2, 3, 8), (16, 8), V],
+        ["(acc0 + d0) * (acc1 + d1)"],
+    ),
+    "even and odd": (lambda x, w: (y := x @ w)[:, ::2] * y[:, 1::2], [X, W], ["acc0 * acc1"]),
+    "halves that stay apart": (
+        lambda x, w: tuple([y.relu() for y in (x @ w).split(8, 1)]), [X, W], ["acc"]
+    ),
     "sum of two": (lambda x, y, g, u: (x @ g + y @ u).relu(), [X, X, W, W], ["relu(acc)"]),
     "used twice": (used_twice, [X, W], ["acc, relu(acc)"]),
     "alpha and beta": (
@@ -197,6 +205,14 @@ def test_a_scaled_product(log):
     wanted = (1.5 * x.float() @ w.float().T + bias).relu().bfloat16()
     torch.testing.assert_close(compiled(function)(x, w, *scales, bias), wanted)
     assert log.fused() == ["relu(((acc * d0) * d1) + d2)"]
+
+
+def test_a_custom_op_is_not_taken_for_its_namesake(log):
+    with torch.library._scoped_library("namesake", "DEF") as library:
+        library.define("relu(Tensor x) -> Tensor", tags=[torch.Tag.pointwise])
+        library.impl("relu", lambda x: x.relu() ** 2, "CompositeExplicitAutograd")
+        assert_same(lambda x, w: torch.ops.namesake.relu(x @ w), *tensors(X, W))
+    assert log.fused() == ["acc"]
 
 
 def random_program(seed):
@@ -303,6 +319,24 @@ def test_what_a_large_block_gains_by(target, log, monkeypatch):
     assert re.search(r"sigmoid\(acc\d?\)", fused)
     assert re.search(r"sigmoid\(d\d\); acc \* ", fused)  # its derivative, after the next product
     assert sum("as 'acc' it would lose" in x for x in log.left()) >= 4  # the weights' gradients
+
+
+@slow
+def test_a_product_is_parted_only_for_a_pair(log, monkeypatch):
+    def function(x, gate_up, down):
+        gate, up = F.linear(x, gate_up).chunk(2, -1)
+        return F.linear(F.silu(gate) * up, down)
+
+    operands = [x.requires_grad_() for x in tensors((2, 3, 8), (16, 8), (8, 8))]
+    for policy in ("auto", "always"):
+        torch._dynamo.reset()
+        ours = compiled(function, options={"epigemm.fuse": policy})
+        torch.testing.assert_close(*(with_gradients(f, operands) for f in (ours, function)))
+    assert len(log.left()) == 6  # as many as there were
+    torch._dynamo.reset()
+    operands = untouched(torch.bfloat16)((8192, 2048), (16384, 2048), (2048, 8192))
+    decide_for("sm_90", function, [x.requires_grad_() for x in operands], monkeypatch)
+    assert log.fused().count("acc0, acc1, (acc0 * sigmoid(acc0)) * acc1") == 2
 
 
 def test_the_residual_sum_is_saved_and_not_its_product(log):
