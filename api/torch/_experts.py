@@ -29,10 +29,7 @@ def register_experts() -> None:
 def _experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    if getattr(module, "has_post_expert_norm", False):
-        raise _refusal(module, "has_post_expert_norm puts a norm before the experts are combined")
-    is_gated = getattr(module, "has_gate", True)
-    name = "gate_up_proj" if is_gated else "up_proj"
+    name = name_of_up(module)
     up, down = getattr(module, name), module.down_proj
     if not module.is_transposed:
         up, down = up.mT, down.mT
@@ -43,20 +40,39 @@ def _experts_forward(
     bias = bias1 = down_bias = None
     if module.has_bias:
         bias, down_bias = getattr(module, f"{name}_bias"), module.down_proj_bias
-    both = _GateAndUp(up.shape[-1], hidden_states.dtype)
+    epilogue, cut = gating_of(module, up.shape[-1], hidden_states.dtype)
+    if cut:
+        up = as_pair(up, cut)
+        bias, bias1 = (None, None) if bias is None else as_pair(bias, cut).unbind()
+    layer = Layer(hidden_states, top_k_index, top_k_weights, up, None, down, bias, bias1, down_bias)
+    return run_layer(layer, epilogue).to(hidden_states.dtype)
+
+
+def name_of_up(module: Any) -> str:
+    return "gate_up_proj" if getattr(module, "has_gate", True) else "up_proj"
+
+
+def gating_of(module: Any, width: int, dtype: Any) -> tuple[str, str]:
+    """A module's epilogue, and how it cuts so many columns: into "halves", "alternate" or not."""
+    if getattr(module, "has_post_expert_norm", False):
+        raise _refusal(module, "has_post_expert_norm puts a norm before the experts are combined")
+    both = _GateAndUp(width, dtype)
 
     def gate(first: Traced, second: Traced) -> Any:
         return module._apply_gate(both)
 
     try:
-        epilogue = spelled(gate, 0, 2)[0] if is_gated else spelled(module.act_fn, 0)[0]
+        is_gated = getattr(module, "has_gate", True)
+        return (spelled(gate, 0, 2) if is_gated else spelled(module.act_fn, 0))[0], both.cut
     except (UsageError, UsageTypeError, AttributeError) as error:
         raise _refusal(module, f"its activation cannot be traced: {error}") from None
-    if is_gated:
-        up = both.stacked(up)
-        bias, bias1 = (None, None) if bias is None else both.stacked(bias).unbind()
-    layer = Layer(hidden_states, top_k_index, top_k_weights, up, None, down, bias, bias1, down_bias)
-    return run_layer(layer, epilogue).to(hidden_states.dtype)
+
+
+def as_pair(whole: Tensor, cut: str) -> Tensor:
+    """A view of a weight or a bias, with the two parts of its last axis along a new first one."""
+    if cut == "alternate":
+        return whole.unflatten(-1, (-1, 2)).movedim(-1, 0)
+    return whole.unflatten(-1, (2, -1)).movedim(-2, 0)
 
 
 def _refusal(module: Any, reason: str) -> UsageError:
@@ -80,13 +96,7 @@ class _GateAndUp:
     """Stands for the first product's result in `_apply_gate`, and notes how that cuts it in two."""
 
     def __init__(self, width: int, dtype: Any) -> None:
-        self.shape, self.dtype, self._cut = (-1, width), dtype, ""
-
-    def stacked(self, whole: Tensor) -> Tensor:
-        """A view of a weight or a bias, with its two parts along a new first axis."""
-        if self._cut == "alternate":
-            return whole.unflatten(-1, (-1, 2)).movedim(-1, 0)
-        return whole.unflatten(-1, (2, -1)).movedim(-2, 0)
+        self.shape, self.dtype, self.cut = (-1, width), dtype, ""
 
     def size(self, dim: int) -> int:
         return self.shape[dim]
@@ -121,7 +131,7 @@ class _GateAndUp:
         return self._parts("halves" if are_halves else "")
 
     def _parts(self, cut: str) -> tuple[Traced, Traced]:
-        if not cut or self._cut not in ("", cut):
+        if not cut or self.cut not in ("", cut):
             raise UsageError("it must first cut its columns into halves, or into even and odd")
-        self._cut = cut
+        self.cut = cut
         return _Half("acc0", self.dtype), _Half("acc1", self.dtype)

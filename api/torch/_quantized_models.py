@@ -4,8 +4,8 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,19 +18,20 @@ from epigemm._quantized.checkpoints import Settings
 from epigemm.runtime.store.files import user_path
 from epigemm.spec.errors import UnavailableError, UsageError, UsageTypeError, brief
 from epigemm.torch._linear import Linear
+from epigemm.torch._quantized_experts import Readers, is_experts, read_experts
 
 # A layer that has a tensor with one of these last names is quantised.
 _SIGNS = re.compile(r"qweight|weight_packed|weight_scale(_inv)?|.*_blocks|.*_scale_inv")
 _LAYERS = ("torch.nn.modules.linear.Linear", "transformers.pytorch_utils.Conv1D")
-
-Readers = dict[str, Callable[[], Tensor]]  # each reads one tensor from its file
+_MIXTRALS_BLOCK = ".block_sparse_moe."  # in its checkpoints; transformers 5 calls it mlp
 
 
 def load_quantized(model: nn.Module, folder: str | os.PathLike[str]) -> nn.Module:
     """Loads a folder's config.json and safetensors into `model`, and returns it.
 
-    Each quantised layer becomes an `eg.torch.Linear`, where that layer was. The other tensors are
-    copied. Parameters on the meta device are made on the CPU. If this raises, `model` is unchanged.
+    Each quantised layer becomes an `eg.torch.Linear`, where that layer was, and transformers'
+    experts become a module that calls `eg.torch.moe`. The other tensors are copied. Parameters on
+    the meta device are made on the CPU. If this raises, `model` is unchanged.
     """
     if not isinstance(model, nn.Module):
         raise UsageTypeError(f"model is {brief(model)}; give a torch.nn.Module")
@@ -39,16 +40,11 @@ def load_quantized(model: nn.Module, folder: str | os.PathLike[str]) -> nn.Modul
     path = user_path(os.fspath(folder))
     config, modules = _config_in(path), dict(model.named_modules(remove_duplicate=False))
     with ExitStack() as stack:
-        readers = _readers_in(path, stack)
-        readers = _named_as(readers, model, modules)
-        by_layer: dict[str, Readers] = defaultdict(dict)
-        for key, read in readers.items():
-            name, _, last = key.rpartition(".")
-            by_layer[name][last] = read
+        readers = _named_as(_readers_in(path, stack), model, modules)
         layers = {
             name: _layer(name, modules, tensors, config)
-            for name, tensors in by_layer.items()
-            if any(map(_SIGNS.fullmatch, tensors))
+            for name, tensors in _by_layer(readers, modules).items()
+            if any(_SIGNS.fullmatch(x.rpartition(".")[2]) for x in tensors)
         }
         if not layers:
             raise UsageError(f"{path} has no quantised layer; load it as any other checkpoint")
@@ -104,6 +100,8 @@ def _readers_in(folder: Path, stack: ExitStack) -> Readers:
 
 def _named_as(readers: Readers, model: nn.Module, modules: Mapping[str, nn.Module]) -> Readers:
     """A checkpoint of a model with a head may fill the model without, and the other way round."""
+    if not any(_MIXTRALS_BLOCK in f"{name}." for name in modules):
+        readers = {key.replace(_MIXTRALS_BLOCK, ".mlp."): read for key, read in readers.items()}
     prefix = f"{getattr(model, 'base_model_prefix', '')}."
     has_head = any(key.startswith(prefix) for key in readers)
     if prefix == "." or has_head == (prefix[:-1] in modules):
@@ -113,23 +111,36 @@ def _named_as(readers: Readers, model: nn.Module, modules: Mapping[str, nn.Modul
     return {prefix + key: read for key, read in readers.items()}
 
 
+def _by_layer(readers: Readers, modules: Mapping[str, nn.Module]) -> dict[str, Readers]:
+    """A checkpoint may have a layer for each expert, where the model has one module for all."""
+    found: dict[str, Readers] = defaultdict(dict)
+    for key, read in readers.items():
+        name, owner = key.rpartition(".")[0], key.rsplit(".", 3)[0]
+        name = owner if is_experts(modules.get(owner)) else name
+        found[name][key.removeprefix(f"{name}.")] = read
+    return found
+
+
 def _layer(
     name: str, modules: Mapping[str, nn.Module], tensors: Readers, config: Mapping[str, Any]
-) -> Linear:
+) -> nn.Module:
+    def decode(part: str, own: Readers) -> Quantized:
+        given = {last: read() for last, read in own.items()}
+        return Quantized.from_checkpoint(given, _config_for(f"{name}.{part}".rstrip("."), config))
+
     old = modules.get(name) if name else None
+    if old is not None and is_experts(old):
+        with _errors_in(name):
+            return read_experts(old, tensors, decode).train(old.training)
     kind = f"{type(old).__module__}.{type(old).__name__}"
     if old is None or not (kind in _LAYERS or isinstance(old, Linear)):
         found = "no such layer" if old is None else f"a {type(old).__name__} there"
         raise UsageError(
             f"the checkpoint's {brief(name)} is quantised, but the model has {found}; "
-            "load_quantized replaces only an nn.Linear. For a stack of experts, give "
-            "eg.Quantized.from_checkpoint's weights to eg.torch.moe"
+            "load_quantized replaces only an nn.Linear, or the experts of transformers 5"
         )
-    given = {last: read() for last, read in tensors.items()}
-    try:
-        w = Quantized.from_checkpoint(given, _config_for(name, config))
-    except (UsageError, UsageTypeError) as error:
-        raise type(error)(f"in {name}, {error}") from None
+    with _errors_in(name):
+        w = decode("", tensors)
     shape = (
         (old.out_features, old.in_features)
         if isinstance(old, nn.Linear)
@@ -139,15 +150,25 @@ def _layer(
         raise UsageError(
             f"the checkpoint's {name} has shape {w.shape}, and the model's {(*shape,)}"
         )
-    device, bias = "cpu" if old.weight.is_meta else old.weight.device, given.get("bias")
+    device = "cpu" if old.weight.is_meta else old.weight.device
+    bias = tensors["bias"]() if "bias" in tensors else None
     if old.bias is not None and bias is None:
         raise UsageError(f"the checkpoint has no {name}.bias")
     if old.bias is None and bias is not None:  # GPTQ's writers give every layer one
         bias = bias if bias.any() else None
     if bias is not None:
-        bias = bias.to(device, (bias if old.bias is None else old.bias).dtype)
+        like = bias if old.bias is None else old.bias
+        bias = nn.Parameter(bias.to(device, like.dtype), like.requires_grad)
     options = {x: getattr(old, x) for x in ("epilogue", "out_dtype") if isinstance(old, Linear)}
-    return Linear.from_quantized(w.to(device), bias, **options).train(old.training)  # type: ignore[no-any-return]
+    return Linear.from_quantized(w.to(device), bias, **options).train(old.training)
+
+
+@contextmanager
+def _errors_in(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, UsageTypeError) as error:
+        raise type(error)(f"in {name}, {error}") from None
 
 
 def _config_for(name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -171,7 +192,7 @@ def _config_for(name: str, config: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _plain_tensors(
-    model: nn.Module, readers: Readers, layers: Mapping[str, Linear]
+    model: nn.Module, readers: Readers, layers: Mapping[str, nn.Module]
 ) -> list[tuple[list[str], Tensor, Tensor]]:
     """The names of each other tensor of the model, which may be tied, that tensor and its value."""
     names: dict[int, list[str]] = defaultdict(list)

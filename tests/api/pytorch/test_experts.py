@@ -1,5 +1,8 @@
 """`experts_implementation="epigemm"` in transformers' models."""
 
+import copy
+import json
+
 import pytest
 
 import epigemm as eg
@@ -20,9 +23,9 @@ MODELS = {
 }
 
 
-def small(name, **options):
+def small(name, sizes=SMALL, **options):
     eg.torch.register_experts()
-    config = transformers.AutoConfig.for_model(name, **SMALL, **MODELS[name])
+    config = transformers.AutoConfig.for_model(name, **sizes, **MODELS[name])
     model = transformers.AutoModelForCausalLM.from_config(config, **options)
     for own, parameter in model.named_parameters():
         if own.endswith("proj_bias"):
@@ -111,3 +114,60 @@ def test_what_cannot_be_fused_is_refused_by_name(name, value, message):
     setattr(experts, name, value)
     with pytest.raises(ValueError, match=f"MixtralExperts.*{message}"):
         experts(torch.randn(4, 72), torch.randint(6, (4, 3)), torch.rand(4, 3))
+
+
+def write_checkpoint(name, folder):
+    """Quantises a model's experts as its makers do. Returns the model that they stand for."""
+    from safetensors.torch import save_file
+
+    sizes = SMALL | {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+    model, place = small(name, sizes, experts_implementation="eager"), "model.layers.0.mlp.experts"
+    state = {key: x.clone() for key, x in model.state_dict().items()}
+    config = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+    for own, parts in {
+        "gate_up_proj": ["gate_proj", "up_proj"],
+        "down_proj": ["down_proj"],
+    }.items():
+        whole = getattr(experts_of(model), own).data
+        del state[f"{place}.{own}"]
+        if name == "gpt_oss":
+            w, config = eg.quantize(whole.mT, "f4e2m1", block=(1, 32)), {"quant_method": "mxfp4"}
+            whole.mT.copy_(w.dequantize())
+            state[f"{place}.{own}_blocks"] = w._stored.unflatten(-1, (-1, 16)).contiguous()
+            state[f"{place}.{own}_scales"] = w._parts[0]
+            continue
+        for index, expert in enumerate(whole):
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True):
+                w = eg.quantize(matrix, "f8e4m3fn", block=(32, 32))
+                matrix.copy_(w.dequantize())
+                state[f"{place}.{index}.{part}.weight"] = w._stored.contiguous()
+                state[f"{place}.{index}.{part}.weight_scale_inv"] = w._parts[0]
+    renamed = {".mlp.": ".block_sparse_moe.", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+    for old, new in renamed.items() if name == "mixtral" else ():
+        state = {key.replace(old, new): x for key, x in state.items()}
+    save_file(state, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"quantization_config": config}))
+    return model
+
+
+@pytest.mark.parametrize("name", MODELS)
+@slow
+def test_quantised_experts_load_from_a_checkpoint(name, tmp_path):
+    plain, tokens = write_checkpoint(name, tmp_path), torch.randint(50, (2, 20))
+    model = eg.torch.load_quantized(type(plain)(plain.config), tmp_path)
+    other = copy.deepcopy(model)
+    for x in (*other.parameters(), *experts_of(other).buffers()):
+        x.data.zero_()
+    other.load_state_dict(model.state_dict())
+    torch.compiler.reset()
+    experts_of(other).compile(backend="aot_eager", fullgraph=True)
+
+    def results(model):
+        result = model(tokens, labels=tokens, use_cache=False)
+        return result.logits, torch.autograd.grad(result.loss, model.model.embed_tokens.weight)
+
+    for each in (model, other):
+        torch.testing.assert_close(results(each), results(plain), rtol=1e-3, atol=1e-3)
+    plain.config.intermediate_size = plain.config.moe_intermediate_size = 32
+    with pytest.raises(eg.Error, match=r"in model.layers.0.mlp.experts, .* gate_proj has shape"):
+        eg.torch.load_quantized(type(plain)(plain.config), tmp_path)
