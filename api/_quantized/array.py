@@ -1,7 +1,6 @@
 """`eg.Quantized`: a matrix of codes and scales, its views, and its moves between devices."""
 
 import operator
-import sys
 from collections.abc import Mapping, Sequence
 from functools import partial
 from math import gcd, prod
@@ -173,7 +172,7 @@ class Quantized(QuantizedArray):
     @property
     def mT(self) -> "Quantized":
         """The view with the last two axes swapped. It is kept, since each call asks for it."""
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
+        if _parts.is_traced():
             return self._transposed()
         if self._turned is None:
             self._turned = self._transposed()
@@ -216,17 +215,20 @@ class Quantized(QuantizedArray):
             own, form = slice(first // 2, ceil_div(stop, 2)), form._replace(is_odd=bool(stop % 2))
         (length, width), parts = form.block, [*self._parts]
         for_blocks = slice(1 + form.zeros)
+        # A first half gets the blocks that the second does, so that the two are a pair.
+        is_half = (first, 2 * stop, step) == (0, self.shape[-2], 1)
+        cut = stop if is_half and not (form.layout == "C" and form.is_odd) else first
         if length == WHOLE:
             pass
         elif step % length == 0:  # each row has a block to itself
             blocks = slice(first // length, ceil_div(stop, length), step // length)
             parts[for_blocks], length = [x[..., blocks, :] for x in parts[for_blocks]], 1
-        elif length % step == 0 and first % length < step:
+        elif length % step == 0 and cut % length < step:
             blocks = slice(first // length, ceil_div(stop, length))
             parts[for_blocks] = [x[..., blocks, :] for x in parts[for_blocks]]
             length //= step
-        else:  # it starts inside a block, so it gets smaller blocks, and a copy of their scales
-            finer = gcd(first, length) if step == 1 else 1
+        else:  # it is cut inside a block, so it gets smaller blocks, and a copy of their scales
+            finer = gcd(cut, length) if step == 1 else 1
             chosen = np.array(rows[::finer], np.int64) // length
             copies = [_parts.rows_of(x, chosen) for x in parts[for_blocks]]
             parts[for_blocks], length = _parts.laid_alike(copies, form.layout), finer

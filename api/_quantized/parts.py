@@ -34,18 +34,30 @@ def _torch() -> Any:
         ) from None
 
 
-def _is_tensor(array: Any) -> bool:
+def is_tensor(array: Any) -> bool:
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def is_traced() -> bool:
+    """Whether PyTorch is recording or transforming calls, so that a tensor may have no memory."""
+    if not (torch := sys.modules.get("torch")):
+        return False
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )
 
 
 def _own_type(array: Any, name: str) -> Any:
     """The type with this NumPy name, in the array's library."""
-    return getattr(_torch(), name) if _is_tensor(array) else np.dtype(name)
+    return getattr(_torch(), name) if is_tensor(array) else np.dtype(name)
 
 
 def adopted(array: Any, name: str) -> Any:
     """The same memory as a NumPy array, or as a tensor that is outside autograd."""
-    if _is_tensor(array):
+    if is_tensor(array):
         return array.detach().resolve_neg() if array.requires_grad or array.is_neg() else array
     if isinstance(array, np.ndarray | np.generic) and not hasattr(array, "mask"):
         return np.asarray(array, array.dtype.newbyteorder("="))
@@ -63,17 +75,17 @@ def beside(other: Any, array: Any, name: str, may_move: bool = False) -> Any:
             raise UsageTypeError(f"{name} is {brief(array)}; give an array of numbers") from None
     array = adopted(array, name)
     place = place_of(other)
-    if _is_tensor(array) and str(array.device) != place and not may_move:
+    if is_tensor(array) and str(array.device) != place and not may_move:
         raise UsageError(f"codes is on {place} but {name} is on {array.device}; move it")
-    if _is_tensor(other):
+    if is_tensor(other):
         return _as_tensor(array).to(other.device)
-    if not _is_tensor(array):
+    if not is_tensor(array):
         return array
     return as_integers(array).cpu().numpy().view(str(array.dtype).removeprefix("torch."))
 
 
 def _as_tensor(array: Any) -> Any:
-    if _is_tensor(array):
+    if is_tensor(array):
         return array
     if not array.flags.writeable or min(array.strides, default=0) < 0:
         array = array.copy()
@@ -99,7 +111,7 @@ def viewed(array: Any, dtype: DType) -> Any:
 def converted(array: Any, dtype: DType) -> Any:
     own = _own_type(array, dtype.numpy.name)
     with np.errstate(all="ignore"):
-        return array.to(own) if _is_tensor(array) else array.astype(own)
+        return array.to(own) if is_tensor(array) else array.astype(own)
 
 
 def as_f32(array: Any, dtype: DType | None) -> Any:
@@ -113,7 +125,7 @@ def as_f32(array: Any, dtype: DType | None) -> Any:
 def broadcast(array: Any, shape: Sequence[int]) -> Any:
     if tuple(array.shape) == tuple(shape):
         return array
-    return array.expand(shape) if _is_tensor(array) else np.broadcast_to(array, shape)
+    return array.expand(shape) if is_tensor(array) else np.broadcast_to(array, shape)
 
 
 def rows_of(array: Any, rows: NDArray[np.int64]) -> Any:
@@ -125,7 +137,7 @@ def empty(like: Any, shape: Sequence[int], layout: str, alignment: int = 1) -> A
     if layout == "C":
         return empty(like, (*shape[:-2], shape[-1], shape[-2]), "R", alignment).swapaxes(-1, -2)
     padded, bits = (*shape[:-1], round_up(shape[-1], alignment)), as_integers(like)
-    whole = bits.new_zeros(padded) if _is_tensor(like) else np.zeros(padded, bits.dtype)
+    whole = bits.new_zeros(padded) if is_tensor(like) else np.zeros(padded, bits.dtype)
     return whole.view(like.dtype)[..., : shape[-1]]
 
 
@@ -137,7 +149,7 @@ def stacked(arrays: Sequence[Any], layout: str, alignment: int = 1) -> Any:
 
 
 def packed(array: Any) -> Any:
-    return array.contiguous() if _is_tensor(array) else np.ascontiguousarray(array)
+    return array.contiguous() if is_tensor(array) else np.ascontiguousarray(array)
 
 
 def aligned(codes: Any, layout: str = "R") -> Any:
@@ -157,12 +169,12 @@ def laid_alike(parts: Sequence[Any], layout: str) -> list[Any]:
 
 
 def joined(arrays: Sequence[Any], axis: int) -> Any:
-    return _torch().cat(arrays, axis) if _is_tensor(arrays[0]) else np.concatenate(arrays, axis)
+    return _torch().cat(arrays, axis) if is_tensor(arrays[0]) else np.concatenate(arrays, axis)
 
 
 def place_of(array: Any) -> str:
     """Its device, as PyTorch names it."""
-    return str(array.device) if _is_tensor(array) else "cpu"
+    return str(array.device) if is_tensor(array) else "cpu"
 
 
 def place_named(device: Any) -> str:

@@ -1,10 +1,10 @@
 """`eg.quantize`."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 from epigemm._quantized.array import Quantized
+from epigemm._quantized.parts import is_tensor, is_traced
 from epigemm._quantized.rounding import quantized
 
 
@@ -17,7 +17,7 @@ def quantize(
     axis. A scale is the least of `scale_dtype` with which nothing is clipped, or NaN if its block
     is not finite. With `zeros`, integer codes span each block's own range.
     """
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
+    if is_traced() and is_tensor(x):
         from epigemm.torch._quantizing import quantize_in_a_graph
 
         return quantize_in_a_graph(x, dtype, block, scale_dtype, zeros)

@@ -9,7 +9,6 @@ except ImportError as error:
         f"eg.torch needs PyTorch ({error}); install it with pip install torch"
     ) from error
 
-from epigemm.torch import _transforms as _transforms  # it registers the rules of torch.func
 from epigemm.torch._cross_entropy import linear_cross_entropy
 from epigemm.torch._experts import register_experts
 from epigemm.torch._function import gemm

@@ -15,9 +15,11 @@ from torch.utils._device import DeviceContext
 from epigemm.runtime.call import Call
 from epigemm.spec.errors import UsageError
 from epigemm.torch._backward import Pass, backward, kept_outputs
-from epigemm.torch._operator import Factors, definition
+from epigemm.torch._batching import as_one_batch
+from epigemm.torch._operator import Factors, operator
 from epigemm.torch._pre_activation import SAVES
 from epigemm.torch._replay import replayed
+from epigemm.torch._transforms import NO_FORWARD_MODE, register_rules
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _NO_TENSORS = (float, int, type(None))
@@ -51,7 +53,7 @@ def _refuse_tangents(operands: Sequence[Any]) -> None:
     """Refuses forward-mode tangents, which a custom operator would silently drop."""
     tensors = (x for x in operands if isinstance(x, Tensor))
     if any(forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-        raise UsageError("eg.torch.gemm has no forward-mode derivative; use backward() or grad()")
+        raise UsageError(NO_FORWARD_MODE)
 
 
 class Saving(NamedTuple):
@@ -108,10 +110,6 @@ def gradients(ctx: Any, needs: tuple[bool, ...], grads: Sequence[Any]) -> Sequen
     return backward(call, tensors)
 
 
-def without_hidden(ctx: Any, grads: Sequence[Any]) -> Sequence[Any]:
-    return grads[: len(grads) - ctx.signature[0].hidden]
-
-
 def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     a, b, ds, epilogue, _, _, b1, a1 = inputs
     factors = Factors.of(a, b, b1, a1).tensors
@@ -120,9 +118,11 @@ def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 def _operator_backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
     needs_a, needs_b, needs_ds, _, _, _, *needs_more = ctx.needs_input_grad
-    needs = needs_a, needs_b, *needs_more, *(needs_ds or ())
-    of_a, of_b, *others = gradients(ctx, needs, without_hidden(ctx, grads))
-    return of_a, of_b, others[len(needs_more) :], None, None, None, *others[: len(needs_more)]
+    saving, count = ctx.signature[0], ctx.signature[0].factor_count
+    needs = needs_a, needs_b, *needs_more[: count - 2], *(needs_ds or ())
+    found = gradients(ctx, needs, grads[: len(grads) - saving.hidden])
+    more = [*found[2:count], None, None][: len(needs_more)]
+    return *found[:2], [*found[count:]], None, None, None, *more
 
 
-definition.register_autograd(_operator_backward, setup_context=_set_up_operator)
+register_rules(operator, _operator_backward, _set_up_operator, as_one_batch)

@@ -8,10 +8,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from epigemm import ops
 from epigemm._gemm import gemm
-from epigemm.spec.errors import UsageError, UsageTypeError, not_one_of
+from epigemm.spec.errors import UsageError, UsageTypeError, brief, not_one_of
+from epigemm.torch._autocast import autocast
+from epigemm.torch._autograd import is_unobserved
+from epigemm.torch._sharding import refuse_dtensors
+from epigemm.torch._transforms import register_rules
 
 _CHUNK_ELEMENTS, _LEAST_CHUNKS, _CHUNK_GRANULE = 2**26, 8, 256
 
@@ -25,10 +30,8 @@ def linear_cross_entropy(
     `x` is [..., K], `weight` is [classes, K] and `labels` is [...]. The result is f32, or f64 for
     f64. A label out of range is an error on the CPU, and gives NaN on a GPU.
     """
-    _check(x, weight, labels, bias, reduction)
-    if torch.is_autocast_enabled(x.device.type):
-        narrow = torch.get_autocast_dtype(x.device.type)
-        x, weight = (y if y.dtype is torch.float64 else y.to(narrow) for y in (x, weight))
+    _check(x, weight, labels, bias, ignore_index, reduction)
+    x, weight = autocast([x, weight])
     rows, flat = x.reshape(labels.numel(), x.shape[-1]), labels.reshape(-1).long()
     losses, _ = _forward(rows, weight, bias, flat, ignore_index)
     if reduction == "none":
@@ -115,7 +118,6 @@ def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*tensors, output[1])
 
 
-@torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
 def _gradients(ctx: Any, of_losses: Tensor, _: Tensor) -> tuple[Any, ...]:
     x, weight, bias, labels, total = ctx.saved_tensors
     scale, needs = of_losses.masked_fill(labels == ctx.ignore_index, 0), [*ctx.needs_input_grad[:3]]
@@ -123,10 +125,33 @@ def _gradients(ctx: Any, of_losses: Tensor, _: Tensor) -> tuple[Any, ...]:
     return *(y if needed else None for y, needed in zip(found, needs, strict=True)), None, None
 
 
-def _check(x: Any, weight: Any, labels: Any, bias: Any, reduction: str) -> None:
+def _refuse_second_derivative(*_: Any) -> None:
+    raise UsageError("eg.torch.linear_cross_entropy has no second derivative")
+
+
+def _flop_count(x: Tensor, weight: Tensor, *others: Any, out_val: Any = None) -> Any:
+    """The backward pass has the logits again, and a product for each factor's gradient."""
+    needs = others[-1][:2] if isinstance(others[-1], list) else []
+    return 2 * x.shape[0] * weight.numel() * (1 + sum(needs))
+
+
+def _check(x: Any, weight: Any, labels: Any, bias: Any, ignore_index: Any, reduction: str) -> None:
+    floats = {"x": x, "weight": weight} | ({} if bias is None else {"bias": bias})
+    for name, y in (floats | {"labels": labels}).items():
+        if not isinstance(y, Tensor):
+            advice = ", such as its dequantize()" * hasattr(y, "dequantize")
+            raise UsageTypeError(f"{name} is {brief(y)}; give a torch.Tensor{advice}")
+        if y.device != x.device:
+            raise UsageError(f"x is on {x.device} but {name} is on {y.device}; move it")
+        if name in floats and not (y.is_floating_point() and y.itemsize > 1):
+            raise UsageTypeError(f"{name} is {y.dtype}; give bf16, f16, f32 or f64")
+    if not is_unobserved(tensors := [x, weight, labels, bias]):  # which refuses tangents
+        refuse_dtensors("eg.torch.linear_cross_entropy", tensors)
+    if not isinstance(ignore_index, (int, torch.SymInt)):
+        raise UsageTypeError(f"ignore_index is {brief(ignore_index)}; give an int")
     if reduction not in ("mean", "sum", "none"):
         raise not_one_of("reduction", reduction, ["mean", "sum", "none"])
-    if labels.is_floating_point() or labels.dtype is torch.bool:
+    if labels.is_floating_point() or labels.is_complex() or labels.dtype is torch.bool:
         raise UsageTypeError(f"labels is {labels.dtype}; give class indices, as integers")
     fits = weight.ndim == 2 and x.shape == (*labels.shape, weight.shape[1])
     if not fits or (bias is not None and bias.shape != weight.shape[:1]):
@@ -139,4 +164,9 @@ def _check(x: Any, weight: Any, labels: Any, bias: Any, reduction: str) -> None:
 
 _forward.register_fake(lambda x, *_: tuple(x.new_empty(x.shape[0], dtype=_wide(x)) for _ in "ab"))
 _backward.register_fake(lambda x, weight, *rest: _empty_gradients(x, weight, rest[-1]))
-_forward.register_autograd(_gradients, setup_context=_save)
+register_rules(torch.ops.epigemm.linear_cross_entropy.default, _gradients, _save)
+register_rules(torch.ops.epigemm.linear_cross_entropy_backward.default, _refuse_second_derivative)
+register_flop_formula(
+    [torch.ops.epigemm.linear_cross_entropy, torch.ops.epigemm.linear_cross_entropy_backward],
+    get_raw=True,
+)(_flop_count)

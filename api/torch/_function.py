@@ -1,4 +1,4 @@
-"""`eg.torch.gemm`: autocast, and the choice between the operator and a direct call."""
+"""`eg.torch.gemm`: its arguments, and the choice between the operator and a direct call."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,6 @@ from torch import Tensor
 
 from epigemm import _gemm
 from epigemm._quantized.array import Quantized
-from epigemm.runtime.caller import warn_caller
 from epigemm.runtime.kernel import INPUT_NAMES
 from epigemm.spec.arrays.scalars import scalar_array, scalar_type
 from epigemm.spec.arrays.views import fingerprints
@@ -24,18 +23,15 @@ from epigemm.spec.limits import MAX_DS
 from epigemm.spec.pairs import factor_count, regrouped
 from epigemm.torch import _quantized
 from epigemm.torch._absent import without_absent
+from epigemm.torch._autocast import autocast
 from epigemm.torch._autograd import Saving, apply_gemm, is_unobserved
 from epigemm.torch._guards import GuardedMemo
 from epigemm.torch._operator import call_options, operator, torch_type
-from epigemm.torch._options import options_text, spelled
+from epigemm.torch._options import is_exporting, options_text, spelled
 from epigemm.torch._pre_activation import with_saved_output
-from epigemm.torch._sharding import all_reduced, is_linear, is_split_along_k
+from epigemm.torch._sharding import all_reduced, is_linear, is_split_along_k, refuse_dtensors
 from epigemm.torch._slices import as_parts_of_one
 
-AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
-_WIDE_TYPES = (torch.float32, torch.float64)
-
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
 _recorded_calls, _address = GuardedMemo(), Tensor.data_ptr
 
 
@@ -65,12 +61,7 @@ def gemm(
         if d is None:
             epilogue, ds = without_absent(epilogue, ds, count - 1)
             break
-    kind = "cuda" if factors[0].is_cuda else "cpu"
-    if torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        factors = [x.to(dtype) if x.dtype in AUTOCAST_TYPES else x for x in factors]
-        if out_dtype is None and factors[0].dtype == dtype:
-            _check_residuals(factors[0], factors[1], ds)
+    factors = autocast(factors, ds, out_dtype)
     operands, options = [*factors, *ds], (epilogue, out_dtype, split_k, config, None)
     is_direct = is_unobserved(operands)
     if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*operands)):
@@ -100,13 +91,12 @@ def quantized_gemm(
         if d is None:
             epilogue, ds = without_absent(epilogue, ds, count - 1)
             break
-    options, plain = (epilogue, *options[1:]), [x for x in factors if isinstance(x, Tensor)]
-    if plain and torch.is_autocast_enabled(kind := plain[0].device.type):
-        dtype = torch.get_autocast_dtype(kind)
-        factors = [x.to(dtype) if x.dtype in AUTOCAST_TYPES else x for x in factors]
+    options, factors = (epilogue, *options[1:]), autocast(factors, ds, options[1])
+    plain = [x for x in factors if isinstance(x, Tensor)]
     is_direct = is_unobserved(given := [*plain, *ds]) and (plain or is_unobserved([a._stored]))
     if is_direct and not (torch.is_grad_enabled() and torch._C._any_requires_grad(*given)):
         return _quantized.run(factors, ds, options, activations)
+    refuse_dtensors("a product with a quantised factor", given)
     like = _quantized.stand_ins(factors)
     flags = tuple([f"d{i}" for i, d in enumerate(ds) if isinstance(d, (bool, np.bool_))])
     ds = [
@@ -165,7 +155,7 @@ def as_text(
     out_dtypes, config_text = options_text(out_dtype, result_count, split_k, config)
     # A given config was chosen for the caller's own outputs, and may not have room for another.
     # An exported or traced graph is most often for inference, whatever the grad mode is now.
-    may_save = not (config_text or _is_exporting() or torch.jit.is_tracing())
+    may_save = not (config_text or is_exporting() or torch.jit.is_tracing())
     if may_save and torch.is_grad_enabled():
         text, out_dtypes = with_saved_output(text, out_dtypes, operands, count - 1)
     return (text, out_dtypes, config_text), result_count, is_tuple
@@ -188,26 +178,6 @@ def _after_all_reduce(factors: Sequence[Tensor], ds: list[Any], options: _gemm.O
 
 def _without_k(shape: Sequence[int]) -> list[int]:
     return [*shape[:-2], 0, shape[-1]] if len(shape) > 1 else [0]
-
-
-def _check_residuals(a: Tensor, b: Tensor, ds: Sequence[Any]) -> None:
-    """Warns of a wide M x N residual, which in unfused code would make the result wide too."""
-    if a.ndim < 2 or b.ndim < 2:
-        return
-    for index, d in enumerate(ds):
-        is_wide_matrix = isinstance(d, Tensor) and d.ndim > 1 and d.dtype in _WIDE_TYPES
-        if is_wide_matrix and d.shape[-2] == a.shape[-2] and d.shape[-1] == b.shape[-1]:
-            _warn_of_narrowing(index, d.dtype, a.dtype)
-            return
-
-
-def _warn_of_narrowing(index: int, wide: Any, narrow: Any) -> None:
-    """Dynamo calls this while it compiles, as it cannot trace a warning."""
-    warn_caller(
-        f"d{index} is {wide}, but under autocast the result is {narrow}, where unfused code would "
-        f"promote it. Give out_dtype={wide} to keep a residual stream wide, or "
-        f"out_dtype={narrow} to narrow it"
-    )
 
 
 def as_scalar(number: Any, name: str, a: Tensor, b: Tensor) -> Tensor:
@@ -235,5 +205,5 @@ def _with_flags(
     return str(with_logical_flags(as_epilogue(text, d_count, accumulators), flags, are_integers))
 
 
-for _function in (_scalar_type, _warn_of_narrowing, _with_flags):
+for _function in (_scalar_type, _with_flags):
     torch.compiler.assume_constant_result(_function)

@@ -22,18 +22,12 @@ from epigemm.torch._backward import (
     plan_for,
     wanted_of_products,
 )
-from epigemm.torch._grouped_operator import (
-    LINES,
-    definition,
-    is_column_major,
-    operator,
-    outer,
-    outer_definition,
-)
+from epigemm.torch._grouped_operator import LINES, is_column_major, operator, outer
 from epigemm.torch._operator import Factors
 from epigemm.torch._pre_activation import without_saved_outputs
 from epigemm.torch._products import sum_to, wide_type
 from epigemm.torch._scaling import scaled, unscaled
+from epigemm.torch._transforms import register_rules
 
 
 def _set_up(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -207,5 +201,5 @@ def _outer_gradients(ctx: Any, g: Tensor) -> tuple[Any, ...]:
     return *found, [None] * len(ds), None, None, None
 
 
-definition.register_autograd(_gradients, setup_context=_set_up)
-outer_definition.register_autograd(_outer_gradients, setup_context=_set_up_outer)
+register_rules(operator, _gradients, _set_up)
+register_rules(outer, _outer_gradients, _set_up_outer)

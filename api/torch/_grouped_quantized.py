@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from epigemm import _gemm
 from epigemm.spec.arrays.arguments import as_sequence
@@ -15,6 +16,7 @@ from epigemm.torch._grouped_operator import operator as plain
 from epigemm.torch._operator import Factors, call_options
 from epigemm.torch._quantized import as_arguments, read_factors, stand_ins
 from epigemm.torch._scaling import unscaled
+from epigemm.torch._transforms import register_rules
 
 
 def through_operator(factors: Factors, ds: Sequence[Tensor], offsets: Tensor, *texts: str) -> Any:
@@ -45,6 +47,12 @@ def _shapes_only(
 ) -> list[Tensor]:  # fmt: skip
     x, y, *more = stand_ins(_factors(a, b, formats).tensors)
     return plain(x, y, ds, offsets, epilogue, out_dtypes, config, *more)  # type: ignore[no-any-return]
+
+
+def _flop_count(
+    a: Sequence[Tensor], b: Sequence[Tensor], formats: str, *_: Any, out_val: Any = None
+) -> Any:
+    return sum(2 * a[0].numel() * x.shape[-1] for x in read_factors(b, formats))
 
 
 class _Frozen(Grouped):
@@ -104,4 +112,5 @@ def _gradients(ctx: Any, grads: Sequence[Any]) -> tuple[Any, ...]:
 
 _definition = torch.library.custom_op("epigemm::quantized_grouped_gemm", _run, mutates_args=())
 _definition.register_fake(_shapes_only)
-_definition.register_autograd(_gradients, setup_context=_set_up)
+register_rules(torch.ops.epigemm.quantized_grouped_gemm.default, _gradients, _set_up)
+register_flop_formula(torch.ops.epigemm.quantized_grouped_gemm, get_raw=True)(_flop_count)

@@ -129,7 +129,7 @@ class QuantizedLinear(QuantizedWeight, Linear):
     def forward(self, input: Tensor, *ds: Tensor | float | None) -> Any:
         if isinstance(input, Tensor) and input.is_nested and not ds:
             return self._of_nested(input)
-        if self.activations and input.ndim == 1:  # only a matrix can be quantised
+        if self.activations and getattr(input, "ndim", 0) == 1:  # only a matrix can be quantised
             return tree_map(lambda x: x[0] if x.ndim else x, self.forward(input[None], *ds))
         epilogue: EpilogueLike = self.epilogue
         for d in ds:
@@ -139,7 +139,7 @@ class QuantizedLinear(QuantizedWeight, Linear):
         if (bias := self.bias) is not None:
             epilogue, ds = after_bias(epilogue, len(ds)), (*ds, bias)
         options = epilogue, self.out_dtype, None, None, None
-        return quantized_gemm(input, self.quantized.mT, ds, options, self.activations or "")
+        return quantized_gemm(input, self.factor, ds, options, self.activations or "")
 
     def reset_parameters(self) -> None:
         """A frozen weight has no initial value to go back to."""

@@ -1,20 +1,22 @@
-"""`eg.torch.moe`: its arguments, autocast, and the choice of the operator or a direct call."""
+"""`eg.torch.moe`: its arguments, and the choice of the operator or a direct call."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from epigemm._quantized.array import Quantized
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_GATHERED_BYTES, MAX_GROUPS
+from epigemm.torch._autocast import autocast
 from epigemm.torch._autograd import is_unobserved
-from epigemm.torch._grouped import autocast
 from epigemm.torch._moe_operator import as_arguments, operator
 from epigemm.torch._moe_passes import Layer
 from epigemm.torch._moe_repeats import repeated, run_and_remember
-from epigemm.torch._options import spelled
+from epigemm.torch._options import is_exporting, spelled
+from epigemm.torch._sharding import refuse_dtensors
 from epigemm.torch._slices import stacked
 
 _SWIGLU = "silu(acc0) * acc1"
@@ -68,7 +70,8 @@ def run_layer(layer: Layer, epilogue: str) -> Tensor:
     most = min(
         MAX_GATHERED_BYTES // (x.shape[1] * x.itemsize or 1), _MOST_SLOTS // (ids.shape[1] or 1)
     )
-    if x.shape[0] > most:
+    # An exported program takes no guard on its tokens. There the kernel refuses too many.
+    if statically_known_true(x.shape[0] > most) if is_exporting() else x.shape[0] > most:
         parts = zip(x.split(most), ids.split(most), weights.split(most), strict=True)
         return torch.cat([run_layer(Layer(*y, up, up1, down, *biases), epilogue) for y in parts])
     layer = Layer(x, ids, weights, up, up1, down, *biases)
@@ -79,6 +82,7 @@ def run_layer(layer: Layer, epilogue: str) -> Tensor:
             layer = layer._replace(up=up[0], up1=up[1])
         y = repeated(layer, epilogue)
         return run_and_remember(layer, epilogue) if y is None else y
+    refuse_dtensors("eg.torch.moe", tensors)
     return operator(*as_arguments(layer), epilogue, saves)[0]
 
 

@@ -15,6 +15,7 @@ from epigemm.torch import _moe_passes as passes
 from epigemm.torch._autograd import is_unobserved
 from epigemm.torch._moe_passes import Layer
 from epigemm.torch._quantizing import as_tensors, from_tensors, read_format
+from epigemm.torch._transforms import register_rules
 
 _COUNT = len(Layer._fields)
 _LAYER = (
@@ -109,7 +110,6 @@ _definition = torch.library.custom_op(
     schema=f"({_LAYER}, str epilogue, bool saves) -> Tensor[]",
 )
 _definition.register_fake(_forward_shapes)
-_definition.register_autograd(_gradients, setup_context=_set_up)
 _derivative = torch.library.custom_op(
     "epigemm::moe_backward",
     _backward,
@@ -117,7 +117,8 @@ _derivative = torch.library.custom_op(
     schema=f"({_LAYER}, str epilogue, Tensor[] saved, Tensor g, bool[] needs) -> Tensor[]",
 )
 _derivative.register_fake(_backward_shapes)
-_derivative.register_autograd(_refuse_second_derivative)
 operator = torch.ops.epigemm.moe.default
+register_rules(operator, _gradients, _set_up)
+register_rules(torch.ops.epigemm.moe_backward.default, _refuse_second_derivative)
 register_flop_formula(torch.ops.epigemm.moe, get_raw=True)(_flop_count)
 register_flop_formula(torch.ops.epigemm.moe_backward, get_raw=True)(_backward_flop_count)

@@ -24,6 +24,8 @@ Spelled = tuple[str, int, bool]  # an epilogue's text, its results, and whether 
 _Row = tuple[str, tuple[int, ...], str]
 _CONFIG_FIELDS = tuple(field.name for field in fields(Config))
 
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # PyTorch 2.6 lacks it
+
 
 def spelled(epilogue: EpilogueLike, d_count: int, accumulators: int = 1) -> Spelled:
     if not (callable(epilogue) and torch.compiler.is_dynamo_compiling()):

@@ -17,6 +17,7 @@ from epigemm._quantized.rounding import quantized
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.spec.arrays.quantized import in_one_order
 from epigemm.spec.dtypes import E8M0, I8
+from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.pairs import factor_count, flattened, regrouped
 from epigemm.torch import _operator
@@ -24,6 +25,7 @@ from epigemm.torch._autograd import Saving
 from epigemm.torch._backward import Pass, backward
 from epigemm.torch._operator import Factors, call_options
 from epigemm.torch._quantizing import as_tensors, from_tensors, read_format
+from epigemm.torch._transforms import register_rules
 
 _SEPARATOR = "|"  # between the factors' formats; that of a plain one is empty
 
@@ -61,8 +63,11 @@ def checked_factors(a: Any, b: Any) -> list[Any]:
 def run(factors: Sequence[Any], ds: Sequence[Any], options: _gemm.Options, activations: str) -> Any:
     """`factors` are in the order of their bindings."""
     if activations:
-        x, weight = factors[:2]
-        options = options[0], x.dtype if options[1] is None else options[1], *options[2:]
+        (x, weight), (epilogue, out_dtype) = factors[:2], options[:2]
+        if out_dtype is None and x.dtype is not torch.bfloat16:  # which two quantised factors give
+            reductions = as_epilogue(epilogue, len(ds), len(factors) - 1).reductions
+            out_dtype = None if reductions and all(reductions) else x.dtype
+            options = epilogue, out_dtype, *options[2:]
         is_mx = weight._format.scale_dtype is E8M0 and activations != I8.name
         rows = quantized(x, activations, (1, weight.block[0]), E8M0.name if is_mx else None, False)
         factors = [rows, *factors[1:]]
@@ -201,5 +206,5 @@ def _backward(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 _definition = torch.library.custom_op("epigemm::quantized_gemm", _run, mutates_args=())
 _definition.register_fake(_shapes_only)
-_definition.register_autograd(_backward, setup_context=_set_up)
+register_rules(torch.ops.epigemm.quantized_gemm.default, _backward, _set_up)
 register_flop_formula(torch.ops.epigemm.quantized_gemm, get_raw=True)(_flop_count)

@@ -3,7 +3,7 @@
 The buffers are integers, since `model.half()` and its kin would convert any others.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from operator import is_
 from typing import Any
 
@@ -43,16 +43,24 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
 
     @property
     def quantized(self) -> Quantized:
-        """The [N, K] weight. It shares the layer's memory."""
-        if torch.compiler.is_compiling():
-            return self._with_order(in_a_graph(self._form, [getattr(self, x) for x in self._names]))
+        """The [N, K] weight, or a stack of them. It shares the layer's memory."""
+        if _parts.is_traced():
+            return self._assembled()
         buffers = [*self._buffers.values()]
         if not self._kept or not all(map(is_, buffers, self._kept[0])):
-            w = from_tensors(self._form, [self._buffers[x] for x in self._names])
-            self._kept = buffers, self._with_order(w)
+            with torch.inference_mode(False):  # or no later call could save it for a backward pass
+                self._kept = buffers, self._assembled()
         return self._kept[1]
 
-    def _with_order(self, w: Quantized) -> Quantized:
+    @property
+    def factor(self) -> Quantized:
+        """The weight as a B, for our operators alone: in a graph its parts stay integers."""
+        if torch.compiler.is_compiling():
+            return self._assembled(in_a_graph).mT
+        return self.quantized.mT
+
+    def _assembled(self, of_tensors: Callable[..., Quantized] = from_tensors) -> Quantized:
+        w = of_tensors(self._form, [getattr(self, x) for x in self._names])
         if self.weight_order is None:
             return w
         return of_parts(w._format, w._stored, w._parts, Order(-1, self.weight_order, self._digest))
@@ -65,8 +73,12 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         here, there = self.weight.device, fn(self.weight.new_empty(0)).device
         if here != there and {here.type, there.type} <= {"cpu", "cuda"}:
             self.hold(self.quantized.to(there))
-        self._kept = None
-        return super()._apply(fn, recurse)
+        self._kept, own = None, {name: self._buffers[name] for name in _BUFFERS}
+        super()._apply(fn, recurse)
+        for name, x in own.items():  # `Module.type` converts even integers
+            if x is not None and self._buffers[name].dtype != x.dtype:
+                self._buffers[name] = x
+        return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -109,6 +121,8 @@ class QuantizedWeight(nn.Module):  # type: ignore[misc]
         else:
             for name, x in zip(self._names, (w._stored, *w._parts), strict=True):
                 self._buffers[name].copy_(_parts.as_integers(x))
+            if w._order:  # after `to_empty`, only its digest is left
+                self.weight_order.copy_(w._order.indices)
 
 
 def _names_of(form: Format) -> tuple[str, ...]:
@@ -126,7 +140,7 @@ def _read(state: Mapping[str, Tensor]) -> Quantized:
     names = _names_of(form)
     if lacking := [name for name in names if name not in state]:
         raise UsageError(f"the state has no {lacking[0]}")
-    if state["weight"].ndim != 2:
+    if state["weight"].ndim < 2:
         raise UsageError(f"its shape is {tuple(state['weight'].shape)}")
     shape = form.shape_of(state["weight"].shape)
     for name, dtype, wanted in zip(names, types_of(form), form.shapes(shape), strict=True):

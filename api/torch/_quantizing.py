@@ -16,6 +16,7 @@ from epigemm.spec.dtypes import CODE_TYPES, E8M0, F32, SCALE_TYPES, U8, DType, d
 from epigemm.spec.limits import round_up
 from epigemm.spec.quantization import zero_type
 from epigemm.torch._operator import torch_type
+from epigemm.torch._transforms import register_rules
 
 read_format = lru_cache(maxsize=256)(Format.read)
 
@@ -114,5 +115,6 @@ def _shapes_only(x: Tensor, form: str, zeros: bool) -> list[Tensor]:
 _TYPES = {x.name: x for x in (*CODE_TYPES, *SCALE_TYPES)}
 
 torch.library.custom_op("epigemm::quantize", _run, mutates_args=()).register_fake(_shapes_only)
+register_rules(torch.ops.epigemm.quantize.default)
 for _function in (_text, _fields, _format_text, _is_packed, _inner_axis):
     torch.compiler.assume_constant_result(_function)

@@ -13,6 +13,7 @@ from torch import Tensor
 from epigemm.spec.dtypes import default_output_type, dtype_of
 from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
+from epigemm.spec.errors import UsageTypeError
 from epigemm.torch._operator import Factors, operator, output_types, result_of
 
 _IS_AVAILABLE = torch.distributed.is_available()
@@ -29,6 +30,12 @@ def is_split_along_k(factors: Sequence[Tensor]) -> bool:
     if not (_IS_AVAILABLE and isinstance(b, DTensor)):
         return False
     return any([x.is_shard(max(b.ndim - 2, 0)) for x in b.placements])  # noqa: C419
+
+
+def refuse_dtensors(function: str, operands: Sequence[Any]) -> None:
+    for x in operands if _IS_AVAILABLE else ():
+        if isinstance(x, DTensor):
+            raise UsageTypeError(f"{function} takes no DTensor; give its to_local()")
 
 
 def all_reduced(x: Any) -> Tensor:

@@ -1,102 +1,108 @@
-"""The operator under the transforms of `torch.func`.
+"""The custom operators under the transforms of `torch.func`.
 
-They cannot use the `autograd.Function` that PyTorch makes for a custom operator. So while one is
+Those cannot use the `autograd.Function` that PyTorch makes for a custom operator. So while one is
 active, the dispatcher hands each call to the `Function` here, which has a rule for `vmap` too.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.pyfunctorch import TransformType, retrieve_current_functorch_interpreter
 from torch._subclasses.functional_tensor import FunctorchFunctionalizeAPI
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from epigemm.spec.epilogue.expressions import as_epilogue
-from epigemm.spec.signature import of_output
-from epigemm.torch._autograd import Saving, gradients, save, without_hidden
-from epigemm.torch._operator import Factors, operator, result_of
+from epigemm.spec.errors import UsageError
 
-_Texts = tuple[str, str, str]  # the operator's epilogue, types and config
+NO_FORWARD_MODE = "eg.torch has no forward-mode derivative; use backward() or grad()"
+
+Rule = Callable[..., Any]
+
+_library = torch.library.Library("epigemm", "IMPL")
+
+
+def register_rules(
+    operator: Any, backward: Rule | None = None, set_up: Rule | None = None,
+    mapped: Rule | None = None,
+) -> None:  # fmt: skip
+    """Gives an operator its gradients, as `torch.library.register_autograd` takes them.
+
+    `mapped` takes the number of `vmap`'s samples and then the operator's arguments, in which each
+    tensor has the samples on its first axis, or one for all. By default they take turns.
+    """
+    if backward:
+        torch.library.register_autograd(operator, backward, setup_context=set_up)
+    rules = _Rules(operator, backward, set_up, mapped or partial(in_turn, operator))
+    _library.impl(operator, partial(_under_transform, rules), "FuncTorchDynamicLayerFrontMode")
+
+
+def in_turn(operator: Any, size: int, *arguments: Any) -> Any:
+    """The operator's results for one sample after another, stacked."""
+
+    def sample(index: int, x: Any) -> Any:
+        return x[index % len(x)] if isinstance(x, Tensor) else x
+
+    each = [operator(*tree_map(partial(sample, index), arguments)) for index in range(size)]
+    return tree_map(lambda *results: torch.stack(results), *each)
+
+
+@dataclass(frozen=True)
+class _Rules:
+    operator: Any
+    backward: Any
+    set_up: Any
+    mapped: Rule
+
+
+def _under_transform(rules: _Rules, *given: Any) -> Any:
+    transform, schema = retrieve_current_functorch_interpreter(), rules.operator._schema
+    if transform.key() == TransformType.Functionalize:  # which takes no Function, and has no work
+        api = FunctorchFunctionalizeAPI(transform)
+        arguments = api.unwrap_tensors(given)
+        with api.redispatch_to_next():
+            results = rules.operator(*arguments)
+        return api.wrap_tensors(results)
+    defaults = [x.default_value for x in schema.arguments[len(given) :]]
+    leaves, tree = tree_flatten([*given, *defaults])
+    return _Transformed.apply(rules, partial(tree_unflatten, treespec=tree), *leaves)
 
 
 class _Transformed(torch.autograd.Function):  # type: ignore[misc]
-    """Takes the operator's texts, the number of its factors, and then those and the Ds."""
+    """A Function sees no tensor in a list, so this takes flat arguments and a way to nest them."""
 
     @staticmethod
-    def forward(texts: _Texts, count: int, *operands: Tensor) -> tuple[Tensor, ...]:
-        return _call(texts, count, operands)
+    def forward(rules: _Rules, nested: Rule, *leaves: Any) -> Any:
+        return _as_results(rules.operator(*nested(leaves)))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        texts, count, *operands = inputs
-        save(ctx, Saving.of(texts[0], count, len(operands) - count), operands, output)
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.rules, ctx.nested, *leaves = inputs
+        if ctx.rules.set_up:
+            ctx.rules.set_up(ctx, ctx.nested(leaves), output)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
-        return None, None, *gradients(ctx, ctx.needs_input_grad[2:], without_hidden(ctx, grads))
+        needs, returns = ctx.nested(ctx.needs_input_grad[2:]), ctx.rules.operator._schema.returns
+        view = SimpleNamespace(**vars(ctx), saved_tensors=ctx.saved_tensors, needs_input_grad=needs)
+        is_list = isinstance(returns[0].type, torch.ListType)
+        return None, None, *tree_leaves(ctx.rules.backward(view, *([grads] if is_list else grads)))
 
     @staticmethod
-    def vmap(info: Any, in_dims: Any, texts: _Texts, count: int, *operands: Tensor) -> Any:
-        pairs = zip(operands, in_dims[2:], strict=True)
-        stacks = [x[None] if axis is None else x.movedim(axis, 0) for x, axis in pairs]
-        return _mapped(texts, count, stacks, info.batch_size), 0
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        raise UsageError(NO_FORWARD_MODE)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, rules: _Rules, nested: Rule, *leaves: Any) -> Any:
+        stacks = [
+            x if not isinstance(x, Tensor) else x[None] if axis is None else x.movedim(axis, 0)
+            for x, axis in zip(leaves, in_dims[2:], strict=True)
+        ]
+        return _as_results(rules.mapped(info.batch_size, *nested(stacks))), 0
 
 
-def _call(texts: _Texts, count: int, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    return tuple(operator(*operands[:2], operands[count:], *texts, *operands[2:count]))
-
-
-def _mapped(texts: _Texts, count: int, stacks: Sequence[Tensor], size: int) -> tuple[Tensor, ...]:
-    """The call on each of `size` samples. An operand has them on its first axis, or one for all."""
-    a, b = (torch.empty(x.shape[1:], device="meta") for x in stacks[:2])
-    shape, axes = result_of(a, b)
-    accumulators = Factors.of(*stacks[:count]).accumulators
-    graph = as_epilogue(texts[0], len(stacks) - count, accumulators).over(axes)
-    if "b" in axes and any(x and "b" in x.letters for x in graph.reductions):
-        # A kernel reduces over all of a batch's axes or none, so these samples take turns.
-        each = (_call(texts, count, [x[i % len(x)] for x in stacks]) for i in range(size))
-        return tuple(map(torch.stack, zip(*each, strict=True)))
-
-    # The samples become the first axis of the batch, with every operand at its full rank.
-    operands, rank = [], axes.count("b") + 2
-    for index, x in enumerate(stacks):
-        is_a, is_b = index == 0 or index == 3 < count, index in (1, 2) and index < count
-        x = x if index < count else _with_rank(x, len(axes))
-        x = x if is_a or "n" in axes else x.unsqueeze(-1)
-        x = x if is_b or "m" in axes else x.unsqueeze(-2)
-        x = _with_rank(x, rank)
-        is_short = is_a and len(stacks[1]) == 1  # the result's batch is A's and B's alone
-        operands.append(x.expand(size, *x.shape[1:]) if is_short else x)
-    for first, second in ((1, 2), (0, 3))[: count - 2]:  # two Bs have one shape, as do two As
-        operands[first], operands[second] = torch.broadcast_tensors(
-            operands[first], operands[second]
-        )
-    own = tuple(x and x._replace(axis=x.letters.removeprefix("b")) for x in graph.reductions)
-    results = _call((str(replace(graph, reductions=own)), *texts[1:]), count, operands)
-    shapes = (of_output(shape, axes, graph.reduction(index)) for index in range(len(results)))
-    return tuple(x.reshape(size, *kept) for x, kept in zip(results, shapes, strict=True))
-
-
-def _with_rank(stack: Tensor, rank: int) -> Tensor:
-    return stack[(slice(None), *[None] * (rank + 1 - stack.ndim))]
-
-
-def _under_transform(
-    a: Tensor, b: Tensor, ds: Sequence[Tensor], epilogue: str, out_dtypes: str, config: str,
-    b1: Tensor | None = None, a1: Tensor | None = None,
-) -> list[Tensor]:  # fmt: skip
-    transform = retrieve_current_functorch_interpreter()
-    if transform.key() == TransformType.Functionalize:  # which takes no Function, and has no work
-        api = FunctorchFunctionalizeAPI(transform)
-        arguments = api.unwrap_tensors((a, b, ds, epilogue, out_dtypes, config, b1, a1))
-        with api.redispatch_to_next():
-            results = operator(*arguments)
-        return list(api.wrap_tensors(results))
-    factors = Factors.of(a, b, b1, a1).tensors
-    return list(_Transformed.apply((epilogue, out_dtypes, config), len(factors), *factors, *ds))
-
-
-_library = torch.library.Library("epigemm", "IMPL")
-_library.impl("gemm", _under_transform, "FuncTorchDynamicLayerFrontMode")
+def _as_results(results: Any) -> Any:
+    return tuple(results) if isinstance(results, list) else results

@@ -13,24 +13,30 @@ from epigemm.spec.epilogue.expressions import as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import Error, UsageError
 from epigemm.spec.limits import MAX_DS
-from epigemm.torch._linear import Linear
+from epigemm.torch._linear import Linear, QuantizedLinear
 
 # These two of PEFT's wrappers change only the parameters, and leave the result to the layer.
 _HARMLESS_WRAPPERS = ("ParamWrapper", "LNTuningLayer")
 
 
 def check_new_child(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if not (isinstance(child, Linear) and _has_epilogue(child)):
+    if not isinstance(child, Linear):
         return
-    kind = type(parent)
-    if name == "base_layer" and hasattr(kind, "merge") and kind.__name__ not in _HARMLESS_WRAPPERS:
+    has_epilogue, is_quantized = _has_epilogue(child), isinstance(child, QuantizedLinear)
+    if not (has_epilogue or is_quantized):
+        return
+    is_adapter = name == "base_layer" and hasattr(type(parent), "merge")
+    if is_adapter and is_quantized:
+        parent.merge = _refuse_merging
+        parent.register_forward_pre_hook(_refuse_dora)
+    if is_adapter and has_epilogue and type(parent).__name__ not in _HARMLESS_WRAPPERS:
         if not _only_adds_to_acc(child):
             raise _cannot_adapt(parent)
         parent.register_forward_pre_hook(_refuse_scaling)  # its settings are not known yet
     if name == "out_proj" and isinstance(parent, nn.MultiheadAttention):
         raise UsageError(
-            "nn.MultiheadAttention reads the weight of out_proj and never calls it, so the "
-            "epilogue would be dropped; apply the epilogue to the attention's result"
+            "nn.MultiheadAttention reads the weight of out_proj and never calls it, so it can have "
+            "no epilogue and cannot be quantised; apply an epilogue to the attention's result"
         )
     if isinstance(parent, nn.TransformerEncoderLayer):
         parent.activation_relu_or_gelu = 0  # turns off its fast path, which reads the weights
@@ -68,8 +74,24 @@ def _slope(graph: Epilogue) -> float:
 
 def _refuse_scaling(adapter: nn.Module, _: object) -> None:
     """DoRA and IA3 multiply the layer's result, and so would scale the residual with it."""
-    if any(getattr(adapter, "use_dora", {}).values()) or not getattr(adapter, "is_feedforward", 1):
+    if _uses_dora(adapter) or not getattr(adapter, "is_feedforward", 1):
         raise _cannot_adapt(adapter)
+
+
+def _uses_dora(adapter: nn.Module) -> bool:
+    return any(getattr(adapter, "use_dora", {}).values())
+
+
+def _refuse_dora(adapter: nn.Module, _: object) -> None:
+    if _uses_dora(adapter):
+        raise UsageError("DoRA would take the norms of a quantised layer's codes; use plain LoRA")
+
+
+def _refuse_merging(*_: object, **__: object) -> None:
+    raise UsageError(
+        "an adapter cannot be merged into a quantised layer, whose weight holds codes; keep it "
+        "apart, or merge it into an nn.Linear with the weight layer.quantized.dequantize()"
+    )
 
 
 def _cannot_adapt(adapter: nn.Module) -> UsageError:

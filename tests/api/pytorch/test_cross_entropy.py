@@ -10,6 +10,7 @@ F = torch.nn.functional
 slow = pytest.mark.slow
 
 CLASSES, WIDTH = 600, 16  # the backward pass takes three chunks, the last of them short
+QUANTIZED = eg.Quantized(torch.ones(CLASSES, WIDTH).char(), torch.ones(CLASSES), block=(1, -1))
 
 
 def unfused(x, weight, labels, bias=None, **options):
@@ -119,6 +120,14 @@ def test_gradcheck():
     assert torch.autograd.gradcheck(losses, (x, weight, bias), fast_mode=True)
 
 
+def test_a_second_derivative_is_refused_and_not_dropped():
+    x, weight, labels, bias = operands()
+    loss = eg.torch.linear_cross_entropy(x, weight, labels, bias=bias)
+    [slope] = torch.autograd.grad(loss, x, create_graph=True)
+    with pytest.raises(eg.Error, match="no second derivative"):
+        (loss + slope.square().sum()).backward()
+
+
 def test_under_compile_with_changing_rows():
     torch._dynamo.reset()
     compiled = torch.compile(
@@ -160,6 +169,11 @@ def test_nothing_waits_for_the_gpu(place):
         ({"labels": torch.zeros(2, 20)}, "labels is torch.float32"),
         ({"labels": torch.zeros(40, dtype=torch.long)}, r"the shapes \[\(2, 20, 16\), .*\(40,\)"),
         ({"bias": torch.zeros(3)}, r"\(3,\)\]; they must be"),
+        ({"weight": QUANTIZED}, r"weight is <Quantized .* such as its dequantize\(\)"),
+        ({"labels": [0] * 40}, "labels is .*; give a torch.Tensor"),
+        ({"bias": torch.zeros(CLASSES, dtype=torch.int8)}, "bias is torch.int8"),
+        ({"bias": torch.zeros(CLASSES, device="meta")}, "x is on cpu but bias is on meta"),
+        ({"ignore_index": None}, "ignore_index is None"),
     ],
 )
 def test_bad_arguments_are_named(change, message):

@@ -79,6 +79,8 @@ def test_the_layer(activations, place):
         256,
     )
     assert layer.weight.data_ptr() == w._stored.data_ptr() and "i8" in repr(layer)
+    with torch.inference_mode():  # which must leave nothing that a backward pass cannot save
+        layer(x)
     assert_same_gradients(layer, lambda x: F.silu(x @ w.dequantize("f64").T + bias.double()), [x])
     with torch.no_grad():
         rows = eg.quantize(x, "i8", block=(1, 128)) if activations else x
@@ -87,13 +89,26 @@ def test_the_layer(activations, place):
         assert_close(layer(x[0]), expected[0], 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("epilogue", "types"),
+    [("argmax(acc, axis=1)", [torch.int32]), ("acc, sum(acc)", [torch.float16, torch.float32])],
+)
+def test_quantised_activations_keep_the_types_of_reductions(epilogue, types):
+    w, x = weight("i8_groups", (48, 256), "cpu"), torch.ones(6, 256).half()
+    layer = eg.torch.Linear.from_quantized(w, activations="i8", epilogue=epilogue)
+    for place in ("cpu", "meta"):
+        results = layer.to(place)(x.to(place))
+        assert [y.dtype for y in (results if type(results) is tuple else [results])] == types
+
+
 @pytest.mark.parametrize("name", ["awq", "modelopt", "fp8", "gptq_desc_act"])
 def test_a_layer_keeps_its_weight_through_casts_moves_and_files(name, place):
     tensors, config, values = WRITERS[name](Layer())
     layer = eg.torch.Linear.from_quantized(
         eg.Quantized.from_checkpoint(tensors, config), torch.ones(24)
     )
-    layer = layer.half().to(place).to(torch.bfloat16)
+    layer = layer.half().to(place).type(torch.bfloat16)
     file = io.BytesIO()
     torch.save(layer.state_dict(), file)
     loaded = []
@@ -101,6 +116,10 @@ def test_a_layer_keeps_its_weight_through_casts_moves_and_files(name, place):
         w = eg.Quantized.from_checkpoint(*other(Layer(seed=1))[:2])
         loaded.append(eg.torch.Linear.from_quantized(w, torch.zeros(24)).to(place))
         loaded[-1].load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    loaded.append(copy.deepcopy(layer).to("meta").to_empty(device=place))
+    for buffer in loaded[-1].buffers():
+        buffer.zero_()
+    loaded[-1].load_state_dict(layer.state_dict())
     torch.save(layer, whole := io.BytesIO())
     pickled = torch.load(io.BytesIO(whole.getvalue()), weights_only=False)
     for x in (layer, *loaded, pickled, copy.deepcopy(layer).cpu()):

@@ -101,6 +101,10 @@ def rank_main(rank, store):
     for text, wanted in (("acc", a @ b0), ("relu(acc)", (a @ b0).relu())):
         [got] = torch.ops.epigemm.gemm(left, right, [], text, "", "")
         torch.testing.assert_close(got.full_tensor(), wanted)
+    with pytest.raises(eg.Error, match="linear_cross_entropy takes no DTensor"):
+        eg.torch.linear_cross_entropy(left, right.T, torch.zeros(4).long())
+    with pytest.raises(eg.Error, match="grouped_gemm takes no DTensor"):
+        eg.torch.grouped_gemm(left, right[None], offsets=[4])
     torch.distributed.destroy_process_group()
 
 

@@ -1,4 +1,4 @@
-"""The operator under torch.func, torch.export and FlopCounterMode."""
+"""The operators under torch.func, torch.export and FlopCounterMode."""
 
 import io
 
@@ -78,6 +78,108 @@ def test_vmap(shapes, in_dims, reduces):
     operands = tensors(*shapes)
     got, wanted = (torch.vmap(f, in_dims)(*operands) for f in (fused, plain))
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=1e-4)
+
+
+IDS, LABELS, ENDS = torch.tensor([[0, 1], [1, 1], [2, 0]]), torch.tensor([7, -100, 0]), [1, 1, 3]
+
+
+def quantized(*shape):
+    return eg.quantize(torch.randn(shape), "i8", block=(1, 16))
+
+
+def experts(x, w, ids=IDS):
+    return eg.torch.moe(x, ids, torch.ones(ids.shape), w, w.mT, epilogue="silu(acc)")
+
+
+def plain_experts(x, w):
+    return torch.einsum("tki,tkhi->th", F.silu(torch.einsum("th,tkhi->tki", x, w[IDS])), w[IDS])
+
+
+def other_operator(name):
+    """A function of a [3, 16] and one more tensor, its unfused twin, and that tensor's shape."""
+    groups = torch.tensor([0, 2, 2])
+    match name:
+        case "quantised":
+            layer, w = eg.torch.Linear.from_quantized(w := quantized(8, 16)), w.dequantize()
+            return lambda x, d: layer(x) * d, lambda x, d: x @ w.T * d, (8,)
+        case "loss":
+            return (
+                lambda x, w: eg.torch.linear_cross_entropy(x, w, LABELS),
+                lambda x, w: F.cross_entropy(x @ w.T, LABELS),
+                (8, 16),
+            )
+        case "moe":
+            return experts, plain_experts, (3, 16, 8)
+        case "grouped":
+            return (
+                lambda x, w: eg.torch.grouped_gemm(x, w, offsets=ENDS),
+                lambda x, w: torch.einsum("tk,tkn->tn", x, w[groups]),
+                (3, 16, 8),
+            )
+        case "quantised groups":
+            stack, w = (w := quantized(3, 8, 16)), w.dequantize()
+            return (
+                lambda x, d: eg.torch.grouped_gemm(x, stack.mT, offsets=ENDS) * d,
+                lambda x, d: torch.einsum("tk,tnk->tn", x, w[groups]) * d,
+                (8,),
+            )
+
+
+OTHERS = ["quantised", "loss", "moe", "grouped", "quantised groups"]
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[slow] * (x != "grouped")) for x in OTHERS])
+def test_each_samples_gradient_through_another_operator(name):
+    *functions, shape = other_operator(name)
+    x, other = tensors((2, 3, 16), shape)
+
+    def of_each(f):
+        return torch.vmap(torch.func.grad(lambda *xs: f(*xs).square().sum(), (0, 1)), (0, None))
+
+    torch.testing.assert_close(*(of_each(f)(x, other) for f in functions), rtol=1e-3, atol=1e-3)
+    # It has kept none of the transform's tensors.
+    torch.testing.assert_close(*(f(x[0], other) for f in functions), rtol=1e-4, atol=1e-4)
+
+
+@slow
+@pytest.mark.parametrize("name", OTHERS)
+def test_another_operator_counts_its_flops(name):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    function, _, shape = other_operator(name)
+    with FlopCounterMode(display=False) as counter:
+        function(*tensors((3, 16), shape))
+    assert counter.get_total_flops() == 2 * 3 * 16 * 8 * (4 if name == "moe" else 1)
+
+
+@pytest.mark.parametrize("name", ["loss", "moe", "grouped"])
+def test_a_tangent_is_refused(name):
+    function, _, shape = other_operator(name)
+    operands = (*tensors((3, 16), shape),)
+    with pytest.raises(eg.Error, match="no forward-mode derivative"):
+        torch.func.jvp(function, operands, operands)
+
+
+@slow
+def test_a_tracer_sees_the_quantising():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def function(x):
+        return eg.torch.gemm(eg.quantize(x, "i8", block=(1, 16)), w.T)
+
+    w, xs = quantized(8, 16), torch.randn(2, 3, 16)
+    for found in (make_fx(function)(xs[0])(xs[1]), torch.vmap(function)(xs)[1]):
+        assert torch.equal(found, function(xs[1]))
+
+
+class Experts(torch.nn.Module):
+    forward = staticmethod(experts)
+
+
+def test_exported_experts_take_any_number_of_tokens():
+    tokens, operands = {0: torch.export.Dim("tokens")}, (*tensors((3, 16), (3, 16, 8)), IDS)
+    program = torch.export.export(Experts(), operands, dynamic_shapes=(tokens, None, tokens))
+    assert torch.ops.epigemm.moe.default in [node.target for node in program.graph.nodes]
 
 
 class Gated(torch.nn.Module):

@@ -85,6 +85,18 @@ def test_a_narrowed_residual_is_warned_of_once(form, place):
     assert [x.filename for x in caught if "out_dtype" in str(x.message)] == [__file__]
 
 
+@pytest.mark.parametrize("form", ["quantised", "grouped"])
+def test_so_it_is_by_the_other_products(form):
+    w = eg.Quantized(torch.ones(8, 8).char(), torch.ones(8), block=(1, -1))
+    layer = eg.torch.Linear.from_quantized(w, epilogue="acc + d0").to("meta")
+    x = torch.ones(8, 8, device="meta")
+    with pytest.warns(UserWarning, match="out_dtype"), torch.autocast("cpu", torch.bfloat16):
+        if form == "grouped":
+            eg.torch.grouped_gemm(x, x[None], x, offsets=[8], epilogue="acc + d0")
+        else:
+            layer(x, x)
+
+
 @pytest.mark.parametrize(
     ("rows", "d", "out_dtype"),
     [

@@ -18,7 +18,7 @@ class Lora(nn.Module):
         super().__init__()
         assert isinstance(base_layer, nn.Linear)
         self.base_layer = base_layer
-        self.update = nn.Parameter(torch.randn_like(base_layer.weight))
+        self.update = nn.Parameter(torch.randn(base_layer.weight.shape).double())
 
     def forward(self, x, *ds):
         return self.base_layer(x, *ds) + F.linear(x, self.update)
@@ -87,6 +87,25 @@ def test_peft_adds_to_a_residual_but_may_not_scale_it(x):
     ]:
         with pytest.raises(eg.Error, match="cannot adapt"):
             adapted(config).fc(x, x)
+
+
+def quantized():
+    w = eg.Quantized(torch.ones(8, 8).char(), torch.ones(8), block=(1, -1))
+    return eg.torch.Linear.from_quantized(w, torch.zeros(8))
+
+
+def test_nothing_takes_the_codes_of_a_quantised_layer_for_its_weight(x):
+    adapted = Lora(quantized())
+    with pytest.raises(eg.Error, match="cannot be merged"):
+        adapted.merge()
+    adapted.use_dora = {"default": True}
+    with pytest.raises(eg.Error, match="DoRA"):
+        adapted(x)
+    with pytest.raises(eg.Error, match="cannot be quantised"):
+        nn.MultiheadAttention(8, 2).out_proj = quantized()
+    encoder = nn.TransformerEncoderLayer(8, 2, 8)
+    encoder.linear1 = quantized()
+    assert not encoder.activation_relu_or_gelu
 
 
 def test_any_other_module_may_name_its_child_base_layer():

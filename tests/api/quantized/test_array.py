@@ -37,6 +37,7 @@ def test_views_have_the_values_of_slices_and_share_the_codes(name):
         np.testing.assert_array_equal(w[index].dequantize("f64"), values[index])
         assert 0 in w[index].shape or np.shares_memory(w[index]._stored, w._stored)
     np.testing.assert_array_equal(w.mT[0, :, 1::2].dequantize("f64"), values[0, 1::2].T)
+    assert w[:, :130]._format == w[:, 130:]._format  # as a pair must, though a block is cut
     stack = eg.Quantized.stack([w[2].T, w[0].T])
     np.testing.assert_array_equal(stack.dequantize("f64"), values[[2, 0]].swapaxes(1, 2))
     assert stack._stored.strides[-1] % 16 == 0
