@@ -65,6 +65,35 @@ _FEATURES = {
     "f64": Problem(50, 40, 85, a="f64"),
 }
 
+_GATED = "silu(acc0 / 256 + d0) * acc1"
+_WEIGHT = Operand("bf16", "C")
+_FOUR_BITS = Operand("u4", "C", block=(128, 1), scale_dtype="bf16", zeros=True)
+_EXPERTS = Problem(100, 72, 320, a="bf16", b=(_WEIGHT,) * 2, ds=[_BIAS], epilogue=_GATED, groups=4)
+
+# Each of these runs on the pipeline that it would get at a model's sizes.
+_LAYERS = {
+    "pair": replace(_EXPERTS, groups=None),
+    "interleaved pair": Problem(
+        7, 72, 320, b=(Operand("f16", step=2),) * 2, ds=[_BIAS], epilogue=_GATED
+    ),
+    "argmax and logsumexp": Problem(
+        100, 136, 320, epilogue="argmax(acc, axis=1), logsumexp(acc / 64, axis=1)"
+    ),
+    "block-scaled fp8": Problem(
+        100, 136, 640, a=Operand("fp8", block=(1, 128)), b=Operand("fp8", "C", block=(128, 128))
+    ),
+    "MXFP4": Problem(
+        100, 72, 768, a=Operand("f4e2m1", block=(1, 32)), b=Operand("f4e2m1", "C", block=(32, 1))
+    ),
+    "4-bit weights": Problem(100, 72, 640, a="bf16", b=_FOUR_BITS),
+    "4-bit weights, few rows": Problem(7, 72, 1280, a="bf16", b=_FOUR_BITS),
+    "experts": replace(_EXPERTS, gathered="a"),
+    "experts' gradient": Problem(
+        72, 136, 328, a=Operand("bf16", "C", shared=True), b=Operand("bf16", shared=True),
+        batch=3, k_groups=True, gathered="b",
+    ),
+}  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Check:
@@ -101,6 +130,11 @@ def kernel_checks(target: Target) -> Iterator[Check]:
         has_type = name != "fp8" or target.fp8
         if has_type and (request := _first_possible([problem], list(Pipeline), 1, target)):
             yield Check(f"{request.config.pipeline} {name}", request)
+    for name, problem in _LAYERS.items():
+        if (target.fp8 or problem.a.dtype != "fp8") and (
+            request := _as_in_a_model(problem, target)
+        ):
+            yield Check(f"{request.config.pipeline} {name}", request)
     # Small problems get small tiles, so one of them is given the default config of a large problem.
     config = candidates(_LARGE, target, Config(split_k=1))[0]
     yield Check(f"{config.pipeline} large tile", Request(_WHOLE_TILES, config, target))
@@ -114,6 +148,14 @@ def pytorch_checks(target: Target) -> list[Check]:
     request = _first_possible([replace(_WHOLE_TILES, m=200, k=1024)], list(Pipeline), 2, target)
     assert request, "every target has the linalg pipeline"
     return [] if target.driver == "cpu" else [Check(SIDE_STREAM, request), Check(GRAPH, request)]
+
+
+def _as_in_a_model(problem: Problem, target: Target) -> Request | None:
+    """The request for the pipeline that wider matrices get, with as few rows if those are few."""
+    rows = problem.m if problem.m in _FEW_ROWS else _LARGE.m
+    wide = replace(problem, m=rows, n=_LARGE.n, k=_LARGE.k).on(target)
+    usual = candidates(wide, target, Config(split_k=1))[0].pipeline
+    return _first_possible([problem], [Pipeline(str(usual)), Pipeline.LINALG], 1, target)
 
 
 def _first_possible(

@@ -15,6 +15,7 @@ from tests.helpers import on_cuda, python, target_of
 
 ROOT = Path(__file__).parents[3]
 AMPLE_TIME = "-timeout=280"  # the tests may share their cores with anything
+NO_LAYERS = "from epigemm._doctor import checks; checks._LAYERS.clear()"
 ALL_PIPELINES = PIPELINES | {
     "sm_90": ["wgmma", "wgmma_pingpong", "mma", "linalg"],
     **{name: ["mma", "linalg"] for name in ("sm_80", "sm_86", "sm_89", "sm_120")},
@@ -141,6 +142,13 @@ def test_each_pipeline_is_checked_where_a_missing_barrier_would_show(target):
             assert request.problem.k >= 5 * config.tile[2]
 
 
+def test_a_models_layers_are_checked_on_the_pipelines_that_they_get():
+    assert {check.name for check in kernel_checks(target_named("gfx942"))} >= {
+        "scheduled pair", "scheduled block-scaled fp8", "scheduled 4-bit weights",
+        "decode 4-bit weights, few rows", "scheduled experts", "scheduled experts' gradient",
+    }  # fmt: skip
+
+
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize(
     ("damage", "remark"),
@@ -151,7 +159,8 @@ def test_each_pipeline_is_checked_where_a_missing_barrier_would_show(target):
     ids=["barrier", "store"],
 )
 def test_it_fails_without_an_instruction_and_goes_on(stand_in, damage, remark):
-    done = doctor("-only=linalg", AMPLE_TIME, setup=emulated(stand_in) + damaged(*damage))
+    setup = emulated(stand_in) + damaged(*damage) + NO_LAYERS
+    done = doctor("-only=linalg", AMPLE_TIME, setup=setup)
     assert done.returncode == 1
     assert remark in lines(done, "FAILED")["linalg run-time M"]
     assert list(lines(done, "ok")) == ["linalg split-K", "linalg open sizes"]
