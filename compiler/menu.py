@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from epigemm.compiler.choice import (
@@ -33,6 +33,8 @@ from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.base import Tiling, leanest
 
 _LARGEST_BUCKET = 2**16
+_LARGEST_ALIGNMENT = 1024  # that a size class promises
+_FAR_STRIDE = 2**20  # as the last token of each sequence has; some classes cannot reach so far
 _STEP_BYTES, _MOST_SLICES = 128, 32  # of the kernels that `linalg` has for indirect operands
 _SHAPE_FIELDS = ("pipeline", "tile", "waves", "instruction", "stages")
 
@@ -62,10 +64,10 @@ def entry_in(size_class: Problem, target: Target, given: Config, call: Extents) 
 def menu(problem: Problem, target: Target, given: Config, units: int) -> list[Entry]:
     """Every kernel that a call within `problem` may get."""
     if problem.open_ranges.keys() <= {"m"}:
-        calls = _calls(problem, lambda _: _buckets())
+        calls = _calls(problem, lambda _, values: (nearest(values, m) for m in _buckets()))
         chosen = (entry_for(call, target, given, units) for call in calls)
         return list(dict.fromkeys(entry._replace(split=None) for entry in chosen))
-    calls = _calls(problem, family_of(target).probes)
+    calls = _calls(problem, partial(_probes, target))
     classes = dict.fromkeys(_size_class(x, target, given) for x in calls)
     return [
         Entry(size_class, tiling.config.stored)
@@ -164,18 +166,34 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
     return leanest(tilings) or valid([given])
 
 
-def _calls(problem: Problem, near: Callable[[str], Iterable[int]]) -> Iterator[Problem]:
-    """Calls within `problem` whose open dimensions are near each of the sizes given for them."""
-    choices = [
-        dict.fromkeys(
-            nearest(problem.ranges[name], x) for x in (near(name) if name != "batch" else (1, 2))
+def _probes(target: Target, name: str, values: range) -> Iterator[int]:
+    """For each of the family's probes, the nearest value, and the nearest that is as well aligned.
+
+    Otherwise a range such as 1024..8192/8 would be tried only at its ends, which are not ragged.
+    """
+    for probe in family_of(target).probes(name):
+        yield (near := nearest(values, probe))
+        wanted, at = math.gcd(probe, _LARGEST_ALIGNMENT), values.index(near)
+        around = values[max(at - _LARGEST_ALIGNMENT, 0) : at + _LARGEST_ALIGNMENT]
+        yield min(
+            filter(None, around),
+            key=lambda x: (abs(math.gcd(x, _LARGEST_ALIGNMENT) - wanted), abs(x - probe)),
+            default=near,
         )
-        for name in DIMENSIONS
-    ]
-    for dimensions in itertools.product(*choices):
+
+
+def _calls(problem: Problem, tried: Callable[[str, range], Iterable[int]]) -> Iterator[Problem]:
+    """Calls within `problem`. `tried` picks values of M, N or K from its name and its range."""
+    choices = [dict.fromkeys(tried(name, problem.ranges[name])) for name in "mnk"]
+    batches = dict.fromkeys(nearest(problem.ranges["batch"], x) for x in (1, 2))
+    for dimensions in itertools.product(*choices, batches):
         call = problem.packed(**dict(zip(DIMENSIONS, dimensions, strict=True)))
         with suppress(UsageError):  # an operand would be larger than any call may have
             yield problem.fixed(call)
-            if call.strides:  # they may also be less well aligned than the packed ones are
-                wider = {x: nearest(problem.ranges[x], y + 1) for x, y in call.strides.items()}
+            # Open strides may also be less well aligned than the packed ones, or far longer.
+            for least in (0, _FAR_STRIDE) if call.strides else ():
+                wider = {
+                    name: nearest(problem.ranges[name], max(stride + 1, least))
+                    for name, stride in call.strides.items()
+                }
                 yield problem.fixed(call.with_values(wider))

@@ -19,6 +19,10 @@ class NvidiaFamily(Family):
     def size_class(self, call: Problem, target: NvidiaGpu, given: Config) -> Problem:
         return opened(call)
 
+    def probes(self, dimension: str) -> Sequence[int]:
+        """One for each alignment, since the operands along an axis may differ in width."""
+        return 1, 4095, 4096, 4098, 4100, 4104, 4112
+
     def stock(self, size_class: Problem, target: NvidiaGpu, given: Config) -> Iterable[Config]:
         if hopper.serves(size_class, target) and given.pipeline is not Pipeline.MMA:
             return hopper.stock(size_class)
