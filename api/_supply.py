@@ -228,6 +228,8 @@ def _may_choose_split(built: Description, given: Config) -> bool:
 
 def _fastest(built: Description, given: Config, call: Extents) -> tuple[float, int | None]:
     """A library kernel's predicted time in this call, and the split that gives it."""
+    if built.config.pipeline is Pipeline.UNFUSED:  # as routines are too; there is no model of it
+        return math.inf, None
     try:
         tiling = _tiling_of(built.problem, built.target, built.config)
     except UsageError:  # an older release built it

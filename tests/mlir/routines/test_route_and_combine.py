@@ -1,5 +1,8 @@
 """The kernels around a layer of experts, and how routines are stored."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 
@@ -77,6 +80,9 @@ def test_a_routine_that_was_missed_is_built_into_a_library(cold_cache, tmp_path,
     assert main(["compile", "--problems", str(misses), "-menu=1", "-o", str(library)]) == 0
     monkeypatch.setenv("EPIGEMM_CACHE_DIR", str(tmp_path / "another"))
     monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(library))
+    without_compiler()
+    shutil.copytree(library, other := tmp_path / "other")  # two models' libraries may both have it
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", f"{library}{os.pathsep}{other}")
     without_compiler()
     with pytest.raises(ValueError, match="internal"):
         eg.load(next(library.glob("*.vmfb")))
