@@ -74,9 +74,9 @@ def with_fp8_of(target: Target, problem: Problem) -> list[Problem]:
             routine = replace(routine, code_dtype=E4M3_FNUZ.name)
         return [RoutineProblem(routine)]
 
-    def operand(x: Parameter, moved: Sequence[Role]) -> Operand:
+    def operand(x: Parameter, moved: Sequence[Role] | None) -> Operand:
         own = x.operand
-        if own.block and has_only_fnuz and x.dtype is E4M3:
+        if own.block and has_only_fnuz and x.dtype is E4M3 and moved is not None:
             scales = F32 if x.role in moved else own.scale_dtype
             return replace(own, dtype=E4M3_FNUZ, scale_dtype=scales)
         flavours = next((pair for pair in FLAVOURED.values() if x.dtype in pair), ())
@@ -85,7 +85,8 @@ def with_fp8_of(target: Target, problem: Problem) -> list[Problem]:
         return own if is_kept else replace(own, dtype=native[0])
 
     # Codes that are made on an MI300 keep their type of scale, and those moved there get f32.
-    histories = [(), (Role.B,), (Role.A, Role.B)]
+    # Those that stay on the host, and are copied by each call, stay as they are.
+    histories = [(), (Role.B,), (Role.A, Role.B), None]
     return [*dict.fromkeys(problem.with_operands(partial(operand, moved=x)) for x in histories)]
 
 

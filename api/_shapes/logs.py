@@ -192,6 +192,6 @@ def _ck_profiler(words: list[str], flags: Fields) -> Entry:
 
 def _request(record: str, flags: Fields) -> Entry:
     problem, config, _ = parse_request(record)
-    if isinstance(problem, RoutineProblem) or problem.is_indirect or problem.listed:
+    if isinstance(problem, RoutineProblem) or problem.listed:
         raise UsageError("it is an internal kernel, which only a library can hold")
     return Entry(Case(problem, config), {})

@@ -129,7 +129,7 @@ def _check(options: argparse.Namespace, shapes: Shapes | None, row: Case) -> Non
     problem, name = row.problem, "it" if shapes and shapes.is_log else _name(row)
     if 0 in problem.typical[:4]:
         raise UsageError(f"{name} cannot be timed; give M, N and K as positive numbers")
-    if any(problem.epilogue.reductions) or problem.groups:
+    if any(problem.epilogue.reductions) or problem.groups or problem.k_groups:
         raise UsageError(f"{name} has groups or a reduction; time it with epigemm run")
     if problem.is_summed:
         raise UsageError(f"{name} sums two products, which the peers cannot express")

@@ -71,6 +71,8 @@ def _requests(options: argparse.Namespace) -> tuple[list[Request], list[Request]
         usable = zip(targets, usable_on(targets, shapes, options.top), strict=True)
         requests = [request_for(x.problem, y, x.config) for y, cases in usable for x in cases]
         return list(dict.fromkeys(requests)), []
+    if shapes and (unused := ["top"] * bool(options.top) + [*shapes.flags]):
+        raise UsageError(f"a record is built whole, as it was run; leave -{unused[0]} out")
     if path := options.problems or options.shapes:
         wanted = read_problems(user_path(path))
     else:

@@ -153,6 +153,18 @@ def test_fp8_takes_the_targets_flavour(record, monkeypatch):
     assert {x.problem.a.dtype for x in built} == {"f8e4m3fn", "f8e4m3fnuz"}
 
 
+def test_a_quantised_product_is_read_back_and_built_for_codes_on_the_host(record, monkeypatch):
+    weight = eg.Quantized(new((48, 64), "f8e4m3fn"), new((48, 2)), block=(1, 32))
+    call = planned([new((5, 64)), weight.T], None).problem(None, None)
+    [problem] = eg.read_shapes(record)
+    assert problem.covers(call)
+    built, words = [], ["compile", f"-shapes={record}", "-o=x", "-target=gfx942"]
+    monkeypatch.setattr(compile_command, "write_library", lambda x, *_, **__: built.extend(x) or x)
+    assert cli.main(words) == 0
+    assert any(x.problem.covers(call) for x in built)
+    assert cli.main([*words, "-top=1"]) == cli.main([*words, "-pipeline=linalg"]) == 2
+
+
 @pytest.fixture(params=["cpu", "gfx942"])
 def served_on(request):
     """A target, and the name of a device that has it."""
