@@ -124,13 +124,16 @@ class Problem:
     @staticmethod
     def like(
         a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None, out: Any = None,
-        out_dtype: Any = None,
+        out_dtype: Any = None, offsets: Any = None,
     ) -> "Problem":  # fmt: skip
-        """The problem that `eg.gemm` solves for these arguments."""
-        from epigemm.spec.arrays.arguments import Arguments  # which builds Problems
+        """The problem that `eg.gemm` solves for these arguments. With `offsets` it has groups."""
+        # This module builds Problems.
+        from epigemm.spec.arrays.grouped_arguments import arguments_for, as_offsets
 
         graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
-        return Arguments(a, b, ds, out, graph.reductions).stacked().problem(graph, out_dtype)
+        offsets = None if offsets is None else as_offsets(offsets, a)
+        arguments = arguments_for(a, b, ds, offsets, out, graph.reductions)
+        return arguments.stacked().problem(graph, out_dtype)
 
     @property
     def layouts(self) -> str:

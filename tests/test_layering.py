@@ -64,7 +64,7 @@ MAY_IMPORT = {
 }
 
 # Each of these is made inside a function, so importing the first module does not load the second.
-LIKE = ("spec/problem", "spec/arrays/arguments")  # Problem.like, which closes the only cycle
+LIKE = ("spec/problem", "spec/arrays/grouped_arguments")  # Problem.like closes the only cycle
 BUILD = ("compiler/build", "mlir/planning")  # only compiling may load IREE's compiler
 
 

@@ -14,7 +14,7 @@ OPTIONS = "epilogue=None, out=None, out_dtype=None, split_k=None, config=None, d
 SIGNATURES = {
     "gemm": f"(a, b, *ds, {OPTIONS})",
     "grouped_gemm": f"(a, b, *ds, offsets=None, {OPTIONS})",
-    "reference": "(a, b, *ds, epilogue=None)",
+    "reference": "(a, b, *ds, epilogue=None, offsets=None)",
     "compile": "(problem, *, target=None, config=None)",
     "load": "(artifact, *, device=None)",
     "tune": "(problem, *, device=None, seconds=60, executor=None)",
@@ -33,7 +33,7 @@ SIGNATURES = {
     "Quantized.dequantize": "(self, dtype='f32')",
     "Problem": "(m, n, k, *, a='f16', b=None, ds=(), e=None, epilogue=None, batch=None, "
     "groups=None, k_groups=False, gathered='', listed=False)",  # the last three are internal
-    "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None)",
+    "Problem.like": "(a, b, *ds, epilogue=None, out=None, out_dtype=None, offsets=None)",
     "Problem.to_json": "(self)",
     "Problem.from_json": "(text)",
     "Config": "(*, pipeline=None, tile=None, waves=None, instruction=None, stages=None, "

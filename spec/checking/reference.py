@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from epigemm.spec.arrays.arguments import Arguments
+from epigemm.spec.arrays.grouped_arguments import arguments_for, as_offsets
 from epigemm.spec.arrays.quantized import Format, assembled
 from epigemm.spec.arrays.scalars import check_fits_i32, scalar_type
 from epigemm.spec.arrays.views import to_numpy
@@ -24,13 +24,15 @@ _NUMPY_TYPES = {Kind.BOOL: np.bool_, Kind.INTEGER: np.int32, Kind.REAL: np.float
 _EXACT_IN_F64 = 2**53
 
 
-def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
+def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None, offsets: Any = None) -> Any:
     """`epilogue(a @ b, *ds)` as float64 NumPy arrays, with no rounding but that of its casts.
 
-    Operations on integers are done in i32, as the kernels do them.
+    Operations on integers are done in i32, as the kernels do them. With `offsets`, the arguments
+    are those of `eg.grouped_gemm`.
     """
     graph = as_epilogue(epilogue, len(ds), accumulator_count(a, b))
-    arguments = Arguments(a, b, ds, None, graph.reductions)
+    offsets = None if offsets is None else as_offsets(offsets, a)
+    arguments = arguments_for(a, b, ds, offsets, None, graph.reductions)
     accumulator = arguments.accumulator_type
     sides = [
         np.array(d, _NUMPY_TYPES[Kind.of(scalar_type(d, accumulator))])
@@ -43,11 +45,31 @@ def reference(a: Any, b: Any, *ds: Any, epilogue: EpilogueLike = None) -> Any:
             check_fits_i32(sides[index], f"d{index}")
     graph = arguments.with_logical_flags(graph)
     rows, columns = host_factors(a, b)
-    results = apply_epilogue(graph, [product(rows, x) for x in columns], sides)
+    if offsets is None:
+        results = apply_epilogue(graph, [product(rows, x) for x in columns], sides)
+    else:
+        ends = np.maximum.accumulate(to_numpy(offsets, "offsets").clip(0, len(rows)))
+        results = _in_groups(graph, rows, columns, sides, ends)
     for index, reduction in enumerate(arguments.reductions):
         if reduction:
             results[index] = reduction.apply(results[index], arguments.result_axes)
+            if offsets is not None and reduction.letters == "n":
+                results[index][ends[-1] :] = 0
     return tuple(results) if graph.returns_tuple else results[0]
+
+
+def _in_groups(
+    graph: Epilogue, a: Array, bs: Sequence[Array], ds: Sequence[Array], ends: Array
+) -> list[Array]:
+    """The results of a grouped product, which are zero past the last group and not yet reduced."""
+    shape = len(a), bs[0].shape[-1]
+    results = [np.zeros(shape) for _ in graph.results]
+    for group, rows in enumerate(map(slice, [0, *ends], ends)):
+        sides = [d[group] if d.ndim == 3 else np.broadcast_to(d, shape)[rows] for d in ds]
+        own = apply_epilogue(graph, [product(a[rows], b[group]) for b in bs], sides)
+        for result, values in zip(results, own, strict=True):
+            result[rows] = values
+    return results
 
 
 def host_factors(a: Any, b: Any) -> tuple[Array, list[Array]]:
