@@ -153,14 +153,15 @@ class Arguments:
         For `x @ w.T` with a 3-D `x`, B is then read once, and the batch's size is not compiled in.
         """
         rows = self.batch_count * self.m
-        shares_b = self.batch_count > 1 and are_shared(self.b, self.b1)
-        if not (shares_b and 0 < rows <= MAX_DIMENSION):
+        shares_b = self.batch_count != 1 and are_shared(self.b, self.b1)
+        if not (shares_b and rows <= MAX_DIMENSION):
             return self
         if any(x and x.letters in ("m", "mn") for x in self.reductions):
             return self  # a reduction over M has a separate result for each batch index
-        if not all(map(as_one_matrix, [self.a, self.a1 or self.a, *self.ds, *self.outs])):
+        each_a = self.a, self.a1 or self.a
+        if rows and not all(map(as_one_matrix, [*each_a, *self.ds, *self.outs])):
             return self
-        if self.a.scaling and not all(map(_has_scales_by_row, [self.a, self.a1 or self.a])):
+        if rows and self.a.scaling and not all(map(_has_scales_by_row, each_a)):
             return self
         return self._with(m=rows, batch_count=1, is_stacked=True)
 

@@ -50,6 +50,12 @@ def test_a_range_is_served_to_its_ends_and_no_further(device, config):
             kernel(*operands(m))
 
 
+@pytest.mark.parametrize("rows", [(2, 0), (0, 5)])
+def test_an_empty_batch_that_shares_b_is_no_rows(rows):
+    (a, _, *ds), b = operands(rows[1], rows[:1]), operands(1)[1]
+    assert kernel_for("cpu")(a, b, *ds).shape == (*rows, N)
+
+
 def test_gemm_follows_a_changing_m(device):
     for m in (7, 8, 9, 1, 16, 17, 128, 129, 1024, 1025, 2000):
         check(*operands(m), epilogue=EPILOGUE, exact=True, device=device)
