@@ -9,6 +9,7 @@ _MOVED = {
     "spec.cpus": "spec.targets.cpu",
     "spec.hardware": "spec.targets.hardware",
     "spec.rates": "spec.targets.rates",
+    "spec.reference": "spec.checking.reference",
     "spec.reductions": "spec.epilogue.reductions",
 }
 

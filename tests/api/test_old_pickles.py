@@ -42,6 +42,20 @@ def test_an_unpickled_artifact_runs():
     np.testing.assert_array_equal(eg.load(unpickled("x86-64-v2"))(a, b), a @ b)
 
 
+def test_every_public_name_is_found_where_it_was():
+    """A pickle names a function or a class by its module."""
+    modules = {
+        "_artifacts": "compile load build_library", "_gemm": "gemm", "_grouped": "grouped_gemm",
+        "_tuning": "tune", "runtime.artifact": "Artifact", "runtime.devices": "set_num_threads",
+        "runtime.kernel": "Kernel", "spec.config": "Config Pipeline", "spec.reference": "reference",
+        "spec.errors": "Error ArtifactError CompileError UnavailableError",
+        "spec.problem": "Operand Problem",
+    }  # fmt: skip
+    for module, names in modules.items():
+        for name in names.split():
+            assert pickle.loads(f"cepigemm.{module}\n{name}\n.".encode()) is getattr(eg, name)
+
+
 def test_a_linear_layer():
     torch = pytest.importorskip("torch", reason="needs PyTorch")
     layer = unpickled("linear")
