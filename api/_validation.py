@@ -106,7 +106,9 @@ def random_inputs(problem: Problem, m: int | None = None, seed: int = 0) -> list
             least = max(-limit, matrix.dtype.info.min)
             return generator.integers(least, limit, shape, matrix.dtype.numpy, endpoint=True)
         unit = generator.random(shape, np.float64 if matrix.dtype.bits == 64 else np.float32)
-        return (unit * (2 * limit) - limit).astype(matrix.dtype.numpy)
+        unit *= 2 * limit
+        unit -= limit
+        return unit.astype(matrix.dtype.numpy, copy=False)
 
     m, (_, n, k, batch, *_) = problem.typical.m if m is None else m, problem.typical
     matrices = problem.matrices(problem.packed(m=m, n=n, k=k, batch=batch))

@@ -129,7 +129,7 @@ class _Torch(ArrayLibrary):
             destination.detach().fill_(values.item())
             return
         if isinstance(values, np.ndarray):
-            bits = np.array(values, order="C").view(f"i{values.itemsize}")
+            bits = np.array(values).view(f"i{values.itemsize}")  # in its own order: turning is slow
             values = self.torch.from_numpy(bits).view(destination.dtype)
         destination.detach().copy_(values.detach())
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from epigemm._bench.contenders import Contender, parts
 from epigemm.spec.checking.reference import Array
-from epigemm.spec.dtypes import DType
+from epigemm.spec.dtypes import BOOL, DType
 from epigemm.spec.epilogue.graph import Kind
 from epigemm.spec.epilogue.op_table import TANH_GELU_CUBIC, TANH_GELU_SCALE, Op
 from epigemm.spec.problem import Problem
@@ -67,6 +67,8 @@ class _Interpreter:
 
 
 def _stored(value: Array, dtype: DType) -> Array:
+    if dtype is BOOL:
+        return np.asarray(value != 0)
     if dtype.is_integer or dtype.is_fp8:
         value = np.rint(value) if dtype.is_integer else value
         value = np.clip(value, dtype.info.min, dtype.info.max)
@@ -81,7 +83,10 @@ def numpy(problem: Problem, operands: Sequence[Array]) -> Contender:
 
     def run(a: Array, b: Array, *ds: Array) -> list[Array]:
         acc = a.astype(wide, copy=False) @ b.astype(wide, copy=False)
-        inputs = [(x.astype(wide, copy=False), Kind.REAL) for x in (*parts(problem, acc), *ds)]
+        inputs = [
+            (x, Kind.BOOL) if x.dtype == bool else (x.astype(wide, copy=False), Kind.REAL)
+            for x in (*parts(problem, acc), *ds)
+        ]
         with np.errstate(all="ignore"):
             results = graph.evaluate(_Interpreter(acc, is_tree), inputs)
         return list(map(_stored, results, types))

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from epigemm._bench.contenders import CannotExpressError, Contender, input_matrices, natural, parts
 from epigemm._bench.results import BARE
-from epigemm.spec.dtypes import BF16, F32, I8, DType, dtype_of
+from epigemm.spec.dtypes import BF16, BOOL, F32, I8, DType, dtype_of
 from epigemm.spec.epilogue.graph import INFIX, Kind, input_index
 from epigemm.spec.epilogue.op_table import Op
 from epigemm.spec.epilogue.tracer import INPUTS, Traced, graph_of
@@ -62,7 +62,9 @@ class _Interpreter:
 
 
 def _stored(value: Any, dtype: DType) -> Any:
-    if dtype is I8 or dtype.is_fp8:
+    if dtype is BOOL:
+        return value != 0
+    if dtype.bits == 8:
         value = value.clamp(float(dtype.info.min), float(dtype.info.max))
     return (value.round() if dtype.is_integer else value).to(torch_type(dtype))
 
@@ -78,9 +80,13 @@ def _epilogue(problem: Problem, acc: Any, ds: Sequence[Any]) -> list[Any]:
 
 def reference(problem: Problem, a: Any, b: Any, *ds: Any) -> list[Any]:
     """The float64 result, on the operands' device. 8-bit outputs are rounded as a store would."""
-    exact = _epilogue(problem, a.double() @ b.double(), [d.double() for d in ds])
+    exact = _epilogue(problem, a.double() @ b.double(), [_widened(d) for d in ds])
     types = [dtype_of(e.dtype) for e in problem.outputs]
     return [_stored(x, t).double() if t.bits == 8 else x for x, t in zip(exact, types, strict=True)]
+
+
+def _widened(d: Any) -> Any:
+    return d if d.dtype is torch.bool else d.double()
 
 
 def relative_error(outputs: Sequence[Any], expected: Sequence[Any]) -> float:
@@ -149,6 +155,8 @@ def _product(problem: Problem, fusion: _Fusion | None, one: Any, a: Any, b: Any,
     if common.is_fp8 and one.is_cuda:
         return torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16)
     if common is I8:
+        if max(a.ndim, b.ndim) > 2:
+            raise CannotExpressError("PyTorch has no batched product of i8")
         return torch._int_mm(a, b)
     wide = torch_type(BF16 if common.is_fp8 else common)
     return a.to(wide) @ b.to(wide)

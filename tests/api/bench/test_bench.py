@@ -94,6 +94,17 @@ def test_the_peers_compute_the_suite(case, peer):
     assert cpu._error_meter(problem, inputs)(cpu._peer(peer, problem, arrays)()) < 0.01
 
 
+@pytest.mark.parametrize("peer", ["numpy", "eager"])
+def test_the_peers_take_masks_and_bytes(peer):
+    if peer == "eager":
+        pytest.importorskip("torch")
+    epilogue = "where(~d0, 9 * acc, 0), acc > 0"
+    problem = eg.Problem(24, 16, 32, a="f32", ds=["bool"], e=["u8", "bool"], epilogue=epilogue)
+    inputs = random_inputs(problem)
+    outputs = cpu._peer(peer, problem, [x[0] for x in inputs])()
+    assert cpu._error_meter(problem, inputs)(outputs) < 0.01
+
+
 def test_the_vendor_library_takes_as_much_of_each_epilogue_as_it_can():
     pytest.importorskip("torch")
     from epigemm._bench.torch_peers import _library_fusion
