@@ -40,6 +40,16 @@ def test_a_pretrained_model_generates_the_same_text():
 
 
 @pytest.mark.slow
+def test_a_pretrained_model_is_quantised_and_loaded_back():
+    """It downloads the model."""
+    pytest.importorskip("transformers", reason="needs transformers")
+    done = python(ROOT / "examples/quantize_model.py")
+    assert done.returncode == 0, done.stderr
+    plain, eight, four, loaded = (float(x.split()[-1]) for x in done.stdout.splitlines()[-4:])
+    assert eight < 1.05 * plain and loaded == four < 1.5 * plain
+
+
+@pytest.mark.slow
 def test_the_loss_runs_at_small_sizes():
     sizes = "--tokens=40 --width=16 --classes=600 --rounds=1 --turn=1 --no-compile --device=cpu"
     done = python(ROOT / "benchmarks/cross_entropy.py", *sizes.split())
