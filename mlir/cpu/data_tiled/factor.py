@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Index, Value, lane_numbers, shuffle, where
+from epigemm.mlir.dsl.values import Index, Value, constant, lane_numbers, shuffle, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.parts.groups import in_array
 from epigemm.mlir.parts.quantization import Decoder, code_value, nibbles, scale_value, times
@@ -42,6 +42,12 @@ class Factor:
 
     def load(self, line: Value, k: Value, axis: int, lanes: int, mask: Value | None) -> Value:
         """A vector of a plain factor, as it is stored."""
+        frame = self._frame
+        if self.is_gathered and frame.problem.k_groups and axis == ALONG_K:  # an index each
+            assert frame.matrices.indices
+            own = _vector(frame.bind(frame.matrices.indices), (0, k, 0), ACROSS, lanes, mask)
+            every = constant(1, "i1", lanes) if mask is None else mask
+            return self.source.pointer(self.batch, line, own).load(lanes, every)
         return _vector(self.source, self.corner(line, k), axis, lanes, mask)
 
     def decode(

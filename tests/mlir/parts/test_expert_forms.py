@@ -117,6 +117,11 @@ def test_each_group_sums_its_own_range_of_k(device, config, gathered):
     check_along_k(SIZES, 72, 40, gathered, "bf16", device, config)
 
 
+def test_a_few_rows_are_gathered_along_k():
+    """The CPU reads these along K, and wider factors across it."""
+    check_along_k([37, 0, 2], 3, 40, "a", "f32", "cpu")
+
+
 @pytest.mark.parametrize(
     ("sizes", "m", "n", "gathered", "dtype", "layout"),
     [
@@ -126,6 +131,7 @@ def test_each_group_sums_its_own_range_of_k(device, config, gathered):
         ([70, 3], 37, 21, "a", "f16", "R"),
         ([300], 72, 40, "", "f32", "C"),
         ([2, 9], 1, 1, "b", "f64", "R"),
+        ([70, 9], 40, 3, "b", "bf16", "R"),
     ],
 )
 @slow
