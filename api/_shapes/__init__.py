@@ -148,7 +148,8 @@ def _add(
     for record, lines in distinct.items():
         for format, reader in readers(record):
             try:
-                if only in (None, format):
-                    shapes.add(format, reader(shapes.flags), lines)
+                if only not in (None, format):
+                    raise UsageError(f"its format is {format}, not {only}")
+                shapes.add(format, reader(shapes.flags), lines)
             except (UsageError, UsageTypeError) as reason:
                 shapes.skip(str(reason), lines)

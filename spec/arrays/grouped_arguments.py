@@ -13,6 +13,7 @@ from epigemm.spec.arrays.strides import broadcast
 from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
 from epigemm.spec.dtypes import I32
 from epigemm.spec.epilogue.reductions import Reduction
+from epigemm.spec.epilogue.tracer import is_number
 from epigemm.spec.errors import UsageError, UsageTypeError, brief
 from epigemm.spec.limits import MAX_DIMENSION, MAX_GATHERED_BYTES, MAX_GROUPS
 from epigemm.spec.operand import Operand
@@ -89,8 +90,8 @@ class GroupedArguments(Arguments):
         return "_mn"
 
     def _d(self, name: str, d: Any) -> View:
-        view = plain_view(d, name)
-        if view.shape in ((self.groups, 1, self.n), (self.groups, 1, 1)):
+        view = None if is_number(d) else plain_view(d, name)
+        if view and view.shape in ((self.groups, 1, self.n), (self.groups, 1, 1)):
             return broadcast(view, self._shape)
         try:
             return super()._d(name, d)

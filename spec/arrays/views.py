@@ -100,6 +100,8 @@ def locate(array: Any, name: str) -> tuple[View, int]:
         return array, 0
     if isinstance(array, Encoded):
         return array.view(), 0
+    if name == "b" and isinstance(array, list) and array and hasattr(array[0], "shape"):
+        raise UsageTypeError("b is a list of arrays; give a pair as a tuple, as in (gate.T, up.T)")
     raise UsageTypeError(
         f"{name} is {brief(array)}; give a NumPy, PyTorch or other DLPack array, "
         "such as np.asarray(x, np.float32)"

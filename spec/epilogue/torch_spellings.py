@@ -84,7 +84,15 @@ def _divide(x: Any, other: Any, *, rounding_mode: str | None = None) -> Any:
 
 
 def _reduction(op: str) -> Callable[..., Any]:
-    return lambda x, dim=None, *, axis=None: reduce(op, x, axis if dim is None else dim)
+    def along(x: Any, dim: Any = None, *, axis: Any = None, **options: Any) -> Any:
+        if options:
+            raise UsageError(
+                f"{op} takes only an axis, not {' or '.join(options)}; reshape or convert the "
+                "result after the call"
+            )
+        return reduce(op, x, axis if dim is None else dim)
+
+    return along
 
 
 def _extreme(name: str) -> Callable[..., Any]:

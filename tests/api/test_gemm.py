@@ -21,6 +21,8 @@ BYTES = make((4, 4), "i8")
         ((A, B.T), {}, "a has shape (6, 4) and b has shape (8, 4)"),
         ((A.tolist(), B), {}, "give a NumPy, PyTorch or other DLPack array"),
         ((2.0, B), {}, "a is 2.0"),
+        ((A, [B, B]), {}, "give a pair as a tuple"),
+        ((A, B), {"epilogue": lambda acc: acc.argmax(1, keepdims=True)}, "an axis, not keepdims"),
         ((A, np.array(2.0)), {}, "b has no dimensions"),
         ((A.astype(np.int64), B), {}, "the type of a is 'int64'; use one of f16"),
         ((A, B.astype(complex)), {}, "the type of b is 'complex128'"),

@@ -150,6 +150,8 @@ def test_a_file_of_no_format_gets_their_names(saved, text):
 def test_bad_arguments(saved):
     with pytest.raises(ValueError, match="format is 'excel'; use one of shapes, tunableop"):
         eg.read_shapes(saved(LT), format="excel")
+    with pytest.raises(ValueError, match="its format is hipblaslt, not rocblas"):
+        eg.read_shapes(saved(LT), format="rocblas")
     with pytest.raises(TypeError, match="path is 3"):
         eg.read_shapes(3)
 

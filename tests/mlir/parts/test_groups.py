@@ -105,8 +105,8 @@ def test_reductions_run_over_all_groups(device):
 def test_the_reference_and_the_problem_take_offsets_too():
     a, b = np.ones((5, 2), "f2"), np.arange(6, dtype="f2").reshape(3, 2, 1)
     bias, weight = np.float32([10, 20, 30]).reshape(3, 1, 1), np.arange(5.0)[:, None]
-    epilogue = "x = acc0 + acc1 + d0 + d1; x, logsumexp(x + 1, axis=1), min(x)"
-    e, rows, least = eg.reference(a, (b, b), bias, weight, offsets=[1, 1, 3], epilogue=epilogue)
+    epilogue = "x = acc0 + acc1 + d0 + d1; x, logsumexp(x + d2, axis=1), min(x)"
+    e, rows, least = eg.reference(a, (b, b), bias, weight, 1, offsets=[1, 1, 3], epilogue=epilogue)
     assert (e.T.tolist(), rows.tolist(), least) == ([[12, 49, 50, 0, 0]], [13, 50, 51, 0, 0], 0)
 
     ds = [eg.Operand("f32", axes="n"), eg.Operand("f16", axes="m"), "f16"]
