@@ -66,7 +66,7 @@ class Format(NamedTuple):
         """The shape of the matrix whose codes are stored in an array of this shape."""
         shape = [*stored]
         if self.dtype.bits < 8:
-            shape[self.inner] = 2 * shape[self.inner] - self.is_odd
+            shape[self.inner] = 2 * shape[self.inner] - (1 if self.is_odd else 0)  # for Dynamo
         return (*shape,)
 
     def __str__(self) -> str:
