@@ -9,6 +9,7 @@ import pytest
 import epigemm as eg
 from epigemm._doctor.checks import kernel_checks, pytorch_checks
 from epigemm.compiler.choice import candidates
+from epigemm.runtime.devices import open_device
 from epigemm.spec.targets import target_named
 from tests.emulator.cases import PIPELINES
 from tests.helpers import on_cuda, python, target_of
@@ -95,7 +96,7 @@ def assert_passes_on_a_real_gpu(device, config):
     target = target_of(device)
     for check in [*kernel_checks(target), *pytorch_checks(target)]:  # for --prebuild to collect
         problem, given = check.request.problem, check.request.config
-        eg.load(eg.compile(problem, target=target.name, config=given), device=device)
+        open_device(device).queue().load(eg.compile(problem, target=target.name, config=given))
     if config.getoption("prebuild"):
         pytest.skip("its kernels are built")
     done = doctor(f"-device={device}")
