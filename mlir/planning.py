@@ -24,6 +24,7 @@ from epigemm.mlir.parts import groups, plain_epilogue, split_k, unfused
 from epigemm.mlir.parts.reduction import with_reductions
 from epigemm.spec.routines import RoutineProblem
 from epigemm.spec.targets.cpu import Cpu
+from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.amd_scheduled import ScheduledTiling
 from epigemm.spec.tiling.base import Tiling
@@ -54,7 +55,10 @@ def build_module(tiling: Tiling) -> Module:
     is_routine = isinstance(tiling.problem, RoutineProblem)
     if isinstance(tiling.target, Cpu) and (is_routine or not isinstance(tiling, LinalgTiling)):
         plan = launcher.with_launcher(plan, tiling.target)
-    return module_of(plan, tiling.problem, tiling.target)
+    target = tiling.target
+    if isinstance(target, NvidiaGpu) and any(x.dtype.is_fp8 for x in tiling.problem.signature):
+        target = target.for_fp8()
+    return module_of(plan, tiling.problem, target)
 
 
 def amendment(tiling: Tiling) -> Callable[[str], str] | None:

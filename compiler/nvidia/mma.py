@@ -74,7 +74,6 @@ class Mma(PipelineRecord):
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> MmaTiling:
         dtype, complete = multiplied_types(problem)[0], GpuConfig.of(config)
         tiling = MmaTiling(problem, complete, target)
-        tiling = replace(tiling, target=target.for_fp8_mma()) if tiling.promotes else tiling
         require_instruction(tiling, instructions(problem, target, config.tf32), dtype)
         require(tiling.waves in WARPS, config, f"it takes {either(WARPS)} warps")
         m, n = (PIECE * count for count in complete.waves)

@@ -144,7 +144,11 @@ class Queue:
                     with self._current():
                         context = rt.VmContext(self._instance, modules=[self._hal, module])
                 except (RuntimeError, ValueError) as error:
-                    reason = " ".join(str(error).split())[:400]
+                    # IREE appends the driver's log, which may end in bytes that are not text.
+                    message = str(error)
+                    if isinstance(error, UnicodeDecodeError):
+                        message = error.object.decode(errors="replace")
+                    reason = " ".join(message.split())[:400]
                     raise UnavailableError(
                         f"{self.name} cannot load {artifact}: {reason}"
                     ) from None

@@ -18,6 +18,7 @@ class NvidiaGpu(Gpu):
     architecture: str  # as PTX names it
     # The oldest version that assembles, because a driver refuses any newer than its own.
     ptx: int = field(compare=False)
+    fp8_ptx: int | None = field(default=None, compare=False)  # if fp8 came in a later one
     has_wgmma: bool = False
     tf32_error: float = (1 + 2.0**-11) ** 2 - 1  # both factors are rounded to 11 bits
     shared_bytes_per_sm: int = 100 * 1024
@@ -35,9 +36,9 @@ class NvidiaGpu(Gpu):
         """All but Hopper share one, as the key also has the product and stored keys are fixed."""
         return self.name if self.has_wgmma else "sm_80"
 
-    def for_fp8_mma(self) -> "NvidiaGpu":
-        """Only the kernels that use fp8 in mma.sync ask for the newer driver that it needs."""
-        return replace(self, ptx=max(self.ptx, 84))
+    def for_fp8(self) -> "NvidiaGpu":
+        """Only the kernels that have an fp8 operand ask for the newer driver that it may need."""
+        return replace(self, ptx=self.fp8_ptx or self.ptx)
 
     def linalg_operand_type(self, product: DType) -> DType:
         """The type that `linalg` multiplies in. fp8 is widened to f16, which holds it exactly."""
@@ -73,7 +74,7 @@ SM_86 = NvidiaGpu(
                 unit_operations=110e9, latency=0.8e-6, launch=2.5e-6),
 )
 SM_89 = NvidiaGpu(
-    name="sm_89", products=("rtx4090", "l4", "l40s"), architecture="sm_89", ptx=78,
+    name="sm_89", products=("rtx4090", "l4", "l40s"), architecture="sm_89", ptx=78, fp8_ptx=84,
     fp8=(E4M3, E5M2), fp8_errors=_SHORT_SUMS, compute_units=128, shared_bytes=99 * 1024,
     matrix_flops=165e12, f32_flops=83e12, f64_flops=1.3e12, shared_rate=320e9,
     rates=Rates(units=128, bandwidth=0.92e12, cache_bandwidth=5e12, unit_bandwidth=90e9,

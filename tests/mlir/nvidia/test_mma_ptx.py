@@ -4,6 +4,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.compiler.menu import entry_for, stock_of
+from epigemm.spec.routines import Quantize, RoutineProblem
 from epigemm.spec.targets.nvidia import NVIDIA_GPUS, SM_89
 from tests.mlir.nvidia.test_ptx import CASES, kernels
 
@@ -77,7 +78,19 @@ def test_each_type_has_its_instruction(target, dtype, tf32, instruction):
     assert found == (instruction and f"mma.sync.aligned.{instruction}")
 
 
-@pytest.mark.parametrize(("dtype", "version"), [("f16", "7.8"), ("fp8", "8.4")])
-def test_only_fp8_needs_a_newer_driver_on_ada(dtype, version, ptxas):
-    ptx = assert_no_spill(eg.Problem(16, 32, 64, a=dtype), SM_89, MMA, ptxas)
-    assert f".version {version}\n" in ptx
+WITH_FP8 = {
+    "factors": eg.Problem(16, 32, 64, a="fp8"),
+    "weights": eg.Problem(16, 32, 128, a="bf16", b=FP8_BLOCKS[1]),
+    "output": eg.Problem(16, 32, 64, e="bf8"),
+    "quantize": RoutineProblem(Quantize("bf16", "f8e4m3fn", "f32", 1, 128, False, True)),
+}
+
+
+@pytest.mark.parametrize("name", [*WITH_FP8, "none"])
+def test_only_fp8_needs_a_newer_driver_on_ada(name, ptxas):
+    """Ada got the conversions of fp8 in PTX 8.1, and its products in 8.4."""
+    artifact = eg.compile(WITH_FP8.get(name, CALLS["f16"]), target="sm_89")
+    for ptx in kernels(artifact).values():
+        assert f".version {'8.4' if name in WITH_FP8 else '7.8'}\n" in ptx
+        report = ptxas(ptx, SM_89.architecture)
+        assert report.returncode == 0, report.stderr
