@@ -14,7 +14,7 @@ from epigemm.runtime.devices import Device
 from epigemm.runtime.devices.queue import Buffer, Queue
 from epigemm.runtime.store.artifact import Artifact
 from epigemm.spec.arrays.arguments import Arguments
-from epigemm.spec.arrays.views import View, byte_bounds, locate, to_numpy
+from epigemm.spec.arrays.views import View, byte_bounds, locate, may_share_bytes, to_numpy
 from epigemm.spec.config import Pipeline
 from epigemm.spec.signature import Matrix, Role, Signature
 
@@ -60,8 +60,13 @@ class StandIns:
             and pipeline.may_overwrite_d
         )
         self._is_interleaved = artifact.problem.is_interleaved
-        self._stepped = {x.binding for x in matrices if x.step > 1}
-        self._hazards = [self._hazard(x, y) for x in self._outputs for y in self._slots if y != x]
+        # The distances from an output's address to another operand's at which their spans meet.
+        self._hazards = [
+            (x, y, x.low - y.high, x.high - y.low)
+            for x in self._outputs
+            for y in self._slots
+            if y != x
+        ]
 
     def _slot(self, matrix: Matrix, given: View) -> _Slot:
         in_place, size = is_in_place(self._arguments, given, matrix, self._device), matrix.byte_span
@@ -99,28 +104,19 @@ class StandIns:
         return even.in_place and odd.in_place and are_neighbours and is_aligned
 
     def aliased(self, addresses: Sequence[int]) -> Sequence[int]:
-        """The outputs that the kernel must not write directly, since it reads those bytes too."""
+        """The outputs that the kernel must not write directly, since it uses those bytes too."""
         return [
-            output
-            for output, other, low, high, harmless in self._hazards
-            if low < (distance := addresses[other] - addresses[output]) < high
-            and distance not in harmless
+            output.binding
+            for output, other, low, high in self._hazards
+            if low < (distance := addresses[other.binding] - addresses[output.binding]) < high
+            and (distance or not self._may_update(output, other))
+            and may_share_bytes(output.given, other.given, distance)
         ]
 
-    def _hazard(self, output: _Slot, other: _Slot) -> tuple[int, int, int, int, set[int]]:
-        """The distances from an output's address to another operand's at which they overlap.
-
-        The last item has those of them that do no harm.
-        """
-        harmless, is_d = set(), other.role is Role.D and output.binding not in self._reduced
-        if output.given == other.given and self._may_overwrite_d and is_d:
-            harmless.add(0)
-        if output.given == other.given and output.binding in self._stepped and output.in_place:
-            size = output.given.dtype.bytes_for(1)
-            is_even = not any(stride % 2 for stride in output.given.strides[:-2])
-            harmless |= {size, -size} if is_even else set()  # each lies in the other's gaps
-        low, high = output.low - other.high, output.high - other.low
-        return output.binding, other.binding, low, high, harmless
+    def _may_update(self, output: _Slot, other: _Slot) -> bool:
+        """Whether the output may be this very operand, which is then read before it is written."""
+        is_d = other.role is Role.D and output.binding not in self._reduced
+        return self._may_overwrite_d and is_d and output.given == other.given
 
     def run(
         self, queue: Any, submit: Callable[[Sequence[Buffer]], None], arrays: Sequence[Any],

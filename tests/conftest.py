@@ -15,6 +15,7 @@ from epigemm import _gemm
 from epigemm.compiler import toolchain
 from epigemm.compiler.build import generator_identity
 from epigemm.runtime.devices import discovery, open_device
+from epigemm.runtime.stand_ins import StandIns
 from epigemm.spec.targets import target_named
 from tests import emulated_device, prebuild
 from tests.emulator import build_library, c_compiler
@@ -141,6 +142,12 @@ def compiles(monkeypatch):
 
     monkeypatch.setattr(toolchain, "compile_mlir", recording)
     return sources
+
+
+@pytest.fixture
+def no_copies(monkeypatch):
+    """Fails a call that gives any operand a stand-in."""
+    monkeypatch.delattr(StandIns, "run")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -21,6 +22,8 @@ _BY_DLPACK_TYPE = {(dtype.dlpack_code, dtype.bits): dtype for dtype in D_TYPES}
 _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 _PLAIN_TENSORS: set[type] = set()  # PyTorch's Tensor and Parameter, once one has been seen
 _read_word, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+_NOWHERE = 2**60  # the address of an array that is never read
+_MOST_OVERLAP_TRIALS = 1000  # of NumPy's search, which is exponential at worst
 
 
 class View(NamedTuple):
@@ -211,6 +214,18 @@ def byte_bounds(view: View, address: int) -> tuple[int, int]:
     reaches = [(n - 1) * stride for n, stride in zip(view.shape, view.strides, strict=True)]
     below, above = sum(min(x, 0) for x in reaches), sum(max(x, 0) for x in reaches) + slack
     return address - view.dtype.bytes_for(-below), address + view.dtype.bytes_for(above + 1)
+
+
+@lru_cache(maxsize=2**12)
+def may_share_bytes(first: View, second: View, distance: int) -> bool:
+    """Whether an element of one may lie on one of the other, which is `distance` bytes further on.
+
+    Two slices of a matrix's columns interleave in memory, and still share nothing.
+    """
+    if not (first.plain and second.plain):
+        return True
+    arrays = host_array(first, _NOWHERE, None), host_array(second, _NOWHERE + distance, None)
+    return np.may_share_memory(*arrays, max_work=_MOST_OVERLAP_TRIALS)
 
 
 def host_array(view: View, address: int, owner: object) -> NDArray[Any]:

@@ -141,6 +141,26 @@ def test_out_may_overlap_any_input(device, overlap):
     assert_right(out, *before, epilogue="acc + d0", exact=True)
 
 
+def test_slices_of_one_matrixs_columns_are_not_copied(no_copies):
+    make = Operands(exact=True)
+    b, whole = make((K, N), layout="C"), make((M, K + 3 * N))
+    a, d, *outs = np.split(whole, [K, K + N, K + 2 * N], axis=1)
+    before = a.copy(), b, d.copy()
+    eg.gemm(a, b, d, epilogue="acc + d0, acc - d0", out=tuple(outs), device="cpu")
+    assert_right(tuple(outs), *before, epilogue="acc + d0, acc - d0", exact=True)
+    assert (a == before[0]).all() and (d == before[2]).all()
+
+
+@pytest.mark.parametrize("start", [0, 8, K - 8, K, K + 8])
+def test_out_may_share_some_columns_with_a(start):
+    make = Operands(exact=True)
+    b, whole = make((K, 400), layout="C"), make((400, K + 408))
+    a, out = whole[:, :K], whole[:, start : start + 400]
+    before = a.copy()
+    eg.gemm(a, b, out=out, device="cpu")
+    assert_right(out, before, b, exact=True)
+
+
 def test_out_may_hold_the_bias(device):
     a, b, out, _ = packed_operands()
     bias = out[0].copy()

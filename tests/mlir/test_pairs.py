@@ -7,7 +7,6 @@ import pytest
 
 import epigemm as eg
 from epigemm import _gemm
-from epigemm.runtime.stand_ins import StandIns
 from epigemm.spec.pairs import Addends
 from tests.helpers import Operands, assert_gaps_untouched, check, check_groups, poisoned, target_of
 
@@ -26,11 +25,6 @@ def pair_of(draw, form, *shape, dtype="f16"):
         return whole[..., :n], whole[..., n:]
     even, odd = whole[..., 0::2], whole[..., 1::2]
     return (odd, even) if "swapped" in form else (even, odd)
-
-
-@pytest.fixture
-def no_copies(monkeypatch):
-    monkeypatch.delattr(StandIns, "run")
 
 
 @pytest.mark.one_in(2)

@@ -88,7 +88,7 @@ class Case:
         return found
 
 
-def test_the_layer_and_its_gradients(place):
+def test_the_layer_and_its_gradients(place, no_copies):
     case = Case(place, torch.float32 if place == "cpu" else torch.bfloat16)
     first = case.check()
     assert all(map(torch.equal, first, case.results())), "the bits changed"
