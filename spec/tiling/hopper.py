@@ -5,7 +5,7 @@ are the output's own if it is row-major and the warps lie along M. A column-majo
 the product, and so do warps that lie along N.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -103,7 +103,14 @@ class HopperTiling(NvidiaTiling):
         """How many slices the scheduler cuts each tile of the last wave into."""
         if not (self.splits_tail and (tail := self.tile_count(call) % call.units)):
             return 1
-        return int(min(call.split, max(self.k_steps(call), 1), call.units // tail))
+        return int(self.slices_for_tail(call, max(self.k_steps(call), 1), tail))
+
+    @staticmethod
+    def slices_for_tail(
+        extents: Extents, steps: Any, tiles: Any, lesser: Callable[[Any, Any], Any] = min
+    ) -> Any:
+        """Each slice needs a step and an SM. A kernel passes its own `lesser`, for its values."""
+        return lesser(lesser(extents.split, steps), extents.units // tiles)
 
     @property
     def choices(self) -> dict[str, int]:

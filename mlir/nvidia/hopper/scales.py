@@ -1,15 +1,13 @@
 """The tables of scales in a stage. An assistant fills them, and the consumers read them."""
 
 from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.memory import Pointer, Position
+from epigemm.mlir.dsl.memory import SHARED, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, as_value, minimum, where
 from epigemm.mlir.nvidia.codes import as_pair
 from epigemm.mlir.parts.quantization import Decoder
 from epigemm.spec.dtypes import F32, DType
 from epigemm.spec.limits import round_up
 from epigemm.spec.tiling.hopper_feeds import Table
-
-_SHARED = 3  # LLVM's address space
 
 _Entry = tuple[Value, Value, Value | None]  # its place in the table, its scale and its zero point
 
@@ -30,7 +28,7 @@ class TableFill:
         self._first = self._load(0)
 
     def store(self, stage: Value, zero_type: DType) -> None:
-        entries = Pointer.at(stage + self._table.offset, "i32", _SHARED)
+        entries = Pointer.at(stage + self._table.offset, "i32", SHARED)
         self._store(entries, self._first, zero_type)
         for first in (
             loop(self._batch, self._count, self._batch) if self._batch < self._count else ()
@@ -85,5 +83,5 @@ class Entries:
             row = (self._line + rest) // table.lines if table.shape[0] > 1 else 0
             offset = 4 * (whole * table.pitch + key[1]) + plane
             address = self._start + row * (4 * table.pitch) + offset
-            self._loaded[key] = Pointer.at(address, "i32", _SHARED).load()
+            self._loaded[key] = Pointer.at(address, "i32", SHARED).load()
         return self._loaded[key]

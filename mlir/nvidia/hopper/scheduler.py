@@ -98,8 +98,8 @@ class Scheduler:
             cut, units = [constant(0), constant(1)], extents.units
             with when(on_host or extents.split > 1, carry=cut):
                 tail = tiles % units if on_host else _divided(as_value(tiles), units)[1]
-                most = minimum(extents.split, self._k_steps)
-                cut[:] = tail, minimum(most, units // maximum(tail, 1))
+                slices = tiling.slices_for_tail(extents, self._k_steps, maximum(tail, 1), minimum)
+                cut[:] = tail, slices
             self._tail, self._tail_slices = cut
             self._whole = tiles - self._tail
             self._items = self._whole + self._tail * self._tail_slices

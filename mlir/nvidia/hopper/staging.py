@@ -7,7 +7,7 @@ are aligned, and the warp itself moves the others. No warp waits for another.
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.memory import BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.memory import SHARED, BoundMatrix, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, as_value, pack
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import fragments, ptx
@@ -17,7 +17,6 @@ from epigemm.spec.limits import round_up
 from epigemm.spec.tiling.hopper_feeds import ATOM_ALIGNMENT
 from epigemm.spec.tiling.nvidia import WARP_ROWS
 
-_SHARED = 3  # LLVM's address space
 _ACCESSES_IN_FLIGHT = 16
 
 ChunkPosition = Callable[[int], Position]
@@ -212,7 +211,7 @@ class Staging:
 
     def _pointer(self, operand: int, chunk: int, row: Value, column: Value) -> Pointer:
         element = storage_type(self._operands[operand].matrix.dtype)
-        return Pointer.at(self._address(operand, chunk, row, column), element, _SHARED)
+        return Pointer.at(self._address(operand, chunk, row, column), element, SHARED)
 
     def _address(self, operand: int, chunk: int, row: Value, column: Value) -> Value:
         dtype, width = self._operands[operand].matrix.dtype, self.tiling.chunk_columns

@@ -10,7 +10,7 @@ pattern, which every launch erases again, and which no float arithmetic produces
 """
 
 from epigemm.mlir.dsl.control import loop, when
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import GLOBAL, Pointer
 from epigemm.mlir.dsl.values import Index, Value, constant, minimum, pack, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.nvidia import ptx
@@ -21,7 +21,6 @@ from epigemm.spec.tiling.hopper import HopperTiling
 _RAISED = 0x7FA1_6E3D_7F93_C5B7  # two signalling NaNs
 _LANES = 4  # of each access
 _REGISTERS_IN_FLIGHT = 128
-_GLOBAL = 1  # LLVM's address space
 
 
 class TailSums:
@@ -56,7 +55,7 @@ class TailSums:
         flag = self._flag(first_block + minimum(self._lane, helpers - 1) * step)
         ptx.await_value(flag, constant(_RAISED, "i64"))
         ptx.sync_warp()
-        ptx.store_if(self._lane < helpers, Pointer.at(flag, "i64", _GLOBAL), constant(0, "i64"))
+        ptx.store_if(self._lane < helpers, Pointer.at(flag, "i64", GLOBAL), constant(0, "i64"))
         at_once = min(max(_REGISTERS_IN_FLIGHT // len(acc), 1), 4)
         for first_helper in loop(0, helpers, at_once, carry=acc):
             for helper in (first_helper + offset for offset in range(at_once)):
@@ -74,6 +73,6 @@ class TailSums:
     def _sums(self, block: Value, registers: int) -> Pointer:
         """Consecutive lanes have consecutive 16 bytes."""
         tiling, address = self._tiling, workspace.address(self._frame, workspace.TAIL_SUMS)
-        start = Pointer.at(address, tiling.problem.accumulator_type.mlir, _GLOBAL)
+        start = Pointer.at(address, tiling.problem.accumulator_type.mlir, GLOBAL)
         own = self._warp * (32 * registers) + self._lane * _LANES
         return start + (block * (tiling.rows * tiling.columns) + own)

@@ -7,7 +7,7 @@ The codes keep their natural order, so one copy of the weights serves every kern
 
 from collections.abc import Callable
 
-from epigemm.mlir.dsl.memory import Pointer
+from epigemm.mlir.dsl.memory import SHARED, Pointer
 from epigemm.mlir.dsl.values import Value, pack
 from epigemm.mlir.nvidia import codes, ptx
 from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column
@@ -20,7 +20,6 @@ from epigemm.spec.dtypes import F32
 from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.hopper_feeds import Feed
 
-_SHARED = 3  # LLVM's address space
 _PART_DEPTH = 16
 
 
@@ -119,4 +118,4 @@ class _Weights:
         return both
 
     def _load(self, offset: Value, bits: int) -> Value:
-        return Pointer.at(self._start + offset, f"i{bits}", _SHARED).load().zero_extended("i32")
+        return Pointer.at(self._start + offset, f"i{bits}", SHARED).load().zero_extended("i32")
