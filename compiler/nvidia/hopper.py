@@ -54,7 +54,7 @@ _ROOMY_ACCUMULATORS, _LONG_EPILOGUE, _CROWDED_SPEED = 128, 26, 0.5
 _WAITS_WHEN_TURNED = 0.25  # for each chunk of a D that comes in lines of only 16 elements
 _WAITS_FOR_A_REST = 0.6  # of columns, whose Ds are not fetched ahead
 # Widening a fragment takes as long as multiplying it by this many columns, for each number of
-# warpgroups. It is bound by latency, which more warps hide.
+# warpgroups. It is bound by latency, which more warps hide. The figure for four is an estimate.
 _WIDENING_COLUMNS = {1: 140.0, 2: 100.0, 4: 65.0}
 
 
