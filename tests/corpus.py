@@ -165,10 +165,10 @@ def _forms():
                 batch_invariant=draw.random() < 0.1,
                 tf32=draw.random() < 0.2,
             )
-            yield Case(f"{form}{number}", target, _problem_in(form, draw), config)
+            yield Case(f"{form}{number}", target, problem_in(form, draw), config)
 
 
-def _problem_in(form, draw):
+def problem_in(form, draw):
     """A problem of this form. Those with two products or with groups are often quantised too."""
     dtype = draw.choice(["bf16", "bf16", "f16", "f16", "f32"])
     a, b = eg.Operand(dtype), eg.Operand(dtype, draw.choice("RCC"))
@@ -242,7 +242,7 @@ def _menus():
         target, entries = _target(name), {}
         for number in range(64 if name in MAIN_TARGETS else 16):
             draw, form = random.Random(f"{name} menu {number}"), FORMS[number // 2 % len(FORMS)]
-            arguments = _problem_in(form, draw) if number % 2 else _random_problem(draw)
+            arguments = problem_in(form, draw) if number % 2 else _random_problem(draw)
             with suppress(eg.Error):
                 call = eg.Problem(**arguments).on(target)
                 entry = entry_for(call.fixed(call.typical), target, eg.Config(), target.rates.units)

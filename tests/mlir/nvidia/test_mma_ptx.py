@@ -1,11 +1,16 @@
 """What the `mma` pipeline compiles to on each target. None of this needs a GPU."""
 
+import random
+from contextlib import suppress
+
 import pytest
 
 import epigemm as eg
 from epigemm.compiler.menu import entry_for, stock_of
-from epigemm.spec.routines import Quantize, RoutineProblem
+from epigemm.spec.errors import UsageError
+from epigemm.spec.routines import Combine, Quantize, Route, RoutineProblem
 from epigemm.spec.targets.nvidia import NVIDIA_GPUS, SM_89
+from tests.corpus import FORMS, problem_in
 from tests.mlir.nvidia.test_ptx import CASES, kernels
 
 MMA = eg.Config(pipeline="mma")
@@ -94,3 +99,28 @@ def test_only_fp8_needs_a_newer_driver_on_ada(name, ptxas):
         assert f".version {'8.4' if name in WITH_FP8 else '7.8'}\n" in ptx
         report = ptxas(ptx, SM_89.architecture)
         assert report.returncode == 0, report.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", NVIDIA_GPUS, ids=str)
+@pytest.mark.parametrize("form", FORMS)
+def test_random_calls_of_each_form_assemble(target, form, ptxas):
+    """Only ptxas knows which instructions a target has at its version of PTX."""
+    draw, entries = random.Random(f"{target} {form}"), []
+    while len(entries) < (12 if form == "quantized" else 4):
+        with suppress(UsageError):
+            call = eg.Problem(**problem_in(form, draw)).on(target)
+            entries.append(entry_for(call.fixed(call.typical), target, eg.Config(), 100))
+    for problem, config, _ in entries:
+        for ptx in kernels(eg.compile(problem, target=target.name, config=config)).values():
+            report = ptxas(ptx, target.architecture)
+            assert report.returncode == 0, (problem, report.stderr)
+
+
+@pytest.mark.one_in(5)
+@pytest.mark.parametrize("target", NVIDIA_GPUS, ids=str)
+@pytest.mark.parametrize("routine", [Route("i64"), Combine("bf16", "bf16", "f32", 8, 8)])
+def test_routing_and_combining_take_registers_freely_and_spill_none(target, routine, ptxas):
+    [ptx] = kernels(eg.compile(RoutineProblem(routine), target=target.name)).values()
+    assert ".minnctapersm 1" in ptx
+    assert " 0 bytes spill stores" in ptxas(ptx, target.architecture).stderr
