@@ -81,13 +81,9 @@ class Arguments:
         self.result_axes = self._axes.replace("_", "")
         self.result_shape = self.squeezed(self._shape)
         self.reductions = [x and x.over(self.result_axes) for x in reductions]
-        for x in filter(None, self.reductions):
-            extents = (self.result_shape[i] for i in x.axis_numbers(self.result_axes))
-            if x.reducer.gives_index and 0 in extents:
-                raise UsageError(
-                    f"{x.op} runs along an empty axis of the result, whose shape is "
-                    f"{self.result_shape}; give it at least one term"
-                )
+        for x in self.reductions:
+            if x and x.reducer.gives_index:
+                self._check_index(x)
 
         self.a = broadcast(a_matrix, (*self.batch_shape, self.m, self.k))
         self.b = broadcast(b_matrix, (*self.batch_shape, self.k, self.n))
@@ -96,6 +92,20 @@ class Arguments:
         self.ds = [self._d(f"d{index}", d) for index, d in enumerate(ds)]
         self.flags = tuple([f"d{index}" for index, d in enumerate(ds) if is_flag(d)])
         self.outs = [self._out(index, array) for index, array in enumerate(as_sequence(out))]
+
+    def _check_index(self, reduction: Reduction) -> None:
+        shape = self.result_shape
+        terms = math.prod(shape[i] for i in reduction.axis_numbers(self.result_axes))
+        if not terms:
+            raise UsageError(
+                f"{reduction.op} runs along an empty axis of the result, whose shape is {shape}; "
+                "give it at least one term"
+            )
+        if terms > MAX_DIMENSION:
+            raise UsageError(
+                f"{reduction.spelled('x')} runs over {terms} terms, and its index is an i32; give "
+                f"it at most {MAX_DIMENSION}"
+            )
 
     def _axis_letters(self) -> str:
         """A letter for each of [*batch, rows, columns], or _ if the result lacks that axis."""

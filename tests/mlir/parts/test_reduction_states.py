@@ -154,6 +154,13 @@ def test_every_spelling_gives_one_graph():
         assert {*map(graph, others), graph(f"{name}(acc, axis=1)")} == {ours}
 
 
+@pytest.mark.parametrize("axis", ["mn", "bmn"])
+def test_an_index_that_could_overflow_is_refused(axis):
+    a = np.ones((2**16, 1), np.float32)
+    with pytest.raises(eg.Error, match="4294967296 terms, and its index is an i32"):
+        eg.gemm(a, a.T, epilogue=f"argmax(acc, axis={axis!r})")
+
+
 @pytest.mark.parametrize(
     ("n", "options", "message"),
     [
