@@ -5,7 +5,7 @@ The numbers are fitted to the listings of IREE 3.14. A wrong guess costs only an
 
 import math
 
-from epigemm.spec.dtypes import F64, I8, I32
+from epigemm.spec.dtypes import E2M1, F64, I8, I32
 from epigemm.spec.epilogue.op_table import OPS
 from epigemm.spec.tiling.amd import AmdTiling
 from epigemm.spec.tiling.amd_scheduled import D_REGISTERS, RUN, ScheduledTiling
@@ -39,7 +39,9 @@ def risk(tiling: AmdTiling | ScheduledTiling) -> float:
 def _widening_registers(tiling: ScheduledTiling) -> int:
     """Of our own main loops, only those that widen may not fit."""
     narrow = [x for x in tiling.problem.signature.factors if x.dtype is not tiling.operand_type]
-    is_in_software = any(x.dtype.is_fp8 and x.dtype not in tiling.target.fp8 for x in narrow)
+    types = {x.dtype for x in narrow} | {x.scaling.scales.dtype for x in narrow if x.scaling}
+    fp8 = tiling.target.fp8  # whose conversion also widens e2m1
+    is_in_software = any(x not in fp8 if x.is_fp8 else x is E2M1 and not fp8 for x in types)
     is_heavy = len(narrow) > 1 or any(x.dtype is I8 and x.scaling for x in narrow)
     beside = _WIDENING_REGISTERS + 16 * is_heavy + 32 * is_in_software
     return tiling.accumulator_registers + beside if narrow else 0
