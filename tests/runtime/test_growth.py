@@ -51,11 +51,13 @@ def test_many_calls(size, calls):
 
 @pytest.mark.slow
 def test_many_values_of_m():
+    """They are shuffled, so that the first half has those that start a worker, with its memory."""
     script = """
     a, b, out = np.ones((10_000, 4), "f4"), np.ones((4, 4), "f4"), np.ones((10_000, 4), "f4")
 
     def step(number):
-        assert eg.gemm(a[: number + 1], b, out=out[: number + 1])[-1, -1] == 4
+        m = 1 + number * 7919 % 10_000
+        assert eg.gemm(a[:m], b, out=out[:m])[-1, -1] == 4
     """
     assert growth_kib(script, 10_000) < 1024
 
