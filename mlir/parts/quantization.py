@@ -135,9 +135,14 @@ class Decoder:
         return times(value, self.tensor_scale(position[0]))
 
     def _inside(self, position: tuple[Index, ...]) -> list[Index]:
-        batch, *indices = position
-        extents = zip(indices, self.matrix.shape[1:], strict=True)
-        return [batch, *(minimum(_as_i32(x), maximum(_as_i32(n) - 1, 0)) for x, n in extents)]
+        """A gathered line lies in an array that may have more lines than the matrix, and stays."""
+        (batch, *indices), matrix, problem = position, self.matrix, self._frame.problem
+        picked = matrix.name == problem.gathered and ("k" if problem.k_groups else "m")
+        inside = (
+            _as_i32(x) if axis == picked else minimum(_as_i32(x), maximum(_as_i32(n) - 1, 0))
+            for axis, x, n in zip(matrix.axes, indices, matrix.shape[1:], strict=True)
+        )
+        return [batch, *inside]
 
 
 def decoders(frame: Frame) -> list[tuple[Decoder, Decoder]]:

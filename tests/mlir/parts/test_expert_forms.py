@@ -117,6 +117,19 @@ def test_each_group_sums_its_own_range_of_k(device, config, gathered):
     check_along_k(SIZES, 72, 40, gathered, "bf16", device, config)
 
 
+@CONFIGS
+@pytest.mark.emulated
+@pytest.mark.parametrize("form", ["rows", "a", "b"])
+@pytest.mark.one_in(3)
+def test_the_array_may_have_more_lines_than_are_gathered(device, config, form):
+    sizes, draw = [2, 9], Operands()
+    if form == "rows":
+        x, b = draw((TOKENS, 5), "f32"), draw((2, 5, 3), "f32")
+        check_gathered(x, b, sizes=sizes, epilogue=None, device=device, config=config)
+    else:
+        check_along_k(sizes, 5, 3, form, "f32", device, config)
+
+
 def test_a_few_rows_are_gathered_along_k():
     """The CPU reads these along K, and wider factors across it."""
     check_along_k([37, 0, 2], 3, 40, "a", "f32", "cpu")
