@@ -23,7 +23,7 @@ _BY_LIBRARY_TYPE: dict[Any, DType] = {}
 _PLAIN_TENSORS: set[type] = set()  # PyTorch's Tensor and Parameter, once one has been seen
 _read_word, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 _NOWHERE = 2**60  # the address of an array that is never read
-_MOST_OVERLAP_TRIALS = 1000  # of NumPy's search, which is exponential at worst
+_MOST_OVERLAP_TRIALS: Any = 1000  # of NumPy's search; its stubs know only 0 and -1
 
 
 class View(NamedTuple):
