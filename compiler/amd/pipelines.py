@@ -61,9 +61,10 @@ class AmdRecord(PipelineRecord):
         return next(iter(fitting or shapes), None)
 
     def checked(self, problem: Problem, config: Config, target: AmdGpu) -> AmdTiling:
-        counts = (f"{x.pipeline} has {either(x.stages)}" for x in RECORDS if x.exists_on(target))
-        limit = f"stages follow from the pipeline: {', '.join(counts)}"
-        require(config.stages in self.stages, config, limit)
+        if config.stages not in self.stages:
+            own = (x for x in RECORDS if x.exists_on(target))
+            counts = ", ".join(f"{x.pipeline} has {either(x.stages)}" for x in own)
+            require(False, config, f"stages follow from the pipeline: {counts}")
         self.check(tiling := AmdTiling(problem, GpuConfig.of(config), target))
         return tiling
 

@@ -81,12 +81,19 @@ def range_of_k(frame: Frame, group: Index) -> tuple[Value, Value]:
     return first, minimum(maximum(own, first), k) - first
 
 
+def gathered_axis(frame: Frame, factor: Matrix) -> str | None:
+    """The axis along which indices pick this factor's lines, if they do."""
+    if factor.name != frame.problem.gathered:
+        return None
+    return "k" if frame.problem.k_groups else "m"
+
+
 def in_array(frame: Frame, factor: Matrix, row: Index, column: Index) -> list[Index]:
     """Where an element of A or B lies in its array. Only a gathered factor's lines move."""
-    problem, position = frame.problem, [row, column]
-    if factor.name == problem.gathered:
+    position = [row, column]
+    if picked := gathered_axis(frame, factor):
         assert frame.matrices.indices
-        axis = factor.axes.index("k" if problem.k_groups else "m")
+        axis = factor.axes.index(picked)
         position[axis] = frame.bind(frame.matrices.indices).load(0, position[axis], 0)
     return position
 

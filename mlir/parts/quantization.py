@@ -19,6 +19,7 @@ from epigemm.mlir.dsl.values import (
 )
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.numerics.conversions import widen, widen_to
+from epigemm.mlir.parts.groups import gathered_axis
 from epigemm.spec.dtypes import E2M1, E8M0, I4, U4, DType
 from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Matrix
@@ -136,8 +137,8 @@ class Decoder:
 
     def _inside(self, position: tuple[Index, ...]) -> list[Index]:
         """A gathered line lies in an array that may have more lines than the matrix, and stays."""
-        (batch, *indices), matrix, problem = position, self.matrix, self._frame.problem
-        picked = matrix.name == problem.gathered and ("k" if problem.k_groups else "m")
+        (batch, *indices), matrix = position, self.matrix
+        picked = gathered_axis(self._frame, matrix)
         inside = (
             _as_i32(x) if axis == picked else minimum(_as_i32(x), maximum(_as_i32(n) - 1, 0))
             for axis, x, n in zip(matrix.axes, indices, matrix.shape[1:], strict=True)
