@@ -4,7 +4,6 @@ import collections
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -148,7 +147,5 @@ def test_the_linalg_pipelines_have_a_wide_epilogue_on_a_ragged_n(target, m, n, i
     gpu, config = target_named(target), eg.Config(pipeline="compute_v3", split_k=1)
     if is_open:
         problem, config, _ = entry_for(problem, gpu, config, gpu.compute_units)
-    elif n < 64:  # under so deep a K the heuristic prefers one tile across, which is wider than N
-        config = replace(config, tile=(64, 32, 64))
     lines = product_kernel(eg.compile(problem, target=target, config=config)).lines
     assert min(access_widths(lines, "load") + access_widths(lines, "store")) >= 8

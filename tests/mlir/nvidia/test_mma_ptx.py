@@ -99,6 +99,7 @@ def test_only_fp8_needs_a_newer_driver_on_ada(name, ptxas):
         assert f".version {'8.4' if name in WITH_FP8 else '7.8'}\n" in ptx
         report = ptxas(ptx, SM_89.architecture)
         assert report.returncode == 0, report.stderr
+        assert " 0 bytes spill stores" in report.stderr
 
 
 @pytest.mark.slow
