@@ -4,6 +4,7 @@ Each peer holds the same codes and scales in its own layout, so a contender take
 of one copy of its operands. The copies together outgrow the cache.
 """
 
+import json
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -220,8 +221,11 @@ def _humming(x: Operands, count: int) -> Product:
         layer.load_from_tensors({"weight": codes, "weight_scale": scales})
         layer.transform()
         layers.append(layer)
+    # It would compile its choice for every range of M, which takes minutes.
+    choices = import_module("humming.tune").get_heuristics_config(layers[0].humming_config)
+    needed = json.dumps([y for y in choices if y[0] <= len(x.a) <= y[1]])
     rows = _copies(count, x.a)
-    return lambda copy: layers[copy](*rows[copy])
+    return lambda copy: layers[copy](*rows[copy], tuning_config=needed)
 
 
 def _int4pack(x: Operands, count: int) -> Product:
