@@ -174,10 +174,15 @@ class Math:
         return self.copysign(where(abs(x) > 20, self.half_exp(abs(x)), small), x)
 
     def erfc(self, x: Value) -> Value:
-        size = minimum(abs(x), 30)
-        weight = self.reciprocal(size + series.ERFC_PIVOT)
-        scaled = _polynomial(1 - 2 * series.ERFC_PIVOT * weight, series.scaled_erfc(self.bits))
-        tail = self.exp(-size * size) * (scaled * weight)
+        if self.bits <= series.SHORT_ERFC_BITS:
+            weight = self.reciprocal(abs(x) + series.SHORT_ERFC_PIVOT)
+            scaled = _polynomial(weight, series.short_scaled_erfc())
+            tail = self.exp2(x * (-1 / LN2) * x) * (scaled * weight)
+        else:
+            size = minimum(abs(x), 30)
+            weight = self.reciprocal(size + series.ERFC_PIVOT)
+            scaled = _polynomial(1 - 2 * series.ERFC_PIVOT * weight, series.scaled_erfc(self.bits))
+            tail = self.exp(-size * size) * (scaled * weight)
         return where(x < 0, 2 - tail, tail)
 
     def erf(self, x: Value) -> Value:

@@ -7,9 +7,10 @@ from functools import cache
 from itertools import count
 
 import numpy as np
-from numpy.polynomial import chebyshev
+from numpy.polynomial import Chebyshev, Polynomial, chebyshev
 
 ERFC_PIVOT = 3.75  # Shepherd and Laframboise's (1981) choice for the change of variable below
+SHORT_ERFC_PIVOT, SHORT_ERFC_BITS = 2.625, 20  # the best pivot for a degree of 6
 
 
 def taylor(coefficient: Callable[[int], float], radius: float, bits: int) -> list[float]:
@@ -19,21 +20,30 @@ def taylor(coefficient: Callable[[int], float], radius: float, bits: int) -> lis
     return [coefficient(k) for k in range(length)]
 
 
+def _scaled_erfc(x: float, pivot: float) -> float:
+    """`erfc(x) * exp(x * x) * (x + pivot)`, for x >= 0."""
+    if x < 2:
+        return math.erfc(x) * math.exp(x * x) * (x + pivot)
+    fraction = x  # Laplace's continued fraction
+    for k in range(400, 0, -1):
+        fraction = x + k / 2 / fraction
+    return (x + pivot) / fraction / math.sqrt(math.pi)
+
+
 @cache
 def scaled_erfc(bits: int) -> list[float]:
-    """A polynomial in t = (x - p) / (x + p) for `erfc(x) * exp(x * x) * (x + p)`, x >= 0."""
-
-    def function(t: float) -> float:
-        x = ERFC_PIVOT * (1 + t) / (1 - t)
-        if x < 2:
-            return math.erfc(x) * math.exp(x * x) * (x + ERFC_PIVOT)
-        fraction = x  # Laplace's continued fraction
-        for k in range(400, 0, -1):
-            fraction = x + k / 2 / fraction
-        return (x + ERFC_PIVOT) / fraction / math.sqrt(math.pi)
-
-    terms = chebyshev.chebinterpolate(np.vectorize(function), 22)
+    """A polynomial for that in t = (x - pivot) / (x + pivot)."""
+    function = np.vectorize(lambda t: _scaled_erfc(ERFC_PIVOT * (1 + t) / (1 - t), ERFC_PIVOT))
+    terms = chebyshev.chebinterpolate(function, 22)
     return [float(c) for c in chebyshev.cheb2poly(chebyshev.chebtrim(terms, 2.0**-bits))]
+
+
+@cache
+def short_scaled_erfc() -> list[float]:
+    """A polynomial for it in w = 1 / (x + pivot), as far as f32 holds `erfc(x)`."""
+    function = np.vectorize(lambda w: _scaled_erfc(1 / w - SHORT_ERFC_PIVOT, SHORT_ERFC_PIVOT))
+    domain = [1 / (x + SHORT_ERFC_PIVOT) for x in (9.5, 0)]
+    return [float(c) for c in Chebyshev.interpolate(function, 6, domain).convert(kind=Polynomial)]
 
 
 @cache

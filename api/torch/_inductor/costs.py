@@ -38,7 +38,7 @@ _INDUCTOR_EFFICIENCY = 0.85  # of the memory's bandwidth
 _EXPOSED_TRAFFIC = 0.6  # the share of an epilogue's loads and stores that no main loop hides
 # A GPU's instructions for an op, where that is not 1. Its exponential and reciprocal are cheap.
 _INSTRUCTIONS = {name: 5 for name, op in OPS.items() if op.approximate and name != "power"}
-_INSTRUCTIONS |= {"erfc": 20, "gelu": 22, "erf": 30, "tanh": 25, "divide": 8}
+_INSTRUCTIONS |= {"erfc": 14, "gelu": 16, "erf": 30, "tanh": 25, "divide": 8}
 _LEAST_GAIN = 0.02  # of the product's time; the estimates cannot tell less from none
 _FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most often too hopeful
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
@@ -120,10 +120,16 @@ class Estimator:
         # At a GPU's power limit, even work that runs under a main loop takes its time.
         operations = sum(_INSTRUCTIONS.get(x.op, 1) for x in fusion.epilogue.nodes if x.operands)
         loading = sum(nodes.byte_count(x.node) for x in fusion.sides) / self._target.rates.bandwidth
-        least = library + self._arithmetic(fusion, operations) + _EXPOSED_TRAFFIC / 2 * loading
+        exposed = 1 if self._takes_every_issue_slot(fusion) else _EXPOSED_TRAFFIC / 2
+        least = library + self._arithmetic(fusion, operations) + exposed * loading
         ours = max(self._predicted(_described(fusion)), least * bool(fusion.steps))
         ours += self._wide_functions(fusion)
         return self._saving(fusion, ours - library * (1 - _LEAST_GAIN))
+
+    def _takes_every_issue_slot(self, fusion: Fusion) -> bool:
+        """A GPU's main loop of plain FMAs does, so it hides none of an epilogue's loads."""
+        a = fusion.inputs[0]
+        return isinstance(self._target, Gpu) and tensor_of(a).itemsize == 4 and not uses_tf32(a)
 
     def _saving(self, fusion: Fusion, longer: float) -> float:
         """The net gain, if our kernel takes so much longer than the library's products."""
