@@ -13,9 +13,10 @@ from epigemm.runtime.store.recording import at_any_length, is_recording, record
 from epigemm.runtime.store.requests import Request
 from epigemm.spec.arrays.arguments import Arguments
 from epigemm.spec.config import Config
-from epigemm.spec.dtypes import E4M3, E4M3_FNUZ, F32, FLAVOURED
+from epigemm.spec.dtypes import E4M3, E4M3_FNUZ, F32
 from epigemm.spec.epilogue.graph import Epilogue
 from epigemm.spec.errors import UsageError, UsageTypeError
+from epigemm.spec.fp8 import native_flavours
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
 from epigemm.spec.routines import Quantize, RoutineProblem
@@ -79,8 +80,7 @@ def with_fp8_of(target: Target, problem: Problem) -> list[Problem]:
         if own.block and has_only_fnuz and x.dtype is E4M3 and moved is not None:
             scales = F32 if x.role in moved else own.scale_dtype
             return replace(own, dtype=E4M3_FNUZ, scale_dtype=scales)
-        flavours = next((pair for pair in FLAVOURED.values() if x.dtype in pair), ())
-        native = [flavour for flavour in flavours if flavour in target.fp8]
+        native = native_flavours(x.dtype, target)
         is_kept = own.block or not native or x.dtype in native  # any codes can be decoded anywhere
         return own if is_kept else replace(own, dtype=native[0])
 

@@ -10,13 +10,18 @@ from epigemm.spec.signature import Parameter, Role
 from epigemm.spec.targets.hardware import Target
 
 
+def native_flavours(dtype: DType, target: Target) -> list[DType]:
+    """The target's types with this one's exponent bits. There are none unless it is an fp8."""
+    flavours = next((pair for pair in FLAVOURED.values() if dtype in pair), ())
+    return [flavour for flavour in flavours if flavour in target.fp8]
+
+
 def in_flavour_of(target: Target, parameter: Parameter) -> Operand:
     """Refuses an fp8 type that the target lacks, except as codes, which any kernel can decode."""
     name, operand, dtype = parameter.name, parameter.operand, parameter.dtype
     if not dtype.is_fp8:
         return operand
-    flavours = next(pair for pair in FLAVOURED.values() if dtype in pair)
-    native = [flavour for flavour in flavours if flavour in target.fp8]
+    native = native_flavours(dtype, target)
     if native and operand.dtype in FLAVOURED:
         return replace(operand, dtype=native[0])
     if operand.block:

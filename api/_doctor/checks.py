@@ -126,14 +126,11 @@ def kernel_checks(target: Target) -> Iterator[Check]:
     # The unfused kernel only checks the others, and is slow.
     if request := _first_possible([Problem(20, 24, 45)], [Pipeline.UNFUSED], 1, target):
         yield Check("unfused product", request)
-    for name, problem in _FEATURES.items():
-        has_type = name != "fp8" or target.fp8
-        if has_type and (request := _first_possible([problem], list(Pipeline), 1, target)):
+    for name, problem in _with_types_of(target, _FEATURES):
+        if request := _first_possible([problem], list(Pipeline), 1, target):
             yield Check(f"{request.config.pipeline} {name}", request)
-    for name, problem in _LAYERS.items():
-        if (target.fp8 or problem.a.dtype != "fp8") and (
-            request := _as_in_a_model(problem, target)
-        ):
+    for name, problem in _with_types_of(target, _LAYERS):
+        if request := _as_in_a_model(problem, target):
             yield Check(f"{request.config.pipeline} {name}", request)
     # Small problems get small tiles, so one of them is given the default config of a large problem.
     config = candidates(_LARGE, target, Config(split_k=1))[0]
@@ -141,6 +138,10 @@ def kernel_checks(target: Target) -> Iterator[Check]:
     yield Check("default config", Request(replace(_WHOLE_TILES, m=7, k=1024), Config(), target))
     entry = entry_for(_DEEP_CALL, target, Config(), target.rates.units)
     yield Check("default menu", Request(entry.problem, entry.config, target), entry.split)
+
+
+def _with_types_of(target: Target, problems: dict[str, Problem]) -> list[tuple[str, Problem]]:
+    return [(name, x) for name, x in problems.items() if target.fp8 or x.a.dtype != "fp8"]
 
 
 def pytorch_checks(target: Target) -> list[Check]:
