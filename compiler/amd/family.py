@@ -41,7 +41,10 @@ class AmdFamily(Family):
         ranked = sorted(seconds, key=lambda tiling: (scratch.risk(tiling), seconds[tiling]))
         wanted = scheduled.default_for(ranked[0].problem)
         first = [x for x in ranked if x.config.pipeline is wanted and not scratch.risk(x)]
-        first = first or [x for x in ranked if isinstance(x, AmdTiling)]
+        plain = [x for x in ranked if isinstance(x, AmdTiling)]
+        # A tile that is cut short moves its Ds and outputs one element at a time.
+        whole = (x for x in plain if x.has_whole_tiles and not scratch.risk(x))
+        first = [*first, *whole, *plain]
         best: dict[object, Tiling] = {}
         for tiling in ranked:
             config = tiling.config
