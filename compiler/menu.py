@@ -30,7 +30,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import DIMENSIONS, Extents
 from epigemm.spec.sizes import nearest
 from epigemm.spec.targets.hardware import Gpu, Target
-from epigemm.spec.tiling.base import Tiling, leanest
+from epigemm.spec.tiling.base import Tiling
 
 _LARGEST_BUCKET = 2**16
 _LARGEST_ALIGNMENT = 1024  # that a size class promises
@@ -163,7 +163,7 @@ def stock_of(size_class: Problem, target: Target, given: Config) -> list[Tiling]
     if given.batch_invariant and (given.split_k or 1) > 1:  # all must cut K in the same places
         granules = {tiling.slice_granule for tiling in valid([given])}
         tilings = [tiling for tiling in tilings if tiling.slice_granule in granules]
-    return leanest(tilings) or valid([given])
+    return [tiling for tiling in tilings if tiling.is_lean] or valid([given])
 
 
 def _probes(target: Target, name: str, values: range) -> Iterator[int]:

@@ -161,7 +161,7 @@ class _Linalg(AmdRecord):
     pipeline, stages, speed, tiles = Pipeline.LINALG, (1,), 0.5, (*_LARGE_TILES, *_SMALL_TILES)
     features = ALL_FEATURES
 
-    def is_last_resort(self, problem: Problem) -> bool:
+    def is_last_resort(self, problem: Problem, given: Config) -> bool:
         """With A and B of two types the others may be left with only small tiles."""
         return bool(problem.a.dtype == problem.b.dtype)
 

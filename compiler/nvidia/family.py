@@ -24,9 +24,10 @@ class NvidiaFamily(Family):
         return 1, 4095, 4096, 4098, 4100, 4104, 4112
 
     def stock(self, size_class: Problem, target: NvidiaGpu, given: Config) -> Iterable[Config]:
-        if hopper.serves(size_class, target) and given.pipeline is not Pipeline.MMA:
-            return hopper.stock(size_class)
-        return mma.stock(size_class, target, given.tf32)
+        if given.pipeline is Pipeline.MMA or not hopper.serves(size_class, target):
+            return mma.stock(size_class, target, given.tf32)
+        rivals = mma.team_stock(size_class, target) if mma.rivals_wgmma(size_class, given) else ()
+        return *hopper.stock(size_class), *rivals
 
     def resources(self, listings: Sequence[str], target: NvidiaGpu) -> Resources:
         """Registers and spills are for the driver's assembler to decide, so they are not known."""

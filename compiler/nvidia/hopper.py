@@ -24,7 +24,7 @@ from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Extents
 from epigemm.spec.targets.nvidia import NvidiaGpu
 from epigemm.spec.tiling.base import GpuConfig
-from epigemm.spec.tiling.hopper import ASSISTANTS, HopperTiling
+from epigemm.spec.tiling.hopper import HopperTiling
 from epigemm.spec.tiling.hopper_feeds import (
     ATOM_BYTES,
     WGMMA_BYTES,
@@ -36,7 +36,7 @@ from epigemm.spec.tiling.nvidia import aligned, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 
 _LEAST_STAGES, _MOST_STAGES = 2, 32  # their barriers must fit in 1 KiB
-_MOST_ACCUMULATORS, _MOST_ACCUMULATORS_OF_FOUR = 192, 32  # four consumers have 96 registers each
+_MOST_ACCUMULATORS = 192
 _LEAST_STEPS_PER_SLICE = 2
 _MOST_SLICES = 128
 _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
@@ -45,6 +45,7 @@ _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _ISSUE_COLUMNS = 9.2  # each wgmma costs as much as this many more columns would
 _PROMOTION_SPEED = 0.92
 _LONE_PROMOTION_SPEED = 0.65
+_SCALED_SPEED = 0.95  # for each block of rows whose sums a warpgroup scales
 _WAITS_PER_CHUNK = 0.094
 _WAITS_PER_REFILL = 0.43  # of the Ds' slots
 _WAITS_WITHOUT_TMA = 0.12  # for each chunk of an operand that the warp moves itself
@@ -52,16 +53,17 @@ _LONE_EPILOGUE_SHARE = 0.72  # one warpgroup has too few warps to keep an SM's p
 # Beside more accumulators than this, a long epilogue lacks the registers to overlap its elements.
 _ROOMY_ACCUMULATORS, _LONG_EPILOGUE, _CROWDED_SPEED = 128, 26, 0.5
 _WAITS_WHEN_TURNED = 0.25  # for each chunk of a D that comes in lines of only 16 elements
+_WAITS_WHEN_WIDENING = 1.5  # for the first codes and their scales
 _WAITS_FOR_A_REST = 0.6  # of columns, whose Ds are not fetched ahead
 # Widening a fragment takes as long as multiplying it by this many columns, for each number of
-# warpgroups. It is bound by latency, which more warps hide. The figure for four is an estimate.
-_WIDENING_COLUMNS = {1: 140.0, 2: 100.0, 4: 65.0}
+# warpgroups. It is bound by latency, which more warps hide.
+_WIDENING_COLUMNS = {1: 140.0, 2: 100.0}
 
 
 class Wgmma(PipelineRecord):
     pipeline, splits_tail = Pipeline.WGMMA, True
     features = ALL_FEATURES | {LISTED}
-    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (16, 1), (1, 4), (1, 8), (1, 16))
+    wave_grids: Sequence[tuple[int, int]] = ((4, 1), (8, 1), (1, 4), (1, 8))
 
     def exists_on(self, target: NvidiaGpu) -> bool:
         return target.has_wgmma
@@ -104,12 +106,11 @@ class Wgmma(PipelineRecord):
 
     def checked(self, problem: Problem, config: Config, target: NvidiaGpu) -> HopperTiling:
         """Unless the stages are given, they follow from the room that the rest leaves."""
-        least = ASSISTANTS if problem.is_indirect else _LEAST_STAGES
-        complete = GpuConfig.of(config if config.stages else replace(config, stages=least))
+        complete = GpuConfig.of(replace(config, stages=config.stages or _LEAST_STAGES))
         grids = either(map(spelled, self.wave_grids))
         require(complete.waves in self.wave_grids, config, f"its waves must be {grids}")
         _check_tile(tiling := HopperTiling(problem, complete, target), config)
-        require_stages(complete, least, _MOST_STAGES)
+        require_stages(complete, _LEAST_STAGES, _MOST_STAGES)
         may_split_tail = complete.split_k == 1 and not (problem.groups or config.batch_invariant)
         require(
             complete.tail_split == 1 or may_split_tail,
@@ -122,7 +123,7 @@ class Wgmma(PipelineRecord):
             config,
             "gathered, listed and K-grouped products cannot be split",
         )
-        tiling = tiling if config.stages else tiling.with_best_stages(least)
+        tiling = tiling if config.stages else tiling.with_best_stages(_LEAST_STAGES)
         require_shared_memory(tiling, tiling.shared_bytes)
         return tiling
 
@@ -141,6 +142,7 @@ class Wgmma(PipelineRecord):
         speed = tiling.columns / cost * 16 / tiling.types[0].bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
+            speed *= _SCALED_SPEED ** (tiling.row_blocks * tiling.has_tables)
         extents = tiling.orientation.pair(call.m, call.n * tiling.problem.weave)
         feeds = [(feed, extents[feed.side]) for feed in tiling.feeds]
         slices = tiling.slices_in(call)
@@ -238,10 +240,10 @@ def _check_tile(tiling: HopperTiling, config: Config) -> None:
     own = (*sides(WGMMA_ROWS, tiling.columns), tiling.atom_depth * WGMMA_BYTES // ATOM_BYTES)
     require(tiling.config.instruction == own, config, f"its instruction must be {spelled(own)}")
     most = _MOST_ACCUMULATORS - 32 * tiling.widens  # the widened fragments need the rest
-    most = most if tiling.consumer_warpgroups <= 2 else _MOST_ACCUMULATORS_OF_FOUR
     require_accumulators(tiling.config, tiling.accumulators, most)
+    repacked = (feed for feed in tiling.feeds if feed.repacked)
     require(
-        not any(feed.repacked and (feed.table or feed.is_copied) for feed in tiling.feeds),
+        not any(feed.table or feed.is_gathered or problem.k_groups for feed in repacked),
         config,
         "quantised weights must lie along the waves, with 32, 64 or 128 bytes of a line in a step",
     )
@@ -263,4 +265,5 @@ def _waits(tiling: HopperTiling) -> float:
     unmapped = len({*tiling.staged_ds, *tiling.staged_outputs} - {*tiling.mapped})
     per_chunk = _WAITS_PER_CHUNK + unmapped * _WAITS_WITHOUT_TMA
     per_chunk += _WAITS_WHEN_TURNED * ds * tiling.is_turned
-    return tiling.chunks * per_chunk + refills * _WAITS_PER_REFILL + rests * _WAITS_FOR_A_REST
+    waits = tiling.chunks * per_chunk + refills * _WAITS_PER_REFILL + rests * _WAITS_FOR_A_REST
+    return waits + _WAITS_WHEN_WIDENING * tiling.widens

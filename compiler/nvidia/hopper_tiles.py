@@ -17,7 +17,8 @@ from epigemm.spec.tiling.nvidia import may_transpose, orientation_of
 from epigemm.spec.tiling.orientation import Orientation
 
 _SMALL_ATOM_BYTES = 2**14  # a step of K this small is doubled, to halve the barriers
-_WIDENED_STEP_BYTES = 40 * 2**10
+_SMALL_SCALED_ATOM_BYTES = 24 * 2**10  # scales add to the cost of each step
+_WIDENED_STEP_BYTES = 48 * 2**10
 
 
 class Shape(NamedTuple):
@@ -51,7 +52,8 @@ class Shape(NamedTuple):
         narrow = self.factors(problem)[0]
         if narrow.name != widened_factor(problem):
             lines = sum(map(min, self[:2], self._extents(problem)))
-            return 2 if lines * ATOM_BYTES <= _SMALL_ATOM_BYTES else 1
+            most = _SMALL_SCALED_ATOM_BYTES if problem.is_quantized else _SMALL_ATOM_BYTES
+            return 2 if lines * ATOM_BYTES <= most else 1
         size = ATOM_BYTES * (self.columns + self.rows * narrow.dtype.bits // 16)
         fitting = (x for x in (1, 2, 4) if x * narrow.dtype.bits <= 16)
         return max(x for x in fitting if x == 1 or x * size <= _WIDENED_STEP_BYTES)
@@ -61,8 +63,7 @@ class Shape(NamedTuple):
         if self.factors(problem)[0].name == "b":
             halves = problem.accumulators
         blocks = self.rows // (halves * WGMMA_ROWS) if pipeline is Pipeline.WGMMA else 1
-        is_thin = blocks == 4 and self.columns <= 64 and widened_factor(problem)
-        warpgroups = 4 if is_thin else 1 if blocks % 2 else 2
+        warpgroups = 1 if blocks % 2 else 2
         part = atom_depth(problem) * WGMMA_BYTES // ATOM_BYTES
         return Config(
             pipeline=pipeline,
@@ -97,9 +98,7 @@ _UNSTOCKED = {
     Pipeline.WGMMA_PINGPONG: _shapes((128, 64), (64, 128), (64, 64)),
 }
 # The rows of these count for each product of a pair.
-_WIDENING = _shapes(
-    (128, 256), (128, 192), (128, 128), (128, 64), (128, 32), (256, 64), (256, 32), (64, 32)
-)
+_WIDENING = _shapes((128, 256), (128, 192), (128, 128), (128, 64), (128, 32), (64, 32))
 
 
 def stocked(pipeline: Pipeline, problem: Problem) -> list[Shape]:
@@ -109,6 +108,8 @@ def stocked(pipeline: Pipeline, problem: Problem) -> list[Shape]:
             # Promotion needs registers for one block of rows more, so a wide tile is set upright.
             upright = {Shape(128, 256): Shape(256, 128), Shape(128, 144): Shape(128, 128)}
             shapes = [upright.get(x, x) for x in shapes]
+        if problem.is_quantized:  # with scales, this turned tile is slower than a padded one
+            shapes = [x for x in shapes if x != Shape(64, 32, is_turned=True)]
         return [x for x in shapes if x.suits(problem)]
     is_turned, halves = (
         _is_turned_for(narrow, problem),

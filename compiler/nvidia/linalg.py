@@ -23,7 +23,7 @@ _MMA_SYNC_TILES, _FMA_TILES = ((128, 128, 64), (64, 64, 64)), ((64, 64, 16), (32
 class Linalg(PipelineRecord):
     pipeline, features = Pipeline.LINALG, ALL_FEATURES
 
-    def is_last_resort(self, problem: Problem) -> bool:
+    def is_last_resort(self, problem: Problem, given: Config) -> bool:
         return True
 
     def proposals(self, problem: Problem, target: NvidiaGpu, given: Config) -> Iterator[Config]:

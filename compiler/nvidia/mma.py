@@ -3,7 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from epigemm.compiler.nvidia.mma_tiles import LEAST_STAGES, MOST_ACCUMULATORS, WARPS, offered
+from epigemm.compiler.nvidia.mma_tiles import (
+    LEAST_STAGES,
+    MOST_ACCUMULATORS,
+    WARPS,
+    has_narrow_weights,
+    offered,
+)
 from epigemm.compiler.search.checks import (
     either,
     require,
@@ -44,18 +50,18 @@ _SCHEDULERS = 4  # of an SM
 _FMA_SHARE = 0.8  # of the peak
 _OTHER_ISSUES = 8  # the loads and copies for one k take the issue slots of this many FMAs
 _ELEMENT_COPY_COST = 5
-_OPERATIONS_PER_CODE = 5
+_OPERATIONS_PER_CODE, _OPERATIONS_PER_CODE_OF_A_WORD = 5, 2.5
 _STEP_SECONDS = 70e-9
-_WAITS = 2.0  # for the first stage and for the Ds
+_WAITS, _WAITS_WITH_TEAMS = 2.0, 0.5  # for the first stage and for the Ds
 _WAITS_PER_SLICE = 0.1  # in the kernel that adds them
 
 
 class Mma(PipelineRecord):
     pipeline, features = Pipeline.MMA, ALL_FEATURES | {LISTED}
 
-    def is_last_resort(self, problem: Problem) -> bool:
-        """On Hopper it takes only what wgmma cannot. Elsewhere it comes first."""
-        return True
+    def is_last_resort(self, problem: Problem, given: Config) -> bool:
+        """Where there is no wgmma, it comes first anyway."""
+        return not rivals_wgmma(problem, given)
 
     def refusal(self, problem: Problem, target: NvidiaGpu) -> str | None:
         return (
@@ -76,14 +82,19 @@ class Mma(PipelineRecord):
         tiling = MmaTiling(problem, complete, target)
         require_instruction(tiling, instructions(problem, target, config.tf32), dtype)
         require(tiling.waves in WARPS, config, f"it takes {either(WARPS)} warps")
-        m, n = (PIECE * count for count in complete.waves)
+        m, n = (PIECE * count for count in tiling.orientation.pair(*tiling.warp_grid))
         least = 32 if problem.is_quantized else FMA_DEPTH  # a whole copy, or a swizzle's rows
-        depth = max((*complete.instruction[2:], least))
+        depth = max((*complete.instruction[2:], least)) * tiling.teams
         require_multiple(complete, complete.tile, (m, n * problem.accumulators, depth))
         require_stages(complete, LEAST_STAGES, _MOST_STAGES)
         most = MOST_ACCUMULATORS if tiling.waves <= 8 else _MOST_ACCUMULATORS_OF_SIXTEEN
         require_accumulators(complete, tiling.accumulators, most)
         require_shared_memory(tiling, tiling.shared_bytes)
+        if tiling.teams > 1:
+            order = "under batch_invariant its waves may not outnumber the tile's blocks of 16 rows"
+            require(not config.batch_invariant, config, order)
+            has_room = 4 * 32 * tiling.accumulators <= tiling.warp_bytes
+            require(has_room, config, "its stages must have room for every warp's sums")
         return tiling
 
     def splits(self, tiling: MmaTiling, call: Extents) -> Iterable[int]:
@@ -104,17 +115,25 @@ class Mma(PipelineRecord):
             min(x.lines, extents[x.side] or 1) * (x.codes or x.dtype).bits / 8 for x in tiling.feeds
         )
         repacked = sum(min(extents[x.side], 2**16) for x in tiling.feeds if x.repacked)
+        waits, stages = _WAITS, tiling.config.stages - 1
+        if tiling.teams > 1:  # most of what it loads is activations, which soon come from L2
+            waits, stages = _WAITS_WITH_TEAMS, tiling.config.stages
         return Schedule(
             tile=(m, n),
             depth=round_up(slices.length, depth),
             slices=slices.number,
             flops=2 * m * n / seconds,
             loaded=loaded,
-            in_flight=resident * (tiling.config.stages - 1) * depth * loaded,
+            in_flight=resident * stages * depth * loaded,
             overlaps=resident > 1,
-            waits=_WAITS / resident + _WAITS_PER_SLICE * (slices.number - 1),
+            waits=waits / resident + _WAITS_PER_SLICE * (slices.number - 1),
             repacked=2 * dtype.bytes_for(repacked * call.k * tiling.products),
         )
+
+
+def rivals_wgmma(problem: Problem, given: Config) -> bool:
+    """It widens codes faster, which decides for a few rows. But it sums K in another order."""
+    return has_narrow_weights(problem) and not given.batch_invariant
 
 
 def _quantized_refusal(problem: Problem) -> str | None:
@@ -159,7 +178,8 @@ def _multiplying(tiling: MmaTiling) -> float:
 def _decoding(tiling: MmaTiling) -> float:
     """The same for widening codes. An SM has as many lanes as its shared memory moves bytes."""
     codes = sum(x.lines * tiling.warp_grid[1 - x.side] for x in tiling.feeds if x.codes)
-    return codes * _OPERATIONS_PER_CODE * (tiling.types[0].bits == 16) / tiling.target.shared_rate
+    each = _OPERATIONS_PER_CODE_OF_A_WORD if tiling.reads_words else _OPERATIONS_PER_CODE
+    return codes * each * (tiling.types[0].bits == 16) / tiling.target.shared_rate
 
 
 def _sharing(tiling: MmaTiling) -> float:
@@ -167,7 +187,7 @@ def _sharing(tiling: MmaTiling) -> float:
     read = tiling.warp_rows + tiling.warp_columns
     read = 2 * tiling.warp_rows + 4 * tiling.warp_columns if tiling.uses_fmas else read
     written = sum(x.lines * (_ELEMENT_COPY_COST if x.by_element else 1) for x in tiling.feeds)
-    moved: int = tiling.types[0].bytes_for(tiling.waves * read + written)
+    moved: int = tiling.types[0].bytes_for(tiling.waves // tiling.teams * read + written)
     return moved / tiling.target.shared_rate
 
 
@@ -180,3 +200,10 @@ def _splits(tiles: int, depth_bytes: int, units: int, bound: int) -> list[int]:
 def stock(size_class: Problem, target: NvidiaGpu, tf32: bool) -> Iterator[Config]:
     for config, splits in offered(size_class, target, Config(tf32=tf32)).items():
         yield from (replace(config, split_k=x) for x in (1, _MOST_SLICES)[: 1 + splits])
+
+
+def team_stock(size_class: Problem, target: NvidiaGpu) -> Iterator[Config]:
+    """The part of the stock in which warps share K."""
+    for config in stock(size_class, target, tf32=False):
+        if MmaTiling(size_class, GpuConfig.of(config), target).teams > 1:
+            yield config

@@ -63,6 +63,11 @@ _NARROW_WEIGHT_SHAPES = (
     _Shape(32, 128, (1, 4), 256, 4, blocks=2, splits=True),
     _Shape(16, 64, (1, 4), 512, 3, blocks=2, splits=True),
 )
+# In these the warps share K, so they also read each activation only once.
+_TEAM_SHAPES = (
+    _Shape(16, 64, (4, 1), 1024, 3, blocks=2),
+    _Shape(16, 32, (4, 1), 1024, 3, blocks=2),
+)
 # Sums that move to f32 need registers on their way, and in a deeper step ptxas spills.
 _PROMOTING_SHAPES = (
     _Shape(128, 128, (2, 4), 64, 5),
@@ -77,6 +82,10 @@ _FMA_SHAPES = (
     _Shape(32, 128, (1, 4), 128, 4, blocks=2, splits=True),
     _Shape(16, 64, (1, 4), 256, 4, splits=True),
 )
+
+
+def has_narrow_weights(problem: Problem) -> bool:
+    return problem.is_quantized and multiplied_types(problem)[0].bits == 16
 
 
 def offered(problem: Problem, target: NvidiaGpu, given: Config) -> dict[Config, bool]:
@@ -105,8 +114,10 @@ def _table(problem: Problem, target: NvidiaGpu, tf32: bool) -> Sequence[_Shape]:
     dtype = multiplied_types(problem)[0]
     if not instructions(problem, target, tf32):
         return _FMA_SHAPES
+    if has_narrow_weights(problem):
+        return *_NARROW_WEIGHT_SHAPES, *_TEAM_SHAPES
     if problem.is_quantized:
-        return _PROMOTING_SHAPES if dtype.bits == 8 else _NARROW_WEIGHT_SHAPES
+        return _PROMOTING_SHAPES
     if dtype.is_fp8:  # the largest tile has no registers for widening it
         return _TENSOR_CORE_SHAPES[1:] if target.has_wgmma else _PROMOTING_SHAPES
     return _F64_SHAPES if dtype is F64 else _TENSOR_CORE_SHAPES

@@ -9,7 +9,7 @@ from epigemm.spec.config import Config, Pipeline, given_fields
 from epigemm.spec.errors import UsageError
 from epigemm.spec.problem import Problem
 from epigemm.spec.targets.hardware import Target
-from epigemm.spec.tiling.base import Tiling, leanest
+from epigemm.spec.tiling.base import Tiling
 
 
 class Found(NamedTuple):
@@ -30,7 +30,7 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
     of_configs, of_problem = list[str](), list[str]()
     for record in records:
         is_decoding = problem.is_indirect and record.pipeline is Pipeline.LINALG
-        if valid and (is_decoding or record.is_last_resort(problem)):
+        if valid and (is_decoding or record.is_last_resort(problem, given)):
             continue
         reason = record.refusal(problem, target)
         if (given.tail_split or 1) > 1 and not record.splits_tail:
@@ -50,7 +50,7 @@ def search(family: Family, problem: Problem, target: Target, given: Config) -> F
     refusals = of_configs + of_problem
     if not valid:
         raise UsageError(refusals[0])
-    valid = {tiling: valid[tiling] for tiling in leanest([*valid])}
+    valid = {tiling: record for tiling, record in valid.items() if tiling.is_lean} or valid
     if all(x.config.pipeline is Pipeline.LINALG for x in valid):  # say why the others have none
         refusals.sort(key=lambda refusal: f"pipeline={Pipeline.LINALG}" in refusal)
     if len(valid) == 1:

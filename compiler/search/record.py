@@ -28,7 +28,7 @@ class PipelineRecord(ABC):
         """Whether the search considers it when the caller names no pipeline."""
         return True
 
-    def is_last_resort(self, problem: Problem) -> bool:
+    def is_last_resort(self, problem: Problem, given: Config) -> bool:
         """Whether the search passes over it once an earlier pipeline has a valid config."""
         return False
 

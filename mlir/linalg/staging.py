@@ -5,6 +5,7 @@ stores a second plane there. The threads then take the epilogue from the stage, 
 product nor a reduction's terms reach the device's memory.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -23,7 +24,7 @@ from epigemm.mlir.parts.plain_epilogue import PlainEpilogue, run_at
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.targets.cpu import Cpu
-from epigemm.spec.tiling.base import Tiling
+from epigemm.spec.tiling.base import FIXED_BLOCK, Tiling
 from epigemm.spec.tiling.linalg import Stage
 
 
@@ -51,20 +52,19 @@ class Staging:
         self._right = minimum(self._left + stage.width, sizes.n)
         self._batch = at.output_batch(self._tiling, sizes)
         epilogue = PlainEpilogue(frame, EpilogueDriver(frame, self._tiling, math=math), self._read)
-        blocks, lanes = frame.reduced_blocks, self._lanes
-        for is_along_rows in (True, False):
-            reduced = [x for x in frame.problem.signature.outputs if x.binding in blocks]
-            bindings = [x.binding for x in reduced if x.reduces("n") == is_along_rows]
-            if not bindings:
-                continue
-            height, width = blocks[bindings[0]]
+        passes = defaultdict(list)  # the reductions that can share one
+        for x in (x for x in frame.problem.signature.outputs if x.binding in frame.reduced_blocks):
+            # A block with a fixed order is one vector, whose lanes are combined as a tree.
+            lanes = FIXED_BLOCK if x.binding in self._tiling.fixed_orders else self._lanes
+            passes[frame.reduced_blocks[x.binding], x.reduces("n"), lanes].append(x.binding)
+        for ((height, width), is_along_rows, lanes), bindings in passes.items():
             for row, column in self._corners(height, width if is_along_rows else lanes or 1):
                 place = self._batch, row // height, column // width
                 to = Run(place, None, None) if is_along_rows else run_at(place, lanes, self._right)
-                runs = self._along if is_along_rows else self._down
+                runs = partial(self._along, width, lanes) if is_along_rows else self._down
                 epilogue.reduce(bindings, partial(runs, row, column), to, lanes)
         if epilogue.stores_whole:
-            for row, column in self._corners(1, lanes or 1):
+            for row, column in self._corners(1, self._lanes or 1):
                 epilogue.store(self._run(row, column))
 
     def _corners(self, height: int, width: int) -> Iterator[tuple[Value, Value]]:
@@ -78,10 +78,11 @@ class Staging:
             with when((row < self._bottom) & (column < self._right)):
                 yield row, column
 
-    def _along(self, row: Value, left: Value, carry: list[Value]) -> Iterator[Run]:
-        end = minimum(left + self._stage.row_block, self._right)
-        for column in loop(left, end, self._lanes or 1, carry=carry):
-            yield self._run(row, column)
+    def _along(
+        self, width: int, lanes: int | None, row: Value, left: Value, carry: list[Value]
+    ) -> Iterator[Run]:
+        for column in loop(left, minimum(left + width, self._right), lanes or 1, carry=carry):
+            yield run_at((self._batch, row, column), lanes, self._right)
 
     def _down(self, top: Value, column: Value, carry: list[Value]) -> Iterator[Run]:
         for row in loop(top, minimum(top + self._stage.column_block, self._bottom), carry=carry):

@@ -3,6 +3,8 @@
 A pair is one register. The conversions move bits into place, and are all exact.
 """
 
+from collections.abc import Sequence
+
 from epigemm.mlir.dsl.values import Index, Value, pack
 from epigemm.mlir.nvidia import ptx
 from epigemm.spec.dtypes import BF16, E2M1, E5M2, F16, I4, I8, DType
@@ -15,20 +17,33 @@ _NIBBLES = 0x1001  # a byte times this has its low nibble at bit 0, and its high
 
 def weights(
     codes: Value, code_type: DType, scale: Value | None, minus_zero: Value | None, dtype: DType,
-    target: NvidiaGpu,
+    target: NvidiaGpu, number: int | None = None,
 ) -> Value:  # fmt: skip
     """The pair for the two codes in the low bits of a word, rounded once.
 
-    `scale` is one f32 or two, or else a pair as `minus_zero` is.
+    With a `number` the word is full of codes, and that picks a pair: two adjacent bytes, or two
+    nibbles that are 16 bits apart. `scale` is one f32 or two, or else a pair as `minus_zero` is.
     """
     held = F16 if code_type.is_fp8 else dtype
-    pair = f16_pair(codes, code_type, target) if code_type.is_fp8 else _pair(codes, code_type, held)
+    if code_type.is_fp8:
+        pair = f16_pair(codes, code_type, target, number or 0)
+    else:
+        pair = _pair(codes, code_type, held, number)
     pair = pair if minus_zero is None else _plus(pair, minus_zero, held)
     is_wide = scale is not None and scale.is_real
     if is_wide or held is not dtype:
         wide = pair.bitcast(held.mlir).to("f32")
         pair = ptx.round_pairs(wide * scale if is_wide else wide, dtype).bitcast("i32")
     return pair if scale is None or is_wide else _times(pair, scale, dtype)
+
+
+def as_nibbles_pair(pairs: Sequence[Value]) -> list[Value]:
+    """Reorders four pairs of consecutive floats as `weights` orders a word's eight nibbles."""
+    return [
+        _instruction("prmt.b32", pairs[x], pairs[x + 2], halves)
+        for x in (0, 1)
+        for halves in (0x5410, 0x7632)
+    ]
 
 
 def as_pair(value: Value, dtype: DType) -> Value:
@@ -41,11 +56,11 @@ def joined(low: Value, high: Value) -> Value:
     return low if low is high else _instruction("prmt.b32", low, high, 0x7610)
 
 
-def f16_pair(codes: Value, code_type: DType, target: NvidiaGpu) -> Value:
-    """The pair for the two fp8 values in the low half of a word."""
+def f16_pair(codes: Value, code_type: DType, target: NvidiaGpu, half: int = 0) -> Value:
+    """The pair for the two fp8 values in one half of a word."""
     if target.fp8:
-        return ptx.to_f16_pairs(codes, code_type)[0]
-    high = _bytes(codes, 0x1404)
+        return ptx.to_f16_pairs(codes, code_type)[half]
+    high = _bytes(codes, 0x1404 + half * 0x2020)
     if code_type is E5M2:
         return high
     magnitude = high >> 1 & 0x3F80 * _BOTH
@@ -53,22 +68,27 @@ def f16_pair(codes: Value, code_type: DType, target: NvidiaGpu) -> Value:
     return _times(high & _SIGNS | magnitude | is_nan, _power(8, F16), F16)
 
 
-def _pair(codes: Value, code_type: DType, dtype: DType) -> Value:
+def _pair(codes: Value, code_type: DType, dtype: DType, number: int | None) -> Value:
+    def spread(bit: int = 0) -> Value:
+        """The two codes, from this bit of each half on. The other bits may be anything."""
+        if code_type is I8:
+            return _bytes(codes, 0x4342 if number else 0x4140)
+        if number is None:
+            return codes * (_NIBBLES << bit)
+        return codes << bit - 4 * number if bit >= 4 * number else codes >> 4 * number - bit
+
     mantissa = int(dtype.info.nmant)
     if code_type is E2M1:  # its bits go where the float has its own, so 0.5 becomes subnormal
-        magnitude = codes * (_NIBBLES << mantissa - 1) & 7 * _BOTH << mantissa - 1
-        tiny = magnitude | codes * (_NIBBLES << 12) & _SIGNS
+        tiny = spread(mantissa - 1) & 7 * _BOTH << mantissa - 1 | spread(12) & _SIGNS
         return _times(tiny, _power(-int(dtype.info.minexp), dtype), dtype)
     carrier = _power(mantissa, dtype)  # an integer in its low bits is added to it
     if code_type is I8 and dtype is BF16:  # seven bits fit, so the sign joins what is subtracted
-        spread = _bytes(codes, 0x4140)
-        minus = _masked_xor(spread, 0x80 * _BOTH, carrier | _SIGNS)
-        return _plus(_masked_xor(spread, 0x7F * _BOTH, carrier), minus, dtype)
+        minus = _masked_xor(both := spread(), 0x80 * _BOTH, carrier | _SIGNS)
+        return _plus(_masked_xor(both, 0x7F * _BOTH, carrier), minus, dtype)
     if code_type in (I4, I8):  # flipping the sign bit makes a code unsigned
         carrier |= _BOTH << code_type.bits - 1
-    spread = _bytes(codes, 0x4140) if code_type is I8 else codes * _NIBBLES
     mask = (2**code_type.bits - 1) * _BOTH
-    return _plus(_masked_xor(spread, mask, carrier), carrier | _SIGNS, dtype)
+    return _plus(_masked_xor(spread(), mask, carrier), carrier | _SIGNS, dtype)
 
 
 def _power(exponent: int, dtype: DType) -> int:

@@ -53,6 +53,11 @@ def asm(
     ]
 
 
+def opaque(number: int) -> Value:
+    """A number that LLVM cannot see, so that a loop up to it stays a loop."""
+    return asm("mov.b32 {out}, {0};", number, results=["i32"], pure=True)[0]
+
+
 # Threads
 
 
@@ -121,14 +126,20 @@ class Barrier:
         """Arrives once all of this thread's earlier `copy_async`s have landed."""
         asm("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{0}];", self.address)
 
-    def also_await_copies(self) -> None:
-        """Makes the phase wait for this thread's earlier `copy_async`s. It is no arrival."""
-        asm("cp.async.mbarrier.arrive.shared::cta.b64 [{0}];", self.address)
-
     def expect(self, byte_count: Index) -> None:
         """Arrives, and makes the phase also wait for this many bytes from TMA."""
         arrival = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{0}], {1};"
         asm(arrival, self.address, as_value(byte_count))
+
+    def is_past(self, completion: Index) -> Value:
+        """Whether `wait` would return at once. If so, this has had the same effect."""
+        test = "mbarrier.test_wait.parity.shared::cta.b64 p, [{0}], {1}; selp.b32 {out}, 1, 0, p;"
+        return (
+            asm("{{ .reg .pred p; " + test + " }}", self.address, completion & 1, results=["i32"])[
+                0
+            ]
+            != 0
+        )
 
     def wait(self, completion: Index) -> None:
         """Waits for the barrier's nth completion, counted from 0. The -1st needs no waiting."""

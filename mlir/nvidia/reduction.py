@@ -9,6 +9,7 @@ from epigemm.mlir.nvidia.fragments import (
     ACROSS_BITS,
     DOWN_BITS,
     ELEMENT_OFFSETS,
+    PIECE_COLUMNS,
     first_column,
     first_row,
 )
@@ -24,6 +25,29 @@ class _ScalarMath(ptx.HardwareMath):
     maximum, minimum = staticmethod(ptx.maximum), staticmethod(ptx.minimum)
 
 
+class _Row:
+    """A lane's terms of one row. It combines them as they come, to free their registers."""
+
+    def __init__(self, reducing: Reducing) -> None:
+        self._reducing, self.count = reducing, 0
+        self._terms, self._states = list[State](), list[State]()
+
+    def add(self, terms: list[State]) -> None:
+        self._terms += terms
+        self.count += len(terms)
+        if len(self._terms) == _GATHERED:
+            self._gather()
+
+    def total(self) -> State:
+        if self._terms:
+            self._gather()
+        return self._reducing.tree(self._states)
+
+    def _gather(self) -> None:
+        self._states.append(tuple(ptx.settled(self._reducing.gather(self._terms))))
+        self._terms = []
+
+
 class WarpReduction:
     """Takes the pieces of one tile, from left to right in each block of rows."""
 
@@ -33,36 +57,35 @@ class WarpReduction:
         self._terms, self._lane = terms, lane
         self._extents, self._orientation = frame.extents, tiling.orientation
         self._block = tiling.orientation.pair(*tiling.reduced_blocks[terms.matrix.binding])
-        self._taken: tuple[list[State], list[State]] = [], []  # of this lane's two rows
+        self._rows = _Row(self._reducing), _Row(self._reducing)  # a lane has terms of two
 
     def take(self, corner: Position, piece: Value, bottom: Value | None) -> None:
         """From `bottom` on, M is another group's."""
-        reducing, (upper, lower) = self._reducing, self._rows_of(corner, piece)
+        reducing, (upper, lower) = self._reducing, self._rows_of(corner, piece, bottom)
         if self._block[1] == 1:
             self._store_columns(corner, list(map(reducing.combine, upper, lower)), bottom)
             return
-        upper, lower = self._taken = self._taken[0] + upper, self._taken[1] + lower
-        if len(upper) == self._block[1] // 4:
-            totals = [
-                reducing.tree(
-                    [reducing.gather(row[i : i + _GATHERED]) for i in range(0, len(row), _GATHERED)]
-                )
-                for row in ([upper + lower] if self._block[0] > 1 else [upper, lower])
-            ]
-            self._store_rows(corner, totals, bottom)
-            self._taken = [], []
+        for row, new in zip(self._rows, (upper, lower), strict=True):
+            row.add(new)
+        if self._rows[0].count == self._block[1] // 4:
+            totals = [row.total() for row in self._rows]
+            totals = [reducing.tree(totals)] if self._block[0] > 1 else totals
+            left = corner[2] - (self._block[1] - PIECE_COLUMNS)
+            self._store_rows((*corner[:2], left), totals, bottom)
+            self._rows = _Row(reducing), _Row(reducing)
 
-    def _rows_of(self, corner: Position, piece: Value) -> tuple[list[State], list[State]]:
+    def _rows_of(
+        self, corner: Position, piece: Value, bottom: Value | None
+    ) -> tuple[list[State], list[State]]:
         """The states of this lane's two rows of four. Those outside the result are empty."""
         reducing, extents, pair = self._reducing, self._extents, self._orientation.pair
         top, left = corner[1] + first_row(self._lane), corner[2] + first_column(self._lane)
+        ends = pair(extents.m if bottom is None else bottom, extents.n)
         rows: tuple[list[State], list[State]] = [], []
         for (down, across), value in zip(ELEMENT_OFFSETS, piece.elements(), strict=True):
             at = top + down, left + across
             state = reducing.start(value, reducing.index(extents, corner[0], *pair(*at)))
-            for place, extent, size in zip(
-                at, pair(extents.m, extents.n), self._block, strict=True
-            ):
+            for place, extent, size in zip(at, ends, self._block, strict=True):
                 if size > 1 and multiple_of(extent) % size:
                     state = reducing.masked(state, place < as_value(extent))
             rows[down // 8].append(state)

@@ -4,14 +4,14 @@ Whole outputs are stored in one pass. Reductions take passes of their own, in wh
 over a block of terms by itself. Evaluating the epilogue again there costs less than storing terms.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from epigemm.mlir.dsl.control import loop
 from epigemm.mlir.dsl.memory import Position
-from epigemm.mlir.dsl.values import Index, Value, constant, lane_numbers, minimum
+from epigemm.mlir.dsl.values import Index, Value, as_value, constant, lane_numbers, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
 from epigemm.mlir.parts import groups
@@ -118,18 +118,24 @@ def _gpu_lanes(problem: Problem, source: Source) -> int:
     return next((x for x in widths if is_large and problem.is_multiple("n", x)), 1)
 
 
-def plan(problem: Problem, target: Target, source: Source, **arithmetic: Any) -> Plan:
-    """Kernels for the whole epilogue. The reductions go first, as an output may replace a D."""
+def plan(
+    problem: Problem, target: Target, source: Source, block: int = _BLOCK,
+    stored: Container[int] = (), **arithmetic: Any,
+) -> Plan:  # fmt: skip
+    """Kernels for the whole epilogue. The reductions go first, as an output may replace a D.
+
+    A thread reduces up to `block` terms. The reductions whose bindings are `stored` keep theirs.
+    """
     outputs = problem.signature.outputs
-    reduced = [x for x in outputs if x.reduction and not (problem.groups and x.reduces("m"))]
+    reduced = [x for x in outputs if x.reduction and x.binding not in stored]
     has_rest = len(reduced) < len(outputs)
     # A bias's gradient beside that of the product needs only one pass.
     is_one_pass = has_rest and bool(reduced) and not any(x.reduces("n") for x in reduced)
-    down = _STORING_BLOCK if is_one_pass else _BLOCK
-    blocks = {x.binding: (1, _BLOCK) if x.reduces("n") else (down, 1) for x in reduced}
+    down = min(block, _STORING_BLOCK) if is_one_pass else block
+    blocks = {x.binding: (1, block) if x.reduces("n") else (down, 1) for x in reduced}
     dispatches = [
-        _reducing(problem, target, source, arithmetic, blocks, block, stores_rest=is_one_pass)
-        for block in dict.fromkeys(blocks.values())
+        _reducing(problem, target, source, arithmetic, blocks, own, stores_rest=is_one_pass)
+        for own in dict.fromkeys(blocks.values())
     ]
     if has_rest and not is_one_pass:
         dispatches.append(finish(problem, target, source, **arithmetic))
@@ -152,15 +158,17 @@ def _reducing(
 
     def body(frame: Frame, to: Run) -> None:
         (batch, row, column), (m, n, *_) = to.position, frame.extents
+        m = groups.end_of_groups(frame) if problem.groups else m
 
         def runs(carry: list[Value]) -> Iterator[Run]:
             if is_along_rows:
                 batch_or_group, _, _ = in_its_group(frame, to).position
-                for at in loop(column, n, shape(frame.extents)[2], carry=carry):
+                end = where(row < m, as_value(n, "i64"), 0) if problem.groups else n
+                for at in loop(column, end, shape(frame.extents)[2], carry=carry):
                     yield run_at((batch_or_group, row, at), to.lanes, n)
             else:
                 for at in loop(row * block[0], minimum((row + 1) * block[0], m), carry=carry):
-                    yield to._replace(position=(batch, at, column))
+                    yield in_its_group(frame, to._replace(position=(batch, at, column)))
 
         epilogue = PlainEpilogue(frame, EpilogueDriver(frame, **arithmetic), source)
         epilogue.reduce(bindings, runs, to, to.lanes, stores_rest)

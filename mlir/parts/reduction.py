@@ -1,7 +1,7 @@
 """The kernels that finish a reduction, in a fixed order and without atomics.
 
 The product's kernel reduces each block of the terms to a state, and writes that to the workspace.
-Where it cannot, as under split-K, the terms themselves are written. Then up to three small kernels,
+Where it cannot, the terms themselves are written. Then up to three small kernels,
 the *folds*, reduce what is left. On a GPU, one launch takes the last fold of each one over N.
 """
 
@@ -43,6 +43,8 @@ def with_reductions(plan: Plan, problem: Problem, target: Target) -> Plan:
             continue
         lines = _Lines(problem, output, plan.reduced_blocks.get(output.binding))
         regions.append(lines.region(None))
+        if lines.block and problem.groups and output.reduces("m"):
+            dispatches.insert(0, _first_states(lines, target))
         before, has_teams = None, isinstance(target, Gpu) and "n" in output.reduction.letters
         for spread in lines.spreads(has_teams):
             fold = _Fold(lines, before, before := spread)
@@ -65,9 +67,9 @@ class _Lines:
 
     def __init__(self, problem: Problem, output: Parameter, block: tuple[int, int] | None) -> None:
         self.problem, self.output, self.block = problem, output, block
-        self.reducing = Reducing(problem, self._terms(problem.largest))
+        self.reducing = Reducing(problem, self.terms(problem.largest))
 
-    def _terms(self, extents: Extents) -> Matrix:
+    def terms(self, extents: Extents) -> Matrix:
         return terms(self.problem, self.output, extents, self.block)
 
     def count(self, extents: Extents) -> Any:
@@ -76,7 +78,7 @@ class _Lines:
 
     def length(self, extents: Extents, spread: int | None) -> Any:
         """The length of a line at this spread, or with None of the terms themselves."""
-        letters, (_, rows, columns) = self.reducing.letters, self._terms(extents).shape
+        letters, (_, rows, columns) = self.reducing.letters, self.terms(extents).shape
         if spread:
             return spread * (1 if "n" in letters else extents.n)
         length = columns * (rows if "m" in letters else 1)
@@ -115,7 +117,7 @@ class _Lines:
 
     def _matrix(self, extents: Extents, spread: int | None) -> Matrix:
         """At a spread of 1 the lines are the output itself."""
-        matrix, values = self._terms(extents), self.reducing.width
+        matrix, values = self.terms(extents), self.reducing.width
         if spread is None:
             values = values if self.block else 1
         elif spread == 1:
@@ -125,6 +127,31 @@ class _Lines:
         count, length = self.count(extents), self.length(extents, spread)
         strides = (count * length if values > 1 else 0, length, 1)
         return matrix._replace(shape=(values, count, length), strides=strides)
+
+
+def _first_states(lines: _Lines, target: Target) -> Dispatch:
+    """Groups leave gaps among the states down M, so a first kernel makes them all empty.
+
+    The last row stands for the rows past the last group, which are zeros.
+    """
+
+    def shape(extents: Extents) -> tuple[Any, Any, Any]:
+        return 1, *lines.terms(extents).shape[1:]
+
+    def body(frame: Frame, run: Run) -> None:
+        reducing, sizes, (_, row, column) = lines.reducing, frame.extents, run.position
+        total = list(reducing.identity(run.lanes))
+        with when(row == shape(sizes)[1] - 1, carry=total):
+            end, real = groups.end_of_groups(frame), frame.problem.real_type.mlir
+            count = (sizes.m - end).to("i32").to(real).splat(run.lanes)
+            if lines.output.reduces("n"):
+                columns = column + lane_numbers(run.lanes) if run.lanes else column
+                count = where(columns == 0, count * as_value(sizes.n).to("i32").to(real), 0)
+            total[:] = reducing.of_zeros(count, reducing.index(sizes, 0, end, 0))
+        states = replace(frame.bind(lines.terms(sizes)), alignment=1)
+        reducing.store(states, run.position, tuple(total), run.mask)
+
+    return over_matrix(f"empty{lines.output.binding}", target, shape, body)
 
 
 @dataclass(frozen=True)

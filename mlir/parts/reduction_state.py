@@ -9,7 +9,14 @@ from functools import partial
 from typing import Any
 
 from epigemm.mlir.dsl.memory import BoundMatrix, Position
-from epigemm.mlir.dsl.values import Value, as_value, constant, lane_numbers, where
+from epigemm.mlir.dsl.values import (
+    Value,
+    as_value,
+    constant,
+    lane_numbers,
+    where,
+    without_contraction,
+)
 from epigemm.mlir.numerics.elementary import Math
 from epigemm.spec.epilogue.reductions import State, as_tree
 from epigemm.spec.problem import Problem
@@ -48,6 +55,11 @@ class Reducing:
         state = self._row.start(term, index)
         return tuple(x.splat(term.lanes) if isinstance(x, Value) else term.like(x) for x in state)
 
+    def of_zeros(self, count: Value, first_index: Value | None) -> State:
+        """The state of `count` zeros, which is a float. There may be none."""
+        state = self._row.of_zeros(self.start(count.like(0), first_index), count)
+        return self.masked(state, count > 0)
+
     def masked(self, state: State, is_real: Value) -> State:
         """Where `is_real` is false, the state becomes that of no terms."""
         return tuple(where(is_real, x, y) for x, y in zip(state, self._row.identity, strict=True))
@@ -60,10 +72,12 @@ class Reducing:
         """
         if not self._row.gather or len(states) == 1:
             return self.tree(states)
-        return self._row.gather(self._math, [state[0] for state in states])
+        with without_contraction():
+            return self._row.gather(self._math, [state[0] for state in states])
 
     def combine(self, x: State, y: State) -> State:
-        return self._row.combine(self._math, x, y)
+        with without_contraction():  # or the bits would depend on the code around it
+            return self._row.combine(self._math, x, y)
 
     def tree(self, states: Sequence[State]) -> State:
         total: State = as_tree(self.combine, states)
@@ -106,6 +120,11 @@ class Reducing:
     def places(self, states: BoundMatrix, at: Position) -> list[Position]:
         """Where each value of the state at `at` is stored. Each has its own part of the batch."""
         batch, row, column = 0 if self._is_grouped else at[0], *at[1:]
+        if self._is_grouped and "m" in self.letters:  # see `intermediates.terms`
+            row, column = (
+                x + at[0] if y == "m" else x
+                for x, y in zip(at[1:], states.matrix.axes, strict=True)
+            )
         step = states.matrix.shape[0] // self.width if self.width > 1 else 0
         return [(batch + value * step, row, column) for value in range(self.width)]
 
@@ -147,6 +166,12 @@ class RunningStates:
 
     def __getitem__(self, binding: int) -> State:
         return tuple(self.carry[self._parts[binding]])
+
+    def take(self, binding: int) -> State:
+        """Returns a state, and starts it anew."""
+        state = self[binding]
+        self.carry[self._parts[binding]] = self.reductions[binding].identity(state[0].lanes)
+        return state
 
     def add(self, binding: int, state: State, mask: Value | None) -> None:
         reducing = self.reductions[binding]

@@ -9,14 +9,15 @@ from epigemm.mlir.dsl.memory import BoundMatrix
 from epigemm.mlir.dsl.values import Index, Value, constant, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Plan
+from epigemm.mlir.parts import plain_epilogue
 from epigemm.mlir.parts.elementwise import Run
-from epigemm.mlir.parts.plain_epilogue import finish
 from epigemm.spec.signature import Extents
 from epigemm.spec.tiling.base import Tiling
 from epigemm.spec.tiling.intermediates import all_partial_sums
 from epigemm.spec.workspace import Region
 
 _LOADS_IN_FLIGHT = 16
+_REDUCED_BLOCK = 4  # a split product is small, so more threads are worth more than fewer states
 _ALIGNMENT = 256
 
 
@@ -35,9 +36,12 @@ def with_split_k(plan: Plan, tiling: Tiling) -> Plan:
 
     first, *second = all_partial_sums(problem, problem.largest, 1)
     regions = [Region(first.name, size), *(Region(x.name, size, _ALIGNMENT) for x in second)]
+    stored = [x.binding for x in problem.signature.outputs if tiling.keeps_terms(x)]
+    rest = plain_epilogue.plan(problem, tiling.target, source, _REDUCED_BLOCK, stored)
     return replace(
         plan,
-        dispatches=[*plan.dispatches, finish(problem, tiling.target, source)],
+        dispatches=[*plan.dispatches, *rest.dispatches],
+        reduced_blocks=rest.reduced_blocks,
         regions=[*regions, *plan.regions],
     )
 

@@ -37,6 +37,8 @@ class Reducer:
     # The state of several terms, if that is cheaper than combining theirs. A term that equals
     # `identity[0]` must add nothing to it.
     gather: Callable[[Any, Sequence[Any]], State] | None = None
+    # The state of so many zeros, given that of the first.
+    of_zeros: Callable[[State, Any], State] = lambda first, count: first
 
     @property
     def gives_index(self) -> bool:
@@ -133,6 +135,7 @@ REDUCERS = {
         start=lambda term, index: (term, 1.0),
         finish=lambda m, state: state[0] + m.log(state[1]),
         gather=_gather_exponentials,
+        of_zeros=lambda first, count: (first[0], count),
     ),
 }
 

@@ -19,7 +19,7 @@ from epigemm.spec.signature import Extents, Matrix, Parameter, Signature
 from epigemm.spec.targets.amd import AmdGpu
 from epigemm.spec.tiling.amd import DWORD, INVARIANT_GRANULE, LOAD_BYTES, has_lines_on_dwords
 from epigemm.spec.tiling.amd_formats import Form, form_of, operand_type
-from epigemm.spec.tiling.base import GpuTiling, block_in
+from epigemm.spec.tiling.base import FIXED_BLOCK, GpuTiling, block_in
 from epigemm.spec.tiling.intermediates import all_partial_sums, product_operands
 from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
@@ -206,7 +206,8 @@ class ScheduledTiling(GpuTiling):
 
     def reduced_block(self, output: Parameter) -> tuple[int, int]:
         """Each wave reduces its own part of a tile."""
-        return block_in(self.orientation.pair(*self.wave_shape), output)
+        part = (FIXED_BLOCK,) * 2 if output.binding in self.fixed_orders else self.wave_shape
+        return block_in(self.orientation.pair(*part), output)
 
     # Types and scales
 

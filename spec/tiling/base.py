@@ -5,7 +5,6 @@ The search completes it. From there on the cost model, the generator and the che
 all read one `Tiling`, so they cannot disagree about what the config means.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Self
@@ -15,6 +14,10 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Extents, Parameter
 from epigemm.spec.targets.hardware import Gpu, Target
 from epigemm.spec.tiling.slices import Slices
+
+# On a GPU, a reduction with a fixed order has blocks of this many terms. Every wave's part of
+# a tile is whole blocks.
+FIXED_BLOCK = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,16 +142,25 @@ class Tiling:
         return None
 
     def may_reduce(self, output: Parameter) -> bool:
-        """Whether the main kernel may start this output's reduction, if it has one.
+        """Whether the main kernel may start this output's reduction, if it has one."""
+        return bool(output.reduction) and not (self.is_split or self.keeps_terms(output))
 
-        The order of an inexact one would follow the tile, which may change with M. The rows of a
-        group may start anywhere, so only a row's own reduction has blocks that tiles do not cut.
+    @property
+    def fixed_orders(self) -> list[int]:
+        """The bindings of the reductions whose blocks, and their order, must not follow the tile.
+
+        Those are the inexact ones along a row under `batch_invariant`, since the tile follows M.
         """
-        if not output.reduction or self.is_split:
-            return False
-        if self.config.batch_invariant and not output.reduction.reducer.is_exact:
-            return False
-        return not self.problem.groups or output.reduction.letters == "n"
+        return fixed_orders(self.problem) if self.config.batch_invariant else []
+
+    def keeps_terms(self, output: Parameter) -> bool:
+        """Split kernels finish in several ways, which have one order only if all store terms."""
+        return output.binding in self.fixed_orders and self.config.split_k > 1
+
+    @property
+    def is_lean(self) -> bool:
+        """Whether its main kernel starts every reduction that it may."""
+        return sum(map(self.may_reduce, self.problem.signature.outputs)) == len(self.reduced_blocks)
 
 
 @dataclass(frozen=True)
@@ -170,13 +182,11 @@ class GpuTiling(Tiling):
         return self.waves * self.target.wave_size
 
 
+def fixed_orders(problem: Problem) -> list[int]:
+    outputs = (x for x in problem.signature.outputs if x.reduction and not x.reduces("m"))
+    return [x.binding for x in outputs if x.reduction and not x.reduction.reducer.is_exact]
+
+
 def block_in(part: tuple[int, int], output: Parameter) -> tuple[int, int]:
     """The blocks of a reduction, where a wave reduces a part of the tile with this M and N."""
     return part[0] if output.reduces("m") else 1, part[1] if output.reduces("n") else 1
-
-
-def leanest(tilings: Sequence[Tiling]) -> list[Tiling]:
-    """Drops the tilings that would store a value which is only reduced, if others would not."""
-    if not any(x.problem.epilogue.only_reduces and x.reduced_blocks for x in tilings):
-        return [*tilings]
-    return [x for x in tilings if x.reduced_blocks or x.is_split]

@@ -33,6 +33,7 @@ _MOST_GROUP_DOT_ROWS, _GROUP_DOT_DEPTH = 12, 4096
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
 _USUAL_WORDS = 320  # of K in a block; a shallower one reloads the sums too often
 _SLICE_GRANULES = (64, 2)
+FIXED_BLOCK = 64  # the terms of a block, in a reduction with a fixed order
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -244,8 +245,10 @@ class CpuTiling(Tiling):
         per_line = oriented_operands(self.problem).b.dtype.count_in(CACHE_LINE)
         return round_up(per_line, self.config.instruction[1])
 
-    def reduced_block(self, output: Parameter) -> tuple[int, int]:
+    def reduced_block(self, output: Parameter) -> tuple[int, int] | None:
         """A tile leaves one partial result for each row, or if the columns are kept, for each."""
         (rows, columns), orientation = self.epilogue_tile, self.epilogue_orientation
+        if output.binding in self.fixed_orders:  # either side may lie along N, depending on M
+            return None if rows % FIXED_BLOCK or columns % FIXED_BLOCK else (1, FIXED_BLOCK)
         block = (1, columns) if output.reduces(orientation.axes[1]) else (rows, 1)
         return orientation.pair(*block)

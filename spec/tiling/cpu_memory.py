@@ -15,6 +15,8 @@ from epigemm.spec.tiling.cpu_orders import (
     strip_limits,
 )
 
+_MOST_STATE_VALUES = 2
+
 
 @dataclass(frozen=True)
 class LocalMemory:
@@ -25,10 +27,11 @@ class LocalMemory:
     b: int
     sums: int  # in each plane
     planes: int = 1
+    states: int = 0  # of the reductions with a fixed order
 
     @property
     def words(self) -> int:
-        return self.a_panels * self.a_panel + self.b + self.sums * self.planes
+        return self.a_panels * self.a_panel + self.b + self.sums * self.planes + self.states
 
 
 def local_memory(tiling: CpuTiling) -> LocalMemory:
@@ -37,7 +40,15 @@ def local_memory(tiling: CpuTiling) -> LocalMemory:
     for_few = tiling.few_rows * (SWEEP_WORDS + tiling.multiplier.lanes)
     if tiling.few_rows and oriented_operands(tiling.problem).b.is_k_major:
         for_few = _dot_words(tiling, tiling.few_rows)
-    return replace(usual, b=max(usual.b, for_few))
+    states = len(tiling.fixed_orders) * state_words(tiling)
+    return replace(usual, b=max(usual.b, for_few), states=states)
+
+
+def state_words(tiling: CpuTiling) -> int:
+    """Down the columns, such a reduction keeps a row of states for each lane of a vector."""
+    real_words = tiling.problem.real_type.bytes_for(1) // tiling.multiplier.word_bytes
+    count = tiling.multiplier.lanes * tiling.epilogue_tile[1] * _MOST_STATE_VALUES
+    return int(count * real_words * tiling.epilogue_orientation.is_transposed)
 
 
 def _usual_memory(tiling: CpuTiling) -> LocalMemory:

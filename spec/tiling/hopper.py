@@ -11,8 +11,9 @@ from functools import cached_property
 from typing import Any, Self
 
 from epigemm.spec.config import Pipeline
-from epigemm.spec.dtypes import DType
+from epigemm.spec.dtypes import F32, DType
 from epigemm.spec.limits import ceil_div, round_up
+from epigemm.spec.quantization import Scaling
 from epigemm.spec.signature import Extents, Matrix
 from epigemm.spec.tiling.hopper_feeds import (
     ATOM_ALIGNMENT,
@@ -20,6 +21,7 @@ from epigemm.spec.tiling.hopper_feeds import (
     WGMMA_ROWS,
     Feed,
     Stage,
+    Table,
     operand_types,
 )
 from epigemm.spec.tiling.nvidia import WARP_ROWS, NvidiaTiling, aligned, orientation_of
@@ -27,6 +29,7 @@ from epigemm.spec.tiling.orientation import Orientation
 from epigemm.spec.tiling.slices import Slices
 
 ASSISTANTS = 3  # the warps of the producer that do not drive TMA
+ASSISTING_THREADS = 32 * ASSISTANTS
 TMA_ALIGNMENT = 16
 TENSOR_MAP_BYTES = 128
 
@@ -34,6 +37,7 @@ _MOST_STAGED_BITS = 64  # for each element, over the Ds and again over the outpu
 _BARRIER_BYTES, _SCRATCH_BYTES = 1024, 4 * TENSOR_MAP_BYTES
 _HEAD_BYTES = 5 * 2**14  # about what could arrive while the tensor maps are built and fetched
 _ENOUGH_STAGES, _MOST_USEFUL_STAGES = 4, 8
+_SCALES_PER_FILL = 4  # of each line
 
 
 @dataclass(frozen=True)
@@ -200,19 +204,56 @@ class HopperTiling(NvidiaTiling):
         return [(feed.binding, feed.dtype) for feed in self.feeds if feed.repacked]
 
     @property
-    def uses_tma(self) -> bool:
-        return not all(feed.is_copied for feed in self.feeds)
+    def has_copies(self) -> bool:
+        """Whether the assistants load lines of a factor, with cp.async."""
+        return bool(self.problem.gathered or self.problem.k_groups)
+
+    @property
+    def has_tables(self) -> bool:
+        return any(feed.table for feed in self.feeds)
 
     @cached_property
+    def copies_tables(self) -> bool:
+        """Whether it has tables, and cp.async can fill them with the scales as they are.
+
+        Each assisting thread then keeps to one column, and its scales lie equally far apart.
+        """
+        scalings = {x.binding: x.scaling for x in self._operands.factors if x.scaling}
+
+        def is_plain(table: Table, scaling: Scaling[Matrix]) -> bool:
+            rows, rest = divmod(ASSISTING_THREADS, table.shape[1] * self.steps_per_fill)
+            is_even = not rest and (table.shape[0] <= rows or table.lines == scaling.block[0])
+            return is_even and [x.dtype for x in scaling.parts] == [F32]
+
+        plain = [is_plain(x.table, scalings[x.binding]) for x in self.feeds if x.table]
+        return self.has_tables and all(plain)
+
+    @property
     def has_assistants(self) -> bool:
         """Whether the producer's other three warps have a part in each step."""
-        return any(feed.is_copied or feed.table for feed in self.feeds)
+        return self.has_copies or self.has_tables
 
     @cached_property
     def stage_bytes(self) -> int:
         last = self.feeds_of(1)[0]
-        tables = (x.table.byte_count for x in self.feeds if x.table and not x.product)
-        return int(round_up(last.offset + last.atoms * last.pitch + sum(tables), ATOM_ALIGNMENT))
+        return int(round_up(last.offset + last.atoms * last.pitch, ATOM_ALIGNMENT))
+
+    @cached_property
+    def steps_per_fill(self) -> int:
+        """How many steps' tables the assistants fill at once."""
+        widest = max((x.table.shape[1] for x in self.feeds if x.table), default=1)
+        return max(_SCALES_PER_FILL // widest, 1)
+
+    @cached_property
+    def table_bytes(self) -> int:
+        """Those of a step's tables, padded to put the steps of a fill in different banks."""
+        size = sum(x.table.byte_count for x in self.feeds if x.table and not x.product)
+        return size and int(round_up(size, ATOM_BYTES)) + ATOM_BYTES // self.steps_per_fill // 4 * 4
+
+    @property
+    def table_sets(self) -> int:
+        """Once a step's stage is free, so are the tables of the whole fill that starts with it."""
+        return self.config.stages + self.steps_per_fill - 1
 
     @property
     def head_steps(self) -> int:
@@ -268,7 +309,7 @@ class HopperTiling(NvidiaTiling):
         """It is 64 where that is at most 128 bytes, unless such slots would cost a needed stage."""
         widths = [x.bits for x in (*self.staged_ds.values(), *self.staged_outputs.values())]
         narrow_slots = self.consumer_warps * len(widths) * ATOM_ALIGNMENT
-        is_tight = narrow_slots <= self._room - _ENOUGH_STAGES * self.stage_bytes < 2 * narrow_slots
+        is_tight = narrow_slots <= self._room - _ENOUGH_STAGES * self._step_bytes < 2 * narrow_slots
         return 32 if is_tight or self.width % 64 >= 32 or max(widths, default=16) > 16 else 64
 
     @property
@@ -283,7 +324,7 @@ class HopperTiling(NvidiaTiling):
     @cached_property
     def slots(self) -> tuple[int, int]:
         """How many chunks of the Ds, and of the outputs, fit in a warp's share of what is left."""
-        room = self._room - self.config.stages * self.stage_bytes
+        room = self._room - self.config.stages * self._step_bytes
         depths = [depth for depth in (4, 3, 2, 1) if self.chunks % depth == 0]
         choices = ((ds, outputs) for ds in depths for outputs in (2, 1))
         return next((x for x in choices if self._slots_bytes(*x) <= room), (1, 1))
@@ -299,12 +340,12 @@ class HopperTiling(NvidiaTiling):
             for staged in (self.staged_ds, self.staged_outputs)
         ]
 
-    # Shared memory holds slack for alignment, the stages, the slots, and then the barriers.
+    # Shared memory holds slack for alignment, the stages, the slots, the barriers and the tables.
 
     def with_best_stages(self, least: int) -> Self:
         """As many stages as fit, except that beyond four a second slot is worth more."""
         most, roomy = (
-            (self._room - self._slots_bytes(slots, slots)) // self.stage_bytes for slots in (1, 2)
+            (self._room - self._slots_bytes(slots, slots)) // self._step_bytes for slots in (1, 2)
         )
         stages = max(min(most, _ENOUGH_STAGES), min(roomy, _MOST_USEFUL_STAGES), least)
         return replace(self, config=replace(self.config, stages=stages))
@@ -320,10 +361,15 @@ class HopperTiling(NvidiaTiling):
         return max(*ends, self.stage_bytes) - self.stage_bytes
 
     @property
+    def _step_bytes(self) -> int:
+        """What each further stage costs."""
+        return self.stage_bytes + self.table_bytes
+
+    @property
     def _room(self) -> int:
         """The bytes that the stages and the slots can share."""
         others = ATOM_ALIGNMENT + self._overreach + _SCRATCH_BYTES + _BARRIER_BYTES
-        return self.target.shared_bytes - others
+        return self.target.shared_bytes - others - (self.steps_per_fill - 1) * self.table_bytes
 
     @property
     def ring_bytes(self) -> int:
@@ -339,5 +385,9 @@ class HopperTiling(NvidiaTiling):
         return self.scratch_offset + _SCRATCH_BYTES
 
     @property
+    def tables_offset(self) -> int:
+        return self.barriers_offset + _BARRIER_BYTES
+
+    @property
     def shared_bytes(self) -> int:
-        return ATOM_ALIGNMENT + self.barriers_offset + _BARRIER_BYTES
+        return ATOM_ALIGNMENT + self.tables_offset + self.table_sets * self.table_bytes

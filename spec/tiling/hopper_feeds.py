@@ -54,7 +54,7 @@ class Table(NamedTuple):
     shape: tuple[int, int]  # the entries along the lines, and along K
     dtype: DType  # f32, or the 16-bit type that multiplies, in both halves of the entry
     has_zeros: bool
-    offset: int = 0  # in the stage
+    offset: int = 0  # among the step's tables
 
     @property
     def pitch(self) -> int:
@@ -97,7 +97,7 @@ class Feed:
     has_edge: bool = False
     repacked: bool = False  # TMA or wgmma cannot take it as it lies, so a first kernel copies it
     is_widened: bool = False
-    is_copied: bool = False  # by cp.async, since TMA can neither gather nor stop at a group's end
+    is_gathered: bool = False  # by cp.async, since TMA cannot
     table: Table | None = None
     product: int = 0  # 1 in the second half of the summed form's main loop
     offset: int = 0  # of its first atom in a stage
@@ -128,7 +128,7 @@ class Feed:
 
 @dataclass(frozen=True)
 class Stage:
-    """One step's data: the rows' factors, then the columns', and then the tables."""
+    """One step's data: the rows' factors and then the columns', and apart from them the tables."""
 
     problem: Problem
     operands: Signature[Matrix]  # in the largest call, with the rows' factor as `a`
@@ -154,6 +154,7 @@ class Stage:
                 offset, pitch = end + number * size, len(halves) * size
                 feeds.append(replace(feed, binding=half.binding, offset=offset, pitch=pitch))
             end += feed.atoms * len(halves) * size
+        end = 0
         for number, feed in enumerate(feeds):
             if feed.table:
                 feeds[number] = replace(feed, table=feed.table._replace(offset=end))
@@ -195,13 +196,12 @@ class Stage:
             # Lines past the operand's end, or past a group's, only make results that are unused.
             lines = lines if is_half else min(lines, round_up(max(factor.shape[1], 1), 8))
             height = min(lines, WGMMA_ROWS) if is_grouped and side == 0 else lines
-        is_copied = bool(problem.k_groups or factor.name == problem.gathered)
         granule = lines // 2 if side == 1 and problem.is_interleaved else lines
         is_ragged = not problem.is_multiple(factor.axes[0], granule)
         return Feed(
             factor.binding, side, dtype, k_major, round_up(lines, height), atom, depth // atom,
             (height, ATOM_BYTES), k_major and is_ragged and not problem.groups, repacked,
-            is_copied=is_copied, table=table,
+            is_gathered=factor.name == problem.gathered, table=table,
         )  # fmt: skip
 
     def _table(self, factor: Matrix, side: int, lines: int) -> Table | None:

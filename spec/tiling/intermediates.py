@@ -48,10 +48,15 @@ def terms(
 
     With a `block`, the kernel has reduced each block of that shape to the reduction's state.
     Value v of the states of batch index b is then matrix v * batch + b.
+
+    A group's blocks start at its own first row, so along M its states lie as many places further on
+    as its number says. The last row of states is for the rows past the last group.
     """
     assert output.reduction
     values = len(output.reduction.reducer.identity) if block else 1
     m, n = map(ceil_div, (extents.m, extents.n), block) if block else (extents.m, extents.n)
+    if block and problem.groups and output.reduces("m"):
+        m += problem.groups + 1
     stand_in = output._replace(operand=Operand(problem.real_type))
     matrix = stand_in.matrix(extents._replace(m=m, n=n, batch=values * extents.batch))
     return matrix._replace(region=f"{output.name}_terms")

@@ -12,7 +12,7 @@ from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Parameter
 from epigemm.spec.targets.cpu import Cpu
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.base import GpuTiling, Tiling
+from epigemm.spec.tiling.base import FIXED_BLOCK, GpuTiling, Tiling
 from epigemm.spec.tiling.intermediates import product_operands
 from epigemm.spec.tiling.slices import Slices
 
@@ -98,6 +98,8 @@ class LinalgTiling(Tiling):
     def reduced_block(self, output: Parameter) -> tuple[int, int] | None:
         if not (stage := self.stage):
             return None
+        if output.binding in self.fixed_orders:
+            return None if stage.width % FIXED_BLOCK else (1, FIXED_BLOCK)
         return (1, stage.row_block) if output.reduces("n") else (stage.column_block, 1)
 
 

@@ -11,7 +11,7 @@ from math import gcd
 from typing import NamedTuple
 
 from epigemm.spec.dtypes import BF16, E8M0, F32, F64, I8, U8, DType
-from epigemm.spec.limits import round_up
+from epigemm.spec.limits import ceil_div, round_up
 from epigemm.spec.problem import Problem
 from epigemm.spec.quantization import WHOLE
 from epigemm.spec.signature import Matrix, Parameter
@@ -66,6 +66,7 @@ class Table(NamedTuple):
     depth: int
     dtype: DType  # f32, or the type of the 16-bit factor where that holds the scales exactly
     has_zeros: bool
+    scales_sums: bool  # whether its scales multiply the sums of each run, and not the codes
 
     @property
     def pitch(self) -> int:
@@ -136,7 +137,17 @@ class MmaTiling(NvidiaTiling):
     @property
     def warp_grid(self) -> tuple[int, int]:
         """How many warps lie down the tile, and across it."""
-        return self.orientation.pair(*self.config.waves)
+        down, across = self.orientation.pair(*self.config.waves)
+        return down // self.teams, across
+
+    @property
+    def teams(self) -> int:
+        """Where the waves outnumber the pieces down the tile, this many share each step's K."""
+        return max(self.orientation.pair(*self.config.waves)[0] // ceil_div(self.rows, PIECE), 1)
+
+    @property
+    def team_depth(self) -> int:
+        return self.depth // self.teams
 
     @property
     def warp_rows(self) -> int:
@@ -164,7 +175,10 @@ class MmaTiling(NvidiaTiling):
     def resident_blocks(self) -> int:
         """How many blocks an SM can hold. ptxas is told this, and fits the registers to it."""
         wanted = (4 if self.problem.is_quantized else 2) * self.accumulators + 40
-        registers = min(max(wanted, 168 if self.problem.is_quantized else 128), _MOST_REGISTERS)
+        registers = min(
+            max(wanted, 168 if self.problem.is_quantized and self.teams == 1 else 128),
+            _MOST_REGISTERS,
+        )
         by_memory = self.target.shared_bytes_per_sm // (self.shared_bytes + RESERVED_BYTES)
         return max(min(_REGISTERS_PER_SM // (registers * self.threads), by_memory), 1)
 
@@ -187,6 +201,17 @@ class MmaTiling(NvidiaTiling):
     def promotes(self) -> bool:
         """Whether each instruction's sum is added in f32. Those for fp8 keep about 14 bits."""
         return self.types[0].is_fp8 and not self.widens
+
+    @cached_property
+    def reads_words(self) -> bool:
+        """Whether lanes read eight narrow weights at once, which takes twice the fragments."""
+        if not (self.problem.is_quantized and self.types[0].bits == 16):
+            return False
+        factors = self.problem.signature.factors
+        are_whole = all(
+            x.block_depth == WHOLE or x.block_depth % 32 == 0 for x in factors if x.operand.block
+        )
+        return are_whole and all(x.inner_axis == "k" for x in factors) and self.accumulators <= 64
 
     @cached_property
     def feeds(self) -> list[Feed]:
@@ -226,21 +251,31 @@ class MmaTiling(NvidiaTiling):
         )  # fmt: skip
         if not factor.scaling:
             return feed
-        feed = replace(feed, codes=factor.dtype)
-        return replace(feed, table=self._table(factor, lines, offset + feed.bytes_for(self.depth)))
+        feed, scaling = replace(feed, codes=factor.dtype), factor.scaling
+        if scaling.block[1] == WHOLE and not scaling.zeros and self.types[0].bits == 16:
+            return feed
+        return replace(
+            feed, table=self._table(factor, side, lines, offset + feed.bytes_for(self.depth))
+        )
 
-    def _table(self, factor: Matrix, lines: int, offset: int) -> Table:
+    def _table(self, factor: Matrix, side: int, lines: int, offset: int) -> Table:
         """A run of K lies in one block, wherever a slice or a step starts."""
         assert factor.scaling
         (_, length), _, scales, zeros, tensor_scale = factor.scaling
         dtype = self.types[0]
         most = _MOST_UNSCALED if dtype.bits == 8 else _QUANTIZED_GRANULE
-        depth = gcd(most, self.depth, 0 if length == WHOLE else length)
+        depth = gcd(most, self.team_depth, 0 if length == WHOLE else length)
         stored = scales.dtype
         is_exact = stored is dtype or stored.is_fp8 or (stored, dtype) == (E8M0, BF16)
         is_narrow = is_exact and dtype.bits == 16 and not (tensor_scale or factor.dtype.is_fp8)
-        entry_type = dtype if is_narrow else F32
-        return Table(offset, lines, self.depth // depth, depth, entry_type, bool(zeros))
+        # Each sum then takes one FMA, where each pair of codes takes one instruction or five.
+        sums = self.warp_rows if side else self.warp_columns  # for each of its lines
+        is_cheaper = sums * (4 if is_narrow else 1) <= depth
+        scales_sums = self.reads_words and self.accumulators <= 32 and is_cheaper
+        entry_type = dtype if is_narrow and not scales_sums else F32
+        return Table(
+            offset, lines, self.depth // depth, depth, entry_type, bool(zeros), scales_sums
+        )
 
     @property
     def repacked(self) -> list[tuple[int, DType]]:

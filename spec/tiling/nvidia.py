@@ -12,7 +12,7 @@ from epigemm.spec.dtypes import DType
 from epigemm.spec.problem import Problem
 from epigemm.spec.signature import Matrix, Parameter, Signature
 from epigemm.spec.targets.nvidia import NvidiaGpu
-from epigemm.spec.tiling.base import GpuTiling, block_in
+from epigemm.spec.tiling.base import FIXED_BLOCK, GpuTiling, block_in
 from epigemm.spec.tiling.orientation import Orientation, joined, largest_operands
 
 WIDE_BYTES = 16  # the widest access of a thread, and the alignment that TMA needs
@@ -85,4 +85,5 @@ class NvidiaTiling(GpuTiling):
 
     def reduced_block(self, output: Parameter) -> tuple[int, int]:
         """Each warp reduces its own part of a tile, with shuffles."""
-        return block_in(self.orientation.pair(WARP_ROWS, self.warp_width), output)
+        width = FIXED_BLOCK if output.binding in self.fixed_orders else self.warp_width
+        return block_in(self.orientation.pair(WARP_ROWS, width), output)

@@ -57,6 +57,22 @@ def test_a_batch_invariant_library_of_linalg_serves_where_nothing_else_can(
     assert _supply.stored(Request(problem, given, SM_89)).config == config
 
 
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_old_order_of_a_rows_sum_serves_only_without_a_compiler(
+    release, cold_cache, tmp_path, monkeypatch, remove_compiler
+):
+    """Otherwise one value of M would get it, and the others today's order."""
+    problem = eg.Problem(256, 256, 4096, epilogue="sum(acc, axis=1)")
+    request = Request(problem, eg.Config(batch_invariant=True), SM_90)
+    config, versions = candidates(problem, SM_90, request.config)[0], {"epigemm": release}
+    description = Description(problem, config, SM_90, Resources(1), Workspace(), versions)
+    eg.Artifact.assemble(b"no module", description, "", "").save(tmp_path / "old.vmfb")
+    monkeypatch.setenv("EPIGEMM_LIBRARY_PATH", str(tmp_path))
+    assert (_supply.stored(request) is None) == (release == "0.1.0")
+    remove_compiler()
+    assert _supply.stored(request).config == config
+
+
 @every_gpu
 @pytest.mark.parametrize("dtype", ["f16", "i8", "f32", "f64", "i32"])
 def test_it_is_the_default_wherever_wgmma_is_not(target, dtype):
@@ -73,6 +89,17 @@ def test_the_tile_grows_with_m_and_a_deep_k_is_split(target):
     tiles = [entry(target, m, 4096, 4096, pipeline="mma").config.tile for m in (1, 256, 8192)]
     assert tiles[0][0] <= 32 < tiles[1][0] <= tiles[2][0] and tiles[2][0] >= 128
     assert entry(target, 128, 128, 32768, pipeline="mma").split >= 8
+
+
+@pytest.mark.parametrize(
+    ("m", "is_invariant", "pipeline"),
+    [(1, False, "mma"), (16, False, "mma"), (256, False, "wgmma"), (1, True, "wgmma")],
+)
+def test_on_hopper_it_takes_a_few_rows_times_narrow_weights(m, is_invariant, pipeline):
+    problem = eg.Problem(m, 12288, 5120, a="bf16", b=I4)
+    given = eg.Config(batch_invariant=is_invariant)
+    assert entry_for(problem, SM_90, given, 132).config.pipeline == pipeline
+    assert best_tiling(problem, SM_90, given).config.pipeline == pipeline
 
 
 def test_tf32_is_used_only_when_asked_for():
@@ -99,6 +126,8 @@ def test_tf32_gives_way_to_fmas_for_unaligned_lines_that_cannot_be_repacked(exte
         ({"tile": "128x128x24"}, "multiple of 32x32x16"),
         ({"tile": "128x128x64", "stages": 4}, "bytes of shared memory"),
         ({"waves": "3x1"}, "1 or 2 or 4 or 8 or 16 warps"),
+        ({"tile": "16x32x32", "waves": "4x1"}, "multiple of 16x16x64"),
+        ({"tile": "16x32x64", "waves": "4x1", "batch_invariant": True}, "may not outnumber"),
         ({"stages": 1}, "2 to 16 stages"),
         ({"instruction": "16x8x8"}, "is 16x8x16"),
         ({"tile": "1x1x1"}, "multiple of"),

@@ -7,7 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.spec.targets import target_named
-from tests.helpers import Operands, target_of
+from tests.helpers import Operands, check, target_of
 
 INVARIANT = eg.Config(batch_invariant=True)
 
@@ -40,6 +40,30 @@ def test_a_row_has_the_same_bits_for_an_exact_m_and_for_any(device, dtype, epilo
     assert (
         len({first_row(target, device, m, *arrays, epilogue=epilogue) for m in (1, 2, None)}) == 1
     )
+
+
+@pytest.mark.one_in(10)
+@pytest.mark.parametrize("b_layout", "CR")
+@pytest.mark.parametrize("form", ["reduced", "beside columns", "pair", "interleaved", "split"])
+def test_so_have_its_sum_and_its_logsumexp(device, form, b_layout):
+    """These values of M get other tiles, another orientation on the CPU, and each AMD pipeline."""
+    draw, x, rest = Operands(), "acc * d0", ""
+    a, b, d = draw((300, 128)), draw((128, 2 * 331), layout=b_layout), draw((331,), "f32")
+    b = {"pair": (b[:, :331], b[:, 331:]), "interleaved": (b[:, 0::2], b[:, 1::2])}.get(
+        form, b[:, :331].copy("K")
+    )
+    x = "acc0 * d0 - acc1" if isinstance(b, tuple) else x
+    rest = ", x, max(x, axis=1)" if form == "beside columns" else rest
+    config = eg.Config(batch_invariant=True, split_k=2 if form == "split" else None)
+    options = {"epilogue": f"x = ({x}) / 8; sum(x, axis=1), logsumexp(x, axis=1){rest}"}
+    found = []
+    for m in (1, 5, 40, 300):
+        if rest:
+            vectors = [np.empty(m, "f4") for _ in range(3)]
+            options["out"] = [*vectors[:2], np.empty((m, 331), "f2", "F"), vectors[2]]
+        found.append(np.stack(check(a[:m], b, d, **options, config=config, device=device)[:2], 1))
+    for rows in found:
+        assert rows.tobytes() == found[-1][: len(rows)].tobytes()
 
 
 def test_so_it_has_with_avx2():

@@ -32,7 +32,9 @@ class WaveEpilogue:
         self.tile, self.columns, tiling = tile, columns, tile.tiling
         self.driver = EpilogueDriver(tile.frame, tiling, tiling.orientation, HardwareMath)
         operands = self.driver.bind()
-        self.reductions = {x: WaveReduction(tile, operands.pop(x)) for x in tiling.reduced_blocks}
+        self.reductions = {
+            x: WaveReduction(tile, operands.pop(x), columns.run_bits) for x in tiling.reduced_blocks
+        }
         lines = columns.factor.lines_per_column  # an interleaved pair halves the runs and strips
         run = Run(tile.line, columns.run_start // lines, RUN // lines)
         own_lds = lds + tile.wave * tiling.turning_bytes

@@ -37,6 +37,8 @@ def layout_of(tile: Tile, factor: FactorTile) -> "Layout":
 class Layout(ABC):
     """Unless a layout writes for itself, each load of a wave fills one block, lane by lane."""
 
+    run_bits = 16, 32  # of a lane's number, that move its run by one place and by two
+
     def __init__(self, tile: Tile, factor: FactorTile) -> None:
         self.tile, self.factor, self.axis = tile, factor, factor.axis
         self.chunk_elements = factor.held.count_in(LOAD_BYTES)
@@ -215,6 +217,8 @@ class _Panels(Layout):
     A *panel* has 128 bytes of lines, and each of its blocks has eight rows of K. The rows that half
     a wave reads at once lie in different blocks, which the padding puts on different banks.
     """
+
+    run_bits = 32, 16
 
     def __init__(self, tile: Tile, factor: FactorTile) -> None:
         super().__init__(tile, factor)

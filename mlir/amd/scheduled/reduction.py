@@ -12,20 +12,23 @@ from epigemm.mlir.parts.reduction_state import Reducing
 from epigemm.spec.dtypes import F32
 from epigemm.spec.epilogue.reductions import State
 
-# The bits of a lane's number that tell it from the lanes of other rows, and of other columns.
-_LANE_BITS = (1, 2, 4, 8), (16, 32)
+_ROW_BITS = 1, 2, 4, 8  # of a lane's number, that tell it from the lanes of other rows
 
 
 class WaveReduction:
-    """Takes a wave's pieces row by row. Each pair of values is for the rows and the columns."""
+    """Takes a wave's pieces row by row. Each pair of values is for the rows and the columns.
 
-    def __init__(self, tile: Tile, terms: BoundMatrix) -> None:
-        self._tile, self._terms = tile, terms
-        problem = tile.tiling.problem
-        math = HardwareMath if problem.real_type is F32 else Math
-        self._reducing = Reducing(problem, terms.matrix, math)
-        block = tile.tiling.reduced_blocks[terms.matrix.binding]
-        self._block = tile.tiling.orientation.pair(*block)
+    Where the order is fixed, a block's terms are combined as a balanced tree, with no hardware
+    function. The `linalg` form does the same, and may serve other values of M.
+    """
+
+    def __init__(self, tile: Tile, terms: BoundMatrix, column_bits: Sequence[int]) -> None:
+        self._tile, self._terms, self._column_bits = tile, terms, column_bits
+        tiling, binding = tile.tiling, terms.matrix.binding
+        self._is_fixed = binding in tiling.fixed_orders
+        is_fast = tiling.problem.real_type is F32 and not self._is_fixed
+        self._reducing = Reducing(tiling.problem, terms.matrix, HardwareMath if is_fast else Math)
+        self._block = tiling.orientation.pair(*tiling.reduced_blocks[binding])
         self._totals: dict[int, list[State]] = {}  # by strip, if the columns are kept
 
     def take(
@@ -34,14 +37,16 @@ class WaveReduction:
         """`ends` says whether the piece is in the wave's last fragment, and in its last strip."""
         reducing, (row, column) = self._reducing, start
         states = [self._state((row, column + i), term) for i, term in enumerate(run.elements())]
+        lanes_across = self._block[1] // len(states)
         if self._block[1] > 1:
-            states, strip = [reducing.gather(states)], 0
+            states, strip = [(reducing.tree if self._is_fixed else reducing.gather)(states)], 0
         if earlier := self._totals.pop(strip, None):
             states = list(map(reducing.combine, earlier, states))
-        if not all(is_end for is_end, size in zip(ends, self._block, strict=True) if size > 1):
+        is_whole = all(x for x, size in zip(ends, self._block, strict=True) if size > 1)
+        if not (is_whole or self._is_fixed):
             self._totals[strip] = states
             return
-        bits = [x for axis in (0, 1) if self._block[axis] > 1 for x in _LANE_BITS[axis]]
+        bits = [*_ROW_BITS * (self._block[0] > 1), *self._column_bits[: lanes_across // 2]]
         lane, count = self._tile.lane, len(states)
         total = reducing.across_threads(states, lane, bits, from_lane)
         halving = bits[: count.bit_length() - 1]  # these chose which column's total the lane has

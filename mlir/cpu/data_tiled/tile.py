@@ -83,7 +83,6 @@ class Tile:
         b = Factor(frame, self._products[0][1], position.batch, has_aligned_lines=True)
         # Whether the sums must outlast a block of K.
         self.has_blocks = len(self._products) > 1 or self.slices.length > self.block_depth
-        self.epilogue = PanelEpilogue(frame, tiling)
 
         self.batch, self.output_batch = position.batch, position.output_batch(tiling, frame.extents)
         self.top, self.left, self.first_k = position.top, position.left, position.first_k
@@ -103,6 +102,8 @@ class Tile:
         self.packed_a = self._local_memory(self.local.words * self.multiplier.word_bytes)
         self.packed_b = self.packed_a + self.local.a_panel * self.local.a_panels
         self.sums = self._first_sums = (self.packed_b + self.local.b).cast(self.wide)
+        states = self.packed_a + (self.local.words - self.local.states)
+        self.epilogue = PanelEpilogue(frame, tiling, states)
 
     def _local_memory(self, size: int) -> Pointer:
         space = "#iree_codegen.workgroup_local"
@@ -183,13 +184,13 @@ class Tile:
         for row in loop(0, minimum(self.height - first, count)):
             at = (self.output_batch, self.top + first + row, self.output_left)
             read = partial(self._accumulators, sums + row * self.columns)
-            self.epilogue.store_row(read, at, self.output_width)
+            self.epilogue.store_row(read, at, self.output_width, first + row)
 
     def store_columns(self) -> None:
         for column in loop(0, self.width):
             at = (self.output_batch, self.left + column, self.top)
             read = partial(self._accumulators, self.sums + column * self.tiling.column_pitch)
-            self.epilogue.store_row(read, at, self.height)
+            self.epilogue.store_row(read, at, self.height, column)
 
     def _accumulators(self, row: Pointer, column: Value) -> list[Value]:
         """A vector of each product. `row` lies in the last plane of the sums."""

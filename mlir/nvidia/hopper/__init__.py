@@ -10,7 +10,7 @@ IREE has no lowering for Hopper, so we schedule these ourselves and IREE compile
     loader      its TMA loads of A and B
     assistant   its other warps, which load what TMA cannot
     copies      loads with cp.async that lay out a step as TMA would
-    scales      the tables of scales in the stages
+    scales      the tables of scales, which have a ring of their own
     consumer    a warpgroup that multiplies tiles and stores them
     head_start  the first steps, which the consumers load themselves
     main_loop   wgmma, with both factors in shared memory

@@ -1,74 +1,92 @@
-"""The producer's last three warps, which add to each step what TMA cannot load.
+"""The producer's last three warps, which together add to each step what TMA cannot load.
 
-That is the scales, gathered lines, and lines that must stop at the end of a group along K. Each
-warp takes every third step, so it has three steps' time to wait for memory.
+That is the scales, gathered lines, and the step in which a group along K ends.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from epigemm.mlir.dsl.control import loop
-from epigemm.mlir.dsl.values import Value, as_value, minimum
+from epigemm.mlir.dsl.control import loop, when
+from epigemm.mlir.dsl.values import Value, as_value, minimum, where
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.hopper.block import ThreadBlock
-from epigemm.mlir.nvidia.hopper.copies import copy_step, corner_of
+from epigemm.mlir.nvidia.hopper.copies import copy_step, corner_of, rows_of
 from epigemm.mlir.nvidia.hopper.scales import TableFill
-from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Tile
-from epigemm.mlir.parts.quantization import Decoder
-from epigemm.spec.tiling.hopper import ASSISTANTS
+from epigemm.mlir.nvidia.hopper.scheduler import Scheduler, Steps, Tile
+from epigemm.spec.tiling.hopper import ASSISTING_THREADS
 from epigemm.spec.tiling.hopper_feeds import Feed
 
 
 class Assistant:
     def __init__(self, block: ThreadBlock) -> None:
         self._block, self._frame, self._tiling = block, block.frame, block.tiling
+        self._thread = block.frame.thread() - 32
+        self._gathered = next((x for x in block.tiling.feeds if x.is_gathered), None)
 
-    def run(self) -> None:
-        frame, tiling, turn = self._frame, self._tiling, self._block.warp - 1
+    def run(self, when_ring_is_full: Callable[[], None]) -> None:
+        """It calls `when_ring_is_full` once, before its first wait, if the block has any tile."""
+        frame, tiling = self._frame, self._tiling
         for tile in Scheduler(tiling, frame.extents).tiles(frame):
-            for product, (start, stop, first_k) in enumerate(tile.products(tiling, frame.extents)):
-                start += (turn + ASSISTANTS - (tile.first_step + start) % ASSISTANTS) % ASSISTANTS
-                for k_step in loop(start, stop, ASSISTANTS):
-                    k = first_k + k_step * tiling.depth
-                    self._fill(tile, product, tile.first_step + k_step, k)
+            last = where(tile.number == 0, minimum(tile.k_steps, tiling.config.stages) - 1, -1)
+            for product, steps in enumerate(tile.products(tiling, frame.extents)):
+                feeds = [x for x in tiling.feeds if x.product == product]
+                for k_step in self._filled(tile, feeds, steps):
+                    with when(k_step == last):
+                        when_ring_is_full()
 
-    def _fill(self, tile: Tile, product: int, step: Value, k: Value) -> None:
-        block, problem, lane = self._block, self._tiling.problem, self._block.lane
-        feeds = zip(self._tiling.feeds, block.feed_maps, strict=True)
-        own = [(x, y, tile.first_line(x, problem)) for x, y in feeds if x.product == product]
-        indices = [self._indices(feed, line if feed.k_major else k) for feed, _, line in own]
-        scaled = [(x.table, block.matrices[x.binding], line) for x, _, line in own if x.table]
-        in_flight = min(block.producer_registers // 4, 16) // problem.accumulators
-        tables = [
-            TableFill(
-                table, Decoder(self._frame, matrix), (tile.at.batch, line, k), lane, in_flight
-            )
-            for table, matrix, line in scaled
-        ]
-        stage, full = block.ring.fill(step)
-        for (feed, source, line), gathered in zip(own, indices, strict=True):
-            if feed.is_copied:
-                end = tile.at.first_k + tile.at.depth if tile.group_end is None else tile.group_end
-                corner = corner_of(feed, tile.at.batch, line, k)
-                copy_step(feed, source, stage, corner, end, lane, 32, gathered)
-        if any(feed.is_copied for feed, _, _ in own):
-            full.also_await_copies()
-        for table in tables:
-            table.store(stage, self._tiling.types[0])
-        ptx.sync_warp()
-        with ptx.one_lane():
-            full.arrive()
+    def _filled(self, tile: Tile, feeds: list[Feed], steps: Steps) -> Iterator[Value]:
+        """A loop in the kernel, which fills each step and then gives its number in the tile.
 
-    def _indices(self, feed: Feed, first: Value) -> Callable[[int, Value], Value] | None:
-        """If the feed is gathered, this loads its step's indices, which the lanes share out."""
-        frame, matrix = self._frame, self._block.matrices[feed.binding]
-        if matrix.name != frame.problem.gathered:
-            return None
-        assert frame.matrices.indices
-        indices, last = (
-            frame.bind(frame.matrices.indices),
-            as_value(matrix.shape[2 - feed.k_major]) - 1,
-        )
-        count = feed.lines if feed.k_major else self._tiling.depth
-        places = (minimum(first + self._block.lane + x, last) for x in range(0, count, 32))
-        held = [indices.load(0, place, 0) for place in places]
-        return lambda row, own: ptx.from_lane(held[row // 32], own + row % 32)
+        The indices of lines serve the whole tile. Those along K are loaded a step ahead.
+        """
+        tiling, gathered = self._tiling, self._gathered
+        first = steps.first_k
+        if gathered and gathered.k_major:
+            first = tile.first_line(gathered, tiling.problem)
+        upcoming = self._indices(first)
+        for k_step in loop(steps.start, steps.stop, carry=upcoming):
+            step, k = tile.first_step + k_step, steps.first_k + k_step * tiling.depth
+            indices = upcoming[:]
+            if gathered and not gathered.k_major:
+                upcoming[:] = self._indices(k + tiling.depth)
+            if tiling.has_tables:
+                with when((k_step - steps.start) % tiling.steps_per_fill == 0):
+                    self._fill_tables(tile, feeds, step, k, steps.stop - k_step)
+            stage, full = self._block.ring.fill(self._block.ring.at(step))
+            if tiling.has_copies:
+                self._copy(tile, stage, k, indices)
+            if tiling.has_copies or tiling.copies_tables:
+                full.arrive_after_copies()
+            if tiling.has_tables and not tiling.copies_tables:
+                ptx.sync_warp()
+                with ptx.one_lane():
+                    full.arrive()
+            yield k_step
+
+    def _fill_tables(
+        self, tile: Tile, feeds: list[Feed], step: Value, k: Value, steps_left: Value
+    ) -> None:
+        for feed in (x for x in feeds if x.table):
+            corner = tile.at.batch, tile.first_line(feed, self._tiling.problem), k
+            fill = TableFill(self._block, feed, corner, step, steps_left)
+            fill.copy() if self._tiling.copies_tables else fill.convert()
+
+    def _copy(self, tile: Tile, stage: Value, k: Value, indices: list[Value]) -> None:
+        tiling, end = self._tiling, tile.end_of_group
+        for feed, source in zip(tiling.feeds, self._block.feed_maps, strict=True):
+            if feed.is_gathered or tiling.problem.k_groups:
+                corner = corner_of(feed, tile.at.batch, tile.first_line(feed, tiling.problem), k)
+                rows = indices if feed.is_gathered else None
+                with when(feed.is_gathered or k + tiling.depth > end):
+                    copy_step(
+                        feed, source, stage, corner, end, self._thread, ASSISTING_THREADS, rows
+                    )
+
+    def _indices(self, first: Value) -> list[Value]:
+        """This thread's rows of the gathered factor's array, in the step that starts at `first`."""
+        frame, feed = self._frame, self._gathered
+        if not (feed and frame.matrices.indices):
+            return []
+        indices = frame.bind(frame.matrices.indices)
+        last = as_value(self._block.matrices[feed.binding].shape[2 - feed.k_major]) - 1
+        rows = rows_of(feed, self._thread, ASSISTING_THREADS)
+        return [indices.load(0, minimum(first + row, last), 0) for row in rows]

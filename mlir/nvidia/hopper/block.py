@@ -66,8 +66,6 @@ class ThreadBlock:
     def producer_registers(self) -> int:
         """The producer gets what can be spared, since groups and its assistants need room."""
         tiling = self.tiling
-        if tiling.consumer_warpgroups > 2:  # no registers change hands
-            return 96
         if tiling.has_assistants:
             return 120 if tiling.accumulators <= 64 else 56 if tiling.accumulators <= 160 else 40
         return 40 if tiling.problem.groups or tiling.accumulators <= 128 else 24

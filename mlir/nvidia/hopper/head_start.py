@@ -58,4 +58,6 @@ class HeadStart:
         at, line = self._tile.at, self._tile.first_line(feed, self._tiling.problem)
         corner = corner_of(feed, at.batch, line, at.first_k + step * self._tiling.depth)
         end = as_value(source.matrix.shape[1])
-        copy_step(feed, source, self._ring.stage(step), corner, end, thread, self._threads)
+        copy_step(
+            feed, source, self._ring.stage(self._ring.at(step)), corner, end, thread, self._threads
+        )

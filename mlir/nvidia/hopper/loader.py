@@ -37,7 +37,7 @@ class Loader:
     def whole_maps(self) -> Iterator[tuple[TensorMap, bool | Value]]:
         """Lists each with whether this call needs it."""
         for feed, whole in zip(self.tiling.feeds, self.maps, strict=True):
-            yield whole, _lines_of(whole) >= feed.lines if feed.has_edge else not feed.is_copied
+            yield whole, _lines_of(whole) >= feed.lines if feed.has_edge else not feed.is_gathered
 
     def edge_maps(self) -> Iterator[tuple[TensorMap, bool | Value]]:
         return ((edge, edge.box[0] > 0) for edge in self._edges if edge)
@@ -49,20 +49,28 @@ class Loader:
             )
 
     def _load_steps(self, tile: Tile, product: int, steps: Steps) -> None:
-        """It skips the blocks of A's rows past the group's end."""
+        """It skips the blocks of A's rows past the group's end, and a step that the end cuts."""
         tiling, feeds = self.tiling, self.tiling.feeds
-        numbers = [i for i, x in enumerate(feeds) if x.product == product and not x.is_copied]
+        numbers = [i for i, x in enumerate(feeds) if x.product == product and not x.is_gathered]
         maps, sizes = zip(*(self._map_for(tile, number) for number in numbers), strict=True)
         is_cut = tile.group_end is not None and not tiling.orientation.is_transposed
         for k_step in loop(steps.start, steps.stop):
-            stage, full = self.ring.fill(tile.first_step + k_step)
-            full.expect(sum(sizes))
+            stage, full = self.ring.fill(self.ring.at(tile.first_step + k_step))
             k = steps.first_k + k_step * tiling.depth
+            is_whole: Value | bool = True
+            if tiling.problem.k_groups:
+                is_whole = k + tiling.depth <= tile.end_of_group
+            full.expect(
+                where(is_whole, sum(sizes), 0) if isinstance(is_whole, Value) else sum(sizes)
+            )
             for feed, source in zip((feeds[number] for number in numbers), maps, strict=True):
                 line = tile.first_line(feed, tiling.problem)
                 batch, row, column = corner_of(feed, tile.at.batch, line, k)
                 for offset, down, across in feed.boxes:
-                    with when(feed.side > 0 or not is_cut or row + down < tile.group_end):
+                    is_needed = (
+                        row + down < tile.group_end if is_cut and not feed.side else is_whole
+                    )
+                    with when(is_needed):
                         source.load(stage + offset, (batch, row + down, column + across), full)
 
     def _map_for(self, tile: Tile, number: int) -> tuple[TensorMap, Index]:

@@ -4,6 +4,7 @@ One thread of its first warp drives TMA. The other three warps do what TMA canno
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 from epigemm.mlir.dsl.control import Branch, when
 from epigemm.mlir.dsl.values import Value, where
@@ -34,8 +35,6 @@ def _load(block: ThreadBlock, loader: Loader) -> None:
     first = scheduler.first_place(block.frame)
     head = first and HeadStart.of(block, scheduler, first)
     block.ready_to_load.sync()
-    if not block.tiling.uses_tma:
-        return
     with ptx.one_lane():
         for tile in scheduler.tiles(block.frame, ready=first):
             loader.load(tile, where(tile.number == 0, head.steps, 0) if head else 0)
@@ -44,15 +43,20 @@ def _load(block: ThreadBlock, loader: Loader) -> None:
 def _assist(block: ThreadBlock) -> None:
     frame, tiling = block.frame, block.tiling
     block.ready_to_load.sync()
+    if tiling.has_assistants:
+        Assistant(block).run(partial(_map_sides, block))
+    else:
+        _map_sides(block)
+    if tiling.problem.groups and not (tiling.is_split or tiling.problem.gathered):
+        blocks = Scheduler(tiling, frame.extents).blocks
+        groups.clear_tail(frame, block.number, blocks, frame.thread() - 32, 96)
+
+
+def _map_sides(block: ThreadBlock) -> None:
     if block.side_maps:
         _build_maps(block, [(x, True) for x in block.side_maps.values()], warps=3)
         with ptx.one_lane():
             block.sides_mapped.arrive()
-    if tiling.has_assistants:
-        Assistant(block).run()
-    if tiling.problem.groups and not (tiling.is_split or tiling.problem.gathered):
-        blocks = Scheduler(tiling, frame.extents).blocks
-        groups.clear_tail(frame, block.number, blocks, frame.thread() - 32, 96)
 
 
 def _build_maps(

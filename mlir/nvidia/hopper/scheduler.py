@@ -53,6 +53,11 @@ class Tile:
     helpers: Value | None = None  # how many earlier blocks have sums for an owner
     helper_step: Index = 1  # how far apart the numbers of those blocks are
 
+    @property
+    def end_of_group(self) -> Value:
+        """Where its group ends, whether that is along M or along K."""
+        return self.at.first_k + self.at.depth if self.group_end is None else self.group_end
+
     def first_line(self, feed: Feed, problem: Problem) -> Value:
         """Where the tile starts among the lines of a feed's matrix."""
         return self.at.left * (1 + problem.is_interleaved) if feed.side else self.at.top
@@ -105,6 +110,8 @@ class Scheduler:
             self._items = self._whole + self._tail * self._tail_slices
         is_persistent = "units" in tiling.choices
         self.blocks: Any = minimum(self._items, extents.units) if is_persistent else tiles
+        # As a stride, a launch's constant serves as well, and takes no register.
+        self._stride = extents.units if is_persistent else tiles
 
     def tiles(
         self, frame: Frame, first: Index = 0, step: int = 1, ready: Place | None = None
@@ -119,7 +126,7 @@ class Scheduler:
         if self.tiling.problem.k_groups:
             yield from self._tiles_of_groups_along_k(frame, first, step)
             return
-        blocks, carried = as_value(self.blocks), [constant(0) + first, *(ready or ())]
+        blocks, carried = as_value(self._stride), [constant(0) + first, *(ready or ())]
         start = frame.workgroup() + blocks * first
         for item in loop(start, self._items, blocks * step, carry=carried):
             number, *place = carried

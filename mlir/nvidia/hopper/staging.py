@@ -15,7 +15,7 @@ from epigemm.mlir.nvidia.hopper.block import ThreadBlock
 from epigemm.mlir.nvidia.hopper.tensor_map import swizzled
 from epigemm.spec.limits import round_up
 from epigemm.spec.tiling.hopper_feeds import ATOM_ALIGNMENT
-from epigemm.spec.tiling.nvidia import WARP_ROWS
+from epigemm.spec.tiling.nvidia import WARP_ROWS, WIDE_BYTES
 
 _ACCESSES_IN_FLIGHT = 16
 
@@ -122,7 +122,8 @@ class Staging:
         self._send(self.tiling.staged_outputs.keys() - self._maps, chunk, corner, bottom)
         if bottom is not None:
             with when((first < bottom) & (first + length > bottom)):
-                self._send(self._tma_outputs, chunk, corner, bottom)
+                for operand in self._tma_outputs:
+                    self._send_lines(operand, chunk, corner, bottom)
         if later < self.tiling.chunks:
             self._fetch(later, position(later))
 
@@ -159,6 +160,20 @@ class Staging:
                 for (row, column), value in zip(places, values, strict=True):
                     is_inside = (top + row < height) & (left + column < width)
                     ptx.store_if(is_inside, output.pointer(batch, top + row, left + column), value)
+
+    def _send_lines(self, operand: int, chunk: int, corner: Position, bottom: Value) -> None:
+        """Sends what TMA would, but only the lines before `bottom`."""
+        output, is_turned = self._operands[operand], self._is_turned(operand)
+        output, dtype = output.transposed() if is_turned else output, output.matrix.dtype
+        line_bytes = dtype.bytes_for(WARP_ROWS if is_turned else self.tiling.chunk_columns)
+        batch, top, left = self._in_map(operand, corner)
+        for first in loop(0, ptx.opaque(self.tiling.box_bytes(dtype)), 32 * WIDE_BYTES):
+            own = first + self._lane * WIDE_BYTES
+            row, column = top + own // line_bytes, left + own % line_bytes // dtype.bytes_for(1)
+            place = ptx.Place(self._box(operand, chunk) + swizzled(own, line_bytes))
+            is_inside = (row < bottom) & (column < as_value(output.matrix.shape[2]))
+            address = output.pointer(batch, row, column).address()
+            ptx.store_words_if(is_inside, address, ptx.load_shared(place, "i32", 4))
 
     def _sweep(self, operand: int) -> Iterator[list[tuple[Value, Value]]]:
         """Covers a chunk in rounds, with consecutive lanes on consecutive memory."""

@@ -36,10 +36,15 @@ class TailSums:
         """Afterwards an owner's `acc` holds the sums over all of K."""
         assert isinstance(tile.is_owner, Value) and tile.helpers is not None
         has_rows = tile.at.top + self._first_row < tile.at.bottom
+        # A vector's registers are consecutive. In their own order, promoted sums would each lie in
+        # the bank of the register that is added to them, and those FMAs would take longer.
+        order = [number ^ self._tiling.promotes for number in range(len(acc))]
+        sums = [acc[number] for number in order]
         with when(~tile.is_owner & has_rows):
-            self._hand_over(acc)
-        with when(tile.is_owner & (tile.helpers > 0) & has_rows, carry=acc):
-            self._gather(tile.helpers, tile.helper_step, acc)
+            self._hand_over(sums)
+        with when(tile.is_owner & (tile.helpers > 0) & has_rows, carry=sums):
+            self._gather(tile.helpers, tile.helper_step, sums)
+        acc[:] = [sums[number] for number in order]
 
     def _hand_over(self, acc: list[Value]) -> None:
         block = self._frame.workgroup()

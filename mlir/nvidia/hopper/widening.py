@@ -6,12 +6,14 @@ The codes keep their natural order, so one copy of the weights serves every kern
 """
 
 from collections.abc import Callable
+from functools import partial
 
 from epigemm.mlir.dsl.memory import SHARED, Pointer
 from epigemm.mlir.dsl.values import Value, pack
 from epigemm.mlir.nvidia import codes, ptx
 from epigemm.mlir.nvidia.fragments import PAIR_OFFSETS, first_column
 from epigemm.mlir.nvidia.hopper.main_loop import MainLoop
+from epigemm.mlir.nvidia.hopper.ring import Cursor
 from epigemm.mlir.nvidia.hopper.scales import Entries
 from epigemm.mlir.nvidia.hopper.scheduler import Tile
 from epigemm.mlir.nvidia.hopper.tensor_map import swizzled
@@ -53,42 +55,51 @@ class WideningLoop(MainLoop):
         return scales if whole is None else [x * whole for x in scales]
 
     def step(
-        self, acc: list[Value], blocks: int, stage: Value, first: Value, k_step: Value
+        self, acc: list[Value], blocks: int, at: Cursor, release_previous: Callable[[], None]
     ) -> None:
-        """While wgmma multiplies a few parts, the next few are widened."""
+        """While wgmma multiplies a few parts, the next are widened and the ones after are read."""
         lane, tiling, row = self.block.lane, self.tiling, self.own_row
-        weights = {x: _Weights(x, tiling, stage, row, lane) for x in tiling.feeds_of(0)}
+        stage, tables = self.block.ring.stage(at), self.block.ring.tables(at)
+        weights = {x: _Weights(x, tiling, stage, tables, row, lane) for x in tiling.feeds_of(0)}
         count = min(self.parts // 2, 4 // tiling.row_blocks or 1)
-        for start in range(0, self.parts, count):
-            work = [
+
+        def loaded(start: int) -> list[tuple[int, slice, Callable[[], list[Value]]]]:
+            return [
                 (part, own, weights[feed].fragment(line, part * _PART_DEPTH))
-                for part in range(start, start + count)
+                for part in range(start, min(start + count, self.parts))
                 for block, own in self.blocks(blocks)
                 for feed, line in [self.place_of(block)]
             ]
+
+        upcoming = loaded(0)
+        for start in range(0, self.parts, count):
+            work = [(part, own, widened()) for part, own, widened in upcoming]
+            upcoming = loaded(start + count)
             ptx.begin_wgmmas()
             for part, own, fragment in work:
-                acc[own] = self.wgmma(acc[own], fragment, self.columns(stage, part))
+                acc[own] = self.wgmma(acc[own], fragment, self.columns(at, part))
             ptx.commit_wgmmas()
             ptx.await_wgmmas(1)
             if start == 0:
-                self.release_previous(first, k_step)
+                release_previous()
 
 
 class _Weights:
     """A thread's view of a feed's stage. Lines and k count from its own first ones."""
 
     def __init__(
-        self, feed: Feed, tiling: HopperTiling, stage: Value, row: Value, lane: Value
+        self, feed: Feed, tiling: HopperTiling, stage: Value, tables: Value, row: Value, lane: Value
     ) -> None:
         self._feed, self._tiling, self._start = feed, tiling, stage + feed.offset
         self._row, self._k = row, first_column(lane)
-        self._table = feed.table and Entries(feed.table, stage, row, self._k)
+        self._table = feed.table and Entries(feed.table, tables, row, self._k)
 
-    def fragment(self, line: int, k: int) -> list[Value]:
-        return ptx.settled([self._pair(line + down, k + along) for down, along in PAIR_OFFSETS])
+    def fragment(self, line: int, k: int) -> Callable[[], list[Value]]:
+        """Starts to read a fragment's codes, and returns what widens them."""
+        pairs = [self._pair(line + down, k + along) for down, along in PAIR_OFFSETS]
+        return lambda: ptx.settled([widened() for widened in pairs])
 
-    def _pair(self, line: int, k: int) -> Value:
+    def _pair(self, line: int, k: int) -> Callable[[], Value]:
         """The weights at k and k + 1, whose scales differ if the blocks are one deep."""
         table, scale, minus_zero = self._table, None, None
         if table:
@@ -97,8 +108,14 @@ class _Weights:
         if table and table.has_zeros:
             minus_zero = codes.joined(table.minus_zero(line, k), table.minus_zero(line, k + 1))
         stored, tiling = self._codes(line, k), self._tiling
-        return codes.weights(
-            stored, self._feed.dtype, scale, minus_zero, tiling.types[0], tiling.target
+        return partial(
+            codes.weights,
+            stored,
+            self._feed.dtype,
+            scale,
+            minus_zero,
+            tiling.types[0],
+            tiling.target,
         )
 
     def _codes(self, line: int, k: int) -> Value:

@@ -6,7 +6,7 @@ from epigemm.spec.tiling.hopper import TENSOR_MAP_BYTES, HopperTiling
 from epigemm.spec.workspace import Region
 
 TENSOR_MAPS, TAIL_FLAGS, TAIL_SUMS = "tensor_maps", "tail_flags", "tail_sums"
-FLAG_BYTES, MOST_WARPS_PER_TILE = 32, 16  # each flag has a sector of its own
+FLAG_BYTES, MOST_WARPS_PER_TILE = 32, 8  # each flag has a sector of its own
 
 
 def regions(tiling: HopperTiling) -> list[Region]:

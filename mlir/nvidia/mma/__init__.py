@@ -11,6 +11,7 @@ both copies and multiplies. f32 and i32 go through the same loop with plain FMAs
     quantized   the same for quantised factors
     scales      their tables of scales in the stages
     main_loop   the stages, and how the copies and the multiplications overlap
+    teams       warps that share the K of a thin tile
     epilogue    from the accumulators, through the traced function, to the outputs
     staging     its operands that pass through shared memory
 """

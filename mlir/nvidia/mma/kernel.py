@@ -8,12 +8,13 @@ from epigemm.mlir.dsl.memory import aligned_up, allocate_shared
 from epigemm.mlir.dsl.values import Value, as_value, minimum, where
 from epigemm.mlir.module.frame import Frame
 from epigemm.mlir.module.plan import Dispatch, Plan
+from epigemm.mlir.nvidia.mma import teams
 from epigemm.mlir.nvidia.mma.epilogue import WarpEpilogue
 from epigemm.mlir.nvidia.mma.groups import search
 from epigemm.mlir.nvidia.mma.loader import Loader
 from epigemm.mlir.nvidia.mma.main_loop import MainLoop
 from epigemm.mlir.nvidia.mma.products import Fmas, TensorCores, WarpProduct
-from epigemm.mlir.nvidia.mma.quantized import BlockScaled, NarrowWeights
+from epigemm.mlir.nvidia.mma.quantized import BlockScaled, NarrowWeights, ScaledRuns, WordsOfWeights
 from epigemm.mlir.nvidia.repack import with_repacking
 from epigemm.mlir.parts import groups
 from epigemm.mlir.parts.tile_order import Cell, TileGrid, TilePosition, in_bands
@@ -56,9 +57,9 @@ def _gemm(tiling: MmaTiling, frame: Frame) -> None:
     with when(top < bottom):
         _compute(tiling, frame, extents, replace(at, batch=group, top=top, bottom=bottom), memory)
     if not (tiling.is_split or tiling.problem.gathered):
-        teams = minimum(tiles.count(extents), tiling.target.compute_units)
-        with when((end < extents.m) & (frame.workgroup() < teams)):
-            groups.clear_tail(frame, frame.workgroup(), teams, frame.thread(), tiling.threads)
+        blocks = minimum(tiles.count(extents), tiling.target.compute_units)
+        with when((end < extents.m) & (frame.workgroup() < blocks)):
+            groups.clear_tail(frame, frame.workgroup(), blocks, frame.thread(), tiling.threads)
 
 
 def _cell(tiling: MmaTiling, frame: Frame, extents: Extents) -> Cell:
@@ -78,6 +79,12 @@ def _cell(tiling: MmaTiling, frame: Frame, extents: Extents) -> Cell:
 
 
 def _product(tiling: MmaTiling) -> type[WarpProduct]:
+    if tiling.reads_words:
+        return (
+            ScaledRuns
+            if any(x.table and x.table.scales_sums for x in tiling.feeds)
+            else WordsOfWeights
+        )
     if tiling.problem.is_quantized:
         return BlockScaled if tiling.types[0].bits == 8 else NarrowWeights
     return Fmas if tiling.uses_fmas else TensorCores
@@ -87,18 +94,23 @@ def _compute(
     tiling: MmaTiling, frame: Frame, extents: Extents, at: TilePosition, memory: Value
 ) -> None:
     number, lane = frame.thread() // 32, frame.thread() % 32
-    warp = number // tiling.warp_grid[1], number % tiling.warp_grid[1]
-    loader = Loader(frame, tiling, extents, at)
-    main_loop = MainLoop(tiling, loader, _product(tiling)(tiling, warp, lane), memory)
+    warp, own_memory = teams.Warp.of(tiling, number), memory + number * tiling.warp_bytes
+    loader, product = Loader(frame, tiling, extents, at), _product(tiling)(tiling, warp, lane)
+    main_loop = MainLoop(tiling, loader, product, memory)
     main_loop.fill()
+    product.hold_scales(loader)
 
-    epilogue = WarpEpilogue(frame, tiling, at, warp, lane, memory + number * tiling.warp_bytes)
+    epilogue = WarpEpilogue(frame, tiling, at, warp[:2], lane, own_memory)
+    is_owner = tiling.teams == 1 or warp.team == 0
     if not tiling.is_crowded:
         epilogue.hold_vectors()
 
     def request_ds() -> None:
-        epilogue.staging.request()
+        with when(is_owner):
+            epilogue.staging.request()
         if tiling.is_crowded:
             epilogue.hold_vectors()
 
-    epilogue.store(main_loop.run(request_ds))
+    acc = teams.added(tiling, main_loop.run(request_ds), warp, own_memory, lane)
+    with when(is_owner):
+        epilogue.store(acc)

@@ -1,16 +1,14 @@
 """The copies that bring a tile's lines of A and B to the stages, one step of K at a time."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from epigemm.mlir.dsl.values import Index, Value, as_value, minimum, multiple_of, where
 from epigemm.mlir.module.frame import Frame
-from epigemm.mlir.nvidia import ptx
-from epigemm.mlir.nvidia.mma import scales
 from epigemm.mlir.nvidia.mma.panels import FmaPanel, Panel, SwizzledPanel, Window
+from epigemm.mlir.nvidia.mma.scales import TableFill
 from epigemm.mlir.nvidia.repack import Repacking
 from epigemm.mlir.parts import groups
-from epigemm.mlir.parts.quantization import Decoder
+from epigemm.mlir.parts.quantization import Decoder, times
 from epigemm.mlir.parts.tile_order import TilePosition
 from epigemm.spec.limits import ceil_div
 from epigemm.spec.signature import Extents
@@ -25,19 +23,14 @@ def panel_of(tiling: MmaTiling, feed: Feed) -> Panel:
         has_four_rows = feed.side == 0 and tiling.warp_rows % (2 * PIECE) == 0
         group = PIECE * (1 + has_four_rows)
         return FmaPanel(feed.dtype, *shape, feed.k_major, run=1 + feed.side, group=group)
+    if tiling.reads_words:  # four lanes read 32 elements of a line
+        return SwizzledPanel(feed.dtype, *shape, (feed.codes or feed.dtype).bytes_for(32))
     return SwizzledPanel(feed.dtype, *shape, WIDE_BYTES * (1 if suits_ldmatrix(feed) else 2))
 
 
 def suits_ldmatrix(feed: Feed) -> bool:
     """ldmatrix gives a lane four bytes of a row, or transposes elements of two."""
     return feed.dtype.bits <= (32 if feed.k_major else 16)
-
-
-class Step(NamedTuple):
-    """What one thread does to fill a stage."""
-
-    copies: list[Callable[[], None]]  # those past the end of K write zeros, and read nothing
-    finish: Callable[[], None]  # it follows the last of them
 
 
 class Loader:
@@ -49,23 +42,26 @@ class Loader:
             self._length = minimum(extents.k - at.first_k, tiling.slices_in(extents).length)
         self._product_steps = ceil_div(self._length, tiling.depth)
         self.steps: Index = self._product_steps * tiling.products
-        self._sources = [_Source(frame, tiling, feed, at) for feed in tiling.feeds]
+        self._sources = {feed: _Source(frame, tiling, feed, at) for feed in tiling.feeds}
 
-    def step(self, number: Value, stage: Value) -> Step:
-        is_second = number >= self._product_steps if self._tiling.problem.is_summed else None
+    def copies(self, step: Value, stage: Value) -> list[Callable[[], None]]:
+        """This thread's copies for a step. Those past K's end read nothing and write zeros."""
+        is_second = step >= self._product_steps if self._tiling.problem.is_summed else None
         if is_second is not None:
-            number = where(is_second, number - self._product_steps, number)
-        k = number * self._tiling.depth
-        depth = self._length - k
-        stores = [store for x in self._sources if (store := x.fetch_scales(k, depth))]
+            step = where(is_second, step - self._product_steps, step)
+        k = step * self._tiling.depth
+        sources, depth = self._sources.values(), self._length - k
+        return [y for x in sources for y in x.copies(stage, k, depth, is_second)]
 
-        def finish() -> None:
-            for store in stores:
-                store(stage)
-            ptx.commit_copies()
+    def convert_scales(self, step: Value, stage: Value) -> None:
+        """This thread's copies for the step must have landed."""
+        k = step * self._tiling.depth
+        for fill in filter(None, (x.table_fill for x in self._sources.values())):
+            fill.convert(stage, k, self._length - k)
 
-        copies = [y for x in self._sources for y in x.copies(stage, k, depth, is_second)]
-        return Step(copies, finish)
+    def scale_of(self, feed: Feed, line: Value) -> Value:
+        """The scale of one of the tile's lines, if that does not vary along K."""
+        return self._sources[feed].scale_of(line)
 
 
 class _Source:
@@ -98,6 +94,10 @@ class _Source:
         self._addresses = [x.pointer(at.batch, *own).address() for x in bound]
         self._stride = 0 if is_still else bound[0].matrix.strides[1 if feed.k_major else 2]
         self._rows = self._gathered(self._first) if feed.k_major else None
+        self.table_fill = feed.table and TableFill(
+            tiling, feed.table, Decoder(frame, self._matrix), (at.batch, self._first, at.first_k),
+            frame.thread(),
+        )  # fmt: skip
 
     def _gathered(self, first: Value) -> dict[int, Value] | None:
         """The thread's rows of a gathered factor's array, for the panel that starts at `first`."""
@@ -116,6 +116,7 @@ class _Source:
         feed, address, lines = self._feed, self._addresses[0], self._lines
         if is_second is not None:
             address = where(is_second, self._addresses[1], address)
+        of_scales = self.table_fill.copies(stage, k, depth) if self.table_fill else []
         if feed.packing > 1:
             k, depth = k >> 1, (depth + 1) >> 1
         if feed.k_major:
@@ -125,11 +126,8 @@ class _Source:
             rows = self._gathered(self._at.first_k + k)
             address += 0 if rows else feed.dtype.bytes_for(k.to("i64") * self._stride)
             window = Window(address, self._stride, depth, lines, feed.has_whole_copies, rows)
-        return self._panel.copies(stage + feed.offset, self._sweep, window)
+        return of_scales + self._panel.copies(stage + feed.offset, self._sweep, window)
 
-    def fetch_scales(self, k: Value, depth: Value) -> Callable[[Value], None] | None:
-        if not (table := self._feed.table):
-            return None
-        decoder = Decoder(self._frame, self._matrix)
-        corner = self._at.batch, self._first, self._at.first_k + k
-        return scales.fetch(self._tiling, table, decoder, corner, depth, self._frame.thread())
+    def scale_of(self, line: Value) -> Value:
+        decoder, batch = Decoder(self._frame, self._matrix), self._at.batch
+        return times(decoder.scale_at(batch, self._first + line, 0), decoder.tensor_scale(batch))

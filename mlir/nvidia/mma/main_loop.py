@@ -27,24 +27,24 @@ class MainLoop:
 
     def fill(self) -> None:
         """Starts the copies to all the stages but one."""
-        for step in loop(0, as_value(self._tiling.config.stages - 1)):
-            copies, finish = self._loader.step(step, self._memory + step * self._tiling.stage_bytes)
-            for copy in copies:
+        tiling = self._tiling
+        for step in loop(0, as_value(tiling.config.stages - 1)):
+            for copy in self._loader.copies(step, self._memory + step * tiling.stage_bytes):
                 copy()
-            finish()
+            ptx.commit_copies()
 
     def run(self, stages_are_free: Callable[[], None]) -> list[Value]:
         """Returns this thread's accumulators."""
         tiling, product, stages = self._tiling, self._product, self._tiling.config.stages
-        count = tiling.warp_rows * tiling.warp_columns // 32
-        acc = [constant(0, tiling.problem.accumulator_type.mlir)] * count
+        count = len(acc := product.sums())
         last = (stages - 1) * tiling.stage_bytes
         state = [constant(0), constant(last), *acc, *product.zeros()]
         for step in loop(0, as_value(self._loader.steps), carry=state):
             (full, free), acc, fragments = state[:2], state[2 : 2 + count], state[2 + count :]
             ptx.await_copies(stages - 2)
+            self._loader.convert_scales(step, self._memory + full)
             self._barrier.sync()  # every warp has now read the stage before, so that is free
-            copies, finish = self._loader.step(step + (stages - 1), self._memory + free)
+            copies = self._loader.copies(step + (stages - 1), self._memory + free)
             for k, share in zip(self._ks, self._shares(copies), strict=True):
                 following = None if tiling.is_crowded else product.load(self._memory + full, k)
                 for copy in share:
@@ -52,7 +52,7 @@ class MainLoop:
                 product.multiply(acc, fragments)
                 # With no room for two sets, ptxas moves each load up as far as its registers allow.
                 fragments = following or product.load(self._memory + full, k)
-            finish()
+            ptx.commit_copies()
             state[:] = where(full == last, 0, full + tiling.stage_bytes), full, *acc, *fragments
         ptx.await_copies(0)
         self._barrier.sync()
@@ -62,7 +62,7 @@ class MainLoop:
 
     @property
     def _ks(self) -> range:
-        return range(0, self._tiling.depth, self._product.depth)
+        return range(0, self._tiling.team_depth, self._product.depth)
 
     def _shares(self, copies: list[Callable[[], None]]) -> list[list[Callable[[], None]]]:
         """Spreads a step's copies among its products, if those are long enough to hide them."""

@@ -12,8 +12,9 @@ from epigemm.mlir.dsl.values import Value, constant, fma
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.codes import f16_pair
 from epigemm.mlir.nvidia.fragments import ELEMENT_OFFSETS, first_column, first_row
-from epigemm.mlir.nvidia.mma.loader import panel_of, suits_ldmatrix
+from epigemm.mlir.nvidia.mma.loader import Loader, panel_of, suits_ldmatrix
 from epigemm.mlir.nvidia.mma.panels import FmaPanel
+from epigemm.mlir.nvidia.mma.teams import Warp
 from epigemm.spec.dtypes import F16, F32, F64
 from epigemm.spec.tiling.mma import PIECE, Feed, MmaTiling
 
@@ -28,10 +29,15 @@ class WarpProduct(ABC):
     _register: str  # the type
     _counts: tuple[int, int]  # the registers for a piece of A, and of B
 
-    def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
-        """`warp` is the warp's place in the tile's grid of warps."""
+    def __init__(self, tiling: MmaTiling, warp: Warp, lane: Value) -> None:
         self._tiling, self._warp, self._lane = tiling, warp, lane
+        self._first_k = warp.team * tiling.team_depth  # of each step
         self._down, self._across = tiling.warp_rows // PIECE, tiling.warp_columns // PIECE
+
+    def sums(self) -> list[Value]:
+        """The accumulators, before any product is added."""
+        zero = constant(0, self._tiling.problem.accumulator_type.mlir)
+        return [zero] * (8 * self._down * self._across)
 
     def zeros(self) -> list[Value]:
         """Fragments that add nothing."""
@@ -55,6 +61,9 @@ class WarpProduct(ABC):
     @abstractmethod
     def multiply(self, acc: list[Value], fragments: list[Value]) -> None: ...
 
+    def hold_scales(self, loader: Loader) -> None:  # noqa: B027 (most products have none)
+        """Starts to load the scales that `finish` applies."""
+
     def finish(self, acc: list[Value]) -> list[Value]:
         return acc
 
@@ -75,7 +84,7 @@ class TensorCores(WarpProduct):
     takes them.
     """
 
-    def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
+    def __init__(self, tiling: MmaTiling, warp: Warp, lane: Value) -> None:
         super().__init__(tiling, warp, lane)
         dtype, shape = tiling.types[0], tiling.config.instruction
         self._mma = _WIDENED_MMA if tiling.widens else ptx.Mma(shape, tiling.types)
@@ -95,12 +104,12 @@ class TensorCores(WarpProduct):
 
         if suits_ldmatrix(feed):  # each lane gives the address of a row of one of four registers
             half, deeper = (lane // 8 % 2, lane // 16)[:: (-1) ** feed.side]
-            own = first + half * 8, deeper * self._span
+            own = first + half * 8, self._first_k + deeper * self._span
             own = (own[0] + lane % 8, own[1]) if feed.k_major else (own[0], own[1] + lane % 8)
             for base, offset in (place(own, piece, 0) for piece in range(0, lines, PIECE)):
                 yield from ptx.load_matrices(base, not feed.k_major, offset)
             return
-        own = first + first_row(lane), lane % 4
+        own = first + first_row(lane), self._first_k + lane % 4
         for piece in range(0, lines, PIECE):
             for line, further in self._registers(feed):
                 yield from ptx.load_shared(place(own, piece + line, further), self._register)
@@ -133,8 +142,9 @@ class TensorCores(WarpProduct):
 
         def widened(side: int, *words: Value) -> list[Value]:
             """Each word of bytes becomes two. That reorders K, but in A just as in B."""
-            halves = (word >> shift for shift in (0, 16) for word in words)
-            return [f16_pair(x, tiling.types[side], tiling.target) for x in halves]
+            return [
+                f16_pair(x, tiling.types[side], tiling.target, y) for y in (0, 1) for x in words
+            ]
 
         for i in range(2):
             yield [widened(0, *x[2 * i : 2 * i + 2]) for x in a], [widened(1, x[i]) for x in b]
@@ -148,7 +158,7 @@ class Fmas(WarpProduct):
     of the one whose number has bits 1 and 2 exchanged.
     """
 
-    def __init__(self, tiling: MmaTiling, warp: tuple[Value, Value], lane: Value) -> None:
+    def __init__(self, tiling: MmaTiling, warp: Warp, lane: Value) -> None:
         super().__init__(tiling, warp, lane & 25 | (lane & 2) << 1 | (lane & 4) >> 1)
         self._register = tiling.types[0].mlir
         self.depth = 1 if all(feed.by_element for feed in tiling.feeds) else 4
@@ -156,7 +166,7 @@ class Fmas(WarpProduct):
 
     def _load(self, feed: Feed, stage: Value, first: Value, lines: int, k: int) -> Iterator[Value]:
         panel, order = panel_of(self._tiling, feed), 1 if feed.k_major else -1
-        own = first + (first_column if feed.side else first_row)(self._lane), constant(0)
+        own = first + (first_column if feed.side else first_row)(self._lane), self._first_k
 
         def load(line: int, k: int, count: int) -> list[Value]:
             place = panel.place(stage + feed.offset, own[::order], (line, k)[::order])

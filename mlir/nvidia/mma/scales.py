@@ -1,53 +1,93 @@
 """A quantised feed's table in a stage, which has a word for each line and each run of K.
 
-Scales have no alignment for cp.async. So threads load them as a step's copies start, and convert
-and store them after that step's products. Zero points follow in a second table.
+cp.async moves whole words, and a scale may be narrower. So a thread copies the word that has its
+scale to that scale's entry, and converts it there once it has landed. Zero points follow in a
+second table.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import SHARED, Pointer
-from epigemm.mlir.dsl.values import Index, Value, minimum, where
+from epigemm.mlir.dsl.memory import SHARED, BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.values import Index, Value, where
+from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.codes import as_pair
-from epigemm.mlir.parts.quantization import Decoder, times
+from epigemm.mlir.parts.quantization import Decoder, code_value, scale_value, times
 from epigemm.spec.dtypes import F32
 from epigemm.spec.tiling.mma import MmaTiling, Table
 
 
-def entry(table: Table, stage: Value, own_line: Value, line: int, k: int) -> ptx.Place:
-    """Where the scale of an element is. Its zero point is `table.plane_bytes` further on."""
-    distance = table.offset + 4 * (line * table.pitch + k // table.depth)
-    return ptx.Place(stage + own_line * (4 * table.pitch), distance)
+def entry(table: Table, stage: Value, own: tuple[Value, Value], line: int, k: int) -> ptx.Place:
+    """Where the scale of an element is. Its zero point is `table.plane_bytes` further on.
 
-
-def fetch(
-    tiling: MmaTiling, table: Table, decoder: Decoder, corner: tuple[Value, Value, Value],
-    depth: Index, thread: Value,
-) -> Callable[[Value], None]:  # fmt: skip
-    """Starts this thread's loads for the step at `corner`, and returns what stores them in a stage.
-
-    `depth` is what is left of K. Past it the scales are 0, as a real one might be infinite.
+    `own` is the thread's own line and k, of which the second is a multiple of the table's depth.
     """
-    (batch, first_line, first_k), count = corner, table.lines * table.runs
-    whole, found = decoder.tensor_scale(batch), []
-    for first in range(0, count, tiling.threads):
-        number = thread + first
-        number = minimum(number, count - 1) if first + tiling.threads > count else number
-        line, run = number // table.runs, number % table.runs
-        at = batch, first_line + line, first_k + run * table.depth
-        scale = times(decoder.scale_at(*at), whole)
-        scale = where(run * table.depth < depth, scale, 0)
-        found.append((first, line * table.pitch + run, scale, decoder.zero_at(*at)))
+    distance = table.offset + 4 * (line * table.pitch + k // table.depth)
+    return ptx.Place(stage + 4 * (own[0] * table.pitch + own[1] // table.depth), distance)
 
-    def store(stage: Value) -> None:
-        words, dtype = Pointer.at(stage + table.offset, "i32", SHARED), tiling.types[0]
-        for first, place, scale, zero in found:
-            with when(first + tiling.threads <= count or thread < count - first):
-                word = scale.bitcast("i32") if table.dtype is F32 else as_pair(scale, dtype)
-                (words + place).store(word)
-                if zero is not None:
-                    (words + (place + table.plane_bytes // 4)).store(as_pair(-zero, dtype))
 
-    return store
+class _Entry(NamedTuple):
+    part: BoundMatrix  # the scales or the zero points
+    source: Value  # the address in that
+    place: ptx.Place
+    depth: Value  # what is left of K. Past it a scale is 0, as a real one might be infinite.
+    is_own: Value | bool
+
+
+class TableFill:
+    """One thread's entries of a feed's tables. The tile's slice of K starts at `corner`.
+
+    A step starts at the `k`th element of that slice, of which `depth` is then left.
+    """
+
+    def __init__(
+        self, tiling: MmaTiling, table: Table, decoder: Decoder, corner: Position, thread: Value
+    ) -> None:
+        self._tiling, self._table, self._decoder = tiling, table, decoder
+        self._corner, self._thread, self._whole = corner, thread, decoder.tensor_scale(corner[0])
+
+    def copies(self, stage: Value, k: Value, depth: Index) -> list[Callable[[], None]]:
+        def copy(x: _Entry) -> None:
+            size, skipped = x.part.base.element_bytes, x.source.to("i32") & 3
+            word = ptx.Place(x.source if size == 4 else x.source & -4)
+            with when(x.is_own):
+                real_bytes = None if size == 4 else skipped + size
+                ptx.copy_async(x.place, word, 4, (x.depth, 0), real_bytes)
+
+        return [partial(copy, x) for x in self._entries(stage, k, depth)]
+
+    def convert(self, stage: Value, k: Value, depth: Index) -> None:
+        table, parts = self._table, self._decoder.parts
+        assert parts
+        for x in self._entries(stage, k, depth):
+            dtype, address = x.part.matrix.dtype, x.place.base + x.place.offset
+            if dtype is F32 and self._whole is None:
+                continue
+            with when(x.is_own):
+                own = address + (0 if dtype is F32 else x.source.to("i32") & 3)
+                stored = Pointer.at(own, storage_type(dtype), SHARED).load()
+                if x.part is parts.zeros:
+                    word = as_pair(-code_value(stored, dtype), self._tiling.types[0])
+                else:
+                    scale = where(x.depth > 0, times(scale_value(stored, dtype), self._whole), 0)
+                    word = (
+                        scale.bitcast("i32") if table.dtype is F32 else as_pair(scale, table.dtype)
+                    )
+                Pointer.at(address, "i32", SHARED).store(word)
+
+    def _entries(self, stage: Value, k: Value, depth: Index) -> Iterator[_Entry]:
+        table, decoder, threads = self._table, self._decoder, self._tiling.threads
+        (batch, first_line, first_k), count = self._corner, table.lines * table.runs
+        assert decoder.parts
+        for first in range(0, count, threads):
+            number = self._thread + first
+            line, own_k = number // table.runs, number % table.runs * table.depth
+            at = decoder.block_of(batch, first_line + line, first_k + k + own_k)
+            base, offset = entry(table, stage, (line, own_k), 0, 0)
+            is_own = first + threads <= count or number < count
+            for plane, part in enumerate(filter(None, (decoder.parts.scales, decoder.parts.zeros))):
+                place = ptx.Place(base, offset + plane * table.plane_bytes)
+                yield _Entry(part, part.pointer(*at).address(), place, depth - own_k, is_own)

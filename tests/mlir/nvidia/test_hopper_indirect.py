@@ -13,6 +13,7 @@ I4 = eg.Operand("i4", "C", block=(128, 1), scale_dtype="bf16")
 BLOCKS = {"a": eg.Operand("fp8", block=(1, 128)), "b": eg.Operand("fp8", "C", block=(128, 128))}
 CALLS = {
     "decoding": eg.Problem(16, 50257, 4096, a="bf16", b=I4),
+    "a batch": eg.Problem(64, 14336, 4096, a="bf16", b=I4),
     "prefill": eg.Problem(4096, 14336, 4096, a="bf16", b=I4),
     "a gated pair": eg.Problem(4096, 14336, 4096, a="bf16", b=(I4, I4), epilogue="acc0 * acc1"),
     "plain bytes": eg.Problem(16, 8192, 8192, a="bf16", b=eg.Operand("i8", "C")),
@@ -26,7 +27,8 @@ def test_the_menus_kernel_repacks_nothing_and_does_not_spill(name, ptxas):
     entry = entry_for(CALLS[name].on(SM_90), SM_90, eg.Config(), 132)
     [ptx] = kernels(eg.compile(entry.problem, target="sm_90", config=entry.config)).values()
     report = ptxas(ptx, SM_90.architecture)
-    assert "wgmma.mma_async" in ptx and report.returncode == 0, report.stderr
+    assert ("mma.sync" if name == "decoding" else "wgmma.mma_async") in ptx
+    assert report.returncode == 0, report.stderr
     assert " 0 bytes spill stores" in report.stderr
     assert "C75" not in report.stderr, "ptxas had to serialise wgmma or ignore setmaxnreg"
 

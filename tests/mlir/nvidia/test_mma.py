@@ -244,6 +244,33 @@ def test_narrow_weights(device, name, dtype, fields):
     check(a, w.T, draw((n,)), epilogue="acc + d0", out=out, config=mma(**fields), device=device)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "tile", "waves", "split_k"),
+    [
+        ("i4", "bf16", "16x64x512", "4x1", 1), ("awq", "f16", "16x32x256", "2x2", 3),
+        ("i4_zeros", "bf16", "32x32x256", "8x1", 1), ("mxfp4", "bf16", "16x32x256", "4x1", 1),
+        ("nvfp4", "f16", "16x32x128", "4x2", 1), ("i8_channel", "bf16", "16x32x512", "4x1", 2),
+        ("fp8_blocks", "bf16", "16x64x256", "4x1", 1),
+    ],
+)  # fmt: skip
+def test_teams_with_narrow_weights(device, name, dtype, tile, waves, split_k):
+    """K ends inside one team's part of a step, and before the next team's."""
+    draw, (m, n, k) = Operands(), (19, 131, 1184)
+    a, w = draw((m, k), dtype), WEIGHTS[name]((n, k))
+    config = mma(tile=tile, waves=waves, split_k=split_k)
+    check(a, w.T, draw((m, n)), epilogue="acc + d0", config=config, device=device)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "i8", "f32", "f64"])
+def test_teams_with_a_pair_and_reductions_and_in_groups(device, dtype):
+    draw, (m, n, k) = Operands(exact=True), (37, 72, 336)
+    options = {"config": mma(tile="16x32x64", waves="2x1"), "device": device, "exact": True}
+    a, pair, d = draw((m, k), dtype), pair_of(draw, "C", k, n, dtype=dtype), draw((m, n))
+    epilogue = "x = acc0 - acc1 * 2 + d0; x, max(x, axis=0), argmax(x, axis=1)"
+    check(a, pair, d, epilogue=epilogue, **options)
+    check_groups(a, draw((3, k, n), dtype, "C"), offsets=[3, 3, 30], **options)
+
+
 @pytest.mark.parametrize("fields", [{"tile": "64x128x128"}, {"split_k": 3}], ids=["large", "split"])
 @pytest.mark.parametrize("name", ["fp8_blocks", "i8_rows", "mxfp8"])
 def test_two_quantised_factors(device, name, fields):

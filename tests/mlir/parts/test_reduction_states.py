@@ -97,6 +97,23 @@ def test_the_rows_of_groups(device, config):
     np.testing.assert_allclose(total, [*np.logaddexp.reduce(x, 1), *[0] * 10], rtol=4e-7, atol=3e-5)
 
 
+@pytest.mark.parametrize("config", PIPELINES)
+@pytest.mark.parametrize("ends", [[9, 9, 21, 22, 300], [5, 170, 170, 171, 310], [0] * 5], ids=str)
+@pytest.mark.one_in(6)
+def test_the_columns_of_groups(device, config, ends):
+    """Groups start inside one another's blocks. Every real term is below the last rows' zeros."""
+    draw = Operands(exact=True)
+    a, b = draw((310, 256)), draw((5, 256, 150), layout="C")
+    epilogue = "x = -abs(acc) / 64 - 1; sum(x, axis=0), argmax(x, axis=0), logsumexp(x), min(x)"
+    found = eg.grouped_gemm(a, b, offsets=ends, epilogue=epilogue, device=device, config=config)
+    x = np.zeros((310, 150))
+    for top, bottom, own in zip([0, *ends], ends, b, strict=False):
+        x[top:bottom] = -abs(a[top:bottom].astype("f8") @ own) / 64 - 1
+    expected = x.sum(0), x.argmax(0), np.logaddexp.reduce(x, None), x.min()
+    for result, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=4e-7, atol=3e-5)
+
+
 @slow
 @pytest.mark.parametrize("dtype", ["f64", "i32"])
 def test_an_index_tells_apart_what_f32_cannot(device, dtype):
@@ -123,6 +140,23 @@ def test_a_value_that_is_only_reduced_is_never_stored(target, config):
     problem = eg.Problem(2048, 131072, 512, a="bf16", epilogue="logsumexp(acc, axis=1)")
     bindings = build_module(best_tiling(problem, target_named(target), config)).bindings
     assert bindings.workspace_bytes(problem.typical._replace(units=132)) < 100e6
+
+
+@pytest.mark.parametrize("target", ["cpu", "gfx942", "gfx950", "gfx1100", "sm_80", "sm_90"])
+@pytest.mark.parametrize(
+    ("fields", "config"),
+    [
+        ({"epilogue": "logsumexp(acc, axis=1)"}, eg.Config(batch_invariant=True)),
+        ({"epilogue": "sum(acc, axis=0), max(acc)", "groups": 8}, eg.Config()),
+        ({"epilogue": "acc, max(abs(acc))"}, eg.Config()),
+    ],
+    ids=["batch-invariant", "groups", "beside an output"],
+)
+@pytest.mark.one_in(6)
+def test_nor_is_it_in_the_other_forms(target, fields, config):
+    problem = eg.Problem(2048, 131072, 512, a="bf16", **fields)
+    bindings = build_module(best_tiling(problem, target_named(target), config)).bindings
+    assert bindings.workspace_bytes(problem.typical._replace(units=132)) < 2048 * 131072 * 4 / 7
 
 
 @pytest.mark.parametrize(
