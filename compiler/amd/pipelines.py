@@ -108,9 +108,13 @@ class _ComputeV3(_Prefetching):
     pipeline, stages, speed = Pipeline.COMPUTE_V3, (2,), 0.85
 
     def extra_tiles(self, problem: Problem) -> Tiles:
-        """Transposing both A and B takes more registers, and then a shorter step costs nothing."""
+        """Transposing both A and B takes more registers, and then a shorter step costs nothing.
+
+        Only a tile that is no wider than N has a wide epilogue.
+        """
         is_weight_gradient = problem.layouts[:2] == "CR" and problem.product_type.bits == 16
-        return [(256, 256, 64)] * is_weight_gradient
+        narrow = [(128, 32, 128), (64, 16, 256)] * (problem.typical.n < 64)
+        return [(256, 256, 64)] * is_weight_gradient + narrow
 
 
 class _Memory(_Prefetching):

@@ -174,11 +174,10 @@ class MmaTiling(NvidiaTiling):
     @property
     def resident_blocks(self) -> int:
         """How many blocks an SM can hold. ptxas is told this, and fits the registers to it."""
-        wanted = (4 if self.problem.is_quantized else 2) * self.accumulators + 40
-        registers = min(
-            max(wanted, 168 if self.problem.is_quantized and self.teams == 1 else 128),
-            _MOST_REGISTERS,
-        )
+        is_quantized, has_tables = self.problem.is_quantized, any(x.table for x in self.feeds)
+        each = 7 if self.reads_words and has_tables else 4 if is_quantized else 2  # accumulator
+        least = 168 if is_quantized and self.teams == 1 else 128
+        registers = min(max(each * self.accumulators + 40, least), _MOST_REGISTERS)
         by_memory = self.target.shared_bytes_per_sm // (self.shared_bytes + RESERVED_BYTES)
         return max(min(_REGISTERS_PER_SM // (registers * self.threads), by_memory), 1)
 
