@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, settings
 import epigemm as eg
 from epigemm import _gemm
 from epigemm.compiler import toolchain
+from epigemm.compiler.amd import scheduled, scheduled_classes
 from epigemm.compiler.build import generator_identity
 from epigemm.runtime.devices import discovery, open_device
 from epigemm.runtime.stand_ins import StandIns
@@ -34,6 +35,11 @@ def pytest_addoption(parser):
         "--cuda-target",
         metavar="TARGET",
         help="run the cuda tests as if the GPU were this earlier one, such as sm_89 on an H100",
+    )
+    parser.addoption(
+        "--scheduled",
+        action="store_true",
+        help="run the hip tests on CDNA, with its scheduled pipelines as the default at any size",
     )
     parser.addoption(
         "--prebuild",
@@ -116,6 +122,8 @@ def shared_cache(request, tmp_path_factory):
             patch.delenv(name, raising=False)
         if name := request.config.getoption("cuda_target"):
             patch.setattr(discovery, "gpu_for", lambda *_: target_named(name))
+        for module in (scheduled, scheduled_classes) * request.config.getoption("scheduled"):
+            patch.setattr(module, "least_side", lambda _: 1)
         if target := request.config.getoption("prebuild"):
             prebuild.install(patch, target_named(target), Path(request.config.getoption("library")))
         yield

@@ -48,7 +48,8 @@ def leave_only_a_sample_quick(items):
 
 def _target_for(item):
     marker = item.get_closest_marker("emulated")
-    return marker.args[0] if marker and marker.args else _TARGETS[_digest(item) % len(_TARGETS)]
+    targets = [x for x in _TARGETS if CHIPS[x].cdna or not item.config.getoption("scheduled")]
+    return marker.args[0] if marker and marker.args else targets[_digest(item) % len(targets)]
 
 
 def _digest(item):
