@@ -2,15 +2,16 @@
 
 cp.async moves whole words, and a scale may be narrower. So a thread copies the word that has its
 scale to that scale's entry, and converts it there once it has landed. Zero points follow in a
-second table.
+second table. A tile whose last word passes the end of its array uses plain loads instead.
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
+from operator import and_
 from typing import NamedTuple
 
 from epigemm.mlir.dsl.control import when
-from epigemm.mlir.dsl.memory import SHARED, BoundMatrix, Pointer, Position
+from epigemm.mlir.dsl.memory import GLOBAL, SHARED, BoundMatrix, Pointer, Position
 from epigemm.mlir.dsl.values import Index, Value, where
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import ptx
@@ -36,6 +37,12 @@ class _Entry(NamedTuple):
     depth: Value  # what is left of K. Past it a scale is 0, as a real one might be infinite.
     is_own: Value | bool
 
+    @property
+    def landing(self) -> Value:
+        """Where in its entry the stored value lands."""
+        within = 0 if self.part.base.element_bytes == 4 else self.source.to("i32") & 3
+        return self.place.base + self.place.offset + within
+
 
 class TableFill:
     """One thread's entries of a feed's tables. The tile's slice of K starts at `corner`.
@@ -48,16 +55,32 @@ class TableFill:
     ) -> None:
         self._tiling, self._table, self._decoder = tiling, table, decoder
         self._corner, self._thread, self._whole = corner, thread, decoder.tensor_scale(corner[0])
+        assert decoder.parts
+        self._parts = [x for x in (decoder.parts.scales, decoder.parts.zeros) if x]
+        self._has_whole_words = reduce(and_, map(self._ends_on_a_whole_word, self._parts))
 
     def copies(self, stage: Value, k: Value, depth: Index) -> list[Callable[[], None]]:
         def copy(x: _Entry) -> None:
-            size, skipped = x.part.base.element_bytes, x.source.to("i32") & 3
-            word = ptx.Place(x.source if size == 4 else x.source & -4)
+            size = x.part.base.element_bytes
             with when(x.is_own):
-                real_bytes = None if size == 4 else skipped + size
-                ptx.copy_async(x.place, word, 4, (x.depth, 0), real_bytes)
+                if size == 4:
+                    ptx.copy_async(x.place, ptx.Place(x.source), 4, (x.depth, 0))
+                    return
+                with when(self._has_whole_words):
+                    ptx.copy_async(x.place, ptx.Place(x.source & -4), 4, (x.depth, 0))
+                with when(~self._has_whole_words):
+                    stored = Pointer.at(x.source, f"i{8 * size}", GLOBAL).load()
+                    Pointer.at(x.landing, stored.type, SHARED).store(stored)
 
         return [partial(copy, x) for x in self._entries(stage, k, depth)]
+
+    def _ends_on_a_whole_word(self, part: BoundMatrix) -> Value:
+        """Whether the word that has the tile's last entry lies wholly inside the array."""
+        (batch, first_line, _), (_, lines, depth) = self._corner, self._decoder.matrix.shape
+        own = self._decoder.block_of(batch, first_line + self._table.lines, depth)
+        last = self._decoder.block_of(part.matrix.shape[0] - 1, lines, depth)
+        end = part.pointer(*last).address() + part.base.element_bytes
+        return (part.pointer(*own).address() | 3) < end
 
     def convert(self, stage: Value, k: Value, depth: Index) -> None:
         table, parts = self._table, self._decoder.parts
@@ -67,8 +90,7 @@ class TableFill:
             if dtype is F32 and self._whole is None:
                 continue
             with when(x.is_own):
-                own = address + (0 if dtype is F32 else x.source.to("i32") & 3)
-                stored = Pointer.at(own, storage_type(dtype), SHARED).load()
+                stored = Pointer.at(x.landing, storage_type(dtype), SHARED).load()
                 if x.part is parts.zeros:
                     word = as_pair(-code_value(stored, dtype), self._tiling.types[0])
                 else:
@@ -81,13 +103,12 @@ class TableFill:
     def _entries(self, stage: Value, k: Value, depth: Index) -> Iterator[_Entry]:
         table, decoder, threads = self._table, self._decoder, self._tiling.threads
         (batch, first_line, first_k), count = self._corner, table.lines * table.runs
-        assert decoder.parts
         for first in range(0, count, threads):
             number = self._thread + first
             line, own_k = number // table.runs, number % table.runs * table.depth
             at = decoder.block_of(batch, first_line + line, first_k + k + own_k)
             base, offset = entry(table, stage, (line, own_k), 0, 0)
             is_own = first + threads <= count or number < count
-            for plane, part in enumerate(filter(None, (decoder.parts.scales, decoder.parts.zeros))):
+            for plane, part in enumerate(self._parts):
                 place = ptx.Place(base, offset + plane * table.plane_bytes)
                 yield _Entry(part, part.pointer(*at).address(), place, depth - own_k, is_own)
