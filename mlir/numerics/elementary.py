@@ -47,6 +47,8 @@ class Math:
         return _bits(x) < 0
 
     def copysign(self, x: Value, sign: Value) -> Value:
+        if x.bits == 64:  # LLVM crashes on a copysign in one lane whose sign was widened
+            return where(_bits(sign) < 0, -abs(x), abs(x))
         return (_bits(abs(x)) | (_bits(sign) & 1 << x.bits - 1)).bitcast(x.type)
 
     def distance(self, x: Value, y: Value) -> Value:

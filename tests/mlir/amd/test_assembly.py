@@ -312,3 +312,13 @@ def test_cks_cases_compile_for_gfx942(case):
 def test_shapes_that_broke_other_compilers(target, problem):
     resources = eg.compile(problem, target=target).resources
     assert "mfma" in resources.instruction and resources.scratch_bytes == 0
+
+
+@pytest.mark.slow
+def test_signs_are_copied_in_an_epilogue_of_one_lane():
+    """Outputs of two layouts make it so. LLVM could not select such a copysign in f64."""
+    epilogue = "tanh(acc + d0) + sinh(acc) + erf(acc) + cbrt(acc) + arctan2(acc, d0), acc"
+    outputs, sizes = ["f32", eg.Operand("f16", "C")], (range(1, 2**19), range(64, 2**19), 64)
+    problem = eg.Problem(*sizes, a="i8", ds=["f16"], e=outputs, epilogue=epilogue)
+    config = eg.Config(pipeline="linalg", tile="32x32x64", split_k=1)
+    assert eg.compile(problem, target="gfx942", config=config).config.pipeline == "linalg"
