@@ -108,6 +108,8 @@ def _random(operand: Operand, shape: tuple[int, int], place: str, role: int) -> 
     block = operand.block[::-1] if role else operand.block
     options = {"block": block, "scale_dtype": operand.scale_dtype, "zeros": operand.zeros}
     own = quantize(x.bfloat16(), operand.dtype, **options)
+    if operand.dtype == "i4":  # checkpoints use the code -8, and Humming is slower without it
+        own._stored.view(torch.uint8)[0, 0] = 0x88
     return own, own.dequantize()
 
 
