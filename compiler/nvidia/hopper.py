@@ -45,7 +45,7 @@ _TAIL_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _ISSUE_COLUMNS = 9.2  # each wgmma costs as much as this many more columns would
 _PROMOTION_SPEED = 0.92
 _LONE_PROMOTION_SPEED = 0.65
-_SCALED_SPEED = 0.95  # for each block of rows whose sums a warpgroup scales
+_SCALED_SPEED = 0.95  # for each 64x128 sums that a warpgroup scales
 _WAITS_PER_CHUNK = 0.094
 _WAITS_PER_REFILL = 0.43  # of the Ds' slots
 _WAITS_WITHOUT_TMA = 0.12  # for each chunk of an operand that the warp moves itself
@@ -142,7 +142,7 @@ class Wgmma(PipelineRecord):
         speed = tiling.columns / cost * 16 / tiling.types[0].bits
         if tiling.promotes:
             speed *= _LONE_PROMOTION_SPEED if is_alone else _PROMOTION_SPEED
-            speed *= _SCALED_SPEED ** (tiling.row_blocks * tiling.has_tables)
+            speed *= _SCALED_SPEED ** (tiling.row_blocks * tiling.columns / 128 * tiling.has_tables)
         extents = tiling.orientation.pair(call.m, call.n * tiling.problem.weave)
         feeds = [(feed, extents[feed.side]) for feed in tiling.feeds]
         slices = tiling.slices_in(call)

@@ -79,7 +79,13 @@ def _pair(codes: Value, code_type: DType, dtype: DType, number: int | None) -> V
 
     mantissa = int(dtype.info.nmant)
     if code_type is E2M1:  # its bits go where the float has its own, so 0.5 becomes subnormal
-        tiny = spread(mantissa - 1) & 7 * _BOTH << mantissa - 1 | spread(12) & _SIGNS
+        magnitudes = 7 * _BOTH << mantissa - 1
+        if dtype is BF16 and number is not None:  # one product makes both copies, with no overlap
+            shift = number % 2 * 4
+            alone = codes >> number // 2 * 8 & 15 * _BOTH << shift
+            tiny = alone * ((1 << mantissa - 1 | 1 << 12) >> shift) & (magnitudes | _SIGNS)
+        else:
+            tiny = spread(mantissa - 1) & magnitudes | spread(12) & _SIGNS
         return _times(tiny, _power(-int(dtype.info.minexp), dtype), dtype)
     carrier = _power(mantissa, dtype)  # an integer in its low bits is added to it
     if code_type is I8 and dtype is BF16:  # seven bits fit, so the sign joins what is subtracted

@@ -203,8 +203,11 @@ class MmaTiling(NvidiaTiling):
 
     @cached_property
     def reads_words(self) -> bool:
-        """Whether lanes read eight narrow weights at once, which takes twice the fragments."""
-        if not (self.problem.is_quantized and self.types[0].bits == 16):
+        """Whether lanes read eight narrow weights at once, which takes twice the fragments.
+
+        That changes the order of K, and not every tile has the registers for it.
+        """
+        if self.config.batch_invariant or not self.problem.is_quantized or self.types[0].bits != 16:
             return False
         factors = self.problem.signature.factors
         are_whole = all(

@@ -7,12 +7,12 @@ second table. A tile whose last word passes the end of its array uses plain load
 
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
-from operator import and_
+from operator import or_
 from typing import NamedTuple
 
-from epigemm.mlir.dsl.control import when
+from epigemm.mlir.dsl.control import loop, when
 from epigemm.mlir.dsl.memory import GLOBAL, SHARED, BoundMatrix, Pointer, Position
-from epigemm.mlir.dsl.values import Index, Value, where
+from epigemm.mlir.dsl.values import Index, Value, as_value, where
 from epigemm.mlir.numerics.conversions import storage_type
 from epigemm.mlir.nvidia import ptx
 from epigemm.mlir.nvidia.codes import as_pair
@@ -57,35 +57,32 @@ class TableFill:
         self._corner, self._thread, self._whole = corner, thread, decoder.tensor_scale(corner[0])
         assert decoder.parts
         self._parts = [x for x in (decoder.parts.scales, decoder.parts.zeros) if x]
-        self._has_whole_words = reduce(and_, map(self._ends_on_a_whole_word, self._parts))
+        passes = [self._passes_end(x) for x in self._parts if x.base.element_bytes < 4]
+        self._overhangs = reduce(or_, passes) if passes else None
 
     def copies(self, stage: Value, k: Value, depth: Index) -> list[Callable[[], None]]:
         def copy(x: _Entry) -> None:
-            size = x.part.base.element_bytes
+            word = x.source if x.part.base.element_bytes == 4 else x.source & -4
             with when(x.is_own):
-                if size == 4:
-                    ptx.copy_async(x.place, ptx.Place(x.source), 4, (x.depth, 0))
-                    return
-                with when(self._has_whole_words):
-                    ptx.copy_async(x.place, ptx.Place(x.source & -4), 4, (x.depth, 0))
-                with when(~self._has_whole_words):
-                    stored = Pointer.at(x.source, f"i{8 * size}", GLOBAL).load()
-                    Pointer.at(x.landing, stored.type, SHARED).store(stored)
+                ptx.copy_async(x.place, ptx.Place(word), 4, (x.depth, 0))
 
-        return [partial(copy, x) for x in self._entries(stage, k, depth)]
+        depth = depth if self._overhangs is None else where(self._overhangs, 0, as_value(depth))
+        return [partial(copy, x) for x in self._own_entries(stage, k, depth)]
 
-    def _ends_on_a_whole_word(self, part: BoundMatrix) -> Value:
-        """Whether the word that has the tile's last entry lies wholly inside the array."""
+    def _passes_end(self, part: BoundMatrix) -> Value:
+        """Whether the word that has the tile's last entry reaches past the end of the array."""
         (batch, first_line, _), (_, lines, depth) = self._corner, self._decoder.matrix.shape
         own = self._decoder.block_of(batch, first_line + self._table.lines, depth)
         last = self._decoder.block_of(part.matrix.shape[0] - 1, lines, depth)
         end = part.pointer(*last).address() + part.base.element_bytes
-        return (part.pointer(*own).address() | 3) < end
+        return (part.pointer(*own).address() | 3) >= end
 
     def convert(self, stage: Value, k: Value, depth: Index) -> None:
         table, parts = self._table, self._decoder.parts
         assert parts
-        for x in self._entries(stage, k, depth):
+        if self._overhangs is not None:
+            self._load_plainly(where(self._overhangs, table.lines * table.runs, 0), stage, k, depth)
+        for x in self._own_entries(stage, k, depth):
             dtype, address = x.part.matrix.dtype, x.place.base + x.place.offset
             if dtype is F32 and self._whole is None:
                 continue
@@ -100,15 +97,31 @@ class TableFill:
                     )
                 Pointer.at(address, "i32", SHARED).store(word)
 
-    def _entries(self, stage: Value, k: Value, depth: Index) -> Iterator[_Entry]:
-        table, decoder, threads = self._table, self._decoder, self._tiling.threads
-        (batch, first_line, first_k), count = self._corner, table.lines * table.runs
+    def _load_plainly(self, count: Value, stage: Value, k: Value, depth: Index) -> None:
+        """It is a loop, so that the other tiles need only jump over it."""
+        for number in loop(self._thread, count, self._tiling.threads):
+            for x in self._entries(number, True, stage, k, depth):
+                name = f"i{8 * x.part.base.element_bytes}"
+                with when(x.depth > 0):
+                    stored = Pointer.at(x.source, name, GLOBAL).load()
+                    Pointer.at(x.landing, name, SHARED).store(stored)
+
+    def _own_entries(self, stage: Value, k: Value, depth: Index) -> Iterator[_Entry]:
+        count, threads = self._table.lines * self._table.runs, self._tiling.threads
         for first in range(0, count, threads):
             number = self._thread + first
-            line, own_k = number // table.runs, number % table.runs * table.depth
-            at = decoder.block_of(batch, first_line + line, first_k + k + own_k)
-            base, offset = entry(table, stage, (line, own_k), 0, 0)
-            is_own = first + threads <= count or number < count
-            for plane, part in enumerate(self._parts):
-                place = ptx.Place(base, offset + plane * table.plane_bytes)
-                yield _Entry(part, part.pointer(*at).address(), place, depth - own_k, is_own)
+            yield from self._entries(
+                number, first + threads <= count or number < count, stage, k, depth
+            )
+
+    def _entries(
+        self, number: Value, is_own: Value | bool, stage: Value, k: Value, depth: Index
+    ) -> Iterator[_Entry]:
+        """The scale with this number, and any zero point."""
+        table, (batch, first_line, first_k) = self._table, self._corner
+        line, own_k = number // table.runs, number % table.runs * table.depth
+        at = self._decoder.block_of(batch, first_line + line, first_k + k + own_k)
+        base, offset = entry(table, stage, (line, own_k), 0, 0)
+        for plane, part in enumerate(self._parts):
+            place = ptx.Place(base, offset + plane * table.plane_bytes)
+            yield _Entry(part, part.pointer(*at).address(), place, depth - own_k, is_own)

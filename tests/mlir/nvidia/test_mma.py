@@ -149,6 +149,13 @@ def test_the_menus_kernels_give_the_same_bits(device, dtype, split_k):
     assert len(results) > 2 and all(np.array_equal(x, results[0]) for x in results)
 
 
+def test_so_they_do_with_narrow_weights(device):
+    a, b = Operands()((40, 1024), "bf16"), WEIGHTS["i4"]((72, 1024)).T
+    call = eg.Problem.like(a, b, out_dtype="f32")
+    results = [kernel(a, b) for kernel in menu_kernels(device, call, mma(batch_invariant=True))]
+    assert len(results) > 2 and all(np.array_equal(x, results[0]) for x in results)
+
+
 @each_way
 @pytest.mark.parametrize("form", ["C", "R", "swapped columns"])
 @pytest.mark.parametrize("fields", [{"tile": "64x128x16"}, {"split_k": 3}], ids=["large", "split"])
