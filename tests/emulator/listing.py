@@ -46,6 +46,8 @@ _RENAMED = [
 ]
 
 # Their operands are written in small languages of their own, which only these patterns read.
+# A jump beyond the reach of s_branch adds the label's distance to the program counter.
+_LONG_BRANCH = re.compile(r"s_getpc_b64 [^(]*\((\.LBB\w+)-.*?s_setpc_b64 \S+", re.DOTALL)
 _FREE_FORM = re.compile(r"s_(wait|delay_alu|sendmsg|clause|set_inst_prefetch|c?branch)")
 
 
@@ -91,7 +93,7 @@ def parse_kernel(listing, name):
     quoted = re.escape(name)
     body = re.search(rf"^{quoted}:.*?\n(.*?)^\.Lfunc_end", listing, re.MULTILINE | re.DOTALL)
     instructions, labels = [], {}
-    for line in body[1].splitlines():
+    for line in _LONG_BRANCH.sub(r"s_branch \1", body[1]).splitlines():
         line = line.partition(";")[0].strip()
         if line.endswith(":"):
             labels[line[:-1]] = len(instructions)
