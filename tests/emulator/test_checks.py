@@ -31,6 +31,9 @@ def assert_needs(source, message, **options):
         ("gfx942", f"{LOADS}; s_waitcnt vmcnt(<1|2>); {USE}"),
         ("gfx942", f"{LOADS}; s_waitcnt <vmcnt|lgkmcnt>(0); v_mov_b32 v2, 0"),
         ("gfx942", f"{READS}; s_waitcnt lgkmcnt(<1|2>); {USE}"),
+        pytest.param(
+            "gfx942", f"{LOADS}; {f'{LOAD.format(3)}; ' * 61} <{LOAD.format(3)}|>; {USE}", id="full"
+        ),
         ("gfx942", f"ds_bpermute_b32 v2, v9, v0; <{LGKM}|>; {USE}"),
         (
             "gfx942",  # scalar loads return out of order

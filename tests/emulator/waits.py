@@ -12,6 +12,7 @@ from .chips import Fault
 from .opcodes import prepares
 from .roles import first_name
 
+_MOST_LOADS = 63  # CDNA holds back an access that would overflow the six bits of vmcnt
 _COUNTERS = {
     "vm": ["load"],
     "vs": ["store"],
@@ -83,6 +84,8 @@ def check_registers(chip, roles):
         if role.counter:
             counters[role.counter].append(role)
             awaited |= role.writes
+            if chip.cdna:
+                counters.wait([("load", _MOST_LOADS)])
 
 
 def _check_use(chip, counters, role):
