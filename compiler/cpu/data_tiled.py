@@ -20,17 +20,17 @@ from epigemm.spec.tiling.cpu_orders import (
     SEGMENT,
     Multiplier,
     Order,
+    block_depth,
     block_size,
     depth_granule,
     even_part,
-    is_segmented,
+    has_whole_segments,
     may_stream_a,
     most_dot_rows,
     orientation_of,
     oriented_operands,
     planes_of,
     strip_limits,
-    whole_segments,
 )
 
 _TILES = (
@@ -174,7 +174,6 @@ def _tiles(
 ) -> Iterator[tuple[int, int, int]]:
     (m, _), (panel_rows, panel_columns, _) = _extents(problem), instruction
     order, axes = Order.of(problem, instruction, multiplier), orientation_of(problem).axes
-    has_segments = order is Order.BLOCKS and is_segmented(problem)
 
     def across(most: int) -> int:
         granule = math.lcm(panel_columns, multiplier.lanes * problem.weave)
@@ -182,9 +181,7 @@ def _tiles(
 
     def deep(words: int) -> int:
         most, granule = max(words, 1) * multiplier.depth, depth_granule(problem, order, multiplier)
-        if has_segments and most < problem.largest.k:
-            return int(whole_segments(most))
-        return _part(problem, "k", most, granule)
+        return block_depth(problem, order, most) or _part(problem, "k", most, granule)
 
     if order is Order.STRIPS:
         rows = round_up(m, panel_rows)
@@ -197,8 +194,9 @@ def _tiles(
         return
     streams = order is Order.DOTS or may_stream_a(problem, panel_columns, multiplier)
     widest = max(columns for _, columns in _TILES)
-    if has_segments and (axes[1] not in problem.open_ranges or problem.epilogue.reductions):
-        least = min(max(problem.largest.k, 1), SEGMENT)  # no launch will narrow it to fit L2
+    is_fixed = axes[1] not in problem.open_ranges or problem.epilogue.reductions
+    if is_fixed and has_whole_segments(problem, order):  # no launch will narrow it to fit L2
+        least = min(max(problem.largest.k, 1), SEGMENT)
         widest = block_size(least, target.level.l2_bytes, multiplier.word_bytes)
     for most_down, most_across in _TILES:
         # As deep as the caches allow, since each block reloads the tile's sums.

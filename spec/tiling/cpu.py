@@ -16,10 +16,11 @@ from epigemm.spec.tiling.cpu_orders import (
     Minimum,
     Multiplier,
     Order,
+    block_depth,
     block_size,
     depth_granule,
     even_part,
-    is_segmented,
+    has_whole_segments,
     most_dot_rows,
     orientation_of,
     oriented_operands,
@@ -35,7 +36,7 @@ _MOST_SWEPT_ROWS = 4
 _MOST_GROUP_DOT_ROWS, _GROUP_DOT_DEPTH = 12, 4096
 _LEAST_ROWS, _LEAST_COLUMNS = 48, 64  # a smaller tile would spend too much of its time packing
 _USUAL_WORDS = 320  # of K in a block; a shallower one reloads the sums too often
-_WIDE_BLOCK = 256  # columns
+_WIDE_BLOCK, _WIDEST_DEEPENED_BLOCK = 256, 1024  # columns
 _SLICE_GRANULES = (64, 2)
 FIXED_BLOCK = 64  # the terms of a block, in a reduction with a fixed order
 
@@ -89,14 +90,15 @@ class CpuTiling(Tiling):
         if self.fixed_orders:  # whole blocks both ways, since M decides which side lies along N
             rows = round_up(rows, lcm(self.granules[0], FIXED_BLOCK))
             columns = round_up(columns, lcm(self.granules[1], FIXED_BLOCK * self.problem.weave))
-        if self.has_whole_segments and depth < self.problem.largest.k:
-            depth = whole_segments(depth)
-        return rows, columns, depth
+        forced = block_depth(self.problem, self.order, depth) or depth
+        if forced > depth:  # a very wide block of B would then outgrow a worker's memory
+            granule = lcm(self.granules[1], FIXED_BLOCK * self.problem.weave)
+            columns = min(columns, round_up(_WIDEST_DEEPENED_BLOCK, granule))
+        return rows, columns, forced
 
     @cached_property
     def has_whole_segments(self) -> bool:
-        """Whether a block holds whole segments. In the strips order a segment holds blocks."""
-        return self.order is Order.BLOCKS and is_segmented(self.problem)
+        return has_whole_segments(self.problem, self.order)
 
     @property
     def sharing(self) -> tuple[int, int]:

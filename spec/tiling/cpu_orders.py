@@ -117,6 +117,17 @@ def is_segmented(problem: Problem) -> bool:
     return has_f32 and problem.accumulator_type is F32 and not problem.is_quantized
 
 
+def has_whole_segments(problem: Problem, order: Order) -> bool:
+    """Whether a block holds whole segments. In the strips order a segment holds blocks."""
+    return order is Order.BLOCKS and is_segmented(problem)
+
+
+def block_depth(problem: Problem, order: Order, wanted: int) -> int | None:
+    """The depth that segments force on a block of about `wanted`, or None if any will do."""
+    is_forced = has_whole_segments(problem, order) and wanted < problem.largest.k
+    return int(whole_segments(wanted)) if is_forced else None
+
+
 def whole_segments(depth: Any, minimum: Minimum = min) -> Any:
     """`depth` rounded down to whole segments, but at least one."""
     return (depth - minimum(depth, SEGMENT)) // SEGMENT * SEGMENT + SEGMENT

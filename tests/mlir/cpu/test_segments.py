@@ -23,7 +23,7 @@ def by_segments(a, b):
 )
 @pytest.mark.one_in(2)
 def test_a_long_product_is_as_accurate_as_blas(m, layout):
-    """One long sum would be off by 1.6e-6, and OpenBLAS is by 4e-7."""
+    """One long sum would be off by over 1e-6, and OpenBLAS is by 4e-7."""
     draw = Operands()
     a, b = draw((m, 8192), "f32"), draw((8192, 96), "f32", layout)
     exact = a.astype(float) @ b
@@ -40,6 +40,15 @@ def test_the_bits_do_not_follow_the_blocks(m, layout, depth):
     fixed = eg.load(eg.compile(eg.Problem.like(a, b), target="cpu", config=config))
     for result in fixed(a, b), eg.gemm(a, b, config=config):
         np.testing.assert_array_equal(result, by_segments(a, b))
+
+
+def test_a_wide_and_shallow_tile_still_fits():
+    """Release 0.1 took it, and 256 rows of it would not fit a worker's memory."""
+    draw = Operands()
+    a, b = draw((96, K), "f32"), draw((K, 4136), "f32")
+    config = eg.Config(tile=(96, 4096, 16), split_k=1)
+    fixed = eg.load(eg.compile(eg.Problem.like(a, b), target="cpu", config=config))
+    np.testing.assert_allclose(fixed(a, b), a.astype(float) @ b, atol=1e-3)
 
 
 @pytest.mark.slow
