@@ -1,3 +1,6 @@
+import logging
+import types
+
 import pytest
 
 from epigemm import _gemm
@@ -32,3 +35,19 @@ def place(device, request, monkeypatch):
     if not torch.cuda.is_available() or bool(torch.version.hip) != (device == "hip"):
         pytest.skip(f"needs PyTorch with a {device} GPU")
     return "cuda"
+
+
+@pytest.fixture
+def log(caplog):
+    """Gives the epilogue of each of the backend's calls, and why each other product was left."""
+    from tests.api.pytorch.backend_helpers import torch, uncached
+
+    torch._dynamo.reset()
+    caplog.set_level(logging.INFO, "epigemm")
+
+    def lines(verb):
+        return [x.partition(": ")[2] for x in caplog.messages if x.startswith(verb)]
+
+    with uncached():
+        yield types.SimpleNamespace(fused=lambda: lines("fused"), left=lambda: lines("left"))
+    assert not [x for x in caplog.get_records("call") if "after an error" in x.message]

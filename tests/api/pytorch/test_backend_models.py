@@ -8,7 +8,7 @@ import pytest
 torch = pytest.importorskip("torch", minversion="2.11", reason="needs PyTorch 2.11")
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 from epigemm.torch._inductor import backend, passes  # noqa: E402
-from tests.api.pytorch.test_backend import uncached  # noqa: E402
+from tests.api.pytorch.backend_helpers import uncached  # noqa: E402
 
 aten, CAST = torch.ops.aten, torch.ops.prims.convert_element_type.default
 ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1,
@@ -98,5 +98,9 @@ def test_a_model_is_fused_and_as_accurate_as_in_eager_mode(name, caplog, outcome
         assert (got - wanted).norm() <= 2 * (peer - wanted).norm()
 
     assert not [x for x in caplog.messages if x.startswith("left")]
+    fused = [x for x in caplog.messages if x.startswith("fused")]
+    # The activation, two residuals, and in the backward pass the activation's derivative.
+    assert sum("sigmoid" in x or "erf" in x for x in fused) >= 2
+    assert sum("+" in x for x in fused) >= 4
     print(f"{sum(outcomes)} of {len(outcomes)} products are fused with an op that follows")
     assert len(outcomes) >= 6 and sum(outcomes) >= 0.9 * len(outcomes)

@@ -254,7 +254,7 @@ def test_a_models_training_step_is_served(serve, served_on, monkeypatch):
 @pytest.mark.parametrize("policy", ["always", "auto"])
 def test_a_compiled_model_is_served(serve, record, served_on, monkeypatch, policy):
     torch = pytest.importorskip("torch", minversion="2.11", reason="needs PyTorch 2.11")
-    from tests.api.pytorch.test_backend import compiled, uncached
+    from tests.api.pytorch.backend_helpers import compiled, uncached
 
     w = (torch.randn(48, 32) / 4).requires_grad_()
 
