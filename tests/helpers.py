@@ -135,17 +135,18 @@ def native_type(name, device):
 
 
 # The start of a script. A thread may stay in /proc for a moment after it has been joined.
-COUNT_WORKERS = """
+LIST_WORKERS = """
         from contextlib import suppress
         from pathlib import Path
 
         def workers():
-            count, pf_exiting = 0, 4
+            found, pf_exiting = [], 4
             for path in Path("/proc/self/task").iterdir():
                 with suppress(OSError):
                     name, _, fields = (path / "stat").read_text().rpartition(")")
-                    count += "-worker" in name and not int(fields.split()[6]) & pf_exiting
-            return count
+                    if "-worker" in name and not int(fields.split()[6]) & pf_exiting:
+                        found.append(int(path.name))
+            return found
 """
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import epigemm as eg
 from epigemm.runtime.devices import open_device
-from tests.helpers import COUNT_WORKERS, Operands, check, run_script
+from tests.helpers import LIST_WORKERS, Operands, check, run_script
 
 
 @pytest.mark.one_in(2)
@@ -82,13 +82,13 @@ def test_an_interrupted_call_ends_before_its_arrays_are_freed():
 
 def test_the_thread_count_may_change_at_any_time():
     printed = run_script(
-        COUNT_WORKERS
+        LIST_WORKERS
         + """
         a = np.ones((256, 256), np.float32)
         for count in (2, 5, 1, 3):
             eg.set_num_threads(count)
             assert (eg.gemm(a, a) == 256).all()
-            print(workers())
+            print(len(workers()))
     """
     )
     assert printed.split() == ["1", "4", "0", "2"], "the caller is one of the threads"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import textwrap
 
 import pytest
 
@@ -13,7 +14,15 @@ from epigemm.spec.targets import target_named
 from epigemm.spec.targets.cpu import host_cpu
 from epigemm.spec.targets.cpu_launch import RESERVATION
 from epigemm.spec.tiling.cpu_orders import Multiplier, Order
-from tests.helpers import Operands, assert_gaps_untouched, assert_right, check, poisoned, python
+from tests.helpers import (
+    LIST_WORKERS,
+    Operands,
+    assert_gaps_untouched,
+    assert_right,
+    check,
+    poisoned,
+    python,
+)
 
 DEFAULT = eg.Problem(3840, 4096, 4096, ds=["f16", "f16"], epilogue="MultiplyMultiply")
 
@@ -212,15 +221,15 @@ def test_the_caller_waits_without_displacing_irees_worker_and_has_its_policy_bac
 @pytest.mark.one_in(2)
 def test_workers_follow_the_setting_and_stay_inside_the_affinity_mask(setting, workers):
     script = f"""
-import os, pathlib
-mask = {{max(os.sched_getaffinity(0))}}
-os.sched_setaffinity(0, mask)
-import numpy as np, epigemm as eg
-{setting}
-a, b = np.ones((400, 300), "f2"), np.ones((300, 500), "f2")
-eg.gemm(a, b), eg.gemm(a, b, config=eg.Config(pipeline="linalg"))  # two workers, and IREE's three
-tasks = pathlib.Path("/proc/self/task").iterdir()
-tasks = [x for x in tasks if "-worker" in (x / "comm").read_text()]
-print(len(tasks), all(os.sched_getaffinity(int(x.name)) == mask for x in tasks))
-"""
+        import os
+        mask = {{max(os.sched_getaffinity(0))}}
+        os.sched_setaffinity(0, mask)
+        import numpy as np, epigemm as eg
+        {setting}
+        a, b = np.ones((400, 300), "f2"), np.ones((300, 500), "f2")
+        eg.gemm(a, b)  # two workers
+        eg.gemm(a, b, config=eg.Config(pipeline="linalg"))  # and IREE's three
+        print(len(workers()), all(os.sched_getaffinity(x) == mask for x in workers()))
+    """
+    script = textwrap.dedent(LIST_WORKERS + script)
     assert python("-c", script).stdout.split() == [str(workers), "True"]

@@ -10,7 +10,7 @@ from epigemm.runtime.devices import open_device
 from epigemm.runtime.devices.cpu_launcher import threads_worth
 from epigemm.runtime.devices.queue import Queue
 from epigemm.runtime.timing import ResidentProblem
-from tests.helpers import COUNT_WORKERS, Operands, run_script
+from tests.helpers import LIST_WORKERS, Operands, run_script
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="elsewhere IREE runs the kernels")
 
@@ -64,12 +64,12 @@ def test_tensors_run_on_pytorchs_threads_except_in_a_forked_child():
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking beside threads
         torch.set_num_threads(3), eg.set_num_threads(2)
         a = torch.ones(256, 256)
-        print(np.unique(eg.gemm(a, a).numpy()), workers(), flush=True)
+        print(np.unique(eg.gemm(a, a).numpy()), len(workers()), flush=True)
         if child := os.fork():
             assert os.waitpid(child, 0)[1] == 0
             eg.set_num_threads(4)  # more than PyTorch has
         signal.alarm(60)
-        print(np.unique(eg.gemm(a, a).numpy()), workers(), flush=True)
+        print(np.unique(eg.gemm(a, a).numpy()), len(workers()), flush=True)
         os._exit(0)  # in the child, PyTorch's own clean-up would crash
     """
-    assert run_script(COUNT_WORKERS + script).splitlines() == ["[256.] 0", "[256.] 1", "[256.] 3"]
+    assert run_script(LIST_WORKERS + script).splitlines() == ["[256.] 0", "[256.] 1", "[256.] 3"]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from epigemm.spec.targets import cpu, cpu_limits, target_named
-from tests.helpers import COUNT_WORKERS, run_script
+from tests.helpers import LIST_WORKERS, run_script
 
 V2 = "0::/pod/job", "/", "cgroup2 cgroup2 rw"
 V1 = "5:cpuset:/\n4:cpu,cpuacct:/pod/job\n0::/", "/", "cgroup cgroup rw,cpu,cpuacct"
@@ -60,12 +60,12 @@ def test_omp_num_threads_does_not_reach_the_cost_model(monkeypatch):
 
 def test_one_thread_means_no_workers_until_set_num_threads_is_called():
     script = (
-        COUNT_WORKERS
+        LIST_WORKERS
         + """
         a = np.ones((256, 256), np.float32)
         for _ in range(2):
             assert (eg.gemm(a, a) == 256).all()
-            print(workers())
+            print(len(workers()))
             eg.set_num_threads(3)
     """
     )
