@@ -5,6 +5,7 @@
 | `nodes`       | Says what a node of an FX graph is, and compares symbolic sizes      |
 | `orders`      | Relates a tensor's axes to those of the kernel's result              |
 | `products`    | Recognises the matrix products                                       |
+| `patches`     | Turns a convolution over patches into a product                      |
 | `halves`      | Turns a product that is cut in two into a pair                       |
 | `translation` | Turns ATen's elementwise ops and reductions into an epilogue's       |
 | `regions`     | Finds all that could join a product's epilogue                       |

@@ -17,6 +17,7 @@ from epigemm.compiler.build import generator_identity
 from epigemm.runtime.store import library
 from epigemm.spec.arrays.arguments import as_sequence
 from epigemm.torch._inductor import nodes
+from epigemm.torch._inductor.patches import multiply_patches
 from epigemm.torch._inductor.products import is_product
 from epigemm.torch._inductor.rewriting import fuse_products, pair_halves
 
@@ -25,7 +26,7 @@ def with_our_passes(patches: dict[str, Any], always: bool) -> dict[str, Any]:
     """The patches to Inductor's config that add our passes after any of the user's."""
     ours: dict[str, Callable[[Graph], None]] = {
         "joint_custom_post_pass": partial(_before_partition, always=always),
-        "post_grad_custom_pre_pass": partial(fuse_products, always=always),
+        "post_grad_custom_pre_pass": partial(_after_partition, always=always),
     }
     added = {}
     for hook, function in ours.items():
@@ -70,6 +71,11 @@ def _identity() -> str:
 def _before_partition(joint: Graph, always: bool) -> None:
     pair_halves(joint, always)
     save_epilogue_results(joint)
+
+
+def _after_partition(graph: Graph, always: bool) -> None:
+    multiply_patches(graph, always)
+    fuse_products(graph, always)
 
 
 def save_epilogue_results(joint: Graph) -> None:
