@@ -113,7 +113,7 @@ class Estimator:
 
     def promise(self, fusion: Fusion) -> float:
         """A quick stand-in for `gain`, which ranks the cuts of one region."""
-        moved = sum(nodes.byte_count(x.node) for x in (*fusion.sides, *fusion.outputs))
+        moved = sum(x.byte_count for x in (*fusion.sides, *fusion.outputs))
         ours = _EXPOSED_TRAFFIC * moved / self._target.rates.bandwidth
         return self._saving(fusion, ours + self._wide_functions(fusion))
 
@@ -123,7 +123,7 @@ class Estimator:
         library, bare = sum(map(self._library, products)), sum(map(self._bare, products))
         # At a GPU's power limit, even work that runs under a main loop takes its time.
         operations = sum(_INSTRUCTIONS.get(x.op, 1) for x in fusion.epilogue.nodes if x.operands)
-        loading = sum(nodes.byte_count(x.node) for x in fusion.sides) / self._target.rates.bandwidth
+        loading = sum(x.byte_count for x in fusion.sides) / self._target.rates.bandwidth
         # A loop of plain FMAs takes every issue slot, so it hides none of an epilogue's loads.
         exposed = 1 if self._uses_fmas(fusion.inputs[0]) else _EXPOSED_TRAFFIC / 2
         least = min(library, bare) + self._arithmetic(fusion, operations) + exposed * loading
@@ -211,7 +211,7 @@ def _spared_by(fusion: Fusion) -> _Spared:
     read = [x for x in products if inside.intersection(nodes.readers(x))]
     byte_count, kernel_stays = sum(map(nodes.byte_count, read)), False
     launches = 0
-    for node, _, spans in fusion.outputs:
+    for node, _, spans, _ in fusion.outputs:
         if not all(spans):
             launches += 2 * (not spans[-2])  # Inductor takes two kernels of its own to sum columns
             continue
@@ -238,7 +238,8 @@ def _spared_by(fusion: Fusion) -> _Spared:
             byte_count += 0 if is_read_anyway else nodes.byte_count(node)
     if kernel_stays and has_other_work:  # such work, as drawing random numbers, hid the traffic
         byte_count = min(byte_count, 0)
-    return _Spared(byte_count, launches + (not kernel_stays))
+    copies = [side.byte_count for side in fusion.sides if side.repeated]
+    return _Spared(byte_count - sum(copies), launches + (not kernel_stays) - len(copies))
 
 
 def _outside_readers(node: Node, inside: set[Node]) -> list[Node]:

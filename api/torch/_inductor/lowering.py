@@ -31,7 +31,8 @@ def lowering_of(fusion: Fusion) -> Callable[..., Any]:
         inputs = list(operands[:count])
         for index in places_of_a(count):
             inputs[index] = lowering.view(inputs[index], [*frame[:-1], inputs[0].get_size()[-1]])
-        for d, (permutation, spans) in zip(operands[count:], sides, strict=True):
+        for d, (permutation, spans, repeated) in zip(operands[count:], sides, strict=True):
+            d = lowering.expand(d, convert_shape_to_inductor(repeated)) if repeated else d
             shape = [n if is_spanned else 1 for n, is_spanned in zip(frame, spans, strict=True)]
             inputs.append(lowering.view(lowering.permute(d, permutation), shape))
         (dtype, shape), *rest = [

@@ -7,6 +7,8 @@ the end, as broadcasting aligns them, and those of extent 1 are left out.
 
 import math
 from collections.abc import Collection, Sequence
+from contextlib import suppress
+from itertools import combinations
 from typing import Any, NamedTuple
 
 from epigemm.torch._inductor.nodes import Inexpressible, Shape, are_equal, hint
@@ -33,13 +35,16 @@ class Space(NamedTuple):
         return Space(shape, natural(shape))
 
     @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
     def is_natural(self) -> bool:
         return self.order == natural(self.shape)
 
     def permuted(self, axes: Sequence[int]) -> "Space":
-        rank = len(self.shape)
-        sources = [axis % rank - rank for axis in axes]
-        order = tuple(sources.index(axis) - rank for axis in self.order)
+        sources = [axis % self.rank - self.rank for axis in axes]
+        order = tuple(sources.index(axis) - self.rank for axis in self.order)
         return Space([self.shape[axis] for axis in sources], order)
 
     def is_filled_by(self, shape: Shape) -> bool:
@@ -74,6 +79,17 @@ class Space(NamedTuple):
         if runs:
             raise Unaligned("it tells apart elements within the product's rows or columns")
         return tuple(found)
+
+    def repeated(self, shape: Shape, frame: Shape) -> Shape:
+        """The least shape to repeat a tensor to, so that it varies along whole frame axes."""
+        own, cuts, found = natural(shape), range(len(self.order) + 1), []
+        for axes in ({*own, *self.order[start:stop]} for start, stop in combinations(cuts, 2)):
+            with suppress(Unaligned):
+                self.in_frame(axes, frame)
+                found.append([x if i in axes else 1 for i, x in enumerate(self.shape, -self.rank)])
+        if not found:
+            raise Unaligned("its sizes are not known to be the product's")
+        return min(found, key=lambda sizes: math.prod(map(hint, sizes)))
 
     def permutation(self, shape: Shape) -> tuple[int, ...]:
         """The permutation that puts a tensor's axes in order. It may be broadcast in this space."""

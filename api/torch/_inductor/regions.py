@@ -35,10 +35,18 @@ class Placed(NamedTuple):
     node: Node
     permutation: tuple[int, ...]
     spans: tuple[bool, ...]
+    repeated: Shape | None = None  # the shape of a copy of the D that the kernel reads instead
+
+    @property
+    def byte_count(self) -> int:
+        if self.repeated is None:
+            return nodes.byte_count(self.node)
+        return int(math.prod(map(nodes.hint, self.repeated)) * tensor_of(self.node).itemsize)
 
 
 class Region:
-    def __init__(self, group: Group, frame: Shape) -> None:
+    def __init__(self, group: Group, frame: Shape, repeats: bool = False) -> None:
+        """With `repeats`, a D that varies along a part of a frame's axis is repeated to fill it."""
         self.group, self.products, self.frame = group, group.products, frame
         self.steps: list[Node] = []  # the members that compute something, but for the products
         self.values: dict[Node, Traced] = {}  # of every member
@@ -46,14 +54,14 @@ class Region:
         self.reductions: dict[Node, Placed] = {}
         self.sides: list[Placed] = []
         self.stops: dict[Node, Inexpressible] = {}  # the users that could not join, and why
-        self._first = group.products[0].node
+        self._first, self._repeats = group.products[0].node, repeats
         # The call must precede the first user that stays outside, and so must all that it reads.
         self._limit: Node | None = None
         self._operands: dict[tuple[Node, Any, str], Traced] = {}
         self._grow()
 
     @property
-    def needs_finer_frame(self) -> bool:
+    def is_unaligned(self) -> bool:
         return any(isinstance(error, Unaligned) for error in self.stops.values())
 
     def placed(self, node: Node) -> Placed:
@@ -209,11 +217,23 @@ class Region:
             raise Inexpressible(f"its operand {node} is {tensor.dtype}")
         if tensor.device != tensor_of(self._first).device:
             raise Inexpressible(f"its operand {node} is on another device")
-        spans = space.in_frame(natural(tensor.shape), self.frame)
-        side = Placed(node, space.permutation(tensor.shape), spans)
-        if side not in self.sides:
+
+        def placed(shape: Shape) -> Placed:
+            return Placed(
+                node, space.permutation(shape), space.in_frame(natural(shape), self.frame)
+            )
+
+        try:
+            side = placed(tensor.shape)
+            index = [*self.sides, side].index(side)
+        except Unaligned:
+            if not self._repeats:
+                raise
+            shape = space.repeated(tensor.shape, self.frame)  # comparing two would add a guard
+            side, index = placed(shape)._replace(repeated=shape), len(self.sides)
+        if index == len(self.sides):
             self.sides.append(side)
-        return Traced("input", (), input_name(1 + self.sides.index(side)))
+        return Traced("input", (), input_name(1 + index))
 
     def _check_precision(self, node: Node) -> None:
         """One f64 value would make the whole epilogue f64."""

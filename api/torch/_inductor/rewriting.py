@@ -150,14 +150,17 @@ def _fusions(group: Group, estimator: Estimator) -> list[Fusion]:
     """Every call for these products, the shortest first.
 
     The frame is their own shape, or else has their rows as a batch. That takes a D with one row for
-    each sequence, or one for each position.
+    each sequence, or one for each position. A D that fits neither, such as one for each head, is
+    repeated.
     """
     shape = tensor_of(group.products[0].node).shape
     regions = [Region(group, shape)]
-    if regions[0].needs_finer_frame and len(shape) == 2:
+    if regions[0].is_unaligned and len(shape) == 2:
         frames = ([own[axis] for axis in order] for own, order in regions[0].spaces.values())
         finer = [x for x in frames if len(x) == 3 and nodes.are_equal(x[2], shape[1])]
         regions += [Region(group, frame) for frame in finer[:1]]
+    if regions[-1].is_unaligned:
+        regions.append(Region(group, shape, repeats=True))
     if not (fusions := [fusion for region in regions for fusion in fusions_of(region)]):
         raise Inexpressible("its result is unused")
     if not (fusions := list(filter(estimator.has_kernel, fusions))):
@@ -175,7 +178,7 @@ def _apply(fusion: Fusion, graph: Graph) -> None:
         call = graph.call_function(lowering_of(fusion), tuple(fusion.inputs))
     call.meta["val"] = [tensor_of(output.node) for output in fusion.outputs]
     last = call
-    for index, (node, _, _) in enumerate(fusion.outputs):
+    for index, (node, *_) in enumerate(fusion.outputs):
         with graph.inserting_after(last):
             last = graph.call_function(operator.getitem, (call, index))
         last.meta["val"] = tensor_of(node)

@@ -70,7 +70,16 @@ CASES = {
     "a row for each sequence": (
         lambda x, w, d: (x @ w) * d, [(2, 3, 8), W, (2, 1, 16)], ["acc * d0"]
     ),
-    "part of a row": (lambda x, w, d: (x @ w).view(6, 4, 4) * d, [X, W, (4,)], ["acc"]),
+    "part of a row": (lambda x, w, d: (x @ w).view(6, 4, 4) * d, [X, W, (4,)], ["acc * d0"]),
+    "a gate for each head": (
+        lambda x, w, d: (x @ w).view(2, 3, 4, 4).transpose(1, 2) * d, [X, W, (2, 4, 3, 1)],
+        ["acc * d0"],
+    ),
+    "one D repeated in two ways": (
+        lambda x, w, d: ((x @ w).view(6, 4, 4) * d).view(6, 2, 4, 2) + d, [X, W, (4, 1)],
+        ["(acc * d0) + d1"],
+    ),
+    "across the rows": (lambda x, w, d: (x @ w).view(4, 24) * d, [X, W, (24,)], ["acc * d0"]),
     "a larger D": (lambda x, w, d: x @ w + d, [X, W, (3, 6, 16)], ["acc"]),
     "other strides": (lambda x, w, d: d.T * (x @ w), [X, W, (16, 6)], ["d0 * acc"]),
     "a column-major residual": (
@@ -142,8 +151,10 @@ def test_random_ops_keep_their_order(log):
         first = torch.rand_like(y)
         return F.dropout(y.relu(), 0.5) + first, torch.rand(3)
 
-    operands, results = tensors(X, W), []
-    for each in (function, compiled(function, options={"fallback_random": True})):
+    operands, results, options = tensors(X, W), [], {"fallback_random": True}
+    # PyTorch 2.11's Inductor by itself draws them in another order than eager mode.
+    peer = function if torch.__version__ >= "2.13" else torch.compile(function, options=options)
+    for each in (peer, compiled(function, options=options)):
         torch.manual_seed(1)
         results.append(each(*operands))
     torch.testing.assert_close(*results)
@@ -191,6 +202,7 @@ def random_program(seed):
         lambda x, y: x.reshape(2, -1, x.shape[-1]), lambda x, y: x.reshape(-1, 4),
         lambda x, y: x[None].expand(2, *x.shape), lambda x, y: x.double(), lambda x, y: x.float(),
         lambda x, y: x.add_(y.clone()), lambda x, y: x.relu_(), lambda x, y: x[..., :2].mul_(0.5),
+        lambda x, y: x.unflatten(-1, (2, -1)), lambda x, y: x.flatten(-2),
         lambda x, y: x.sum(-1, keepdim=True), lambda x, y: x.amax(-2, keepdim=True),
     ]  # fmt: skip
     rng, operands = random.Random(seed), tensors((4, 8), (8, 8), (8, 8), (2, 4, 8), (4, 4))
@@ -201,7 +213,7 @@ def random_program(seed):
         second = rng.randrange(len(values))
         try:
             values.append(step(values[first], values[second]))
-        except RuntimeError:
+        except (RuntimeError, IndexError):
             continue
         program.append((step, first, second))
     kept = sorted({len(values) - 1, *rng.sample(range(len(operands), len(values)), 3)})
@@ -231,6 +243,18 @@ def test_training_at_changing_lengths_compiles_once(compiles, log):
         torch.testing.assert_close(got, wanted, rtol=1e-3, atol=1e-3)
         counts.append((len(log.fused()), len(compiles)))
     assert len(set(counts)) == 1
+
+
+@slow
+def test_a_repeated_operand_adds_no_guard(place, log):
+    def function(x, w, of_position, of_head):
+        return (x @ w).unflatten(-1, (4, 4)).transpose(1, 2) * of_position * of_head
+
+    ours = compiled(function, generates=True, dynamic=True)
+    for batch, length in (2, 5), (3, 7), (4, 4):
+        operands = tensors((batch, length, 8), W, (length, 4), (4, 1, 1), place=place)
+        torch.testing.assert_close(ours(*operands), function(*operands))
+    assert log.fused() == ["(acc * d0) * d1"]
 
 
 def test_the_residual_sum_is_saved_and_not_its_product(log):

@@ -82,6 +82,23 @@ def test_nothing_is_gained_where_inductor_must_still_copy(after, caplog, monkeyp
     assert re.match(r"left mm .* it would lose", caplog.messages[0])
 
 
+def scaled_heads(y, d):
+    return y * d[:32, :1]
+
+
+def rotated_heads(y, d):
+    return y * d[:, None] + torch.cat([-y[..., 32:], y[..., :32]], -1)
+
+
+@pytest.mark.parametrize(("after", "verb"), [(scaled_heads, "fused"), (rotated_heads, "left")])
+@pytest.mark.one_in(2)
+def test_an_operand_is_repeated_only_where_that_pays(after, verb, caplog, monkeypatch):
+    x, w, d = untouched(torch.bfloat16)((8192, 2048), (2048, 2048), (8192, 64))
+    operands = [x.requires_grad_(), w.requires_grad_()]
+    decide_for("sm_90", lambda x, w: after((x @ w).view(-1, 32, 64), d), operands, monkeypatch)
+    assert caplog.messages[0].startswith(verb)
+
+
 @slow
 def test_a_product_is_parted_only_for_a_pair(log, monkeypatch):
     def function(x, gate_up, down):

@@ -12,8 +12,8 @@ from tests.api.pytorch.backend_helpers import uncached  # noqa: E402
 
 aten, CAST = torch.ops.aten, torch.ops.prims.convert_element_type.default
 ENCODER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 1,
-           "num_attention_heads": 2}  # fmt: skip
-DECODER = ENCODER | {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 64, "use_cache": False}
+           "num_attention_heads": 4}  # fmt: skip
+DECODER = ENCODER | {"num_key_value_heads": 2, "head_dim": 8, "vocab_size": 64, "use_cache": False}
 WHISPER = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 12, "vocab_size": 64,
            "use_cache": False, "pad_token_id": 0, "decoder_start_token_id": 1}  # fmt: skip
 for side in ("encoder", "decoder"):
