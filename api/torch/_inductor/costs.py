@@ -45,6 +45,7 @@ _FALLBACK_MARGIN = 2.0  # the model of the `linalg` pipeline is rough, and most 
 _WIDE_FUNCTION_OPERATIONS = 80  # an exponential that feeds an f32 output is computed in f64
 # In f32 with whole tiles and a short K, each of cuBLAS's tiles takes as long as ours with 8 more.
 _SGEMM_TILE, _SHORT_K, _SGEMM_EXTRA_K = 64, 256, 8
+_UNALIGNED_SLOWDOWN = 2.5  # where TMA cannot move an operand, cuBLAS uses its kernels for Ampere
 _AMX_SPEEDUP = 4  # oneDNN has kernels for those matrix units, and we have none
 
 
@@ -165,12 +166,16 @@ class Estimator:
             if m % _SGEMM_TILE == n % _SGEMM_TILE == 0 and _SGEMM_TILE <= k <= _SHORT_K:
                 return ours * (1 + _SGEMM_EXTRA_K / k)
         roofline = self._roofline(product)
-        return min(ours, max(roofline, min(0.9 * ours, 1.2 * roofline)))
+        usual = min(ours, max(roofline, min(0.9 * ours, 1.2 * roofline)))
+        has_tma = isinstance(self._target, NvidiaGpu) and self._target.has_wgmma
+        if has_tma and a.itemsize == 2 and not _is_aligned(product):
+            return usual + self._roofline(product, _UNALIGNED_SLOWDOWN) - roofline
+        return usual
 
-    def _roofline(self, product: Product) -> float:
+    def _roofline(self, product: Product, slowdown: float = 1) -> float:
         a, rates = tensor_of(product.a), self._target.rates
         flop = 2 * math.prod(map(hint, (*tensor_of(product.node).shape, a.shape[-1])))
-        compute = flop / (_LIBRARY_EFFICIENCY * _peak(self._target, product.a))
+        compute = slowdown * flop / (_LIBRARY_EFFICIENCY * _peak(self._target, product.a))
         memory = sum(map(nodes.byte_count, (product.a, product.b, product.node))) / rates.bandwidth
         return rates.launch + float((compute**4 + memory**4) ** (1 / 4))
 
@@ -200,6 +205,12 @@ def _peak(target: Any, a: Node) -> float:
     if dtype.bits <= 16 or uses_tf32(a):
         return float(target.matrix_flops * 16 / dtype.bits)
     return float(target.f32_flops if dtype.bits == 32 else target.f64_flops)
+
+
+def _is_aligned(product: Product) -> bool:
+    """Whether the lines of A, B and the result all start on multiples of 16 bytes."""
+    matrices = map(tensor_of, (product.a, product.b, product.node))
+    return all(max(map(hint, x.stride()[-2:])) * x.itemsize % 16 == 0 for x in matrices)
 
 
 def _spared_by(fusion: Fusion) -> _Spared:

@@ -82,6 +82,14 @@ def test_nothing_is_gained_where_inductor_must_still_copy(after, caplog, monkeyp
     assert re.match(r"left mm .* it would lose", caplog.messages[0])
 
 
+@pytest.mark.parametrize(("n", "verb"), [(30522, "fused"), (30528, "left")])
+@pytest.mark.one_in(2)
+def test_a_bare_product_is_taken_where_cublas_has_no_tma(n, verb, caplog, monkeypatch):
+    operands = [x.requires_grad_() for x in untouched(torch.bfloat16)((4096, 1024), (n, 1024))]
+    decide_for("sm_90", F.linear, operands, monkeypatch)
+    assert [x.split()[0] for x in caplog.messages] == [verb] * 3
+
+
 def scaled_heads(y, d):
     return y * d[:32, :1]
 
