@@ -21,7 +21,9 @@ import time
 from functools import partial, wraps
 from pathlib import Path
 
-os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # each case has a process instead
+# Each case has a process instead. With more threads, Inductor compiles its templates while
+# it measures them, and `autotune_in_turn` makes all the other cases wait for that.
+os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 
 import torch
 from wall_clock import host_seconds, milliseconds, report_kernels, seconds
