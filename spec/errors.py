@@ -37,5 +37,11 @@ def brief(value: object) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 
+def flaw_in_json(error: Exception) -> str:
+    """Why reading a document raised `error`. Python quotes an unknown key raw, so it is escaped."""
+    text = f"{error} is missing" if isinstance(error, KeyError) else str(error)
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
 def not_one_of(argument: str, value: object, choices: Iterable[str]) -> UsageError:
     return UsageError(f"{argument} is {brief(value)}; use one of {', '.join(choices)}")

@@ -12,7 +12,7 @@ from epigemm.spec.dtypes import I32, I64, DType, dtype_of
 from epigemm.spec.epilogue import precision
 from epigemm.spec.epilogue.expressions import EpilogueLike, as_epilogue
 from epigemm.spec.epilogue.graph import Epilogue
-from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief
+from epigemm.spec.errors import Error, UsageError, UsageTypeError, brief, flaw_in_json
 from epigemm.spec.fp8 import in_flavour_of
 from epigemm.spec.limits import (
     MAX_GPU_BINDINGS,
@@ -168,8 +168,7 @@ class Problem:
         except Error:
             raise
         except (ValueError, TypeError, KeyError, RecursionError) as error:
-            reason = f"{error} is missing" if isinstance(error, KeyError) else error
-            raise UsageError(f"not the JSON of a problem: {reason}") from None
+            raise UsageError(f"not the JSON of a problem: {flaw_in_json(error)}") from None
 
     def __getstate__(self) -> dict[str, Any]:
         """A pickle holds only the fields. Cached properties would tie it to internal classes."""

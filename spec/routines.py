@@ -26,7 +26,7 @@ from epigemm.spec.dtypes import (
     dtype_of,
     plain_type,
 )
-from epigemm.spec.errors import UsageError, brief, not_one_of
+from epigemm.spec.errors import UsageError, brief, flaw_in_json, not_one_of
 from epigemm.spec.limits import MAX_GROUPS, round_up, whole_number
 from epigemm.spec.operand import Operand
 from epigemm.spec.problem import Problem
@@ -279,5 +279,5 @@ def read_problem(text: str | bytes) -> Problem:
         problem = RoutineProblem(kind(**stored["settings"]))
         hash((problem, problem.signature))  # which checks the types
     except (TypeError, KeyError) as error:
-        raise UsageError(f"not the JSON of the routine {name}: {error}") from None
+        raise UsageError(f"not the JSON of the routine {name}: {flaw_in_json(error)}") from None
     return problem

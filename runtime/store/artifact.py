@@ -18,7 +18,7 @@ from typing import TypeVar, cast
 from epigemm.runtime.store.files import read_at_most, write_atomically
 from epigemm.spec.bindings import BindingTable, list_sizes, scratch_of_version_1
 from epigemm.spec.config import Config, given_fields, most_slices
-from epigemm.spec.errors import ArtifactError, brief
+from epigemm.spec.errors import ArtifactError, brief, flaw_in_json
 from epigemm.spec.problem import Problem
 from epigemm.spec.routines import read_problem
 from epigemm.spec.signature import Extents
@@ -137,7 +137,7 @@ class Description:
             ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError,
         ) as error:  # fmt: skip
             raise ArtifactError(
-                f"{origin} has a description that cannot be read: {error}"
+                f"{origin} has a description that cannot be read: {flaw_in_json(error)}"
             ) from None
 
     def _check_launch(self) -> None:

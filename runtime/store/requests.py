@@ -14,7 +14,7 @@ from typing import NamedTuple
 from epigemm.runtime.store.cache import cache_folder
 from epigemm.runtime.store.files import user_path
 from epigemm.spec.config import Config, given_fields
-from epigemm.spec.errors import Error, UsageError, brief
+from epigemm.spec.errors import Error, UsageError, brief, flaw_in_json
 from epigemm.spec.problem import Problem
 from epigemm.spec.routines import read_problem
 from epigemm.spec.targets import target_named
@@ -73,7 +73,7 @@ def parse_request(line: str) -> tuple[Problem, Config, Target | None]:
     except Error:
         raise
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
-        raise UsageError(f"not the JSON of a problem: {error}") from None
+        raise UsageError(f"not the JSON of a problem: {flaw_in_json(error)}") from None
 
 
 def log_misses(requests: Sequence[Request]) -> Path | None:

@@ -25,7 +25,7 @@ import platformdirs
 from epigemm.runtime.store.files import update_atomically, user_path
 from epigemm.runtime.store.locks import best_effort_lock
 from epigemm.spec.config import Config, given_fields, satisfies
-from epigemm.spec.errors import UsageError, brief
+from epigemm.spec.errors import UsageError, brief, flaw_in_json
 from epigemm.spec.problem import Problem
 
 _warn_once = lru_cache(maxsize=1)(logging.getLogger("epigemm").warning)
@@ -112,8 +112,7 @@ def read(path: Path) -> Tunings:
     except OSError as error:
         raise UsageError(f"{path}: {error.strerror}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        reason = f"{error} is missing" if isinstance(error, KeyError) else error
-        raise UsageError(f"{path} is not a sound tunings file: {reason}") from None
+        raise UsageError(f"{path} is not a sound tunings file: {flaw_in_json(error)}") from None
     return tunings
 
 

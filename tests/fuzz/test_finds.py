@@ -37,6 +37,7 @@ def refusal(read, reader, content):
     try:
         read(reader, content)
     except eg.Error as error:
+        assert str(error).replace("\n", "").isprintable()
         return str(error)
     return ""
 
@@ -67,6 +68,9 @@ def refusal(read, reader, content):
         (run.expression, b"sum(acc, clip(())[0])", "cannot read the epilogue"),
         (run.expression, b"bitwise_count(2**64)", "cannot read the epilogue"),
         (run.tuned, TUNINGS.replace(b"12.5", b"9" * 400), "a time is 999"),
+        (run.tuned, TUNINGS.replace(b'"tile"', b'"\\u001b[2J"'), "argument '\\x1b[2J'"),
+        (run.description, changed(config={"\ud800": 1}), "argument '\\ud800'"),
+        (run.logs, b'{"version": 2, "m": 1, "a": {"\\ud800": 1}}', "argument '\\ud800'"),
         (run.shapes, b"\r" * 2**19, "no header"),  # this took minutes
     ],
     ids=lambda x: x.__name__ if callable(x) else "",
