@@ -49,10 +49,9 @@ def test_desc_act_gathers_the_columns_of_a(device):
     if device == "cpu":
         check(a, (w[:12].T, w[12:].T))
         check(w, a.T)
-        np.testing.assert_array_equal(
-            eg.load(eg.compile(eg.Problem.like(a, w.T), target="cpu"))(a, w.T),
-            eg.gemm(a, w.T, config=eg.Config()),
-        )
+        config = eg.Config(batch_invariant=True)  # or the two kernels may sum K in other orders
+        kernel = eg.load(eg.compile(eg.Problem.like(a, w.T), target="cpu", config=config))
+        np.testing.assert_array_equal(kernel(a, w.T), eg.gemm(a, w.T, config=config))
 
 
 def test_what_a_sorted_k_cannot_do():
