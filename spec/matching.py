@@ -25,7 +25,8 @@ class Relax(Enum):
     SIZES = DIMENSIONS
     TYPES = ("dtype",)
     PLACEMENT = ("layout", "stride", "batch_stride", "axes", "shared", "step")
-    CONSTANTS = ()  # the numbers in the epilogue, which are not fields
+    # The numbers in the epilogue are not fields. Python 3.11.2 would turn `()` into an object.
+    CONSTANTS = frozenset[str]()
 
 
 # These fields have several spellings with one meaning, so their meanings are compared instead.
