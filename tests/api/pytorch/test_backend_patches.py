@@ -2,9 +2,14 @@
 
 import pytest
 
-from tests.api.pytorch.backend_helpers import F, assert_same, compiled, tensors, with_gradients
-
-torch = pytest.importorskip("torch", minversion="2.11", reason="needs PyTorch 2.11")
+from tests.api.pytorch.backend_helpers import (
+    F,
+    assert_same,
+    compiled,
+    tensors,
+    torch,
+    with_gradients,
+)
 
 pytestmark = pytest.mark.usefixtures("log")
 

@@ -48,7 +48,7 @@ def test_a_wide_and_shallow_tile_still_fits():
     a, b = draw((96, K), "f32"), draw((K, 4136), "f32")
     config = eg.Config(tile=(96, 4096, 16), split_k=1)
     fixed = eg.load(eg.compile(eg.Problem.like(a, b), target="cpu", config=config))
-    np.testing.assert_allclose(fixed(a, b), a.astype(float) @ b, atol=1e-3)
+    np.testing.assert_array_equal(fixed(a, b), by_segments(a, b))
 
 
 @pytest.mark.slow
