@@ -20,7 +20,7 @@ from epigemm.torch._inductor.translation import FLOATS, NARROW_FLOATS
 
 log = logging.getLogger("epigemm")
 
-_LEAST_TENSOR_CORE_CHANNELS = 8  # with fewer, as an image has, a library's convolution is slow
+_LEAST_TENSOR_CORE_CHANNELS = 8  # with fewer, as an image has, cuDNN's convolution is slow
 
 
 def multiply_patches(graph: Graph, always: bool) -> None:
