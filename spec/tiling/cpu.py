@@ -87,12 +87,12 @@ class CpuTiling(Tiling):
         """The tile of one pass over K. The config's counts the columns of both products."""
         (rows, columns, depth), (down, across) = self.config.tile, self.sharing
         rows, columns = rows // down, columns // across
+        granule = lcm(self.granules[1], FIXED_BLOCK * self.problem.weave)
         if self.fixed_orders:  # whole blocks both ways, since M decides which side lies along N
             rows = round_up(rows, lcm(self.granules[0], FIXED_BLOCK))
-            columns = round_up(columns, lcm(self.granules[1], FIXED_BLOCK * self.problem.weave))
+            columns = round_up(columns, granule)
         forced = block_depth(self.problem, self.order, depth) or depth
         if forced > depth:  # a very wide block of B would then outgrow a worker's memory
-            granule = lcm(self.granules[1], FIXED_BLOCK * self.problem.weave)
             columns = min(columns, round_up(_WIDEST_DEEPENED_BLOCK, granule))
         return rows, columns, forced
 

@@ -81,6 +81,7 @@ def test_a_changing_scalar_never_recompiles(compiles):
     assert not compiles
 
 
+@pytest.mark.slow
 def test_a_changing_captured_number_is_right_and_warns_once():
     _gemm.forget()
     with warnings.catch_warnings(record=True) as caught:

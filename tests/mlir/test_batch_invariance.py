@@ -42,6 +42,7 @@ def test_a_row_has_the_same_bits_for_an_exact_m_and_for_any(device, dtype, epilo
     )
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.one_in(10)
 @pytest.mark.parametrize("b_layout", "CR")
 @pytest.mark.parametrize("form", ["reduced", "beside columns", "pair", "interleaved", "split"])
@@ -66,6 +67,7 @@ def test_so_have_its_sum_and_its_logsumexp(device, form, b_layout):
         assert rows.tobytes() == found[-1][: len(rows)].tobytes()
 
 
+@pytest.mark.slow_on_cpu
 def test_a_split_kernel_finishes_as_a_whole_one_does(device):
     """Small integers sum exactly, so only the epilogue and the reduction's order could differ."""
     draw = Operands(exact=True)

@@ -56,6 +56,7 @@ def test_an_empty_batch_that_shares_b_is_no_rows(rows):
     assert kernel_for("cpu")(a, b, *ds).shape == (*rows, N)
 
 
+@pytest.mark.slow_on_cpu
 def test_gemm_follows_a_changing_m(device):
     for m in (7, 8, 9, 1, 16, 17, 128, 129, 1024, 1025, 2000):
         check(*operands(m), epilogue=EPILOGUE, exact=True, device=device)

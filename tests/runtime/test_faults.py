@@ -110,6 +110,7 @@ def test_an_interrupt_leaves_no_child_and_no_file(scratch, cold_cache, tmp_path)
     assert [*scratch.iterdir(), *cold_cache.iterdir()] == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_threads_that_build_a_library(scratch, cold_cache, tmp_path):
     """A terminal sends it to the whole process group."""
     arguments = ["compile", "-m=512", "-n=512", "-k=512", "-target=cpu", f"-o={tmp_path}/kernels"]
@@ -117,6 +118,7 @@ def test_ctrl_c_stops_the_threads_that_build_a_library(scratch, cold_cache, tmp_
     assert [*scratch.iterdir(), *cold_cache.iterdir(), *(tmp_path / "kernels").iterdir()] == []
 
 
+@pytest.mark.slow
 def test_a_process_killed_while_writing_does_no_harm(scratch):
     killed = python("-c", f"import os; os.fsync = lambda _: os.kill(os.getpid(), 9); {CALL}")
     assert killed.returncode == -signal.SIGKILL
@@ -162,6 +164,7 @@ def obey_permissions():
         ctypes.CDLL(None).prctl(pr_capbset_drop, capability, 0, 0, 0)
 
 
+@pytest.mark.slow
 def test_a_read_only_cache_and_tunings_out_of_reach(cold_cache, tmp_path, monkeypatch):
     eg.gemm(ONES, ONES)
     [entry] = cache.entries()

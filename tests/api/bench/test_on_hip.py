@@ -37,6 +37,7 @@ def flags(tmp_path):
     return ["bench", "-device=hip", f"-shapes={tmp_path / 'shapes.csv'}"]
 
 
+@pytest.mark.slow
 @on("gfx942")
 def test_it_runs_to_the_end(rocm, flags, tmp_path, capsys):
     path = tmp_path / "results.json"

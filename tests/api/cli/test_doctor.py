@@ -171,6 +171,7 @@ def test_it_fails_on_a_kernel_that_never_ends(stand_in):
     assert lines(done, "FAILED")["linalg run-time M"].startswith("hung: no answer in 4 s")
 
 
+@pytest.mark.slow
 def test_a_crash_is_reported_with_the_drivers_last_words():
     setup = """
         import os, signal

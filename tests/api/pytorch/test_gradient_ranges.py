@@ -63,6 +63,7 @@ def test_a_wide_bias_before_an_activation_sums_unrounded_terms(place):
     torch.testing.assert_close(got, wanted, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize("power", [20, -28])
 @pytest.mark.parametrize(

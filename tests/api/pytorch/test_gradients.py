@@ -89,6 +89,7 @@ def weighted(acc, bias, weight):
     return (acc + bias) * weight
 
 
+@pytest.mark.slow
 def test_batches_of_varying_length_share_kernels(compiles):
     def step(rows):
         assert_gradients_match(weighted, *leaves((rows, K), (K, N), N, (rows, 1)))

@@ -40,6 +40,7 @@ def check(call, tensors, function=eg.torch.grouped_gemm, tolerance=None):
         )
 
 
+@pytest.mark.slow_on_cpu
 def test_an_empty_expert_gets_no_gradient(place):
     a, b = torch.ones(4, 8, device=place), torch.ones(3, 8, 2, device=place)
     offsets = torch.tensor([1, 1, 3], device=place)

@@ -130,6 +130,7 @@ def test_first_and_second_derivatives(a, b, epilogue):
     assert torch.autograd.gradgradcheck(function, operands, fast_mode=True)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("name", ["logsumexp", pytest.param("amin", marks=slow)])
 def test_a_reduction_with_ties_infinities_and_large_terms(place, name):
     def reduced(acc, d):

@@ -44,6 +44,7 @@ def assert_same_gradients(ours, theirs, inputs, tolerance=0.02):
         assert_close(got, wanted, tolerance)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.one_in(2)
 @pytest.mark.parametrize(("name", "dtype"), [("awq", "bfloat16"), ("nvfp4", "float16")])
 def test_gradients_reach_a_and_the_ds(name, dtype, place):

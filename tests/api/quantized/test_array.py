@@ -132,6 +132,7 @@ def test_a_new_m_is_derived_from_an_earlier_call(monkeypatch):
     assert not planned
 
 
+@pytest.mark.slow
 def test_a_recorded_run_needs_no_compiler(cold_cache, tmp_path, monkeypatch, remove_compiler):
     def run(m):
         rows = eg.quantize(Operands()((m, 128), "bf16"), "i8", block=(1, 128))

@@ -6,13 +6,11 @@ import pytest
 
 from epigemm.runtime.store import tunings
 from tests.api.cli.test_doctor import ROOT
-from tests.emulator.cases import slow_unless
 from tests.helpers import python
 
 
-@pytest.mark.parametrize(
-    "target", ["gfx942", slow_unless(False, "gfx950"), slow_unless(False, "gfx1151")]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1151"])
 @pytest.mark.usefixtures("stand_in")  # which needs a C compiler, as the command does
 def test_it_runs_to_the_end_and_stores_each_trial(target):
     command = "epigemm tune -device=hip -m=24 -n=64 -k=256 -candidates=3"

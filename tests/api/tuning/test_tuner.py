@@ -208,6 +208,7 @@ def test_the_tuned_kernel_serves_every_m(m, kind, device, kernels_run):
     assert kernels_run == {(tuned.problem, tuned.config)}
 
 
+@pytest.mark.slow
 def test_a_tuning_with_open_sizes_serves_the_calls_within_it(kernels_run):
     strided = eg.Operand("f32", stride=None)
     problem = eg.Problem(range(1, 41), range(8, 65, 8), range(1, 200), a=strided)

@@ -242,6 +242,7 @@ def test_resources_are_those_of_the_listing():
     assert (resources.shared_bytes, resources.scratch_bytes, resources.occupancy) == (65536, 0, 2)
 
 
+@pytest.mark.slow
 def test_explain_shows_the_main_loop_and_the_resources():
     done = python("-m", "epigemm", "explain", "-target=gfx950")
     lines = dict(line.split(":", 1) for line in done.stdout.splitlines() if ":" in line)

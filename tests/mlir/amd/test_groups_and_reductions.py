@@ -72,23 +72,24 @@ def test_reductions(n, layout):
     check(a, b, bias, epilogue=epilogue, out=out, device="hip", exact=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "dtype", "config"),
     [
         ("gfx942", "f16", {"pipeline": "pingpong"}),
-        slow_unless(False, "gfx942", "fp8", {"pipeline": "pingpong"}),
-        slow_unless(False, "gfx90a", "bf16", {"pipeline": "pingpong", "batch_invariant": True}),
-        slow_unless(False, "gfx950", "f16", {"pipeline": "compute_v4", "tile": (256, 256, 64)}),
-        slow_unless(False, "gfx950", "i8", {"pipeline": "compute_v4", "tile": (64, 64, 128)}),
-        slow_unless(False, "gfx942", "f16", {"tile": (256, 256, 64), "waves": (2, 2)}),
-        slow_unless(False, "gfx942", "f64", {"pipeline": "linalg", "tile": (128, 64, 16)}),
-        slow_unless(False, "gfx1100", "f32", {"pipeline": "linalg", "tile": (128, 128, 16)}),
-        slow_unless(False, "gfx1100", "f16", {"pipeline": "memory", "tile": (128, 128, 64)}),
-        slow_unless(False, "gfx1201", "bf16", {"tile": (96, 192, 64), "waves": (2, 3)}),
+        ("gfx942", "fp8", {"pipeline": "pingpong"}),
+        ("gfx90a", "bf16", {"pipeline": "pingpong", "batch_invariant": True}),
+        ("gfx950", "f16", {"pipeline": "compute_v4", "tile": (256, 256, 64)}),
+        ("gfx950", "i8", {"pipeline": "compute_v4", "tile": (64, 64, 128)}),
+        ("gfx942", "f16", {"tile": (256, 256, 64), "waves": (2, 2)}),
+        ("gfx942", "f64", {"pipeline": "linalg", "tile": (128, 64, 16)}),
+        ("gfx1100", "f32", {"pipeline": "linalg", "tile": (128, 128, 16)}),
+        ("gfx1100", "f16", {"pipeline": "memory", "tile": (128, 128, 64)}),
+        ("gfx1201", "bf16", {"tile": (96, 192, 64), "waves": (2, 3)}),
     ],
     ids=str,
 )
-@pytest.mark.parametrize("layout", ["R", slow_unless(False, "C")])
+@pytest.mark.parametrize("layout", "RC")
 def test_a_tile_with_no_room_in_lds_is_reduced_in_bands(gpu, dtype, config, layout):
     """The last tile is shifted along one axis, and hangs over the other."""
     draw, (m, n, k), dtype = Operands(exact=True), (260, 268, 512), native_type(dtype, "hip")

@@ -53,6 +53,7 @@ def test_ties_nan_infinities_and_large_logits(device, config, axis):
         )
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("config", PIPELINES)
 @pytest.mark.one_in(2)
 def test_rows_columns_and_everything_of_a_batch(device, config):

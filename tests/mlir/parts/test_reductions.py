@@ -53,6 +53,7 @@ def test_split_k_reduces_the_whole_sums(device):
     check(draw((37, 300)), draw((300, 45)), epilogue=epilogue, split_k=3, device=device, exact=True)
 
 
+@pytest.mark.slow_on_cpu
 @pytest.mark.parametrize("form", ["pair", "quantised"])
 @pytest.mark.one_in(2)
 def test_so_it_does_after_a_staged_linalg_kernel(device, form):

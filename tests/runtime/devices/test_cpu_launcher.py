@@ -42,6 +42,7 @@ def test_a_call_gets_the_threads_that_its_work_pays_for():
     assert threads(2048, 2048, 2048) >= 64
 
 
+@pytest.mark.slow
 def test_workers_fall_asleep_and_wake_again():
     printed = run_script("""
         import time

@@ -91,6 +91,7 @@ def test_a_file_that_cannot_be_written_costs_a_warning(record, monkeypatch, capl
     assert caplog.text.count("cannot be written") == 1
 
 
+@pytest.mark.slow
 def test_threads_and_processes_write_each_line_once(record):
     script = """
         from concurrent.futures import ThreadPoolExecutor
