@@ -1,13 +1,15 @@
 """What a call on GPU tensors costs the host: when it is repeated, and at an M that is new.
 
 It uses no profiler, which would slow every later launch. The products are small and each round is
-short, so the stream's queue never fills and the host never waits for the GPU.
+short, so the stream's queue never fills and the host never waits for the GPU. The contenders
+take turns, so that all of them meet the same load on the host.
 """
 
 import argparse
+import itertools
 import random
-import statistics
 import time
+from statistics import mean, median
 
 import torch
 
@@ -23,27 +25,21 @@ def wait(x):
         torch.cuda.synchronize()
 
 
-def repeated(function, x):
-    """The microseconds until a call has returned, as the median of the rounds."""
-    samples = []
-    for _ in range(ROUNDS):
-        wait(x)
-        started = time.perf_counter()
-        for _ in range(CALLS):
-            function(x)
-        samples.append(1e6 * (time.perf_counter() - started) / CALLS)
-    return statistics.median(samples)
-
-
-def first_calls(function, inputs):
-    """The median and the mean of the microseconds that each input's first call takes."""
-    samples = []
-    for x in inputs:
-        wait(x)
-        started = time.perf_counter()
+def microseconds(function, x, calls=1):
+    """The time until a call has returned."""
+    wait(x)
+    started = time.perf_counter()
+    for _ in range(calls):
         function(x)
-        samples.append(1e6 * (time.perf_counter() - started))
-    return statistics.median(samples), statistics.mean(samples)
+    return 1e6 * (time.perf_counter() - started) / calls
+
+
+def in_turns(functions, inputs, calls=1):
+    """Deals the inputs out to the functions, and returns each one's times."""
+    samples = {name: [] for name in functions}
+    for name, x in zip(itertools.cycle(functions), inputs):
+        samples[name].append(microseconds(functions[name], x, calls))
+    return samples
 
 
 def main(device):
@@ -70,16 +66,16 @@ def main(device):
         "torch.mm": lambda x: torch.mm(x, w),
         "torch.addmm": lambda x: torch.addmm(bias, x, w),
     }
+    with_out = functions | {"a loaded kernel with out=": lambda x: kernel(x, w, bias, out=out)}
+    again = in_turns(with_out, [rows[:WARM_ROWS]] * ROUNDS * len(with_out), CALLS)
     # Each function gets its own values of M, since some of them share what they remember.
     sizes = [m for m in range(2, MOST_ROWS + 1) if m != WARM_ROWS]
     random.Random(0).shuffle(sizes)
+    first = in_turns(functions, [rows[:m] for m in sizes])
     print(f"{'host time (us)':26} {'repeated':>8} {'new M':>8} {'its mean':>8}")
-    for index, (name, function) in enumerate(functions.items()):
-        again = repeated(function, rows[:WARM_ROWS])
-        median, mean = first_calls(function, [rows[:m] for m in sizes[index :: len(functions)]])
-        print(f"{name:26} {again:8.1f} {median:8.1f} {mean:8.1f}")
-    again = repeated(lambda x: kernel(x, w, bias, out=out), rows[:WARM_ROWS])
-    print(f"{'a loaded kernel with out=':26} {again:8.1f}")
+    for name, samples in again.items():
+        new = [median(first[name]), mean(first[name])] if name in first else []
+        print(f"{name:26}", *(f"{x:8.1f}" for x in (median(samples), *new)))
 
 
 if __name__ == "__main__":
