@@ -9,9 +9,11 @@ import argparse
 import itertools
 import random
 import time
+from functools import partial
 from statistics import mean, median
 
 import torch
+from wall_clock import seconds
 
 import epigemm as eg
 
@@ -20,25 +22,13 @@ CALLS, ROUNDS = 200, 25
 EPILOGUE = "gelu(acc + d0)"
 
 
-def wait(x):
-    if x.is_cuda:
-        torch.cuda.synchronize()
-
-
-def microseconds(function, x, calls=1):
-    """The time until a call has returned."""
-    wait(x)
-    started = time.perf_counter()
-    for _ in range(calls):
-        function(x)
-    return 1e6 * (time.perf_counter() - started) / calls
-
-
 def in_turns(functions, inputs, calls=1):
-    """Deals the inputs out to the functions, and returns each one's times."""
+    """Deals the inputs out to the functions, and returns each one's microseconds for a call."""
+    options = argparse.Namespace(device=inputs[0].device.type)
     samples = {name: [] for name in functions}
     for name, x in zip(itertools.cycle(functions), inputs):
-        samples[name].append(microseconds(functions[name], x, calls))
+        run = partial(functions[name], x)
+        samples[name].append(1e6 * seconds(run, options, calls, host_only=True))
     return samples
 
 
